@@ -1,0 +1,1 @@
+"""Histogram, metrics, scalers, thresholds and the record. Tensors in, numbers out."""

@@ -1,0 +1,78 @@
+"""What the metrics and the histogram share: input checks, and integer counting on any device."""
+
+import torch
+from torch import Tensor
+
+from pvlight.errors import InputError
+
+INFINITE_LOGIT = 16.0
+"""What ±∞ counts as. σ(16) is about the last probability that float32 tells from 1."""
+
+IGNORED = 2
+"""Class code of pixels that are not counted. Background is 0 and PV is 1."""
+
+
+class BadValuesError(InputError):
+    """The tensors have the right shapes but hold values that cannot be counted."""
+
+
+def widened(values: Tensor) -> Tensor:
+    """``values`` in at least float32. Float64 stays, and is never made."""
+    return values if values.dtype == torch.float64 else values.float()
+
+
+def finite_logits(logits: Tensor) -> Tensor:
+    """A widened copy with ±∞ as ±16. NaN stays NaN."""
+    return widened(logits).nan_to_num(nan=torch.nan, posinf=INFINITE_LOGIT, neginf=-INFINITE_LOGIT)
+
+
+def check_shapes(values: Tensor, target: Tensor) -> None:
+    """The shapes must be equal, but for a channel axis of length 1 on either side."""
+
+    def without_channel(shape: torch.Size) -> torch.Size:
+        return shape[:1] + shape[2:] if shape[1:2] == (1,) else shape
+
+    if values.shape not in (target.shape, without_channel(target.shape)) and (
+        without_channel(values.shape) != target.shape
+    ):
+        raise InputError(
+            f"The predictions have shape {tuple(values.shape)} and the target {tuple(target.shape)}. "
+            "They must be equal, apart from a channel axis of length 1."
+        )
+
+
+def class_codes(target: Tensor, ignore_index: int | None) -> Tensor:
+    """The flattened target as int32 codes: 0, 1 or ``IGNORED``."""
+    target = target.detach().reshape(-1)
+    if target.is_floating_point():
+        target = widened(target)
+    elif target.dtype != torch.int64:
+        # Compared in a narrower type, an ignore_index of -1 would wrap around to 255.
+        target = target.int()
+    if not target.numel():
+        return target.int()
+    if not target.is_floating_point() and ignore_index not in (0, 1):
+        low, high = target.aminmax()
+        if low >= 0 and high <= 1:
+            return target.int()
+    known = (target == 0) | (target == 1)
+    codes = target.int()
+    if ignore_index is not None:
+        ignored = target == ignore_index
+        known |= ignored
+        codes = codes.masked_fill(ignored, IGNORED)
+    if not known.all():
+        raise BadValuesError(
+            f"The target holds the labels {target[~known].unique()[:5].tolist()}. "
+            f"Expected 0, 1 or ignore_index, which is {ignore_index}."
+        )
+    return codes
+
+
+def count(cells: Tensor, size: int) -> Tensor:
+    """How often each of ``range(size)`` occurs in ``cells``, as int64."""
+    if cells.device.type == "cpu":
+        return torch.bincount(cells, minlength=size)
+    # bincount has been slow or missing on MPS, where only 32-bit integers add atomically.
+    counts = torch.zeros(size, dtype=torch.int32, device=cells.device)
+    return counts.scatter_add_(0, cells.long(), torch.ones_like(cells, dtype=torch.int32)).long()

@@ -1,0 +1,76 @@
+"""What a checkpoint says of its own network, in plain values."""
+
+import re
+from dataclasses import asdict, dataclass
+from typing import Self
+
+from pvlight.checkpoints.io import Checkpoint, check_format
+from pvlight.errors import InputError, check_choice, check_range
+from pvlight.files import FORMAT
+
+CARD_KEY = "pvlight_model"
+MIN_TILE_SIZE, MAX_TILE_SIZE = 32, 4096
+
+
+@dataclass(frozen=True)
+class Architecture:
+    """All that is needed, beside the weights, to compute the same logits again."""
+
+    name: str
+    encoder: str
+    output_stride: int
+    atrous_rates: list[int]
+    mean: list[float]
+    std: list[float]
+
+    def __post_init__(self) -> None:
+        check_choice("model.name", self.name, ["deeplabv3plus"])
+        # timm takes a name with a colon or a slash as the address of a config to fetch.
+        if not re.fullmatch(r"[\w.-]+", self.encoder):
+            raise InputError(f"model.encoder must be an smp encoder's name, not {self.encoder!r}.")
+        check_choice("model.output_stride", str(self.output_stride), ["8", "16"])
+        if len(self.atrous_rates) != 3 or min(self.atrous_rates) < 1:
+            raise InputError(f"model.atrous_rates must be three positive integers, not {self.atrous_rates}.")
+        if len(self.mean) != 3 or len(self.std) != 3 or min(self.std) <= 0 or max(*self.mean, *self.std) > 1:
+            raise InputError(
+                "model.mean and model.std each need three values, for RGB in 0..1, and std above 0."
+            )
+
+
+@dataclass(frozen=True)
+class ModelCard:
+    """The network, and the imagery that it expects.
+
+    Attributes:
+        gsd: metres per pixel of the training tiles, if they stated it.
+        synthetic: whether it has only ever seen the demo's synthetic roofs.
+    """
+
+    architecture: Architecture
+    tile_size: int
+    gsd: float | None
+    group_pattern: str | None
+    synthetic: bool
+
+    def __post_init__(self) -> None:
+        check_range("The tile size", self.tile_size, MIN_TILE_SIZE, MAX_TILE_SIZE)
+
+    def store(self, checkpoint: Checkpoint) -> None:
+        checkpoint[CARD_KEY] = {"format": FORMAT, **asdict(self)}
+
+    @classmethod
+    def of(cls, checkpoint: Checkpoint) -> Self:
+        if CARD_KEY not in checkpoint:
+            raise InputError(
+                "The checkpoint does not name its architecture. Give one that `pvlight train` wrote."
+            )
+        stored = checkpoint[CARD_KEY]
+        try:
+            check_format(stored)
+            fields = {name: stored[name] for name in cls.__dataclass_fields__}
+            return cls(**fields | {"architecture": Architecture(**stored["architecture"])})
+        except (KeyError, TypeError, ValueError) as error:
+            raise InputError(
+                f"The checkpoint's description of its network cannot be read ({error}). "
+                "Upgrade pvlight, or copy the file again."
+            ) from error

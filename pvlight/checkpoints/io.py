@@ -1,0 +1,72 @@
+"""The one checkpoint reader and the one writer. A checkpoint is data: reading it runs no code."""
+
+import hashlib
+import io
+import pickle
+import re
+from collections.abc import Mapping
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from pvlight.errors import InputError
+from pvlight.files import FORMAT
+
+Checkpoint = dict[str, Any]
+
+
+def read_checkpoint(path: str | PathLike[str], trust: bool = False) -> Checkpoint:
+    """Load onto the CPU. Only with ``trust`` may the file hold more than tensors and plain values."""
+    if not Path(path).is_file():
+        raise InputError(f"There is no checkpoint file {path}. Give the path of one, such as OUT/best.ckpt.")
+    with Path(path).open("rb") as file:
+        try:
+            checkpoint = torch.load(file, map_location="cpu", weights_only=not trust)
+        except Exception as error:  # torch raises many unrelated types for a damaged file.
+            if isinstance(error, pickle.UnpicklingError) and (
+                found := re.search(r"GLOBAL (\S+)", str(error))
+            ):
+                raise InputError(
+                    f"{path} holds pickled objects ({found[1]}), which can run code when opened. "
+                    "If you trust its source, pass --trust-checkpoint, or trust=True in Python."
+                ) from error
+            raise InputError(
+                f"{path} is truncated, damaged or no PyTorch checkpoint. Copy or download it again."
+            ) from error
+    if not isinstance(checkpoint, dict):
+        raise InputError(f"{path} holds a {type(checkpoint).__name__}, not a checkpoint. Save a state dict.")
+    return checkpoint
+
+
+def write_checkpoint(path: Path, checkpoint: Checkpoint) -> None:
+    # Through memory, so that a full disk is an OSError and not an assertion in torch's zip writer.
+    buffer = io.BytesIO()
+    torch.save(checkpoint, buffer)
+    path.write_bytes(buffer.getbuffer())
+
+
+def check_format(entry: Mapping[str, Any]) -> None:
+    if entry["format"] != FORMAT:
+        raise InputError(f"it has format {entry['format']!r} and this pvlight reads format {FORMAT}")
+
+
+def file_sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def fingerprint(state_dict: Mapping[str, Any]) -> str:
+    """SHA-256 over the name, type, shape and bytes of every parameter and buffer.
+
+    It is the same on every device and memory layout, with or without ``torch.compile``.
+    """
+    tensors = {
+        name.replace("_orig_mod.", ""): value for name, value in state_dict.items() if torch.is_tensor(value)
+    }
+    digest = hashlib.sha256()
+    for name, tensor in sorted(tensors.items()):
+        digest.update(f"{name} {tensor.dtype} {tuple(tensor.shape)}".encode())
+        digest.update(tensor.detach().cpu().to_dense().contiguous().view(-1).view(torch.uint8).numpy().data)
+    return digest.hexdigest()

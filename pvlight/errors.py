@@ -1,0 +1,35 @@
+"""The errors and warnings that users are shown. Each message names the cause and the cure."""
+
+import warnings
+from collections.abc import Collection
+
+
+class PvlightError(Exception):
+    """A fault that the user can mend. The command line prints it as one line."""
+
+
+class InputError(PvlightError, ValueError):
+    """A file, argument or setting cannot be used as given."""
+
+
+class NotCalibratedError(PvlightError):
+    """There is no calibration record for these weights. The message says why."""
+
+
+class PvlightWarning(UserWarning):
+    """The work goes on, under an assumption that the user should check."""
+
+
+def warn(message: str) -> None:
+    warnings.warn(message, PvlightWarning, stacklevel=2)
+
+
+def check_choice(name: str, value: object, choices: Collection[str]) -> None:
+    if value not in choices:
+        raise InputError(f"{name} must be one of {', '.join(choices)}, not {value!r}.")
+
+
+def check_range(name: str, value: float | None, low: float, high: float) -> None:
+    """Refuse NaN and values outside [low, high]. None stands for a setting left open."""
+    if value is not None and not low <= value <= high:
+        raise InputError(f"{name} must be from {low:g} to {high:g}, not {value:g}.")
