@@ -1,0 +1,6 @@
+"""Hydra entry point of `pvlight calibrate`: python calibrate.py data.root=DATA checkpoint=CHECKPOINT out=OUT"""
+
+from pvlight.jobs.launch import launch
+
+if __name__ == "__main__":
+    launch("calibrate")

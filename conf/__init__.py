@@ -1,0 +1,1 @@
+"""Hydra configs: the one home of every job default."""

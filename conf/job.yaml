@@ -1,0 +1,18 @@
+# What every job shares.
+defaults:
+  - _self_
+  - override hydra/job_logging: none
+  - override hydra/hydra_logging: none
+
+out: outputs/${hydra:job.config_name}/${now:%Y-%m-%d_%H-%M-%S}
+device: auto # auto, cpu, cuda or mps
+precision: auto # auto, 32, bf16 or 16
+
+# Hydra itself writes nothing for a single run, so a job that is refused leaves no trace.
+hydra:
+  output_subdir: null
+  run:
+    dir: .
+  sweep:
+    dir: ${out}
+    subdir: ${hydra.job.num}

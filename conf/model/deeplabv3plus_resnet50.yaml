@@ -1,0 +1,7 @@
+name: deeplabv3plus
+encoder: tu-resnet50.a1_in1k
+pretrained: true # ImageNet weights from the Hugging Face hub
+output_stride: 16
+atrous_rates: [12, 24, 36]
+mean: [0.485, 0.456, 0.406]
+std: [0.229, 0.224, 0.225]

@@ -1,0 +1,20 @@
+defaults:
+  - job
+  - _self_
+  - model: deeplabv3plus_resnet50
+  - data: tiles
+  - loss: focal_lovasz
+  - trainer: default
+  - callbacks: default
+  - logger: tensorboard
+  - experiment: null
+
+seed: 0
+resume: false # go on from OUT/last.ckpt
+tile_size: null # side of the network's input in validation and prediction; null: the val tiles' own
+tta: d4 # the mode that the last step calibrates, beside none
+method: temperature # temperature or platt
+
+optimizer:
+  learning_rate: 5.0e-4
+  weight_decay: 1.0e-2

@@ -1,0 +1,1 @@
+"""Probabilities to outlines to module metrics."""

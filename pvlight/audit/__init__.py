@@ -1,0 +1,1 @@
+"""A pass over labelled data, and the figures that come from it."""

@@ -1,0 +1,1 @@
+"""Labelled tiles: finding, reading, augmenting and synthesizing them."""

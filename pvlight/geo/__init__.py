@@ -1,0 +1,1 @@
+"""Rasters, coordinate systems and vector files: all that touches GDAL or PROJ."""

@@ -1,0 +1,1 @@
+"""Wiring for each command. Only these modules see the config."""

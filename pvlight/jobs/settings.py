@@ -1,0 +1,27 @@
+"""The types of the settings that jobs share. Their defaults are in ``conf/``."""
+
+from dataclasses import dataclass
+from typing import TypeVar, cast
+
+from omegaconf import DictConfig, OmegaConf
+
+T = TypeVar("T")
+
+
+@dataclass
+class JobSettings:
+    out: str
+    device: str
+    precision: str
+
+
+@dataclass
+class DataSettings:
+    root: str
+    gsd: float | None
+    group_pattern: str | None
+
+
+def typed(schema: type[T], cfg: DictConfig) -> T:
+    """``cfg`` as an instance of the dataclass ``schema``. A missing value or a wrong type names its key."""
+    return cast(T, OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(schema), cfg)))

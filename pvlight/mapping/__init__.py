@@ -1,0 +1,1 @@
+"""From a raster to measured arrays."""

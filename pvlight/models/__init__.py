@@ -1,0 +1,1 @@
+"""The segmenter, its loss, test-time augmentation and tiled prediction."""

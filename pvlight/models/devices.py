@@ -1,0 +1,24 @@
+"""Where, and in what precision, the network runs."""
+
+import torch
+
+from pvlight.errors import InputError, check_choice
+
+PRECISIONS = {"auto": torch.float32, "32": torch.float32, "bf16": torch.bfloat16, "16": torch.float16}
+
+
+def choose_device(name: str) -> torch.device:
+    """The named device; for ``auto``, the first there is of CUDA, MPS and the CPU."""
+    present = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
+    check_choice("--device", name, ["auto", *present])
+    available = [kind for kind in present if present[kind]]
+    if name == "auto":
+        return torch.device(available[0])
+    if name not in available:
+        raise InputError(f"The device {name} is not available here. Use --device {' or '.join(available)}.")
+    return torch.device(name)
+
+
+def choose_dtype(precision: str) -> torch.dtype:
+    check_choice("--precision", precision, PRECISIONS)
+    return PRECISIONS[precision]

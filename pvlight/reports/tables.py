@@ -1,0 +1,47 @@
+"""What jobs print when they end."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+
+from tabulate import tabulate
+
+from pvlight.calibration.scores import Scores
+from pvlight.calibration.thresholds import Point
+
+
+def table(headers: Sequence[str], rows: Sequence[Sequence[str]], text_columns: int = 1) -> str:
+    alignment = ["left"] * text_columns + ["right"] * (len(headers) - text_columns)
+    return "\n" + tabulate(rows, headers, disable_numparse=True, colalign=alignment)
+
+
+def methods_table(scores: Mapping[str, Scores], parameters: Mapping[str, Mapping[str, float]]) -> str:
+    raw = scores["raw"]
+    rows = [
+        [
+            name,
+            ", ".join(
+                f"{key.replace('temperature', 'T')} = {value:.4g}" for key, value in parameters[name].items()
+            ),
+            f"{one.ece:.3%}",
+            f"{one.mce:.2%}",
+            f"{one.nll:.5f}",
+            f"{one.brier:.5f}",
+            f"{1 - one.ece / raw.ece:.1%}" if one is not raw and raw.ece else "",
+        ]
+        for name, one in scores.items()
+    ]
+    return table(
+        ["method", "parameters", "ECE", "MCE", "NLL", "Brier", "ECE reduction"], rows, text_columns=2
+    )
+
+
+def points_table(points: Mapping[str, Point]) -> str:
+    rows = [
+        [name, *(f"{figure:.3f}" for figure in (one.value, one.iou, one.dice, one.precision, one.recall))]
+        for name, one in points.items()
+    ]
+    return table(["operating point", "threshold", "IoU", "Dice", "precision", "recall"], rows)
+
+
+def closing_lines(written: Iterable[Path], following: str) -> str:
+    return "\n".join(["", "Wrote", *(f"  {path}" for path in written), "Next", f"  {following}"])

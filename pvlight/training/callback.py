@@ -1,0 +1,165 @@
+"""The callback that calibrates a binary network after each validation."""
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from lightning.pytorch import Callback, LightningModule, Trainer
+from torch import Tensor
+from torchmetrics import MetricCollection
+
+from pvlight.calibration.counting import BadValuesError
+from pvlight.calibration.histogram import LogitHistogram, filled_cells
+from pvlight.calibration.metrics import BinaryECE, BinaryMCE
+from pvlight.calibration.record import CalibrationRecord, fit_record
+from pvlight.calibration.scalers import SCALERS
+from pvlight.calibration.scores import scaled, score
+from pvlight.calibration.thresholds import BEST, points
+from pvlight.checkpoints.io import fingerprint
+from pvlight.checkpoints.records import store_records
+from pvlight.errors import check_choice, warn
+from pvlight.reports.reliability import reliability_diagram
+from pvlight.training.batches import binary_logits, from_outputs, without_padding
+from pvlight.training.dashboards import log_figure
+
+_SCORES = ("ece", "mce", "nll", "brier")
+_FIGURES = (*_SCORES, *(f"{name}_calibrated" for name in _SCORES), "temperature", "threshold", "iou")
+
+
+class CalibrationCallback(Callback):
+    """After each validation: measure ECE and MCE, fit T* and τ*, and keep them for the checkpoint.
+
+    It logs ``val/ece``, ``val/mce``, ``val/nll`` and ``val/brier``, each also with the suffix
+    ``_calibrated``, and ``val/temperature``, ``val/threshold`` and ``val/iou``. A checkpoint gets the
+    record only if it holds exactly the validated weights; :func:`pvlight.load_calibration` reads it.
+
+    Args:
+        logits_key: where the dict that ``validation_step`` returns holds the logits: (N, ...) like the
+            target, or with a channel axis of length 1 or 2.
+        target_key: where it holds the labels, 0 and 1.
+        ignore_index: a label whose pixels are not counted.
+        method: ``temperature`` or ``platt``. Both are fitted; this one gives the calibrated figures.
+        extract: ``(module, outputs, batch) -> (logits, target)``, in place of the two keys.
+        gsd: metres per pixel of the validation images, to be noted in the record.
+    """
+
+    def __init__(
+        self,
+        logits_key: str = "logits",
+        target_key: str = "target",
+        ignore_index: int | None = None,
+        method: str = "temperature",
+        *,
+        extract: Callable[[Any, Any, Any], tuple[Tensor, Tensor]] | None = None,
+        gsd: float | None = None,
+    ) -> None:
+        check_choice("method", method, SCALERS)
+        self.logits_key, self.target_key, self.ignore_index = logits_key, target_key, ignore_index
+        self.method, self.extract, self.gsd = method, extract, gsd
+        self._record: CalibrationRecord | None = None
+        self._none_because = "no validation had run when it was saved"
+
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._histogram = LogitHistogram(self.ignore_index).to(pl_module.device)
+        options: dict[str, Any] = {"from_logits": True, "ignore_index": self.ignore_index}
+        errors = MetricCollection(
+            {"ece": BinaryECE(**options), "mce": BinaryMCE(**options)}, compute_groups=[["ece", "mce"]]
+        )
+        self._errors = errors.to(pl_module.device)
+        self._fingerprint = ""
+        self._tile_size: int | None = None
+        self._fault: str | None = None
+
+    def on_validation_batch_end(
+        self,
+        trainer: Trainer,
+        pl_module: LightningModule,
+        outputs: Tensor | Mapping[str, Any] | None,
+        batch: Any,
+        batch_idx: int,
+        dataloader_idx: int = 0,
+    ) -> None:
+        if dataloader_idx != 0:
+            return
+        # Also in the sanity check, so that wrong wiring shows before the first epoch and not after it.
+        if self.extract:
+            with trainer.precision_plugin.val_step_context():
+                logits, target = self.extract(pl_module, outputs, batch)
+        else:
+            logits, target = from_outputs(outputs, self.logits_key, self.target_key)
+        logits = binary_logits(logits, target)
+        if trainer.sanity_checking:
+            return
+        # Taken between batches: weight averaging swaps its weights in and out in the hooks around them.
+        self._fingerprint = self._fingerprint or fingerprint(pl_module.state_dict())
+        if logits.ndim > 2:
+            self._tile_size = max(self._tile_size or 0, *logits.shape[-2:])
+        loaders = trainer.fit_loop.epoch_loop.val_loop if trainer.state.fn == "fit" else trainer.validate_loop
+        assert loaders._combined_loader is not None
+        logits, target = without_padding(logits, target, loaders._combined_loader.flattened[0], batch_idx)
+        try:
+            self._histogram.update(logits, target.to(logits.device))
+            self._errors.update(logits, target.to(logits.device))
+        except BadValuesError as error:
+            self._fault = str(error)
+
+    def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if trainer.sanity_checking:
+            return
+        # What cannot be measured is logged as NaN: a monitor would fail on a missing figure, or read a stale one.
+        figures = dict.fromkeys(_FIGURES, math.nan)
+        try:
+            self._calibrate(trainer, figures)
+        except BadValuesError as error:
+            self._record = None
+            self._none_because = f"the last validation could not be calibrated ({str(error).rstrip('.')})"
+            warn(f"This validation gives no calibration. {error}")
+        for name, value in figures.items():
+            # Every rank holds the same figures; the maximum leaves them as they are.
+            logged = torch.tensor(value, dtype=torch.float32, device=pl_module.device)
+            pl_module.log(f"val/{name}", logged, prog_bar=name == "iou", sync_dist=True, reduce_fx="max")
+
+    def _calibrate(self, trainer: Trainer, figures: dict[str, float]) -> None:
+        """Fit the record, and fill in ``figures`` as far as the pixels allow."""
+        if trainer.strategy.reduce_boolean_decision(self._fault is not None, all=False):
+            raise BadValuesError(self._fault or "Another rank met values that cannot be counted.")
+        counts = filled_cells(self._histogram)
+        raw = score(counts)
+        figures.update({name: float(value) for name, value in self._errors.compute().items()})
+        figures.update(nll=raw.nll, brier=raw.brier)
+        self._record = record = fit_record(
+            counts,
+            fingerprint=self._fingerprint,
+            tta="none",
+            tile_size=self._tile_size,
+            gsd=None if self.gsd is None else float(self.gsd),
+            method=self.method,
+        )
+        calibrated_counts = scaled(counts, record.scaler(self.method))
+        calibrated = score(calibrated_counts)
+        (best,) = points(calibrated_counts, [record.methods[self.method].thresholds[BEST]])
+        figures.update({f"{name}_calibrated": getattr(calibrated, name) for name in _SCORES})
+        figures.update(temperature=record.temperature, threshold=best.value, iou=best.iou)
+        if trainer.is_global_zero and trainer.loggers:
+            title = f"Epoch {trainer.current_epoch}: T = {record.temperature:.3f}, τ = {best.value:.3f}"
+            log_figure(
+                trainer, "reliability", reliability_diagram({"raw": raw, self.method: calibrated}, title)
+            )
+
+    def on_save_checkpoint(
+        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
+        if self._record is None:
+            store_records(checkpoint, [], none_because=self._none_because)
+        elif self._record.fingerprint == fingerprint(checkpoint["state_dict"]):
+            store_records(checkpoint, [self._record])
+        else:
+            store_records(checkpoint, [], none_because="its weights are not those of the last validation")
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"record": self._record and self._record.to_dict(), "none_because": self._none_because}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._record = state_dict["record"] and CalibrationRecord.from_dict(state_dict["record"])
+        self._none_because = state_dict["none_because"]

@@ -1,0 +1,57 @@
+"""The LightningModule that trains the segmenter."""
+
+import math
+from typing import Any
+
+import torch
+from lightning.pytorch import LightningModule
+from lightning.pytorch.utilities.types import OptimizerLRSchedulerConfig
+from torch import Tensor, nn
+
+from pvlight.checkpoints.card import ModelCard
+from pvlight.models.segmenter import Segmenter
+
+_WARMUP_SHARE = 0.1
+
+
+class SegmentationModule(LightningModule):
+    """AdamW, with a linear warm-up and then a cosine decay over the whole run."""
+
+    def __init__(
+        self,
+        segmenter: Segmenter,
+        card: ModelCard,
+        loss: nn.Module,
+        learning_rate: float,
+        weight_decay: float,
+    ) -> None:
+        super().__init__()
+        self.segmenter, self.card, self.loss = segmenter, card, loss
+        self.learning_rate, self.weight_decay = learning_rate, weight_decay
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.segmenter(images)
+
+    def training_step(self, batch: dict[str, Tensor], batch_idx: int) -> Tensor:
+        loss = self.loss(self(batch["image"]), batch["mask"])
+        self.log("train/loss", loss, prog_bar=True)
+        return loss
+
+    def validation_step(self, batch: dict[str, Tensor], batch_idx: int) -> dict[str, Tensor]:
+        logits = self(batch["image"])
+        self.log("val/loss", self.loss(logits, batch["mask"]), batch_size=len(logits), sync_dist=True)
+        return {"logits": logits, "target": batch["mask"]}
+
+    def configure_optimizers(self) -> OptimizerLRSchedulerConfig:
+        optimizer = torch.optim.AdamW(self.parameters(), self.learning_rate, weight_decay=self.weight_decay)
+        steps = max(1, self.trainer.estimated_stepping_batches)
+        warmup = max(1, _WARMUP_SHARE * steps)
+
+        def factor(step: int) -> float:
+            return min(1, (step + 1) / warmup) * (1 + math.cos(math.pi * step / steps)) / 2
+
+        scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, factor)
+        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        self.card.store(checkpoint)
