@@ -1,6 +1,7 @@
 defaults:
   - prediction
   - data: labelled
+  - model: null # only for weights that were trained elsewhere
   - _self_
 
 split: val

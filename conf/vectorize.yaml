@@ -3,14 +3,25 @@ defaults:
   - _self_
 
 image: ???
+checkpoint: null
+mask: false # the image is a mask or probability raster, and no network runs
 calibrate: null # true insists on a record, false goes without, null uses one if there is one
-gsd: null # metres per pixel of an image that does not state it
-origin: null # "X,Y" of the top left corner of an image that has no position
-source_crs: null # the image's coordinate system, if it names none
-crs: null # of the output; null: the image's own if its areas are true, else the local UTM zone
+
+# What an image may leave open
+gsd: null # metres per pixel
+origin: null # [X, Y] of its top left corner
+source_crs: null
+bands: null # [red, green, blue], from 1
+value_range: null # [black, white]
+
+aoi: null # a vector file whose polygons limit the work
+outline: straight # straight or traced
 min_area_m2: 1.0
 tilt_deg: 0.0
 module:
-  length_m: 1.722
-  width_m: 1.134
+  size_m: [1.722, 1.134]
   wp: 400.0
+
+crs: null # of the output; null: the image's own if its areas are true, else the local UTM zone
+formats: [geojson] # any of geojson, gpkg, dxf and csv
+probabilities: false # also write probabilities.tif

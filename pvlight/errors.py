@@ -24,6 +24,11 @@ def warn(message: str) -> None:
     warnings.warn(message, PvlightWarning, stacklevel=2)
 
 
+def listed(values: Collection[float]) -> str:
+    """The smallest few of ``values``, for a message."""
+    return ", ".join(f"{value:g}" for value in sorted(values)[:8]) + (", …" if len(values) > 8 else "")
+
+
 def check_choice(name: str, value: object, choices: Collection[str]) -> None:
     if value not in choices:
         raise InputError(f"{name} must be one of {', '.join(choices)}, not {value!r}.")

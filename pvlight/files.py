@@ -3,7 +3,7 @@
 import json
 import os
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -23,6 +23,11 @@ def check_writable(folder: Path) -> None:
         raise InputError(
             f"Cannot write to {folder}: {error.strerror}. Choose another output folder."
         ) from error
+
+
+def check_spared(source: Path, outputs: Iterable[Path]) -> None:
+    if any(path.exists() and source.exists() and path.samefile(source) for path in outputs):
+        raise InputError(f"The results would replace the input {source}. Choose another output folder.")
 
 
 @contextmanager

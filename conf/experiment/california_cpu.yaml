@@ -12,4 +12,4 @@ data:
 optimizer:
   learning_rate: 1.0e-3
 trainer:
-  max_epochs: 5
+  max_epochs: 6

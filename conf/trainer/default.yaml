@@ -3,6 +3,8 @@ max_epochs: 30
 max_steps: -1
 max_time: null
 devices: 1
+num_nodes: 1
+strategy: auto
 limit_train_batches: null
 limit_val_batches: null
 check_val_every_n_epoch: 1

@@ -10,7 +10,7 @@ from tqdm import tqdm
 from pvlight.calibration.histogram import LogitCounts, LogitHistogram, filled_cells
 from pvlight.data.masks import IGNORE_INDEX
 from pvlight.data.tiles import Tile
-from pvlight.geo.raster import read_rgb
+from pvlight.geo.colours import read_rgb
 from pvlight.models.predictor import Predictor
 
 log = logging.getLogger(__name__)

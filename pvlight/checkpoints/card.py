@@ -10,11 +10,16 @@ from pvlight.files import FORMAT
 
 CARD_KEY = "pvlight_model"
 MIN_TILE_SIZE, MAX_TILE_SIZE = 32, 4096
+_NETWORKS = ("deeplabv3plus", "deeplabv3", "fpn", "linknet", "manet", "segformer", "unet", "unetplusplus")
 
 
 @dataclass(frozen=True)
 class Architecture:
-    """All that is needed, beside the weights, to compute the same logits again."""
+    """All that is needed, beside the weights, to compute the same logits again.
+
+    ``output_stride`` and ``atrous_rates`` concern only the two DeepLabs. With two ``classes``, the logit is
+    the second channel less the first.
+    """
 
     name: str
     encoder: str
@@ -22,9 +27,11 @@ class Architecture:
     atrous_rates: list[int]
     mean: list[float]
     std: list[float]
+    classes: int = 1
 
     def __post_init__(self) -> None:
-        check_choice("model.name", self.name, ["deeplabv3plus"])
+        check_choice("model.name", self.name, _NETWORKS)
+        check_choice("model.classes", str(self.classes), ["1", "2"])
         # timm takes a name with a colon or a slash as the address of a config to fetch.
         if not re.fullmatch(r"[\w.-]+", self.encoder):
             raise InputError(f"model.encoder must be an smp encoder's name, not {self.encoder!r}.")
@@ -62,7 +69,8 @@ class ModelCard:
     def of(cls, checkpoint: Checkpoint) -> Self:
         if CARD_KEY not in checkpoint:
             raise InputError(
-                "The checkpoint does not name its architecture. Give one that `pvlight train` wrote."
+                "The checkpoint does not name its architecture. Make one that does with "
+                "`pvlight calibrate DATA CHECKPOINT OUT model=deeplabv3plus_resnet50`, or another model."
             )
         stored = checkpoint[CARD_KEY]
         try:

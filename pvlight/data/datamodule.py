@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader, Dataset
 from pvlight.data.augment import augment
 from pvlight.data.masks import IGNORE_INDEX
 from pvlight.data.tiles import Tile
-from pvlight.geo.raster import read_rgb
+from pvlight.geo.colours import read_rgb
 
 Sample = dict[str, Tensor]
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from pvlight.errors import InputError, warn
+from pvlight.errors import InputError, listed, warn
 
 IGNORE_INDEX = 255
 """In a decoded mask, the value of pixels that neither the loss nor any metric counts."""
@@ -30,11 +30,8 @@ def choose_reading(values_in: Mapping[Path, Set[float]]) -> MaskReading:
     """The reading of masks that hold these values."""
     for path, values in values_in.items():
         if not values <= {0, 1, 255}:
-            found = ", ".join(f"{value:g}" for value in sorted(values)[:8]) + (
-                ", …" if len(values) > 8 else ""
-            )
             raise InputError(
-                f"The mask {path} holds the values {found}. "
+                f"The mask {path} holds the values {listed(values)}. "
                 "Save masks without loss, as 0/1, as 0/255, or as 0/1 with 255 for pixels to ignore."
             )
     with_1, with_255 = ([path for path, values in values_in.items() if value in values] for value in (1, 255))

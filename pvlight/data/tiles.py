@@ -2,6 +2,7 @@
 
 import logging
 import re
+import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,13 +11,18 @@ import numpy as np
 from numpy.typing import NDArray
 from tqdm import tqdm
 
+from pvlight.checkpoints.card import MIN_TILE_SIZE
 from pvlight.data.listing import Entry, list_split
 from pvlight.data.masks import MaskReading, choose_reading
 from pvlight.errors import InputError, warn
+from pvlight.geo.colours import read_rgb
 from pvlight.geo.ground import PixelSize, check_gsd, mean_gsd, pixel_size_of, same_gsd, shape_at
-from pvlight.geo.raster import Raster, Shape, check_size, describe, read_labels, read_rgb
+from pvlight.geo.raster import Raster, Shape, check_size, describe, read_values
 
 log = logging.getLogger(__name__)
+
+# Larger tiles are cut up unless --tile-size says otherwise: a batch of them would not fit most GPUs.
+_LARGEST_TYPICAL_TILE_SIZE = 640
 
 
 @dataclass(frozen=True)
@@ -38,7 +44,7 @@ class Tile:
 
     def target(self) -> NDArray[np.uint8]:
         """The mask as 0, 1 and ``IGNORE_INDEX``."""
-        return self.reading.decode(read_labels(self.mask))
+        return self.reading.decode(read_values(self.mask)[0].data)
 
 
 def load_splits(
@@ -95,6 +101,12 @@ def check_both_classes(split: str, tiles: Sequence[Tile]) -> None:
         )
 
 
+def typical_tile_size(tiles: Sequence[Tile], gsd: float | None) -> int:
+    """The median tile's longer side at ``gsd``, within what a network's input should be."""
+    side = statistics.median_high(max(tile.shape_at(gsd)) for tile in tiles)
+    return max(MIN_TILE_SIZE, min(side, _LARGEST_TYPICAL_TILE_SIZE))
+
+
 def typical_gsd(tiles: Sequence[Tile]) -> float | None:
     """The median resolution of the tiles that state one."""
     stated = sorted(mean_gsd(tile.pixel_size) for tile in tiles if tile.pixel_size)
@@ -103,7 +115,7 @@ def typical_gsd(tiles: Sequence[Tile]) -> float | None:
 
 def _scan(entry: Entry) -> tuple[Raster, dict[float, int]]:
     """The image's header, and the count of each mask value where the image is valid."""
-    raster, labels = describe(entry.image), read_labels(entry.mask)
+    raster, labels = describe(entry.image), read_values(entry.mask)[0].data
     if labels.shape != raster.shape:
         raise InputError(
             f"The mask {entry.mask} has {labels.shape[1]} × {labels.shape[0]} pixels and its image "

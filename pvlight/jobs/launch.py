@@ -47,7 +47,7 @@ def _show_warning(message: Warning | str, category: type[Warning], *_: object) -
 def _terminal() -> Iterator[None]:
     """Notes, warnings and errors as plain lines on standard error."""
     log, handler = logging.getLogger("pvlight"), logging.StreamHandler()
-    log.setLevel(logging.INFO)
+    log.setLevel(logging.INFO if os.environ.get("LOCAL_RANK", "0") == "0" else logging.WARNING)
     log.addHandler(handler)
     try:
         with warnings.catch_warnings():

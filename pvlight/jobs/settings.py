@@ -13,6 +13,16 @@ class JobSettings:
     out: str
     device: str
     precision: str
+    trust_checkpoint: bool
+    tta: str | None
+    tile_size: int | None
+    method: str | None
+
+
+@dataclass
+class PredictionSettings(JobSettings):
+    checkpoint: str | None
+    threshold: str | None
 
 
 @dataclass

@@ -1,7 +1,7 @@
 """The one prediction path: overlapping tiles, each averaged over its views, blended into one field."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import product
 
 import numpy as np
@@ -14,7 +14,10 @@ from pvlight.errors import InputError
 from pvlight.models.tta import VIEWS
 
 # Pixels per forward pass. Larger batches were no faster on a CPU; a GPU needs them to be kept busy.
-_BATCH_PIXELS = {"cpu": 2**18, "mps": 2**21, "cuda": 2**22}
+_BATCH_PIXELS = {"cpu": 2**18, "cuda": 2**22}
+
+_Span = tuple[slice, Tensor]
+"""A tile's pixels along one axis, and their weights in the blend."""
 
 
 class Predictor:
@@ -38,27 +41,31 @@ class Predictor:
         from_edge = torch.arange(tile_size).minimum(torch.arange(tile_size).flip(0)) + 0.5
         self._taper = (from_edge / self._overlap).clamp(max=1) ** 2
 
-    def logits(self, rgb: NDArray[np.uint8], progress: bool = False) -> Tensor:
-        """The mean logit over the TTA mode's views, (H, W), for ``rgb`` of shape (3, H, W)."""
-        return self._blend(rgb, [len(VIEWS[self.tta])], progress)[0]
+    def logits(self, rgb: NDArray[np.uint8], wanted: NDArray[np.bool_]) -> Tensor:
+        """The mean logit over the TTA mode's views, (H, W), for ``rgb`` of shape (3, H, W).
+
+        Tiles with no ``wanted`` pixel are skipped, so the logits of other pixels mean nothing.
+        """
+        tiles = [(down, across) for down, across in self._tiles(rgb) if wanted[down[0], across[0]].any()]
+        with tqdm(tiles, desc=f"Predicting ({self.tta})", unit="tile") as progress:
+            return self._blend(rgb, progress, [self.tta])[0]
 
     def logits_by_mode(self, rgb: NDArray[np.uint8]) -> dict[str, Tensor]:
         """The logits of ``none`` and of the TTA mode, from one pass."""
         modes = list(dict.fromkeys(["none", self.tta]))
-        fields = self._blend(rgb, [len(VIEWS[mode]) for mode in modes], progress=False)
-        return dict(zip(modes, fields, strict=True))
+        return dict(zip(modes, self._blend(rgb, self._tiles(rgb), modes), strict=True))
+
+    def _tiles(self, rgb: NDArray[np.uint8]) -> Iterable[tuple[_Span, _Span]]:
+        return product(self._spans(rgb.shape[1]), self._spans(rgb.shape[2]))
 
     @torch.no_grad()
-    def _blend(self, rgb: NDArray[np.uint8], view_counts: list[int], progress: bool) -> Tensor:
-        """One field for each count n: the mean over the first n views."""
-        height, width = rgb.shape[1:]
-        fields = torch.zeros(len(view_counts), height, width)
-        tiles = list(product(self._spans(height), self._spans(width)))
-        for (rows, row_weights), (columns, column_weights) in tqdm(
-            tiles, desc="Predicting", unit="tile", disable=not progress
-        ):
+    def _blend(
+        self, rgb: NDArray[np.uint8], tiles: Iterable[tuple[_Span, _Span]], modes: list[str]
+    ) -> Tensor:
+        fields = torch.zeros(len(modes), *rgb.shape[1:])
+        for (rows, row_weights), (columns, column_weights) in tiles:
             views = self._views(rgb[:, rows, columns])
-            means = torch.stack([views[:n].mean(dim=0) for n in view_counts]).cpu()
+            means = torch.stack([views[: len(VIEWS[mode])].mean(dim=0) for mode in modes]).cpu()
             if not means.isfinite().all():
                 raise InputError(
                     "The network gives logits that are not finite. "
@@ -67,7 +74,7 @@ class Predictor:
             fields[:, rows, columns] += means * row_weights[:, None] * column_weights
         return fields
 
-    def _spans(self, length: int) -> Iterator[tuple[slice, Tensor]]:
+    def _spans(self, length: int) -> Iterator[_Span]:
         """Evenly spread tiles along one axis, with weights that add up to 1 at every pixel."""
         size = min(self.tile_size, length)
         steps = math.ceil((length - size) / (self.tile_size - self._overlap))
@@ -84,7 +91,7 @@ class Predictor:
         square = np.pad(rgb, [(0, 0), (0, self.tile_size - height), (0, self.tile_size - width)], "symmetric")
         image = torch.from_numpy(square).to(self.device).float() / 255
         views = VIEWS[self.tta]
-        batch_size = max(1, _BATCH_PIXELS[self.device.type] // self.tile_size**2)
+        batch_size = max(1, _BATCH_PIXELS.get(self.device.type, 2**21) // self.tile_size**2)
         batches = torch.stack([view.apply(image) for view in views]).split(batch_size)
         with torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32):
             logits = torch.cat([self.network(batch)[:, 0] for batch in batches]).float()

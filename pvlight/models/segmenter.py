@@ -1,18 +1,18 @@
-"""smp's DeepLabV3+ behind one contract: RGB in 0..1 to one raw logit per pixel."""
+"""smp's networks behind one contract: RGB in 0..1 to one raw logit per pixel."""
 
 from collections.abc import Mapping
 from os import PathLike
+from typing import Any
 
+import lightning
 import segmentation_models_pytorch as smp
 import torch
 from torch import Tensor, nn
 
 from pvlight.checkpoints.card import Architecture, ModelCard
+from pvlight.checkpoints.foreign import HEAD, network_weights
 from pvlight.checkpoints.io import Checkpoint, read_checkpoint
 from pvlight.errors import InputError
-
-WEIGHTS_PREFIX = "segmenter.network."
-"""Where the smp network's weights lie in a checkpoint's state dict."""
 
 
 class Segmenter(nn.Module):
@@ -23,17 +23,16 @@ class Segmenter(nn.Module):
 
     def __init__(self, architecture: Architecture, pretrained: bool = False) -> None:
         super().__init__()
-        self.output_stride = architecture.output_stride
         self.register_buffer("mean", torch.tensor(architecture.mean).view(3, 1, 1), persistent=False)
         self.register_buffer("std", torch.tensor(architecture.std).view(3, 1, 1), persistent=False)
-        weights = True if architecture.encoder.startswith("tu-") else "imagenet"
+        options: dict[str, Any] = {"classes": architecture.classes, "encoder_weights": None}
+        if pretrained:
+            options["encoder_weights"] = True if architecture.encoder.startswith("tu-") else "imagenet"
+        if architecture.name.startswith("deeplab"):
+            options["encoder_output_stride"] = architecture.output_stride
+            options["decoder_atrous_rates"] = architecture.atrous_rates
         try:
-            self.network = smp.DeepLabV3Plus(
-                architecture.encoder,
-                encoder_weights=weights if pretrained else None,
-                encoder_output_stride=architecture.output_stride,
-                decoder_atrous_rates=architecture.atrous_rates,
-            )
+            self.network = smp.create_model(architecture.name, architecture.encoder, **options)
         except Exception as error:  # smp, timm and the hub's client each have errors of their own.
             cure = "Check its name"
             if pretrained:
@@ -44,38 +43,63 @@ class Segmenter(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         height, width = images.shape[-2:]
+        stride = self.network.encoder.output_stride
         inputs = (images - self.mean) / self.std
-        if height % self.output_stride or width % self.output_stride:
-            padding = (0, -width % self.output_stride, 0, -height % self.output_stride)
-            inputs = nn.functional.pad(inputs, padding, mode="replicate")
-        return self.network(inputs)[..., :height, :width]
+        if height % stride or width % stride:
+            inputs = nn.functional.pad(inputs, (0, -width % stride, 0, -height % stride), mode="replicate")
+        logits = self.network(inputs)[..., :height, :width]
+        return logits if logits.shape[1] == 1 else logits.diff(dim=1)
 
     def load_weights(self, weights: Mapping[str, Tensor]) -> None:
         """Load the smp network's whole state, or name the first keys that differ and load nothing."""
         own = self.network.state_dict()
-        differences = [f"{key} is missing" for key in own if key not in weights]
-        for key, value in weights.items():
-            if key not in own:
-                differences.append(f"{key} is unexpected")
-            elif value.shape != own[key].shape:
-                differences.append(f"{key} has shape {tuple(value.shape)}, not {tuple(own[key].shape)}")
+        differences = [f"{key} is missing" for key in own if key not in weights][:2]
+        differences += [f"{key} is unexpected" for key in weights if key not in own][:2]
+        differences += [
+            f"{key} has shape {tuple(value.shape)}, not {tuple(own[key].shape)}"
+            for key, value in weights.items()
+            if key in own and value.shape != own[key].shape
+        ][:2]
         if differences:
             raise InputError(
-                f"The weights do not fit the architecture in {len(differences)} places: "
-                f"{'; '.join(differences[:3])}. Use the model that they were trained with."
+                f"The weights do not fit the model: {'; '.join(differences)}. {_cure(weights, own)}"
             )
         self.network.load_state_dict(dict(weights))
 
 
+def _cure(weights: Mapping[str, Tensor], own: Mapping[str, Tensor]) -> str:
+    from_timm, wants_timm = (any(key.startswith("encoder.model.") for key in keys) for keys in (weights, own))
+    if from_timm and not wants_timm:
+        return (
+            "Their encoder is timm's: use model=deeplabv3plus_resnet50, or a model.encoder starting with tu-."
+        )
+    if wants_timm and not from_timm:
+        return "Their encoder is smp's own: use model=deeplabv3plus_resnet50_smp, or a model.encoder without tu-."
+    if (classes := len(weights[HEAD])) != len(own[HEAD]):
+        return f"Their head has {classes} channels: model.classes takes 1 or 2."
+    return "Set model= or model.name and model.encoder to what they were trained with."
+
+
 def segmenter_of(checkpoint: Checkpoint) -> Segmenter:
     segmenter = Segmenter(ModelCard.of(checkpoint).architecture)
-    state = checkpoint.get("state_dict", {})
-    segmenter.load_weights({key.removeprefix(WEIGHTS_PREFIX): value for key, value in state.items()})
+    segmenter.load_weights(network_weights(checkpoint))
     return segmenter.eval()
 
 
+def checkpoint_of(segmenter: Segmenter, card: ModelCard) -> Checkpoint:
+    """A self-describing checkpoint with the keys that training gives, and no training state."""
+    checkpoint = {
+        "pytorch-lightning_version": lightning.__version__,
+        "state_dict": segmenter.state_dict(prefix="segmenter."),
+    }
+    card.store(checkpoint)
+    return checkpoint
+
+
 def load_segmenter(path: str | PathLike[str], trust: bool = False) -> nn.Module:
-    """The checkpoint's network on the CPU, in eval mode: RGB in 0..1 (N, 3, H, W) to raw logits (N, 1, H, W).
+    """The checkpoint's network, on the CPU and in eval mode.
+
+    It maps RGB in 0..1, (N, 3, H, W), to raw logits, (N, 1, H, W).
 
     Args:
         trust: also open a file that holds pickled objects, which can run code.

@@ -1,8 +1,10 @@
 """Getting one logit and one label per pixel out of anyone's validation batch."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
+from lightning.pytorch import Trainer
 from torch import Tensor
 from torch.utils.data import DistributedSampler
 
@@ -36,21 +38,31 @@ def binary_logits(logits: Tensor, target: Tensor) -> Tensor:
     return logits
 
 
+def validation_loaders(trainer: Trainer) -> list[Any]:
+    """Those of the running loop. ``trainer.val_dataloaders`` stays with an earlier ``fit``'s."""
+    loop = trainer.fit_loop.epoch_loop.val_loop if trainer.state.fn == "fit" else trainer.validate_loop
+    return loop._combined_loader.flattened if loop._combined_loader else []
+
+
 def without_padding(logits: Tensor, target: Tensor, loader: Any, batch_idx: int) -> tuple[Tensor, Tensor]:
-    """Drop the samples that a DistributedSampler repeats to give every rank as many."""
-    sampler = getattr(loader, "sampler", None)
-    if not isinstance(sampler, DistributedSampler) or not loader.batch_size:
+    """Drop the sample that a DistributedSampler repeats so that every rank gets as many."""
+    batches = getattr(loader, "batch_sampler", None)
+    sampler = getattr(loader if batches is None else batches, "sampler", None)
+    if not isinstance(sampler, DistributedSampler):
         return logits, target
-    # The sampler deals its indices out in turn, the repeats last.
+    # The sampler deals its indices out in turn, so a rank's one repeat, if it has one, is its last sample.
     genuine = len(range(sampler.rank, len(sampler.dataset), sampler.num_replicas))  # type: ignore[arg-type]
-    start = batch_idx * loader.batch_size
-    samples = min(loader.batch_size, len(sampler) - start)
-    if start + samples <= genuine:
+    if genuine >= len(sampler) or batch_idx < len(loader) - 1:
         return logits, target
-    if len(logits) != samples:
-        warn(
-            "A validation sample that DistributedSampler repeats is counted twice, because the logits' first "
-            "axis is not the batch. Return them without flattening."
-        )
+    samples = len(sampler) - batch_idx * getattr(batches, "batch_size", 1)
+    if samples > getattr(batches, "batch_size", math.inf):  # drop_last has dropped it already.
         return logits, target
-    return logits[: genuine - start], target[: genuine - start]
+    if samples == 1:
+        return logits.reshape(-1)[:0], target.reshape(-1)[:0]
+    if len(logits) == samples:
+        return logits[:-1], target[:-1]
+    warn(
+        "A validation sample that DistributedSampler repeats is counted twice, because it cannot be told from "
+        "the rest of its batch. Return logits whose first axis is the batch, from batches of a fixed size."
+    )
+    return logits, target

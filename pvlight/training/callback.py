@@ -6,22 +6,24 @@ from typing import Any
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.callbacks import WeightAveraging
 from torch import Tensor
 from torchmetrics import MetricCollection
 
 from pvlight.calibration.counting import BadValuesError
-from pvlight.calibration.histogram import LogitHistogram, filled_cells
+from pvlight.calibration.histogram import LogitCounts, LogitHistogram, filled_cells
 from pvlight.calibration.metrics import BinaryECE, BinaryMCE
 from pvlight.calibration.record import CalibrationRecord, fit_record
 from pvlight.calibration.scalers import SCALERS
 from pvlight.calibration.scores import scaled, score
-from pvlight.calibration.thresholds import BEST, points
+from pvlight.calibration.thresholds import BEST, GRID, points
 from pvlight.checkpoints.io import fingerprint
 from pvlight.checkpoints.records import store_records
-from pvlight.errors import check_choice, warn
+from pvlight.errors import InputError, check_choice, warn
 from pvlight.reports.reliability import reliability_diagram
-from pvlight.training.batches import binary_logits, from_outputs, without_padding
-from pvlight.training.dashboards import log_figure
+from pvlight.reports.thresholds import threshold_curves
+from pvlight.training.batches import binary_logits, from_outputs, validation_loaders, without_padding
+from pvlight.training.dashboards import log_figure, prepare_tensorboard
 
 _SCORES = ("ece", "mce", "nll", "brier")
 _FIGURES = (*_SCORES, *(f"{name}_calibrated" for name in _SCORES), "temperature", "threshold", "iou")
@@ -35,12 +37,13 @@ class CalibrationCallback(Callback):
     record only if it holds exactly the validated weights; :func:`pvlight.load_calibration` reads it.
 
     Args:
-        logits_key: where the dict that ``validation_step`` returns holds the logits: (N, ...) like the
+        logits_key: where the dict that ``validation_step`` returns holds the logits: shaped like the
             target, or with a channel axis of length 1 or 2.
         target_key: where it holds the labels, 0 and 1.
         ignore_index: a label whose pixels are not counted.
         method: ``temperature`` or ``platt``. Both are fitted; this one gives the calibrated figures.
         extract: ``(module, outputs, batch) -> (logits, target)``, in place of the two keys.
+        dataloader_idx: which of several validation loaders to calibrate on.
         gsd: metres per pixel of the validation images, to be noted in the record.
     """
 
@@ -52,15 +55,43 @@ class CalibrationCallback(Callback):
         method: str = "temperature",
         *,
         extract: Callable[[Any, Any, Any], tuple[Tensor, Tensor]] | None = None,
+        dataloader_idx: int = 0,
         gsd: float | None = None,
     ) -> None:
         check_choice("method", method, SCALERS)
         self.logits_key, self.target_key, self.ignore_index = logits_key, target_key, ignore_index
-        self.method, self.extract, self.gsd = method, extract, gsd
+        self.method, self.extract, self.dataloader_idx, self.gsd = method, extract, dataloader_idx, gsd
         self._record: CalibrationRecord | None = None
-        self._none_because = "no validation had run when it was saved"
+        self._none_because = "no validation had run in the process that saved it"
+
+    @property
+    def state_key(self) -> str:
+        """A resumed run takes up the stored record only if it calibrates the same thing in the same way."""
+        return self._generate_state_key(
+            logits_key=self.logits_key,
+            target_key=self.target_key,
+            ignore_index=self.ignore_index,
+            method=self.method,
+            dataloader_idx=self.dataloader_idx,
+        )
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if sum(isinstance(one, CalibrationCallback) for one in trainer.callbacks) > 1:  # type: ignore[attr-defined]
+            raise InputError("A checkpoint holds one calibration. Give the Trainer one CalibrationCallback.")
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        hyperparameters = {
+            "calibration_method": self.method,
+            **getattr(getattr(trainer, "datamodule", None), "hparams", {}),
+            **pl_module.hparams,
+        }
+        prepare_tensorboard(trainer, hyperparameters, _SCORES, [f"val/{name}" for name in _FIGURES])
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if not 0 <= self.dataloader_idx < (count := len(validation_loaders(trainer))):
+            raise InputError(
+                f"dataloader_idx is {self.dataloader_idx}, but there are {count} validation loaders."
+            )
         self._histogram = LogitHistogram(self.ignore_index).to(pl_module.device)
         options: dict[str, Any] = {"from_logits": True, "ignore_index": self.ignore_index}
         errors = MetricCollection(
@@ -80,7 +111,7 @@ class CalibrationCallback(Callback):
         batch_idx: int,
         dataloader_idx: int = 0,
     ) -> None:
-        if dataloader_idx != 0:
+        if dataloader_idx != self.dataloader_idx:
             return
         # Also in the sanity check, so that wrong wiring shows before the first epoch and not after it.
         if self.extract:
@@ -95,64 +126,87 @@ class CalibrationCallback(Callback):
         self._fingerprint = self._fingerprint or fingerprint(pl_module.state_dict())
         if logits.ndim > 2:
             self._tile_size = max(self._tile_size or 0, *logits.shape[-2:])
-        loaders = trainer.fit_loop.epoch_loop.val_loop if trainer.state.fn == "fit" else trainer.validate_loop
-        assert loaders._combined_loader is not None
-        logits, target = without_padding(logits, target, loaders._combined_loader.flattened[0], batch_idx)
+        loader = validation_loaders(trainer)[dataloader_idx]
+        logits, target = without_padding(logits, target.to(logits.device), loader, batch_idx)
         try:
-            self._histogram.update(logits, target.to(logits.device))
-            self._errors.update(logits, target.to(logits.device))
+            self._histogram.update(logits, target)
+            self._errors.update(logits, target)
         except BadValuesError as error:
             self._fault = str(error)
 
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.sanity_checking:
             return
-        # What cannot be measured is logged as NaN: a monitor would fail on a missing figure, or read a stale one.
-        figures = dict.fromkeys(_FIGURES, math.nan)
+        self._record = None
         try:
-            self._calibrate(trainer, figures)
+            if trainer.strategy.reduce_boolean_decision(self._fault is not None, all=False):
+                raise BadValuesError(self._fault or "Another rank met values that cannot be counted.")
+            counts = filled_cells(self._histogram)
+            errors = {name: float(value) for name, value in self._errors.compute().items()}
         except BadValuesError as error:
-            self._record = None
-            self._none_because = f"the last validation could not be calibrated ({str(error).rstrip('.')})"
-            warn(f"This validation gives no calibration. {error}")
+            self._go_without(error)
+            # Logged all the same, or a monitor would miss its figure or read a stale one.
+            figures = dict.fromkeys(_FIGURES, math.nan)
+        else:
+            self._fit(counts)
+            figures = self._report(trainer, counts) | errors
         for name, value in figures.items():
-            # Every rank holds the same figures; the maximum leaves them as they are.
+            # Every rank holds the same figures, which the maximum leaves as they are.
             logged = torch.tensor(value, dtype=torch.float32, device=pl_module.device)
             pl_module.log(f"val/{name}", logged, prog_bar=name == "iou", sync_dist=True, reduce_fx="max")
 
-    def _calibrate(self, trainer: Trainer, figures: dict[str, float]) -> None:
-        """Fit the record, and fill in ``figures`` as far as the pixels allow."""
-        if trainer.strategy.reduce_boolean_decision(self._fault is not None, all=False):
-            raise BadValuesError(self._fault or "Another rank met values that cannot be counted.")
-        counts = filled_cells(self._histogram)
-        raw = score(counts)
-        figures.update({name: float(value) for name, value in self._errors.compute().items()})
-        figures.update(nll=raw.nll, brier=raw.brier)
-        self._record = record = fit_record(
-            counts,
-            fingerprint=self._fingerprint,
-            tta="none",
-            tile_size=self._tile_size,
-            gsd=None if self.gsd is None else float(self.gsd),
-            method=self.method,
-        )
-        calibrated_counts = scaled(counts, record.scaler(self.method))
-        calibrated = score(calibrated_counts)
-        (best,) = points(calibrated_counts, [record.methods[self.method].thresholds[BEST]])
-        figures.update({f"{name}_calibrated": getattr(calibrated, name) for name in _SCORES})
-        figures.update(temperature=record.temperature, threshold=best.value, iou=best.iou)
-        if trainer.is_global_zero and trainer.loggers:
-            title = f"Epoch {trainer.current_epoch}: T = {record.temperature:.3f}, τ = {best.value:.3f}"
-            log_figure(
-                trainer, "reliability", reliability_diagram({"raw": raw, self.method: calibrated}, title)
+    def _fit(self, counts: LogitCounts) -> None:
+        try:
+            self._record = fit_record(
+                counts,
+                fingerprint=self._fingerprint,
+                tta="none",
+                tile_size=self._tile_size,
+                gsd=None if self.gsd is None else float(self.gsd),
+                method=str(self.method),
             )
+        except Exception as error:  # No failure of the fit is worth the training run.
+            self._go_without(error)
+
+    def _go_without(self, error: Exception) -> None:
+        self._none_because = f"the last validation could not be calibrated ({str(error).rstrip('.')})"
+        warn(f"This validation gives no calibration. {error}")
+
+    def _report(self, trainer: Trainer, counts: LogitCounts) -> dict[str, float]:
+        """Draw the diagrams, and return the figures. Without a record they are the raw ones, at 0.5."""
+        scores = {"raw": score(counts)}
+        temperature, threshold = 1.0, 0.5
+        if record := self._record:
+            temperature, threshold = record.temperature, record.methods[self.method].thresholds[BEST]
+            counts = scaled(counts, record.scaler(self.method))
+            scores[self.method] = score(counts)
+        best, *grid = points(counts, [threshold, *GRID])
+        if trainer.is_global_zero and trainer.loggers:
+            title = f"Epoch {trainer.current_epoch}: T = {temperature:.3f}, τ = {threshold:.3f}"
+            log_figure(trainer, "reliability", reliability_diagram(scores, title))
+            log_figure(trainer, "thresholds", threshold_curves(grid, best, title))
+        raw, calibrated = scores["raw"], scores.get(self.method, scores["raw"])
+        return {
+            **{name: getattr(raw, name) for name in _SCORES},
+            **{f"{name}_calibrated": getattr(calibrated, name) for name in _SCORES},
+            "temperature": temperature,
+            "threshold": threshold,
+            "iou": best.iou,
+        }
 
     def on_save_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
         if self._record is None:
             store_records(checkpoint, [], none_because=self._none_because)
-        elif self._record.fingerprint == fingerprint(checkpoint["state_dict"]):
+            return
+        # Weight averaging puts its weights into the checkpoint in this same hook, and may come after us.
+        saved = checkpoint["state_dict"]
+        callbacks = trainer.callbacks  # type: ignore[attr-defined]
+        for later in callbacks[callbacks.index(self) + 1 :]:
+            if isinstance(later, WeightAveraging) and (average := getattr(later, "_average_model", None)):
+                saved = average.module.state_dict()
+        if self._record.fingerprint == fingerprint(saved):
             store_records(checkpoint, [self._record])
         else:
             store_records(checkpoint, [], none_because="its weights are not those of the last validation")

@@ -1,18 +1,61 @@
 """Getting the callback's figures to whichever loggers a Trainer has."""
 
+from collections.abc import Iterable, Mapping
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 from lightning.pytorch import Trainer
-from lightning.pytorch.loggers import TensorBoardLogger
+from lightning.pytorch.loggers import Logger, MLFlowLogger, TensorBoardLogger
+from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
+from PIL import Image
+from torch.utils.tensorboard.summary import hparams
 
+from pvlight.errors import warn
 from pvlight.files import atomic_outputs
 
 
-def log_figure(trainer: Trainer, name: str, figure: Figure) -> None:
+def prepare_tensorboard(
+    trainer: Trainer, hyperparameters: Mapping[str, Any], scores: Iterable[str], tags: Iterable[str]
+) -> None:
+    """Set each raw score beside its calibrated twin, and the hyperparameters beside the latest ``tags``.
+
+    TensorBoard keeps a run's first list of such tags, so this must come before Lightning logs its own.
+    """
+    # A chart's tags are regular expressions.
+    charts = {name: ["Multiline", [f"^val/{name}$", f"^val/{name}_calibrated$"]] for name in scores}
+    plain = {
+        str(key): v if isinstance(v, bool | int | float) else str(v) for key, v in hyperparameters.items()
+    }
     for logger in trainer.loggers:
-        if isinstance(logger, TensorBoardLogger):
-            logger.experiment.add_figure(f"val/{name}", figure, trainer.global_step, close=False)
-        else:
-            with atomic_outputs(Path(logger.log_dir or logger.save_dir or trainer.default_root_dir)) as stage:
-                figure.savefig(stage / f"{name}-step{trainer.global_step}.png")
+        if isinstance(logger, TensorBoardLogger) and trainer.is_global_zero:
+            logger.experiment.add_custom_scalars({"Raw and calibrated": charts})
+            # Unlike log_hyperparams, this needs no made-up first value for each tag.
+            for summary in hparams(plain, dict.fromkeys(tags, 0)):
+                logger.experiment.file_writer.add_summary(summary)
+
+
+def log_figure(trainer: Trainer, name: str, figure: Figure) -> None:
+    canvas = FigureCanvasAgg(figure)
+    canvas.draw()
+    image = Image.fromarray(np.asarray(canvas.buffer_rgba())).convert("RGB")
+    for logger in trainer.loggers:
+        try:
+            _log_image(trainer, logger, name, image)
+        except Exception as error:  # A dashboard that is out of reach must not end a training run.
+            warn(f"{type(logger).__name__} did not take the {name} diagram: {error}")
+
+
+def _log_image(trainer: Trainer, logger: Logger, name: str, image: Image.Image) -> None:
+    step = trainer.global_step
+    file_name = f"{name}-step{step:07}.png"
+    if isinstance(logger, TensorBoardLogger):
+        logger.experiment.add_image(f"val/{name}", np.asarray(image), step, dataformats="HWC")
+    elif isinstance(logger, MLFlowLogger):
+        logger.experiment.log_image(logger.run_id, image, f"calibration/{file_name}")
+    elif callable(log_image := getattr(logger, "log_image", None)):
+        log_image(f"val/{name}", [image], step=step)
+    else:
+        with atomic_outputs(Path(logger.log_dir or logger.save_dir or trainer.default_root_dir)) as stage:
+            image.save(stage / file_name)

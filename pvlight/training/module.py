@@ -24,8 +24,11 @@ class SegmentationModule(LightningModule):
         loss: nn.Module,
         learning_rate: float,
         weight_decay: float,
+        noted: dict[str, Any],
     ) -> None:
+        """``noted`` are further plain values for the loggers' tables of hyperparameters."""
         super().__init__()
+        self.save_hyperparameters({"learning_rate": learning_rate, "weight_decay": weight_decay, **noted})
         self.segmenter, self.card, self.loss = segmenter, card, loss
         self.learning_rate, self.weight_decay = learning_rate, weight_decay
 

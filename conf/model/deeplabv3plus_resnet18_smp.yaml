@@ -1,0 +1,6 @@
+# For weights trained on smp's own resnet18, which shares no key with timm's.
+defaults:
+  - deeplabv3plus_resnet50
+  - _self_
+
+encoder: resnet18

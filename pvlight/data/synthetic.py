@@ -1,0 +1,120 @@
+"""Synthetic villages with PV on some roofs, for the demo and the tests."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from itertools import product
+from pathlib import Path
+
+import numpy as np
+import shapely
+from numpy.typing import NDArray
+from PIL import Image, ImageDraw
+from scipy.ndimage import gaussian_filter
+from shapely import Polygon, affinity, box
+
+from pvlight.files import atomic_outputs
+from pvlight.geo.raster import write_synthetic
+
+GSD = 0.2
+_PLOT_M = 22.0
+_MODULE_M = (1.134, 1.722)
+_SUPERSAMPLING = 3
+_ROOF_COLOURS = [(168, 84, 62), (140, 72, 58), (188, 122, 88), (128, 126, 124), (92, 88, 86), (186, 182, 172)]
+
+
+@dataclass(frozen=True)
+class Village:
+    """``arrays`` are in metres east and south of the top left corner."""
+
+    rgb: NDArray[np.uint8]
+    mask: NDArray[np.uint8]
+    arrays: list[Polygon]
+
+
+class _Canvas:
+    def __init__(self, background: NDArray[np.uint8]) -> None:
+        height, width = background.shape[:2]
+        self.image = Image.fromarray(background).resize((width * _SUPERSAMPLING, height * _SUPERSAMPLING))
+        self._draw = ImageDraw.Draw(self.image, "RGBA")
+
+    def fill(self, shape: Polygon, colour: NDArray | tuple[int, ...], opacity: float = 1.0) -> None:
+        corners = shapely.get_coordinates(shape.exterior) / GSD * _SUPERSAMPLING - 0.5
+        red, green, blue = np.clip(colour, 0, 255).astype(int)
+        self._draw.polygon(corners.round().ravel().tolist(), fill=(red, green, blue, int(255 * opacity)))
+
+
+def village(height: int, width: int, rng: np.random.Generator) -> Village:
+    """Houses, roads, trees and pools, ``height`` by ``width`` pixels of ``GSD`` metres."""
+    patches = gaussian_filter(rng.normal(size=(height, width)), 14) * 400
+    grass = np.array([98, 120, 72]) + rng.normal(0, 6, 3) + patches[..., None] * [1.3, 0.9, 0.7]
+    canvas = _Canvas((grass + rng.normal(0, 5, (height, width, 1))).clip(0, 255).astype(np.uint8))
+    for y in np.arange(_PLOT_M, height * GSD, 2 * _PLOT_M):
+        canvas.fill(box(0, y - 2, width * GSD, y + 2), np.full(3, rng.uniform(105, 150)))
+    arrays = []
+    for corner in product(np.arange(0, width * GSD, _PLOT_M), np.arange(0, height * GSD, _PLOT_M)):
+        centre = np.add(corner, _PLOT_M / 2) + rng.uniform(-1.5, 1.5, 2)
+        for _ in range(rng.integers(3)):
+            crown = shapely.Point(centre + rng.choice([-7, 7], 2) + rng.uniform(-1, 1, 2)).buffer(
+                rng.uniform(1, 2.5)
+            )
+            canvas.fill(affinity.translate(crown, 0.8, -0.8), (10, 16, 10), 0.4)
+            canvas.fill(crown, np.array([52, 84, 46]) * rng.uniform(0.8, 1.2))
+        arrays += _house(canvas, centre, rng)
+    rgb = np.asarray(canvas.image.reduce(_SUPERSAMPLING)) * rng.uniform(0.9, 1.1)
+    rgb += rng.normal(0, 3, rgb.shape)
+    rows, columns = np.indices((height, width)) + 0.5
+    mask = shapely.contains_xy(shapely.union_all(arrays), columns * GSD, rows * GSD)
+    frame = box(0, 0, width * GSD, height * GSD)
+    visible = [part for part in shapely.get_parts(shapely.intersection(arrays, frame)) if part.area]
+    return Village(rgb.clip(0, 255).astype(np.uint8).transpose(2, 0, 1), mask.astype(np.uint8), visible)
+
+
+def _house(canvas: _Canvas, centre: NDArray, rng: np.random.Generator) -> list[Polygon]:
+    """Draw a gabled house, and return the array on it, if it has one."""
+    half_length, half_depth, angle = rng.uniform(5, 7), rng.uniform(4, 5.6), rng.uniform(0, 360)
+
+    def placed(*bounds: float) -> Polygon:
+        return affinity.translate(affinity.rotate(box(*bounds), angle, origin=(0, 0)), *centre)
+
+    if rng.random() < 0.2:
+        canvas.fill(placed(-2.5, -half_depth - 3.4, 2.5, -half_depth - 0.8), (84, 176, 208))
+    roof = placed(-half_length, -half_depth, half_length, half_depth)
+    canvas.fill(shapely.convex_hull(roof | affinity.translate(roof, 1.4, -1.4)), (12, 16, 20), 0.5)
+    colour = np.array(_ROOF_COLOURS[rng.integers(len(_ROOF_COLOURS))]) + rng.normal(0, 5, 3)
+    canvas.fill(roof, colour * 0.8)
+    canvas.fill(placed(-half_length, 0, half_length, half_depth), colour)
+    window = rng.uniform(1 - half_length, half_length - 2)
+    canvas.fill(placed(window, -2.6, window + 0.8, -1.4), (170, 190, 205))
+    if rng.random() < 0.3:
+        return []
+    across, down = _MODULE_M
+    columns = rng.integers(4, int((2 * half_length - 0.6) / across) + 1)
+    rows = int((half_depth - 0.4) / down)
+    left = rng.uniform(0.3 - half_length, half_length - 0.3 - columns * across)
+    array = placed(left, 0.2, left + columns * across, 0.2 + rows * down)
+    cells = np.array([26, 38, 74]) * rng.uniform(0.7, 1.4)
+    canvas.fill(array, cells + 60)
+    for x, y in product(left + np.arange(columns) * across, 0.2 + np.arange(rows) * down):
+        canvas.fill(placed(x + 0.07, y + 0.07, x + across - 0.07, y + down - 0.07), cells + rng.normal(0, 2))
+    return [array]
+
+
+def write_tiles(root: Path, villages: Mapping[str, int], tile_size: int, seed: int) -> None:
+    """Write so many villages per split, each cut into 3 × 3 tiles named ``<village>-<tile>.png``."""
+    rng = np.random.default_rng(seed)
+    for split, count in villages.items():
+        with (
+            atomic_outputs(root / split / "images") as images,
+            atomic_outputs(root / split / "masks") as masks,
+        ):
+            for number in range(count):
+                drawn = village(3 * tile_size, 3 * tile_size, rng)
+                for row, column in product(range(3), repeat=2):
+                    part = np.s_[
+                        :,
+                        row * tile_size : (row + 1) * tile_size,
+                        column * tile_size : (column + 1) * tile_size,
+                    ]
+                    name = f"{split}{number:02}-{row}{column}.png"
+                    write_synthetic(images / name, drawn.rgb[part])
+                    write_synthetic(masks / name, drawn.mask[None][part] * 255)

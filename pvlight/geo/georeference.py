@@ -1,0 +1,202 @@
+"""Where a raster lies, and which coordinate system its results take."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+import shapely
+from numpy.typing import ArrayLike, NDArray
+from pyproj import CRS
+from pyproj.exceptions import CRSError
+from rasterio import Affine
+
+from pvlight.errors import InputError, warn
+from pvlight.geo.ground import (
+    MAX_GSD,
+    MIN_GSD,
+    PixelSize,
+    check_gsd,
+    ground_steps,
+    mean_gsd,
+    pixel_size_of,
+    same_gsd,
+    transformer,
+)
+from pvlight.geo.raster import Part, Raster, Shape
+
+DEFAULT_CRS = "EPSG:25832"
+_TRUE_AREA_TOLERANCE = 0.005
+# Areas in EPSG:25832 are this far off some 1,100 km from its meridian, where nobody uses it.
+_IMPLAUSIBLE_AREA_ERROR = 0.03
+
+
+@dataclass(frozen=True)
+class Georeference:
+    """``transform`` maps pixel corners (x, y) to ``crs``. Unless ``placed``, only its scale is real."""
+
+    transform: Affine
+    crs: CRS
+    shape: Shape
+    placed: bool = True
+
+    @property
+    def centre_xy(self) -> tuple[float, float]:
+        return self.shape[1] / 2, self.shape[0] / 2
+
+    @property
+    def pixel_size(self) -> PixelSize:
+        if self.placed:
+            return pixel_size_of(self.transform, self.crs, self.shape)
+        return -self.transform.e, self.transform.a
+
+    def resampled(self, shape: Shape) -> Self:
+        scale = Affine.scale(self.shape[1] / shape[1], self.shape[0] / shape[0])
+        return replace(self, transform=self.transform * scale, shape=shape)
+
+    def cropped(self, part: Part) -> Self:
+        rows, columns = part
+        shape = (rows.stop - rows.start, columns.stop - columns.start)
+        return replace(
+            self, transform=self.transform * Affine.translation(columns.start, rows.start), shape=shape
+        )
+
+    def ground_steps(self, pixel_xy: ArrayLike) -> NDArray[np.float64]:
+        """For N points, the (N, 2, 2) matrices that turn a step in pixels into metres (east, true north)."""
+        if self.placed:
+            return ground_steps(self.transform, self.crs, pixel_xy)
+        return np.tile(self._map_step, (np.size(pixel_xy) // 2, 1, 1))
+
+    def upright_step(self) -> NDArray[np.float64]:
+        """The ground step at the centre, turned so that the map's north is up."""
+        step = self.ground_steps(self.centre_xy)[0]
+        east, north = step @ np.linalg.solve(self._map_step, [0, 1])
+        return np.array([[north, -east], [east, north]]) / np.hypot(east, north) @ step
+
+    def project(self, polygons: NDArray[np.object_], crs: CRS) -> NDArray[np.object_]:
+        """Polygons in pixel coordinates, moved to ``crs``."""
+        to_crs = transformer(self.crs, crs).transform
+        return shapely.transform(polygons, lambda x, y: to_crs(*(self.transform * (x, y))), interleaved=False)
+
+    def area_error(self) -> float:
+        """How far an area in the map's units is from true square metres, as a fraction."""
+        return float(abs(abs(self.transform.determinant / np.linalg.det(self.upright_step())) - 1))
+
+    @property
+    def _map_step(self) -> NDArray[np.float64]:
+        return np.array([[self.transform.a, self.transform.b], [self.transform.d, self.transform.e]])
+
+
+def parse_crs(text: str, name: str) -> CRS:
+    try:
+        crs = CRS.from_user_input(text).to_2d()
+    except CRSError:
+        crs = None
+    if crs is None or not (crs.is_projected or crs.is_geographic):
+        raise InputError(
+            f"{name} is no map coordinate system: {text[:60]!r}. Give an EPSG code, such as EPSG:25833."
+        )
+    return crs
+
+
+def locate(
+    raster: Raster, gsd: float | None, origin: Sequence[float] | None, source_crs: str | None
+) -> Georeference:
+    """Combine what the file says with what the user says, and refuse a contradiction."""
+    check_gsd(gsd)
+    if raster.transform and origin:
+        raise InputError(f"{raster.path} has a position of its own. Leave out --origin.")
+    if raster.transform:
+        georeference = Georeference(raster.transform, _source_crs(raster, source_crs), raster.shape)
+    elif gsd is None:
+        raise InputError(
+            f"{raster.path} states no ground resolution. Give it in metres per pixel, such as --gsd 0.10."
+        )
+    elif origin:
+        georeference = placed_at(origin, gsd, _source_crs(raster, source_crs), raster.shape)
+    elif source_crs:
+        raise InputError(f"{raster.path} has no position, so --source-crs needs --origin X,Y as well.")
+    else:
+        warn(
+            f"{raster.path} has no position. Sizes are right, but the arrays are written as {DEFAULT_CRS} "
+            "with the image's lower left corner at (0, 0). --origin X,Y or a world file places them."
+        )
+        transform = Affine(gsd, 0, 0, 0, -gsd, raster.shape[0] * gsd)
+        return Georeference(transform, CRS(DEFAULT_CRS), raster.shape, placed=False)
+    _check_plausible(georeference, raster, gsd, assumed=not (raster.crs or source_crs))
+    return georeference
+
+
+def _source_crs(raster: Raster, source_crs: str | None) -> CRS:
+    if source_crs:
+        crs = parse_crs(source_crs, "--source-crs")
+        if raster.crs and not crs.equals(raster.crs, ignore_axis_order=True):
+            warn(f"--source-crs {source_crs} replaces the coordinate system that {raster.path} names.")
+        return crs
+    if raster.crs:
+        return parse_crs(raster.crs, f"--source-crs is needed, as what {raster.path} names")
+    return CRS(DEFAULT_CRS)
+
+
+def placed_at(origin: Sequence[float], gsd: float, crs: CRS, shape: Shape) -> Georeference:
+    """A north-up grid whose top left corner is ``origin``."""
+    if len(origin) != 2:
+        raise InputError(f"--origin must be two numbers, such as 690000,5336000, not {origin}.")
+    x, y = origin
+    georeference = Georeference(Affine(gsd, 0, x, 0, -gsd, y), crs, shape)
+    if crs.is_projected and not georeference.area_error() > _TRUE_AREA_TOLERANCE:
+        return georeference
+    # In feet, degrees or Web Mercator, a metre on the ground is not one unit of the map.
+    unit = 1e-6 if crs.is_geographic else 1.0
+    down, across = pixel_size_of(Affine(unit, 0, x, 0, -unit, y), crs, (0, 0))
+    return Georeference(Affine(unit * gsd / across, 0, x, 0, -unit * gsd / down, y), crs, shape)
+
+
+def _check_plausible(georeference: Georeference, raster: Raster, gsd: float | None, assumed: bool) -> None:
+    measured = mean_gsd(georeference.pixel_size)
+    in_degrees = assumed and measured < MIN_GSD
+    if not measured > 0 or in_degrees or (assumed and georeference.area_error() > _IMPLAUSIBLE_AREA_ERROR):
+        raise InputError(
+            f"The coordinates of {raster.path} do not fit {georeference.crs.name}. "
+            "Name their coordinate system with --source-crs."
+        )
+    if gsd and not same_gsd(gsd, measured):
+        raise InputError(
+            f"--gsd is {gsd:g} m, but by its georeference {raster.path} has {measured:.3g} m per pixel on the "
+            "ground. Leave out --gsd, or correct the file."
+        )
+    if not MIN_GSD <= measured <= MAX_GSD:
+        raise InputError(
+            f"By its georeference {raster.path} has {measured:.3g} m per pixel, outside {MIN_GSD:g} to "
+            f"{MAX_GSD:g} m. Use finer imagery, or name the right coordinate system with --source-crs."
+        )
+    if assumed:
+        warn(
+            f"{raster.path} names no coordinate system and is taken as {DEFAULT_CRS}. --source-crs sets another."
+        )
+
+
+def output_crs(georeference: Georeference, requested: str | None) -> CRS:
+    """``requested``; else the raster's own if it has an EPSG code and true areas; else the local UTM zone."""
+    if requested:
+        code = parse_crs(requested, "--crs").to_epsg()
+        if code is None:
+            raise InputError(f"--crs needs an EPSG code for the output to name, and {requested!r} has none.")
+        if not georeference.placed and code != georeference.crs.to_epsg():
+            raise InputError("The image has no position to convert. Give --origin X,Y, or leave out --crs.")
+        return CRS.from_epsg(code)
+    return metric_crs(georeference, georeference.crs)
+
+
+def metric_crs(georeference: Georeference, preferred: CRS) -> CRS:
+    """``preferred`` if it has an EPSG code and true areas at the raster, else the local UTM zone."""
+    if not georeference.placed:
+        return georeference.crs
+    x, y = georeference.centre_xy
+    one_pixel = georeference.project(np.array([shapely.box(x, y, x + 1, y + 1)]), preferred)[0]
+    true_area = abs(np.linalg.det(georeference.upright_step()))
+    if (code := preferred.to_epsg()) and abs(one_pixel.area / true_area - 1) <= _TRUE_AREA_TOLERANCE:
+        return CRS.from_epsg(code)
+    centre = georeference.transform * (x, y)
+    longitude, latitude = transformer(georeference.crs, "EPSG:4326").transform(*centre)
+    return CRS.from_epsg((32601 if latitude >= 0 else 32701) + int((longitude + 180) // 6) % 60)

@@ -1,0 +1,105 @@
+"""From a checkpoint and the user's settings to one way of predicting."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import torch
+
+from pvlight.calibration.record import CalibrationRecord
+from pvlight.calibration.scalers import SCALERS
+from pvlight.calibration.thresholds import BEST, OPERATING_POINTS
+from pvlight.checkpoints.card import MAX_TILE_SIZE, MIN_TILE_SIZE, ModelCard
+from pvlight.checkpoints.io import Checkpoint, file_sha256, read_checkpoint
+from pvlight.checkpoints.records import stored_records, stored_tta
+from pvlight.errors import InputError, NotCalibratedError, check_choice, check_range, warn
+from pvlight.jobs.settings import JobSettings, PredictionSettings
+from pvlight.jobs.thresholds import parse_threshold
+from pvlight.models.devices import choose_device, choose_dtype
+from pvlight.models.predictor import Predictor
+from pvlight.models.segmenter import segmenter_of
+from pvlight.models.tta import VIEWS
+
+
+def check_network_settings(settings: JobSettings) -> tuple[torch.device, torch.dtype]:
+    """Refuse a wrong setting of how the network runs, and return where and in what precision it will."""
+    for flag, value, choices in (("--tta", settings.tta, VIEWS), ("--method", settings.method, SCALERS)):
+        if value is not None:
+            check_choice(flag, value, choices)
+    check_range("--tile-size", settings.tile_size, MIN_TILE_SIZE, MAX_TILE_SIZE)
+    return choose_device(settings.device), choose_dtype(settings.precision)
+
+
+@dataclass(frozen=True)
+class Model:
+    """Without a ``record``, probabilities are raw."""
+
+    sha256: str
+    card: ModelCard
+    predictor: Predictor
+    record: CalibrationRecord | None
+    threshold: float
+
+
+def load_model(settings: PredictionSettings, calibrate: bool | None) -> Model:
+    """``calibrate`` insists on a record (True), goes without (False), or takes one if there is one (None)."""
+    device, dtype = check_network_settings(settings)
+    path = Path(settings.checkpoint or "")
+    checkpoint = read_checkpoint(path, settings.trust_checkpoint)
+    card = ModelCard.of(checkpoint)
+    tta = settings.tta or stored_tta(checkpoint) or "d4"
+    record = None if calibrate is False else _record(checkpoint, tta, insist=bool(calibrate))
+    if settings.method:
+        if record is None:
+            raise InputError(
+                "--method needs a calibration record. Calibrate the checkpoint, or leave it out."
+            )
+        record = replace(record, method=settings.method)
+    own_size = (record and record.tile_size) or card.tile_size
+    if record and settings.tile_size not in (None, own_size):
+        warn(
+            f"The calibration was fitted in tiles of {own_size} px and does not hold for {settings.tile_size} px. "
+            f"Leave out --tile-size, or calibrate with --tile-size {settings.tile_size}."
+        )
+    threshold = threshold_for(settings.threshold, record)
+    predictor = Predictor(segmenter_of(checkpoint), settings.tile_size or own_size, tta, device, dtype)
+    return Model(file_sha256(path), card, predictor, record, threshold)
+
+
+def _record(checkpoint: Checkpoint, tta: str, insist: bool) -> CalibrationRecord | None:
+    try:
+        records = stored_records(checkpoint)
+    except NotCalibratedError as error:
+        if insist:
+            raise
+        warn(f"Using raw probabilities, which are not true ones. {error}")
+        return None
+    if tta not in records:
+        warn(
+            f"The checkpoint has no record for TTA {tta}, so that for none is used. "
+            f"`pvlight calibrate --tta {tta}` fits one."
+        )
+    record = records.get(tta) or records["none"]
+    if record.unreliable:
+        warn(f"The checkpoint's calibration is unreliable: {record.unreliable}.")
+    return record
+
+
+def threshold_for(setting: str | None, record: CalibrationRecord | None) -> float:
+    wanted = parse_threshold(setting, OPERATING_POINTS)
+    if isinstance(wanted, float):
+        return wanted
+    if record:
+        return record.methods[record.method].thresholds[wanted or BEST]
+    if wanted:
+        raise InputError(
+            f"--threshold {wanted} needs a calibration record. Calibrate the checkpoint, or give a number."
+        )
+    return 0.5
+
+
+def warn_if_synthetic(card: ModelCard, imagery_is_synthetic: bool) -> None:
+    if card.synthetic and not imagery_is_synthetic:
+        warn(
+            "This checkpoint was trained on synthetic roofs, and its results on other imagery mean nothing. "
+            "Train on labelled tiles of real imagery with `pvlight train`."
+        )

@@ -1,0 +1,55 @@
+"""Building the Lightning Trainer from the config."""
+
+import logging
+import os
+import warnings
+
+import torch
+from hydra.core.hydra_config import HydraConfig
+from hydra.types import RunMode
+from hydra.utils import instantiate
+from lightning.pytorch import Trainer
+from lightning.pytorch.callbacks import ModelCheckpoint, TQDMProgressBar
+from lightning.pytorch.utilities import disable_possible_user_warnings
+from lightning.pytorch.utilities.exceptions import MisconfigurationException
+from omegaconf import DictConfig
+
+from pvlight.errors import InputError
+from pvlight.training.callback import CalibrationCallback
+from pvlight.training.checkpoint_io import AtomicCheckpointIO
+
+_PRECISION = {torch.float32: "32-true", torch.bfloat16: "bf16-mixed", torch.float16: "16-mixed"}
+
+
+def build_trainer(cfg: DictConfig, gsd: float | None, device: torch.device, dtype: torch.dtype) -> Trainer:
+    logging.getLogger("lightning.pytorch.utilities.rank_zero").setLevel(logging.WARNING)
+    disable_possible_user_warnings()
+    warnings.filterwarnings("ignore", "Checkpoint directory .* is not empty")
+    # Paths reach these objects directly: `instantiate` would resolve a "${" in one a second time.
+    out = str(cfg.out)
+    callbacks = [instantiate(node) for node in (cfg.get("callbacks") or {}).values() if node]
+    for callback in callbacks:
+        if isinstance(callback, ModelCheckpoint):
+            callback.dirpath = callback.dirpath or os.path.realpath(out)
+        if isinstance(callback, CalibrationCallback):
+            callback.gsd = gsd
+    if cfg.trainer.get("enable_progress_bar", True):
+        callbacks.append(TQDMProgressBar())
+    arguments = {
+        "accelerator": device.type,
+        "precision": _PRECISION[dtype],
+        "callbacks": callbacks,
+        "logger": instantiate(cfg.logger, _partial_=True)(save_dir=out) if cfg.get("logger") else False,
+        "plugins": [AtomicCheckpointIO()],
+        "default_root_dir": out,
+    }
+    try:
+        trainer = Trainer(**arguments | instantiate(cfg.trainer, _convert_="all"))
+    except (MisconfigurationException, TypeError, ValueError) as error:
+        raise InputError(f"Lightning refuses the trainer.* settings: {error}") from error
+    if trainer.world_size > 1 and HydraConfig.get().mode == RunMode.MULTIRUN:
+        # Each rank is started from the command line, and would run the whole sweep.
+        raise InputError(
+            "--multirun runs each trial on one device. Set trainer.devices=1, or start runs singly."
+        )
+    return trainer

@@ -1,0 +1,25 @@
+"""What each threshold achieves."""
+
+from collections.abc import Sequence
+
+from matplotlib.figure import Figure
+
+from pvlight.calibration.thresholds import Point
+
+
+def threshold_curves(grid: Sequence[Point], chosen: Point, title: str) -> Figure:
+    figure = Figure(figsize=(5.6, 4), dpi=110)
+    figure.subplots_adjust(left=0.08, right=0.96, bottom=0.2, top=0.92)
+    axes = figure.subplots()
+    for label, colour, style in (
+        ("IoU", "#0072B2", "-"),
+        ("precision", "#009E73", "--"),
+        ("recall", "#D55E00", "-."),
+    ):
+        values = [getattr(point, label.lower()) for point in grid]
+        axes.plot([point.value for point in grid], values, style, color=colour, label=label)
+    axes.axvline(chosen.value, color="0.4", linewidth=1, label=f"τ* (IoU {chosen.iou:.3f})")
+    axes.set(xlim=(0, 1), ylim=(0, 1.02), xlabel="Threshold on the calibrated probability", title=title)
+    axes.grid(alpha=0.25)
+    figure.legend(loc="lower center", ncols=4, frameon=False)
+    return figure
