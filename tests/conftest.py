@@ -1,0 +1,74 @@
+import os
+from pathlib import Path
+
+import pytest
+import torch
+
+from pvlight.cli import main
+from pvlight.data.synthetic import write_tiles
+from tests.helpers import SMALL_RUN, Darkness, save_stub_checkpoint
+
+
+def pytest_runtest_setup(item):
+    for name, present in (("cuda", torch.cuda.is_available), ("mps", torch.backends.mps.is_available)):
+        if item.get_closest_marker(name) and not present():
+            pytest.skip(f"there is no {name} device")
+
+
+@pytest.fixture
+def real_data():
+    folder = os.environ.get("PVLIGHT_DATA")
+    if not folder or not Path(folder).is_dir():
+        pytest.skip("PVLIGHT_DATA names no folder of real data")
+    return Path(folder)
+
+
+@pytest.fixture
+def pvlight(capsys):
+    """Runs the command line, and returns all that it printed."""
+
+    def run(*arguments):
+        capsys.readouterr()
+        main([str(argument) for argument in arguments])
+        return "".join(capsys.readouterr())
+
+    return run
+
+
+@pytest.fixture
+def refused(pvlight, capsys):
+    """Runs a command that must fail, and returns its one line."""
+
+    def run(*arguments):
+        with pytest.raises(SystemExit) as stop:
+            pvlight(*arguments)
+        assert stop.value.code
+        line = stop.value.code if isinstance(stop.value.code, str) else capsys.readouterr().err.strip()
+        assert line.startswith("error: ")
+        assert "\n" not in line
+        return line
+
+    return run
+
+
+@pytest.fixture
+def darkness(tmp_path, monkeypatch):
+    """A checkpoint with T = 0.5 and τ = 0.5 whose network is `Darkness`."""
+    monkeypatch.setattr("pvlight.jobs.prediction.segmenter_of", lambda checkpoint: Darkness())
+    return save_stub_checkpoint(tmp_path / "stub.ckpt")
+
+
+@pytest.fixture(scope="session")
+def roofs(tmp_path_factory):
+    root = tmp_path_factory.mktemp("roofs")
+    write_tiles(root, {"train": 3, "val": 1, "test": 1}, 64, seed=0)
+    return root
+
+
+@pytest.fixture(scope="session")
+def trained(roofs, tmp_path_factory):
+    """The output folder of a real, short training run."""
+    out = tmp_path_factory.mktemp("trained") / "run ${x}, [Zürich]=1"
+    settings = ["trainer.max_epochs=2", "data.group_pattern='^([^-]+)-'", "trainer.log_every_n_steps=1"]
+    main(["train", str(roofs), str(out), "--gsd", "0.2", *SMALL_RUN, *settings])
+    return out

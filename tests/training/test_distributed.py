@@ -1,0 +1,65 @@
+"""Two real processes count every validation pixel exactly once."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from pvlight import load_calibration
+from pvlight.calibration.record import fit_record
+from tests.helpers import SMALL_RUN, counts_of, histogram_of, reference_errors, save_tiles
+from tests.training.toy import loader
+
+ROOT = Path(__file__).parents[2]
+
+
+def on_two_ranks(folder, strategy, cases):
+    command = [sys.executable, "-m", "tests.training.toy", folder, strategy, json.dumps(cases)]
+    subprocess.run(command, cwd=ROOT, check=True, timeout=300)
+
+
+def assert_record_of_one_process(path, samples):
+    record = load_calibration(path)
+    counts = counts_of(*loader(samples).dataset.tensors)
+    place = {"tta": "none", "tile_size": 32, "gsd": None, "method": "temperature"}
+    assert record.pixels == samples * 24 * 32
+    assert record == fit_record(counts, fingerprint=record.fingerprint, **place)
+
+
+def test_ddp_gives_the_counts_of_one_process(tmp_path):
+    cases = [(3, 1), (3, 2), (1, 4), (9, 2), (4, 2)]
+    on_two_ranks(tmp_path, "ddp", cases)
+    for samples, batch_size in cases:
+        logits, target = loader(samples).dataset.tensors
+        seen = torch.load(tmp_path / f"{samples}-{batch_size}" / "seen.pt")
+        ece, _ = reference_errors(logits.sigmoid(), target)
+        assert torch.equal(seen["counts"], histogram_of(logits, target).compute())
+        assert seen["val/ece"] == pytest.approx(ece, abs=1e-7)
+        assert_record_of_one_process(tmp_path / f"{samples}-{batch_size}" / "best.ckpt", samples)
+    assert seen["own_ece"] == pytest.approx(ece, abs=1e-7)  # The metric syncs by itself, too.
+
+
+def test_ddp_spawn_writes_the_record_from_its_workers(tmp_path):
+    on_two_ranks(tmp_path, "ddp_spawn", [(3, 2)])
+    assert_record_of_one_process(tmp_path / "3-2" / "best.ckpt", 3)
+
+
+def test_the_command_line_trains_on_two_ranks_into_one_folder(tmp_path):
+    save_tiles(tmp_path / "my ${tiles}, [a]=b", count=3)
+    command = [
+        Path(sys.executable).with_name("pvlight"),
+        "train",
+        "my ${tiles}, [a]=b",
+        "out=put",
+        "--tta",
+        "none",
+    ]
+    settings = [*SMALL_RUN, "trainer=ddp", "trainer.devices=2", "trainer.max_epochs=1"]
+    subprocess.run([*command, *settings], cwd=tmp_path, check=True, timeout=300)
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["my ${tiles}, [a]=b", "out=put"]
+    by_ranks, alone = (load_calibration(tmp_path / "out=put" / name) for name in ("last.ckpt", "best.ckpt"))
+    assert (by_ranks.pixels, by_ranks.positive_pixels) == (3 * 64 * 64, 3 * 16 * 24)
+    assert by_ranks.temperature == pytest.approx(alone.temperature, rel=1e-3)
