@@ -1,4 +1,4 @@
-"""Hydra entry point of `pvlight calibrate`: python calibrate.py data.root=DATA checkpoint=CHECKPOINT out=OUT"""
+"""Hydra entry point of `pvlight calibrate`: python calibrate.py data.root=DATA checkpoint=FILE out=OUT"""
 
 from pvlight.jobs.launch import launch
 

@@ -101,17 +101,14 @@ def main() -> None:
             )
     print(tabulate(rows, ["", "pixels", "value", "seconds", "MB added"], disable_numparse=True))
     for figure, peer in (("T", "scikit-learn"), ("ECE", "torchmetrics")):
-        print(
-            f"{figure}: {seconds[f'{figure}: {peer}', 1] / seconds[f'{figure}: pvlight', 1]:.1f} times as fast as {peer}"
-        )
+        ratio = seconds[f"{figure}: {peer}", 1] / seconds[f"{figure}: pvlight", 1]
+        print(f"{figure}: {ratio:.1f} times as fast as {peer}")
 
     batches = load(table)
     counts = filled_cells(fed(LogitHistogram(), batches))
     temperature, platt = TemperatureScaler().fit(counts), PlattScaler().fit(counts)
     print(f"{counts.pixels:,} pixels; {temperature}; {platt}")
-    print(
-        f"ECE from the histogram: {score(counts).ece:.6f}, scaled {score(scaled(counts, temperature)).ece:.6f}"
-    )
+    print(f"Histogram ECE {score(counts).ece:.6f}, scaled {score(scaled(counts, temperature)).ece:.6f}")
     for label, data in (("raw", batches), ("scaled", [(temperature(z), y) for z, y in batches])):
         exact = float64_ece(*(torch.cat(column).numpy() for column in zip(*data, strict=True)))
         ours, peer = (CONTENDERS[name](data) for name in ("ECE: pvlight", "ECE: torchmetrics"))

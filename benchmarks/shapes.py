@@ -14,7 +14,7 @@ _MARGIN_PX = 10
 
 
 def _modules(rng: Generator) -> tuple[int, int, Callable[..., Polygon]]:
-    """5 to 8 modules by 3 or 4, upright or lying, and a function from bounds in modules to a box in metres."""
+    """5 to 8 modules by 3 or 4, upright or lying, and a map from bounds in modules to metres."""
     across, down = rng.permutation([1.134, 1.722])
     return (
         rng.integers(5, 9),

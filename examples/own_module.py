@@ -44,10 +44,8 @@ def main(folder: Path) -> str:
         callbacks=[CalibrationCallback(), best], max_epochs=3, devices=1, default_root_dir=folder
     )
     trainer.fit(BlobFinder(), blobs(400), blobs(100))
-    figures = trainer.callback_metrics
-    print(
-        f"ECE {figures['val/ece']:.2%}, and {figures['val/ece_calibrated']:.2%} at T = {figures['val/temperature']:.2f}"
-    )
+    for name in ("val/ece", "val/ece_calibrated", "val/temperature"):
+        print(f"{name}: {trainer.callback_metrics[name]:.4f}")
     print(f"pvlight.load_calibration reads the record from {best.best_model_path}")
     return best.best_model_path
 

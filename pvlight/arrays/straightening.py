@@ -72,12 +72,12 @@ class _Ring:
         )
 
     def split(self, axis: complex) -> None:
-        """Set ``breaks``, the indices at which edges meet, and ``curved``, which edges are pieces of a curve."""
+        """Set ``breaks``, the indices at which edges meet, and ``curved``, which edges are part of a curve."""
         self.breaks = self._without_false_corners(self._cheapest_breaks(axis))
         bends = self._bends()
         chords = np.diff(self.points[self.breaks])
         turns = np.angle(chords * np.roll(chords, 1).conj())
-        # On a curve, the edges on either side of a joint bend as much as the joint turns. At a corner they don't.
+        # On a curve, the edges beside a joint bend as much as the joint turns. At a corner they don't.
         smooth = (np.abs(turns) < 1.15) & (np.minimum(bends * turns, np.roll(bends, 1) * turns) > 0)
         smooth &= np.abs(bends + np.roll(bends, 1)) > np.abs(turns)
         curved = smooth | np.roll(smooth, -1) | (abs(bends.sum()) > 0.7 * math.tau)

@@ -102,7 +102,7 @@ class TileDataModule(LightningDataModule):
         self.batch_size, self.num_workers = batch_size, num_workers
 
     def train_dataloader(self) -> DataLoader[Sample]:
-        # Only whole batches: DeepLabV3+ normalizes its pooled features over the batch, and fails on one sample.
+        # Only whole batches: DeepLabV3+ normalizes its pooled features over the batch, so needs several.
         ranks = self.trainer.world_size if self.trainer else 1
         crops = RandomCrops(self.train_tiles, self.crop_size, self.gsd, at_least=self.batch_size * ranks)
         return self._loader(crops, self.batch_size, training=True)

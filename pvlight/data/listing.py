@@ -58,7 +58,7 @@ def _subfolder(parent: Path, names: Iterable[str]) -> Path:
     if not found:
         raise InputError(
             f"There is no folder {parent / names[0]}. "
-            f"Lay the tiles out as DATA/{{train,val,test}}/{{images,masks}}, or list them in DATA/{_MANIFEST}."
+            f"Lay the tiles out as DATA/{{train,val,test}}/{{images,masks}}, or list them in a {_MANIFEST}."
         )
     if len(found) > 1:
         raise InputError(f"Both {found[0]} and {found[1]} could be meant. Rename or merge one.")
@@ -95,7 +95,7 @@ def _from_manifest(manifest: Path, split: str) -> list[Entry]:
         except ValueError as error:
             reason = error.msg if isinstance(error, json.JSONDecodeError) else "not UTF-8"
             raise InputError(
-                f"{manifest}, line {number}: {reason}. Write one JSON object per line, and save the file as UTF-8."
+                f"{manifest}, line {number}: {reason}. Write one JSON object per line, in UTF-8."
             ) from error
     if not entries:
         raise InputError(f'{manifest} lists no tile with "split": "{split}". Add some.')

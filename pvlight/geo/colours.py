@@ -81,8 +81,9 @@ def _bands(dataset: DatasetReader, path: Path, colours: Colours) -> list[int]:
     check_bands(dataset, path, bands)
     if not colours.value_range and (dtype := dataset.dtypes[bands[0] - 1]) != "uint8":
         raise InputError(
-            f"{path} has {dtype} pixels, whose value range is unknown. Give vectorize the values of black and "
-            "white, such as --value-range 0,65535, or convert it: gdal_translate -ot Byte -scale LOW HIGH 0 255."
+            f"{path} has {dtype} pixels, whose value range is unknown. Give vectorize the values of "
+            "black and white, such as --value-range 0,65535, or convert it: "
+            "gdal_translate -ot Byte -scale LOW HIGH 0 255."
         )
     return bands
 

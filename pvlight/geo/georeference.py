@@ -162,8 +162,8 @@ def _check_plausible(georeference: Georeference, raster: Raster, gsd: float | No
         )
     if gsd and not same_gsd(gsd, measured):
         raise InputError(
-            f"--gsd is {gsd:g} m, but by its georeference {raster.path} has {measured:.3g} m per pixel on the "
-            "ground. Leave out --gsd, or correct the file."
+            f"--gsd is {gsd:g} m, but by its georeference {raster.path} has {measured:.3g} m per pixel "
+            "on the ground. Leave out --gsd, or correct the file."
         )
     if not MIN_GSD <= measured <= MAX_GSD:
         raise InputError(
@@ -172,7 +172,8 @@ def _check_plausible(georeference: Georeference, raster: Raster, gsd: float | No
         )
     if assumed:
         warn(
-            f"{raster.path} names no coordinate system and is taken as {DEFAULT_CRS}. --source-crs sets another."
+            f"{raster.path} names no coordinate system and is taken as {DEFAULT_CRS}. "
+            "--source-crs sets another."
         )
 
 

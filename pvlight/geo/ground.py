@@ -13,7 +13,7 @@ from pvlight.errors import InputError
 from pvlight.geo.raster import Shape
 
 MIN_GSD, MAX_GSD = 0.002, 2.0
-# Resolutions this close count as equal: map scale and rounding make such differences, and networks ignore them.
+# Resolutions this close count as equal: map scale makes such differences, and networks ignore them.
 _GSD_TOLERANCE = 0.02
 
 PixelSize = tuple[float, float]
@@ -54,7 +54,7 @@ def transformer(source: CRS | str, target: CRS | str) -> Transformer:
 
 
 def ground_steps(transform: Affine, crs: CRS | str, pixel_xy: ArrayLike) -> NDArray[np.float64]:
-    """For N points, the (N, 2, 2) matrices that turn a step in pixels (x, y) into metres (east, true north)."""
+    """For N points, the (N, 2, 2) matrices from a step in pixels (x, y) to metres (east, true north)."""
     x, y = np.asarray(pixel_xy, dtype=np.float64).reshape(-1, 2).T
     to_degrees = transformer(crs, "EPSG:4326").transform
     start = to_degrees(*(transform * (x, y)))

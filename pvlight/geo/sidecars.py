@@ -43,6 +43,7 @@ def world_file(image: Path, placed_by: Iterable[str] | None) -> Affine | None:
     if not all(map(math.isfinite, numbers)) or a * e == b * d:
         raise InputError(
             f"The world file {path} is not six plain numbers in UTF-8 text that give a pixel a size. "
-            "Write one per line: pixel width, 0, 0, minus the pixel height, and x and y of the first pixel's centre."
+            "Write one per line: pixel width, 0, 0, minus the pixel height, "
+            "and x and y of the first pixel's centre."
         )
     return Affine(a, b, x, d, e, y) * Affine.translation(-0.5, -0.5)

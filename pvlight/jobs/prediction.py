@@ -57,7 +57,7 @@ def load_model(settings: PredictionSettings, calibrate: bool | None) -> Model:
     own_size = (record and record.tile_size) or card.tile_size
     if record and settings.tile_size not in (None, own_size):
         warn(
-            f"The calibration was fitted in tiles of {own_size} px and does not hold for {settings.tile_size} px. "
+            f"The calibration was fitted in tiles of {own_size} px and does not hold for others. "
             f"Leave out --tile-size, or calibrate with --tile-size {settings.tile_size}."
         )
     threshold = threshold_for(settings.threshold, record)

@@ -36,7 +36,7 @@ class Extent:
 
 
 def plan_extent(georeference: Georeference, gsd: float | None, aoi: Path | None, context_px: int) -> Extent:
-    """The raster at ``gsd``, if that is given, and no more of it than ``aoi`` with ``context_px`` around it."""
+    """The raster at ``gsd``, if given, and no more of it than ``aoi`` with ``context_px`` around it."""
     whole = shape_at(gsd, georeference.shape, georeference.pixel_size)
     if whole != georeference.shape:
         log.info(

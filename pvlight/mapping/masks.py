@@ -22,8 +22,8 @@ def read_probabilities(path: Path, band: int | None, extent: Extent) -> tuple[ND
         found = set(np.unique(values.data[valid]).tolist())
         if not (found <= {0, 1} or found <= {0, 255}):
             raise InputError(
-                f"{path} holds the integers {listed(found)}. A mask holds 0/1 or 0/255. Save probabilities as "
-                "floats from 0 to 1, or declare the value that means neither as nodata."
+                f"{path} holds the integers {listed(found)}. A mask holds 0/1 or 0/255. Save "
+                "probabilities as floats from 0 to 1, or declare the value that means neither as nodata."
             )
         if found <= {0} and nodata in (1, 255) and np.ma.is_masked(values):
             warn(f"{path} declares {nodata:g} as nodata and holds no PV. If {nodata:g} is PV, unset nodata.")
@@ -36,8 +36,8 @@ def read_probabilities(path: Path, band: int | None, extent: Extent) -> tuple[ND
         )
         if low < -_OVERSHOOT or high > 1 + _OVERSHOOT:
             raise InputError(
-                f"{path} holds floats from {low:g} to {high:g}, which are no probabilities. Scale them to 0..1, "
-                "with a sigmoid if they are logits, and declare any fill value as nodata."
+                f"{path} holds floats from {low:g} to {high:g}, which are no probabilities. Scale them "
+                "to 0..1, with a sigmoid if they are logits, and declare any fill value as nodata."
             )
         field = field.clip(0, 1, out=field).astype(np.float32, copy=False)
     field[~valid] = np.nan

@@ -62,9 +62,7 @@ class Outputs:
             )
         every = Outputs(self.folder, list(WRITERS), probabilities=True).paths
         if left := [path.name for path in every if path.exists() and path not in self.paths]:
-            warn(
-                f"{self.folder} also holds {', '.join(left)}, which this run did not write and may contradict."
-            )
+            warn(f"{self.folder} also holds {', '.join(left)}, which this run did not write or update.")
 
 
 def image_picture(image: Path, colours: Colours, extent: Extent) -> NDArray[np.uint8]:

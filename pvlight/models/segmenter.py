@@ -74,7 +74,10 @@ def _cure(weights: Mapping[str, Tensor], own: Mapping[str, Tensor]) -> str:
             "Their encoder is timm's: use model=deeplabv3plus_resnet50, or a model.encoder starting with tu-."
         )
     if wants_timm and not from_timm:
-        return "Their encoder is smp's own: use model=deeplabv3plus_resnet50_smp, or a model.encoder without tu-."
+        return (
+            "Their encoder is smp's own: use model=deeplabv3plus_resnet50_smp, "
+            "or a model.encoder without tu-."
+        )
     if (classes := len(weights[HEAD])) != len(own[HEAD]):
         return f"Their head has {classes} channels: model.classes takes 1 or 2."
     return "Set model= or model.name and model.encoder to what they were trained with."

@@ -49,8 +49,8 @@ def points_table(points: Mapping[str, "Point"]) -> str:
 def totals_table(summary: Mapping[str, Any]) -> str:
     totals = "{arrays:,} {area_m2:,.1f} {modules:,} {kwp:,.1f}".format(**summary).split()
     assumed = (
-        "\n\nAssuming modules of {module_length_m:g} × {module_width_m:g} m and {module_wp:g} Wp at a tilt of "
-        "{tilt_deg:g}°, in arrays of at least {min_area_m2:g} m².".format(**summary["assumptions"])
+        "\n\nAssuming modules of {module_length_m:g} × {module_width_m:g} m and {module_wp:g} Wp at a "
+        "tilt of {tilt_deg:g}°, in arrays of at least {min_area_m2:g} m².".format(**summary["assumptions"])
     )
     if not summary["assumptions"]["tilt_deg"]:
         assumed += " On 35° roofs that reads 18% low: see --tilt."

@@ -62,7 +62,7 @@ def without_padding(logits: Tensor, target: Tensor, loader: Any, batch_idx: int)
     if len(logits) == samples:
         return logits[:-1], target[:-1]
     warn(
-        "A validation sample that DistributedSampler repeats is counted twice, because it cannot be told from "
-        "the rest of its batch. Return logits whose first axis is the batch, from batches of a fixed size."
+        "A validation sample that DistributedSampler repeats is counted twice, because it cannot be told "
+        "from the rest of its batch. Return logits whose first axis is the batch, in batches of one size."
     )
     return logits, target

@@ -23,7 +23,7 @@ BOX = shapely.box(680_002, 5_399_993, 680_010, 5_399_997)
 
 @pytest.fixture
 def vectorize(pvlight, darkness, tmp_path):
-    """Maps an image, by default of BOX, with the `Darkness` network. Returns the summary and what was printed."""
+    """Maps an image, by default of BOX, with the `Darkness` network. Returns the summary and the output."""
 
     def run(*flags, image=None):
         image = image or save_raster(tmp_path / "a.tif", photo_of(box_mask()))
