@@ -6,4 +6,4 @@ defaults:
 
 split: val
 tta: d4
-method: temperature
+method: temperature # temperature, platt, isotonic or auto

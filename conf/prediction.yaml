@@ -6,5 +6,5 @@ defaults:
 checkpoint: ???
 tta: null # none, flips, rot4 or d4; null: the mode last calibrated, else d4
 tile_size: null
-method: null # temperature or platt
+method: null # temperature, platt or isotonic
 threshold: null # a number, or the name of an operating point; null: τ*

@@ -14,7 +14,7 @@ resume: false # go on from OUT/last.ckpt
 init: null # a checkpoint whose weights to fine-tune
 tile_size: null # side of the network's input in validation and prediction; null: the val tiles' own
 tta: d4 # the mode that the last step calibrates, beside none
-method: temperature # temperature or platt
+method: temperature # temperature, platt, isotonic or auto
 
 optimizer:
   learning_rate: 5.0e-4

@@ -8,9 +8,10 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from pvlight.audit.comparison import plot_reliability
     from pvlight.calibration.histogram import LogitHistogram
     from pvlight.calibration.metrics import BinaryECE, BinaryMCE
-    from pvlight.calibration.scalers import PlattScaler, TemperatureScaler
+    from pvlight.calibration.scalers import IsotonicScaler, PlattScaler, TemperatureScaler
     from pvlight.checkpoints.records import load_calibration
     from pvlight.errors import NotCalibratedError
     from pvlight.models.segmenter import load_segmenter
@@ -20,24 +21,28 @@ __all__ = [
     "BinaryECE",
     "BinaryMCE",
     "CalibrationCallback",
+    "IsotonicScaler",
     "LogitHistogram",
     "NotCalibratedError",
     "PlattScaler",
     "TemperatureScaler",
     "load_calibration",
     "load_segmenter",
+    "plot_reliability",
 ]
 
 _HOMES = {
     "BinaryECE": "calibration.metrics",
     "BinaryMCE": "calibration.metrics",
     "CalibrationCallback": "training.callback",
+    "IsotonicScaler": "calibration.scalers",
     "LogitHistogram": "calibration.histogram",
     "NotCalibratedError": "errors",
     "PlattScaler": "calibration.scalers",
     "TemperatureScaler": "calibration.scalers",
     "load_calibration": "checkpoints.records",
     "load_segmenter": "models.segmenter",
+    "plot_reliability": "audit.comparison",
 }
 
 

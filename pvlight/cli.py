@@ -45,7 +45,7 @@ _DEVICE = {
 _NETWORK = _DEVICE | {
     "--tta": _argument("tta", "test-time augmentation: none, flips, rot4 or d4", metavar="MODE"),
     "--tile-size": _argument("tile_size", "side of the network's input", metavar="PIXELS", type=int),
-    "--method": _argument("method", "calibration method: temperature or platt"),
+    "--method": _argument("method", "temperature, platt or isotonic; train and calibrate also take auto"),
     "--trust-checkpoint": _argument(
         "trust_checkpoint", "open a checkpoint with pickled objects, which can run code", action="store_true"
     ),

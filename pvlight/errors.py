@@ -24,6 +24,12 @@ def warn(message: str) -> None:
     warnings.warn(message, PvlightWarning, stacklevel=2)
 
 
+def warn_each(*messages: str) -> list[str]:
+    for message in messages:
+        warn(message)
+    return list(messages)
+
+
 def listed(values: Collection[float]) -> str:
     """The smallest few of ``values``, for a message."""
     return ", ".join(f"{value:g}" for value in sorted(values)[:8]) + (", …" if len(values) > 8 else "")

@@ -103,6 +103,7 @@ def record_for(weights, tta="none", temperature=0.5, threshold=0.5, gsd=0.1):
     methods = {
         "temperature": MethodFit({"temperature": temperature}, thresholds),
         "platt": MethodFit({"a": 1.0, "b": -1.0}, dict.fromkeys(OPERATING_POINTS, 0.25)),
+        "isotonic": MethodFit({"knots": [[-2, 0.1], [2, 0.7]]}, dict.fromkeys(OPERATING_POINTS, 0.4)),
     }
     return CalibrationRecord(fingerprint(weights), tta, 64, gsd, "temperature", methods, 100, 10, None)
 

@@ -1,7 +1,7 @@
 calibration:
   _target_: pvlight.CalibrationCallback
   ignore_index: 255
-  method: ${method}
+  method: ${method} # auto needs groups, so until the last step it stands for temperature
 best:
   _target_: lightning.pytorch.callbacks.ModelCheckpoint
   filename: best

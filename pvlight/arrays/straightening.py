@@ -72,7 +72,7 @@ class _Ring:
         )
 
     def split(self, axis: complex) -> None:
-        """Set ``breaks``, the indices at which edges meet, and ``curved``, which edges are part of a curve."""
+        """Set ``breaks``, the indices at which edges meet, and ``curved``, which edges lie on a curve."""
         self.breaks = self._without_false_corners(self._cheapest_breaks(axis))
         bends = self._bends()
         chords = np.diff(self.points[self.breaks])

@@ -1,12 +1,21 @@
 """The pass through the network over labelled tiles."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from heapq import nlargest
+from itertools import groupby
+from operator import attrgetter
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
+from torch import Tensor
 from torch.nn.functional import interpolate
 from tqdm import tqdm
 
+from pvlight.audit.suspects import KEPT_GROUPS, KEPT_TILES, Glimpse, Suspect, glimpse
+from pvlight.calibration.groups import GroupCounts
 from pvlight.calibration.histogram import LogitCounts, LogitHistogram, filled_cells
 from pvlight.data.masks import IGNORE_INDEX
 from pvlight.data.tiles import Tile
@@ -16,26 +25,65 @@ from pvlight.models.predictor import Predictor
 log = logging.getLogger(__name__)
 
 
-def count_logits(predictor: Predictor, tiles: Sequence[Tile], gsd: float | None) -> dict[str, LogitCounts]:
-    """Counts for ``none`` and for the predictor's TTA mode.
+@dataclass(frozen=True)
+class Counted:
+    """``totals`` are those of ``none`` and of the mode ``tta``. All else is that mode's."""
 
-    The network sees each tile at ``gsd``. Its logits return to the mask's own grid, so that labels are never
+    tta: str
+    totals: dict[str, LogitCounts]
+    groups: GroupCounts
+    suspects: list[Suspect]
+
+
+def count_logits(predictor: Predictor, tiles: Sequence[Tile], gsd: float | None) -> Counted:
+    """One pass, group by group, in memory that does not grow with the number of tiles or groups."""
+    totals = {mode: _histogram() for mode in ("none", predictor.tta)}
+    suspects: dict[str, tuple[int, Suspect]] = {}
+
+    def groups() -> Iterator[LogitCounts]:
+        labelled = sorted((tile for tile in tiles if tile.pixels), key=attrgetter("group"))
+        with tqdm(labelled, desc=f"Predicting ({predictor.tta})", unit="tile") as progress:
+            for name, members in groupby(progress, key=attrgetter("group")):
+                own, size = _histogram(), 0
+                worst: list[Glimpse] = []
+                for tile in members:
+                    logits, target = _predict(predictor, tile, gsd)
+                    for mode, histogram in (*totals.items(), (predictor.tta, own)):
+                        histogram.update(logits[mode], torch.from_numpy(target))
+                    seen = glimpse(tile, logits[predictor.tta], target)
+                    worst, size = nlargest(KEPT_TILES, [*worst, seen], key=attrgetter("errors")), size + 1
+                suspect = Suspect(name, size, filled_cells(own), worst)
+                suspects[name] = suspect.errors, suspect
+                if len(suspects) > KEPT_GROUPS:
+                    del suspects[min(suspects, key=lambda key: suspects[key][0])]
+                yield suspect.counts
+
+    grouped = GroupCounts.of(groups())
+    counts = {mode: filled_cells(histogram) for mode, histogram in totals.items()}
+    return Counted(predictor.tta, counts, grouped, [suspect for _, suspect in suspects.values()])
+
+
+def _histogram() -> LogitHistogram:
+    return LogitHistogram(IGNORE_INDEX, sync_on_compute=False)
+
+
+def _predict(
+    predictor: Predictor, tile: Tile, gsd: float | None
+) -> tuple[dict[str, Tensor], NDArray[np.uint8]]:
+    """The logits by mode, and the target.
+
+    The network sees the tile at ``gsd``. Its logits return to the mask's own grid, so that labels are never
     resampled and each labelled pixel counts once.
     """
-    histograms = {
-        mode: LogitHistogram(IGNORE_INDEX, sync_on_compute=False) for mode in ("none", predictor.tta)
-    }
-    for tile in tqdm(tiles, desc=f"Predicting ({predictor.tta})", unit="tile"):
-        rgb, valid = read_rgb(tile.image)
-        if (shape := tile.shape_at(gsd)) != tile.shape:
-            rgb, _ = read_rgb(tile.image, shape)
-        target = tile.target()
-        target[~valid] = IGNORE_INDEX
-        for mode, logits in predictor.logits_by_mode(rgb).items():
-            if shape != tile.shape:
-                logits = interpolate(logits[None, None], tile.shape, mode="bilinear", antialias=True)[0, 0]
-            histograms[mode].update(logits, torch.from_numpy(target))
-    return {mode: filled_cells(histogram) for mode, histogram in histograms.items()}
+    rgb, valid = read_rgb(tile.image)
+    target = tile.target()
+    target[~valid] = IGNORE_INDEX
+    if (shape := tile.shape_at(gsd)) == tile.shape:
+        return predictor.logits_by_mode(rgb), target
+    return {
+        mode: interpolate(logits[None, None], tile.shape, mode="bilinear", antialias=True)[0, 0]
+        for mode, logits in predictor.logits_by_mode(read_rgb(tile.image, shape)[0]).items()
+    }, target
 
 
 def say_resolution(tiles: Sequence[Tile], gsd: float | None) -> None:

@@ -1,9 +1,13 @@
 """Calibrating a checkpoint on labelled tiles."""
 
+import logging
 from collections.abc import Sequence
+from dataclasses import replace
 
-from pvlight.audit.counting import count_logits
-from pvlight.calibration.histogram import LogitCounts
+from pvlight.audit.counting import Counted, count_logits
+from pvlight.audit.folds import cross_validate
+from pvlight.audit.resampling import MIN_GROUPS, clearly_better
+from pvlight.calibration.groups import GroupCounts
 from pvlight.calibration.record import CalibrationRecord, fit_record
 from pvlight.checkpoints.io import Checkpoint, fingerprint
 from pvlight.checkpoints.records import store_records, stored_records
@@ -11,10 +15,14 @@ from pvlight.data.tiles import Tile
 from pvlight.errors import NotCalibratedError
 from pvlight.models.predictor import Predictor
 
+log = logging.getLogger(__name__)
+
+AUTO = "auto"
+
 
 def calibrate_checkpoint(
     checkpoint: Checkpoint, predictor: Predictor, tiles: Sequence[Tile], gsd: float | None, method: str
-) -> tuple[CalibrationRecord, LogitCounts]:
+) -> tuple[CalibrationRecord, Counted]:
     """Store the records of ``none`` and of the predictor's mode, and keep the other modes'.
 
     Returns:
@@ -25,10 +33,23 @@ def calibrate_checkpoint(
     except NotCalibratedError:
         records = {}
     weights = fingerprint(checkpoint["state_dict"])
-    counts = count_logits(predictor, tiles, gsd)
-    for tta, counted in counts.items():
-        records[tta] = fit_record(
-            counted, fingerprint=weights, tta=tta, tile_size=predictor.tile_size, gsd=gsd, method=method
+    counted = count_logits(predictor, tiles, gsd)
+    method = choose_method(counted.groups) if method == AUTO else method
+    for tta, counts in counted.totals.items():
+        record = fit_record(
+            counts, fingerprint=weights, tta=tta, tile_size=predictor.tile_size, gsd=gsd, method=method
         )
+        records[tta] = replace(record, groups=sorted({tile.group for tile in tiles}))
     store_records(checkpoint, records.values(), tta=predictor.tta)
-    return records[predictor.tta], counts[predictor.tta]
+    return records[predictor.tta], counted
+
+
+def choose_method(groups: GroupCounts) -> str:
+    losses = {name: one.losses for name, one in cross_validate(groups).items()}
+    if better := clearly_better(losses, than="temperature"):
+        log.info("auto takes %s: its out-of-fold NLL is clearly lower than temperature's.", better)
+    elif groups.groups < MIN_GROUPS:
+        log.info("auto keeps temperature: a choice needs %d groups, not %d.", MIN_GROUPS, groups.groups)
+    else:
+        log.info("auto keeps temperature: no other method's out-of-fold NLL is clearly lower.")
+    return better or "temperature"

@@ -1,6 +1,6 @@
 """The calibration of one set of weights under one way of predicting."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any, Self
 
 import torch
@@ -19,7 +19,7 @@ from pvlight.files import FORMAT
 class MethodFit:
     """A scaler's arguments, and the threshold of each operating point on its probabilities."""
 
-    parameters: dict[str, float]
+    parameters: dict[str, Any]
     thresholds: dict[str, float]
 
 
@@ -33,6 +33,7 @@ class CalibrationRecord:
         gsd: metres per pixel of that input, if known.
         method: the key in ``methods`` that :meth:`probabilities` and :meth:`mask` apply.
         unreliable: why the fit should not be trusted, or None.
+        groups: the names of the groups that it was fitted to. The callback knows none.
     """
 
     fingerprint: str
@@ -44,6 +45,7 @@ class CalibrationRecord:
     pixels: int
     positive_pixels: int
     unreliable: str | None
+    groups: list[str] = field(default_factory=list, repr=False)
 
     @property
     def temperature(self) -> float:

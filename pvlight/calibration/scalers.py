@@ -1,21 +1,24 @@
-"""Maps from raw logits to calibrated ones, fitted to the NLL by L-BFGS."""
+"""Maps from raw logits to calibrated ones, fitted to the NLL."""
 
-from typing import Self
+from collections.abc import Sequence
+from typing import Any, Self
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
+from scipy.optimize import isotonic_regression
 from torch import Tensor, nn
-from torch.nn.functional import binary_cross_entropy_with_logits
 
 from pvlight.calibration.counting import finite_logits
 from pvlight.calibration.histogram import LogitCounts, LogitHistogram, filled_cells
+from pvlight.calibration.regression import Solver, lbfgs, logistic_regression, newton
 from pvlight.errors import InputError, warn
 
 # Bounds on 1/T and on Platt's a. Only degenerate data reach them: they keep its fit finite and rising.
 _MIN_SLOPE, _MAX_SLOPE = 1e-4, 1e3
 # The area under the ROC curve below which logits are taken to say nothing. Chance is 0.5.
 _MIN_AUC = 0.55
+# How near an isotonic probability comes to 0 and to 1, where one wrong pixel would make the NLL infinite.
+_ISOTONIC_MARGIN = 1e-6
 
 
 def why_unreliable(counts: LogitCounts) -> str | None:
@@ -29,31 +32,6 @@ def why_unreliable(counts: LogitCounts) -> str | None:
     if counts.logits[counts.pv > 0].min() >= counts.logits[counts.background > 0].max():
         return "the logits separate the classes perfectly, so the best fit is infinitely sharp"
     return None
-
-
-@torch.inference_mode(False)
-@torch.enable_grad()
-def _logistic_regression(features: NDArray[np.float64], counts: LogitCounts) -> NDArray[np.float64]:
-    """The weights w that minimize the NLL of σ(features · w), a convex problem."""
-    pixels = counts.background + counts.pv
-    # Features of unit size let one set of tolerances serve logits of any scale.
-    scale = np.average(np.abs(features), weights=pixels, axis=0).clip(min=1e-12)
-    inputs, pv_share, mass = map(
-        torch.from_numpy, (features / scale, counts.pv / pixels, pixels / pixels.sum())
-    )
-    weights = torch.zeros(len(scale), dtype=torch.float64, device="cpu", requires_grad=True)
-    optimizer = torch.optim.LBFGS(
-        [weights], max_iter=200, tolerance_grad=1e-10, tolerance_change=1e-15, line_search_fn="strong_wolfe"
-    )
-
-    def nll() -> Tensor:
-        optimizer.zero_grad()
-        loss = binary_cross_entropy_with_logits(inputs @ weights, pv_share, weight=mass, reduction="sum")
-        loss.backward()
-        return loss
-
-    optimizer.step(nll)
-    return weights.detach().numpy() / scale
 
 
 def _parameter(value: float) -> nn.Parameter:
@@ -75,18 +53,22 @@ class Scaler(nn.Module):
     def fit(self, histogram: LogitHistogram | LogitCounts) -> Self:
         """Fit to the counted pixels, in float64 on the CPU. Warns if the fit is unreliable."""
         counts = filled_cells(histogram)
-        with torch.inference_mode():  # The only mode in which parameters made in any mode can be set.
-            for parameter, value in zip(self.parameters(), self._optimum(counts), strict=True):
-                parameter.fill_(value)
+        self._solve(counts, lbfgs)
         self.unreliable = why_unreliable(counts)
         if self.unreliable:
             warn(f"The calibration is unreliable: {self.unreliable}.")
         return self
 
-    def _optimum(self, counts: LogitCounts) -> list[float]:
+    def _solve(self, counts: LogitCounts, solver: Solver) -> None:
+        optimum = self._optimum(counts, solver)
+        with torch.inference_mode():  # The only mode in which parameters made in any mode can be set.
+            for parameter, value in zip(self.parameters(), optimum, strict=True):
+                parameter.fill_(value)
+
+    def _optimum(self, counts: LogitCounts, solver: Solver) -> list[float]:
         return []
 
-    def arguments(self) -> dict[str, float]:
+    def arguments(self) -> dict[str, Any]:
         """The keyword arguments that build this scaler again."""
         return {name.lstrip("_"): value.item() for name, value in self.named_parameters()}
 
@@ -116,8 +98,8 @@ class TemperatureScaler(Scaler):
     def forward(self, logits: Tensor) -> Tensor:
         return finite_logits(logits) / self._temperature
 
-    def _optimum(self, counts: LogitCounts) -> list[float]:
-        (slope,) = _logistic_regression(counts.logits[:, None], counts)
+    def _optimum(self, counts: LogitCounts, solver: Solver) -> list[float]:
+        (slope,) = logistic_regression(counts.logits[:, None], counts, solver)
         return [1 / float(slope.clip(_MIN_SLOPE, _MAX_SLOPE))]
 
 
@@ -141,14 +123,76 @@ class PlattScaler(Scaler):
     def forward(self, logits: Tensor) -> Tensor:
         return finite_logits(logits) * self._a + self._b
 
-    def _optimum(self, counts: LogitCounts) -> list[float]:
+    def _optimum(self, counts: LogitCounts, solver: Solver) -> list[float]:
         centre = np.average(counts.logits, weights=counts.background + counts.pv)
         features = np.stack([counts.logits - centre, np.ones_like(counts.logits)], axis=1)
-        slope, offset = _logistic_regression(features, counts)
+        slope, offset = logistic_regression(features, counts, solver)
         if slope < _MIN_SLOPE:  # No rising map beats the PV share itself.
-            slope, (offset,) = _MIN_SLOPE, _logistic_regression(features[:, 1:], counts)
+            slope, (offset,) = _MIN_SLOPE, logistic_regression(features[:, 1:], counts, solver)
         shrink = min(1.0, _MAX_SLOPE / slope)
         return [float(slope * shrink), float((offset - slope * centre) * shrink)]
 
 
-SCALERS: dict[str, type[Scaler]] = {"temperature": TemperatureScaler, "platt": PlattScaler}
+class IsotonicScaler(Scaler):
+    """The rising curve of any shape that fits best. Like Platt, it learns the PV share of its data.
+
+    Attributes:
+        knots: pairs of a logit and its probability. The curve is straight between them and level beyond.
+            With none, logits stay as they are.
+    """
+
+    def __init__(self, knots: Sequence[Sequence[float]] = ()) -> None:
+        super().__init__()
+        self.set_extra_state(knots)
+
+    def get_extra_state(self) -> list[list[float]]:
+        return self.knots
+
+    def set_extra_state(self, knots: Sequence[Sequence[float]]) -> None:
+        self.knots = [[float(logit), float(probability)] for logit, probability in knots]
+        if self.knots:
+            z, p = np.transpose(self.knots)
+            rising = len(z) > 1 and np.diff(z).min() > 0 and np.diff(p).min() >= 0
+            if not (rising and np.isfinite(z).all() and p[0] > 0 and p[-1] < 1):
+                raise InputError("knots must be two or more rising pairs of a logit and a p inside (0, 1).")
+
+    def forward(self, logits: Tensor) -> Tensor:
+        logits = finite_logits(logits)
+        if not self.knots:
+            return logits
+        z, p = logits.new_tensor(self.knots).T.contiguous()
+        right = torch.bucketize(logits.contiguous(), z).clamp(1, len(z) - 1)
+        along = ((logits - z[right - 1]) / (z[right] - z[right - 1])).clamp(0, 1)
+        return p[right - 1].lerp(p[right], along).logit()
+
+    def _solve(self, counts: LogitCounts, solver: Solver) -> None:
+        z, cell = np.unique(counts.logits, return_inverse=True)  # −0 and +0 have a cell each.
+        pixels = np.bincount(cell, counts.background + counts.pv)
+        fit = isotonic_regression(np.bincount(cell, counts.pv) / pixels, weights=pixels)
+        # A level is often a simple fraction. Just below it, rounding cannot lift it over a threshold of
+        # that very value.
+        p = (fit.x - _ISOTONIC_MARGIN / 2).clip(_ISOTONIC_MARGIN, 1 - _ISOTONIC_MARGIN)
+        ends = np.union1d(fit.blocks[:-1], fit.blocks[1:] - 1)
+        self.knots = np.c_[z[ends], p[ends]].tolist()
+        if len(ends) == 1:
+            self.knots.append([float(z[0]) + 1, float(p[0])])
+
+    def arguments(self) -> dict[str, Any]:
+        return {"knots": self.knots}
+
+    def extra_repr(self) -> str:
+        return f"{len(self.knots)} knots"
+
+
+SCALERS: dict[str, type[Scaler]] = {
+    "temperature": TemperatureScaler,
+    "platt": PlattScaler,
+    "isotonic": IsotonicScaler,
+}
+
+
+def refit(method: str, counts: LogitCounts) -> Scaler:
+    """The fit to a fold or a resample: quick, and with no warning."""
+    scaler = SCALERS[method]()
+    scaler._solve(counts, newton)
+    return scaler

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from scipy.special import expit, log_expit
 
 from pvlight.calibration.histogram import LogitCounts
@@ -20,6 +21,10 @@ class Bin:
     pixels: int
     mean_probability: float | None
     pv_share: float | None
+
+    @property
+    def gap(self) -> float:
+        return abs((self.mean_probability or 0) - (self.pv_share or 0))
 
 
 @dataclass(frozen=True)
@@ -39,28 +44,31 @@ def scaled(counts: LogitCounts, scaler: Scaler) -> LogitCounts:
     return replace(counts, logits=scaler(torch.from_numpy(counts.logits)).numpy())
 
 
-def score(counts: LogitCounts) -> Scores:
-    probabilities = expit(counts.logits)
-    weights = counts.background + counts.pv
-    edges = np.arange(N_BINS + 1) / N_BINS
+def binned(probabilities: NDArray, pixels: NDArray, pv: NDArray, n_bins: int = N_BINS) -> list[Bin]:
+    """The bins of so many ``pixels``, of which so many are ``pv``, at each of ``probabilities``."""
+    edges = (np.arange(n_bins + 1) / n_bins).tolist()
     index = np.searchsorted(edges[1:-1], probabilities)
-    pixels, expected, pv = (
-        np.bincount(index, w, N_BINS) for w in (weights, weights * probabilities, counts.pv)
-    )
-    excess = np.abs(expected - pv)
+    sums = (np.bincount(index, w, n_bins).tolist() for w in (pixels, pixels * probabilities, pv))
+    return [
+        Bin(edges[i], edges[i + 1], int(n), _ratio(expected, n), _ratio(found, n))
+        for i, (n, expected, found) in enumerate(zip(*sums, strict=True))
+    ]
+
+
+def score(counts: LogitCounts) -> Scores:
+    probabilities, pixels = expit(counts.logits), counts.background + counts.pv
+    bins = binned(probabilities, pixels, counts.pv)
+    gaps, sizes = np.array([(one.gap, one.pixels) for one in bins]).T
     log_likelihood = counts.pv @ log_expit(counts.logits) + counts.background @ log_expit(-counts.logits)
     squared_error = counts.pv @ (1 - probabilities) ** 2 + counts.background @ probabilities**2
     return Scores(
-        ece=float(excess.sum() / counts.pixels),
-        mce=float((excess / pixels.clip(min=1)).max()),
-        nll=float(-log_likelihood / counts.pixels),
-        brier=float(squared_error / counts.pixels),
-        foreground_ece=_ratio(excess[1:].sum(), pixels[1:].sum()),
-        area_ratio=_ratio(expected.sum(), pv.sum()),
-        bins=[
-            Bin(float(edges[i]), float(edges[i + 1]), int(n), _ratio(expected[i], n), _ratio(pv[i], n))
-            for i, n in enumerate(pixels)
-        ],
+        ece=float(gaps @ sizes / sizes.sum()),
+        mce=float(gaps.max()),
+        nll=float(-log_likelihood / sizes.sum()),
+        brier=float(squared_error / sizes.sum()),
+        foreground_ece=_ratio(gaps[1:] @ sizes[1:], sizes[1:].sum()),
+        area_ratio=_ratio(pixels @ probabilities, counts.positive_pixels),
+        bins=bins,
     )
 
 

@@ -30,7 +30,7 @@ class Point:
 
 
 def points(counts: LogitCounts, thresholds: Sequence[float]) -> list[Point]:
-    hits, false, missed = _confusion(counts, thresholds)
+    hits, false, missed = confusion(counts, thresholds)
     columns = (
         _share(hits, false + missed),
         _share(2 * hits, false + missed),
@@ -42,7 +42,7 @@ def points(counts: LogitCounts, thresholds: Sequence[float]) -> list[Point]:
 
 def search(counts: LogitCounts) -> dict[str, float]:
     """The threshold in [0.01, 0.99] of each operating point."""
-    hits, false, missed = _confusion(counts, _CANDIDATES)
+    hits, false, missed = confusion(counts, _CANDIDATES)
 
     def f_score(beta: float) -> NDArray[np.float64]:
         return _share((1 + beta**2) * hits, false + beta**2 * missed)
@@ -53,7 +53,15 @@ def search(counts: LogitCounts) -> dict[str, float]:
     return {name: float(_CANDIDATES[m.argmax()]) for name, m in zip(OPERATING_POINTS, merits, strict=True)}
 
 
-def _confusion(counts: LogitCounts, thresholds: ArrayLike) -> tuple[NDArray, NDArray, NDArray]:
+def near_best(counts: LogitCounts) -> tuple[float, float]:
+    """The lowest and the highest threshold whose IoU is within 0.001 of the best."""
+    hits, false, missed = confusion(counts, _CANDIDATES)
+    iou = _share(hits, false + missed)
+    near = _CANDIDATES[iou >= iou.max() - 0.001]
+    return float(near.min()), float(near.max())
+
+
+def confusion(counts: LogitCounts, thresholds: ArrayLike) -> tuple[NDArray, NDArray, NDArray]:
     """True positives, false positives and false negatives at each threshold."""
     below = np.searchsorted(expit(counts.logits), thresholds, side="right")
     missed, rejected = (

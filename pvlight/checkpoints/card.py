@@ -1,7 +1,7 @@
 """What a checkpoint says of its own network, in plain values."""
 
 import re
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Self
 
 from pvlight.checkpoints.io import Checkpoint, check_format
@@ -51,6 +51,7 @@ class ModelCard:
     Attributes:
         gsd: metres per pixel of the training tiles, if they stated it.
         synthetic: whether it has only ever seen the demo's synthetic roofs.
+        train_groups: the names of the groups that it was trained on, as far as they are known.
     """
 
     architecture: Architecture
@@ -58,6 +59,7 @@ class ModelCard:
     gsd: float | None
     group_pattern: str | None
     synthetic: bool
+    train_groups: list[str] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         check_range("The tile size", self.tile_size, MIN_TILE_SIZE, MAX_TILE_SIZE)

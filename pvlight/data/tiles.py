@@ -58,12 +58,7 @@ def load_splits(
             tile's group, unless the manifest names one.
     """
     check_gsd(gsd)
-    try:
-        pattern = re.compile(group_pattern) if group_pattern else None
-    except re.error as error:
-        raise InputError(
-            f"data.group_pattern {group_pattern!r} is no regular expression: {error}."
-        ) from error
+    pattern = _compiled(group_pattern)
     listed = {split: list_split(root, split) for split in splits}
     every = [entry for entries in listed.values() for entry in entries]
     with tqdm(every, desc="Checking tiles", unit="tile", leave=False, delay=2) as progress:
@@ -79,7 +74,7 @@ def load_splits(
             mask=entry.mask,
             shape=raster.shape,
             pixel_size=_pixel_size(entry, raster, gsd),
-            group=entry.group or _matched_group(entry.image, pattern) or str(entry.image),
+            group=_group(entry, pattern, root),
             synthetic=raster.synthetic,
             reading=reading,
             pixels=values.get(0, 0) + pv,
@@ -88,8 +83,22 @@ def load_splits(
 
     tiles = {split: [tile(entry) for entry in entries] for split, entries in listed.items()}
     for split, members in tiles.items():
-        _report(split, members, pattern)
+        _report(split, members)
+        if pattern and (alone := [one for one in listed[split] if not _named_group(one, pattern)]):
+            warn(
+                f"The group pattern {pattern.pattern!r} does not match {len(alone)} {split} tiles, such as "
+                f"{alone[0].image.name}. Each counts as a group of its own; data.group_pattern sets another."
+            )
     return tiles
+
+
+def listed_groups(root: Path, split: str, group_pattern: str | None) -> set[str]:
+    """A split's groups, by the names of its files alone. None if the split is absent or in disorder."""
+    pattern = _compiled(group_pattern)
+    try:
+        return {_group(entry, pattern, root) for entry in list_split(root, split)}
+    except InputError:
+        return set()
 
 
 def check_both_classes(split: str, tiles: Sequence[Tile]) -> None:
@@ -143,20 +152,31 @@ def _pixel_size(entry: Entry, raster: Raster, gsd: float | None) -> PixelSize | 
     return stated
 
 
-def _matched_group(image: Path, pattern: re.Pattern[str] | None) -> str | None:
-    match = pattern and (pattern.search(image.stem) or pattern.search(image.name))
-    return match[min(1, match.re.groups)] if match else None
+def _compiled(group_pattern: str | None) -> re.Pattern[str] | None:
+    try:
+        return re.compile(group_pattern) if group_pattern else None
+    except re.error as error:
+        raise InputError(
+            f"data.group_pattern {group_pattern!r} is no regular expression: {error}."
+        ) from error
 
 
-def _report(split: str, tiles: Sequence[Tile], pattern: re.Pattern[str] | None) -> None:
+def _named_group(entry: Entry, pattern: re.Pattern[str] | None) -> str | None:
+    match = pattern and (pattern.search(entry.image.stem) or pattern.search(entry.image.name))
+    return entry.group or (match[min(1, match.re.groups)] if match else None)
+
+
+def _group(entry: Entry, pattern: re.Pattern[str] | None, root: Path) -> str:
+    """A tile that is in no group is its own, under its path in the data set."""
+    folder = root.parent if root.is_file() else root
+    alone = entry.image.relative_to(folder) if entry.image.is_relative_to(folder) else entry.image
+    return _named_group(entry, pattern) or alone.as_posix()
+
+
+def _report(split: str, tiles: Sequence[Tile]) -> None:
     pixels = sum(tile.pixels for tile in tiles)
     if not pixels:
         raise InputError(f"Every pixel of the {split} split is ignored or void. Add labelled tiles.")
     share = sum(tile.positive_pixels for tile in tiles) / pixels
     groups = len({tile.group for tile in tiles})
     log.info("%s: %d tiles in %d groups, %.2f%% PV pixels.", split, len(tiles), groups, 100 * share)
-    if pattern and (alone := [tile for tile in tiles if tile.group == str(tile.image)]):
-        warn(
-            f"The group pattern {pattern.pattern!r} does not match {len(alone)} {split} tiles, such as "
-            f"{alone[0].image.name}. Each counts as a group of its own; data.group_pattern sets another."
-        )

@@ -7,17 +7,16 @@ from pathlib import Path
 from omegaconf import DictConfig
 
 from pvlight.audit.counting import say_resolution
-from pvlight.audit.figures import audit_figures
 from pvlight.audit.fitting import calibrate_checkpoint
 from pvlight.calibration.thresholds import OPERATING_POINTS
 from pvlight.checkpoints.card import ModelCard
 from pvlight.checkpoints.io import file_sha256, read_checkpoint, write_checkpoint
 from pvlight.checkpoints.records import RECORDS_KEY
 from pvlight.data.tiles import check_both_classes, load_splits, typical_gsd, typical_tile_size
-from pvlight.errors import warn
+from pvlight.errors import warn_each
 from pvlight.files import atomic_outputs, check_spared, check_writable
-from pvlight.jobs.audit_outputs import DIAGRAM, print_audit, write_audit
-from pvlight.jobs.prediction import check_network_settings, threshold_for, warn_if_synthetic
+from pvlight.jobs.audit_outputs import DIAGRAM, PAGE, data_cautions, print_audit, write_audit
+from pvlight.jobs.prediction import Model, check_network_settings, threshold_for
 from pvlight.jobs.settings import DataSettings, PredictionSettings, typed
 from pvlight.jobs.thresholds import parse_threshold
 from pvlight.jobs.weights import ModelSettings, adopt
@@ -42,7 +41,7 @@ def run(cfg: DictConfig) -> None:
     settings = typed(CalibrateSettings, cfg)
     out, source, data, split = Path(settings.out), Path(settings.checkpoint), settings.data, settings.split
     report, calibrated = out / "calibration.json", out / "calibrated.ckpt"
-    device, dtype = check_network_settings(settings)
+    device, dtype = check_network_settings(settings, fits=True)
     parse_threshold(settings.threshold, OPERATING_POINTS)
     model_gsd = settings.model.gsd if settings.model else None
     check_writable(out)
@@ -55,37 +54,29 @@ def run(cfg: DictConfig) -> None:
     check_both_classes(split, tiles)
     gsd = (own and own.gsd) or model_gsd or typical_gsd(tiles)
     tile_size = settings.tile_size or (own.tile_size if own else typical_tile_size(tiles, gsd))
-    card = ModelCard(architecture, tile_size, gsd, pattern, synthetic=bool(own and own.synthetic))
+    card = ModelCard(
+        architecture, tile_size, gsd, pattern, bool(own and own.synthetic), own.train_groups if own else []
+    )
     if own is None:
         log.info("Assuming tiles of %d px, as trained; --tile-size sets another size.", tile_size)
     if gsd and not (model_gsd or (own and own.gsd)):
         log.info("Assuming that the weights suit the tiles' %g m per pixel; model.gsd sets another GSD.", gsd)
-    if split.lower().startswith("train"):
-        warn("A calibration fitted on training tiles is overconfident on new imagery. Use --split val.")
     say_resolution(tiles, gsd)
-    warn_if_synthetic(card, all(tile.synthetic for tile in tiles))
+    cautions = warn_each(*data_cautions(card, tiles, Path(data.root), pattern))
 
     checkpoint = checkpoint_of(segmenter, card)
     if own and RECORDS_KEY in original:
         checkpoint[RECORDS_KEY] = original[RECORDS_KEY]
     predictor = Predictor(segmenter, tile_size, settings.tta, device, dtype)
-    record, counts = calibrate_checkpoint(checkpoint, predictor, tiles, gsd, settings.method)
-    figures = audit_figures(counts, record, threshold_for(settings.threshold, record))
+    record, counted = calibrate_checkpoint(checkpoint, predictor, tiles, gsd, settings.method)
+    if record.unreliable:
+        cautions.append(f"The calibration is unreliable: {record.unreliable}.")
+    model = Model(sha256, card, predictor, record, threshold_for(settings.threshold, record), cautions)
     with atomic_outputs(out) as stage:
         write_checkpoint(stage / calibrated.name, checkpoint)
-        write_audit(
-            stage / report.name,
-            figures,
-            checkpoint_sha256=sha256,
-            split=split,
-            tiles=len(tiles),
-            tta=settings.tta,
-            tile_size=tile_size,
-            gsd=gsd,
-            unreliable=record.unreliable,
-        )
-    print_audit(figures)
+        audit = write_audit(stage / report.name, model, counted, split, len(tiles), fitted_here=True)
+    print_audit(audit)
     if settings.threshold:
         log.info("--threshold sets this report's point only. Give it to evaluate and vectorize as well.")
     following = ["pvlight", "evaluate", data.root, calibrated, out / "evaluation"]
-    print(closing_lines([report, calibrated, out / DIAGRAM], following))
+    print(closing_lines([report, calibrated, out / DIAGRAM, out / PAGE], following))

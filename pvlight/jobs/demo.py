@@ -37,7 +37,7 @@ _ENTRIES = ("data", "run", "scene.tif", "scene.geojson", "arrays")
 def run(cfg: DictConfig) -> None:
     settings = typed(train.TrainSettings, cfg)
     out, data = Path(settings.out), Path(settings.out, "data")
-    check_network_settings(settings)
+    check_network_settings(settings, fits=True)
     check_writable(out)
     _clear_earlier_demo(out)
 
@@ -50,10 +50,11 @@ def run(cfg: DictConfig) -> None:
     train.run(cfg)
 
     shared = {"checkpoint": out / "run" / "best.ckpt"} | {
-        key: getattr(settings, key) for key in ("device", "precision", "tta", "method")
+        key: getattr(settings, key) for key in ("device", "precision", "tta")
     }
     log.info("\n3/4 Calibrating")
-    calibrate.run(_config("calibrate", shared | {"data.root": data, "out": out / "run" / "calibration"}))
+    audited = {"data.root": data, "method": settings.method, "out": out / "run" / "calibration"}
+    calibrate.run(_config("calibrate", shared | audited))
     log.info("\n4/4 Vectorizing")
     vectorize.run(_config("vectorize", shared | {"image": out / "scene.tif", "out": out / "arrays"}))
 

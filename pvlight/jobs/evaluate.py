@@ -1,16 +1,17 @@
 """``pvlight evaluate``: score a checkpoint and its record on labelled tiles. It fits nothing."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from omegaconf import DictConfig
 
+from pvlight.audit.cautions import shared_groups, unlike_the_record
 from pvlight.audit.counting import count_logits, say_resolution
-from pvlight.audit.figures import audit_figures
 from pvlight.data.tiles import load_splits
+from pvlight.errors import warn_each
 from pvlight.files import atomic_outputs, check_writable
-from pvlight.jobs.audit_outputs import DIAGRAM, print_audit, write_audit
-from pvlight.jobs.prediction import load_model, warn_if_synthetic
+from pvlight.jobs.audit_outputs import DIAGRAM, PAGE, data_cautions, print_audit, write_audit
+from pvlight.jobs.prediction import load_model
 from pvlight.jobs.settings import DataSettings, PredictionSettings, typed
 from pvlight.reports.tables import closing_lines
 
@@ -29,25 +30,21 @@ def run(cfg: DictConfig) -> None:
     report = out / "evaluation.json"
     check_writable(out)
     model = load_model(settings, settings.calibrate)
-    card, predictor, record = model.card, model.predictor, model.record
-    tiles = load_splits(Path(data.root), [split], data.gsd, data.group_pattern or card.group_pattern)[split]
+    card, record = model.card, model.record
+    pattern = data.group_pattern or card.group_pattern
+    tiles = load_splits(Path(data.root), [split], data.gsd, pattern)[split]
     say_resolution(tiles, card.gsd)
-    warn_if_synthetic(card, all(tile.synthetic for tile in tiles))
+    cautions = [*model.cautions, *data_cautions(card, tiles, Path(data.root), pattern)]
+    if record:
+        cautions += [
+            *shared_groups(tiles, record.groups, "the calibration"),
+            *unlike_the_record(tiles, record),
+        ]
+    model = replace(model, cautions=warn_each(*cautions))
 
-    figures = audit_figures(count_logits(predictor, tiles, card.gsd)[predictor.tta], record, model.threshold)
+    counted = count_logits(model.predictor, tiles, card.gsd)
     with atomic_outputs(out) as stage:
-        write_audit(
-            stage / report.name,
-            figures,
-            checkpoint_sha256=model.sha256,
-            split=split,
-            tiles=len(tiles),
-            tta=predictor.tta,
-            record_tta=record and record.tta,
-            tile_size=predictor.tile_size,
-            gsd=card.gsd,
-            unreliable=record and record.unreliable,
-        )
-    print_audit(figures)
+        audit = write_audit(stage / report.name, model, counted, split, len(tiles), fitted_here=False)
+    print_audit(audit)
     following = ["pvlight", "vectorize", "IMAGE", out.parent / "arrays", "--checkpoint", settings.checkpoint]
-    print(closing_lines([report, out / DIAGRAM], following))
+    print(closing_lines([report, out / DIAGRAM, out / PAGE], following))

@@ -1,10 +1,12 @@
 """From a checkpoint and the user's settings to one way of predicting."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
 
+from pvlight.audit.fitting import AUTO
 from pvlight.calibration.record import CalibrationRecord
 from pvlight.calibration.scalers import SCALERS
 from pvlight.calibration.thresholds import BEST, OPERATING_POINTS
@@ -20,9 +22,14 @@ from pvlight.models.segmenter import segmenter_of
 from pvlight.models.tta import VIEWS
 
 
-def check_network_settings(settings: JobSettings) -> tuple[torch.device, torch.dtype]:
+def check_network_settings(settings: JobSettings, fits: bool) -> tuple[torch.device, torch.dtype]:
     """Refuse a wrong setting of how the network runs, and return where and in what precision it will."""
-    for flag, value, choices in (("--tta", settings.tta, VIEWS), ("--method", settings.method, SCALERS)):
+    if settings.method == AUTO and not fits:
+        raise InputError("--method auto chooses while it fits. Give it to calibrate or train instead.")
+    for flag, value, choices in (
+        ("--tta", settings.tta, list(VIEWS)),
+        ("--method", settings.method, [*SCALERS, *[AUTO] * fits]),
+    ):
         if value is not None:
             check_choice(flag, value, choices)
     check_range("--tile-size", settings.tile_size, MIN_TILE_SIZE, MAX_TILE_SIZE)
@@ -31,18 +38,19 @@ def check_network_settings(settings: JobSettings) -> tuple[torch.device, torch.d
 
 @dataclass(frozen=True)
 class Model:
-    """Without a ``record``, probabilities are raw."""
+    """Without a ``record``, probabilities are raw. ``cautions`` are for the caller to pass on."""
 
     sha256: str
     card: ModelCard
     predictor: Predictor
     record: CalibrationRecord | None
     threshold: float
+    cautions: list[str]
 
 
 def load_model(settings: PredictionSettings, calibrate: bool | None) -> Model:
     """``calibrate`` insists on a record (True), goes without (False), or takes one if there is one (None)."""
-    device, dtype = check_network_settings(settings)
+    device, dtype = check_network_settings(settings, fits=False)
     path = Path(settings.checkpoint or "")
     checkpoint = read_checkpoint(path, settings.trust_checkpoint)
     card = ModelCard.of(checkpoint)
@@ -54,15 +62,11 @@ def load_model(settings: PredictionSettings, calibrate: bool | None) -> Model:
                 "--method needs a calibration record. Calibrate the checkpoint, or leave it out."
             )
         record = replace(record, method=settings.method)
-    own_size = (record and record.tile_size) or card.tile_size
-    if record and settings.tile_size not in (None, own_size):
-        warn(
-            f"The calibration was fitted in tiles of {own_size} px and does not hold for others. "
-            f"Leave out --tile-size, or calibrate with --tile-size {settings.tile_size}."
-        )
+    tile_size = settings.tile_size or (record and record.tile_size) or card.tile_size
     threshold = threshold_for(settings.threshold, record)
-    predictor = Predictor(segmenter_of(checkpoint), settings.tile_size or own_size, tta, device, dtype)
-    return Model(file_sha256(path), card, predictor, record, threshold)
+    predictor = Predictor(segmenter_of(checkpoint), tile_size, tta, device, dtype)
+    cautions = list(_misfits(record, predictor)) if record else []
+    return Model(file_sha256(path), card, predictor, record, threshold, cautions)
 
 
 def _record(checkpoint: Checkpoint, tta: str, insist: bool) -> CalibrationRecord | None:
@@ -73,15 +77,22 @@ def _record(checkpoint: Checkpoint, tta: str, insist: bool) -> CalibrationRecord
             raise
         warn(f"Using raw probabilities, which are not true ones. {error}")
         return None
-    if tta not in records:
-        warn(
-            f"The checkpoint has no record for TTA {tta}, so that for none is used. "
-            f"`pvlight calibrate --tta {tta}` fits one."
+    return records.get(tta) or records["none"]
+
+
+def _misfits(record: CalibrationRecord, predictor: Predictor) -> Iterator[str]:
+    if record.tta != predictor.tta:
+        yield (
+            f"The checkpoint has no record for TTA {predictor.tta}, so that for none is used. "
+            f"`pvlight calibrate --tta {predictor.tta}` fits one."
         )
-    record = records.get(tta) or records["none"]
+    if record.tile_size not in (None, predictor.tile_size):
+        yield (
+            f"The calibration was fitted in tiles of {record.tile_size} px and does not hold for others. "
+            f"Leave out --tile-size, or calibrate with --tile-size {predictor.tile_size}."
+        )
     if record.unreliable:
-        warn(f"The checkpoint's calibration is unreliable: {record.unreliable}.")
-    return record
+        yield f"The calibration is unreliable: {record.unreliable}."
 
 
 def threshold_for(setting: str | None, record: CalibrationRecord | None) -> float:
@@ -97,9 +108,9 @@ def threshold_for(setting: str | None, record: CalibrationRecord | None) -> floa
     return 0.5
 
 
-def warn_if_synthetic(card: ModelCard, imagery_is_synthetic: bool) -> None:
+def synthetic_on_real(card: ModelCard, imagery_is_synthetic: bool) -> Iterator[str]:
     if card.synthetic and not imagery_is_synthetic:
-        warn(
+        yield (
             "This checkpoint was trained on synthetic roofs, and its results on other imagery mean nothing. "
             "Train on labelled tiles of real imagery with `pvlight train`."
         )

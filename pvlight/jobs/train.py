@@ -3,7 +3,7 @@
 import logging
 import math
 import os
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ from hydra.utils import instantiate
 from lightning.pytorch import Trainer, seed_everything
 from omegaconf import DictConfig, OmegaConf
 
+from pvlight.audit.cautions import shared_groups, thin_evidence
 from pvlight.audit.counting import say_resolution
 from pvlight.audit.figures import audit_figures
 from pvlight.audit.fitting import calibrate_checkpoint
@@ -20,15 +21,16 @@ from pvlight.checkpoints.io import read_checkpoint, write_checkpoint
 from pvlight.data.datamodule import TileDataModule
 from pvlight.data.masks import IGNORE_INDEX
 from pvlight.data.tiles import Tile, check_both_classes, load_splits, typical_gsd, typical_tile_size
-from pvlight.errors import InputError, check_range, warn
+from pvlight.errors import InputError, check_range, warn_each
 from pvlight.files import atomic_outputs, check_writable
+from pvlight.jobs.audit_outputs import print_audit
 from pvlight.jobs.prediction import check_network_settings, threshold_for
 from pvlight.jobs.settings import DataSettings, JobSettings, typed
 from pvlight.jobs.trainer import build_trainer
 from pvlight.jobs.weights import ModelSettings, adopt
 from pvlight.models.predictor import Predictor
 from pvlight.models.segmenter import Segmenter, segmenter_of
-from pvlight.reports.tables import closing_lines, methods_table
+from pvlight.reports.tables import closing_lines
 from pvlight.training.module import SegmentationModule
 
 log = logging.getLogger(__name__)
@@ -75,7 +77,7 @@ def run(cfg: DictConfig) -> float:
     """Returns the best value of the monitored figure, for Hydra's sweepers."""
     settings = typed(TrainSettings, cfg)
     out = Path(settings.out)
-    device, dtype = check_network_settings(settings)
+    device, dtype = check_network_settings(settings, fits=True)
     _check_out(out, settings.resume)
     train, val = _load_tiles(settings.data)
     seed_everything(settings.seed, workers=True, verbose=False)
@@ -86,6 +88,7 @@ def run(cfg: DictConfig) -> float:
         architecture, earlier = settings.model.architecture(), None
         segmenter = Segmenter(architecture, pretrained=settings.model.pretrained and not settings.resume)
     card = _model_card(settings, architecture, earlier, train, val)
+    warn_each(*shared_groups(val, card.train_groups, "training"))
     say_resolution(train + val, card.gsd)
 
     trainer = build_trainer(cfg, card.gsd, device, dtype)
@@ -140,17 +143,16 @@ def _calibrate_best(
     # A run that stops before its first validation has no best checkpoint yet.
     checkpoint = read_checkpoint(best if best.exists() else last)
     predictor = Predictor(segmenter_of(checkpoint), card.tile_size, settings.tta, device, dtype)
-    record, counts = calibrate_checkpoint(checkpoint, predictor, val, card.gsd, settings.method)
+    record, counted = calibrate_checkpoint(checkpoint, predictor, val, card.gsd, settings.method)
     with atomic_outputs(out) as stage:
         write_checkpoint(stage / best.name, checkpoint)
 
-    figures = audit_figures(counts, record, threshold_for(None, record))
-    point = figures.threshold
-    print(methods_table(figures.scores, figures.parameters))
-    print(f"\nOn val with TTA {record.tta}: IoU {point.iou:.3f} at τ* = {point.value:.3f}.")
+    figures = audit_figures(counted, record, threshold_for(None, record), fitted_here=True)
+    warn_each(*thin_evidence(figures))
+    print_audit({"split": "val", "fitted_here": True, "unreliable": record.unreliable, **figures.to_dict()})
     written = [best, last, *(Path(one.log_dir) for one in trainer.loggers if one.log_dir)]
     print(closing_lines(written, ["pvlight", "evaluate", settings.data.root, best, out / "evaluation"]))
-    return point.iou
+    return figures.threshold.iou
 
 
 def _check_out(out: Path, resume: bool) -> None:
@@ -167,11 +169,6 @@ def _load_tiles(data: DataSettings) -> tuple[list[Tile], list[Tile]]:
     splits = load_splits(Path(data.root), ["train", "val"], data.gsd, data.group_pattern)
     for split, tiles in splits.items():
         check_both_classes(split, tiles)
-    if shared := sorted({tile.group for tile in splits["train"]} & {tile.group for tile in splits["val"]}):
-        warn(
-            f"{len(shared)} group(s) are in both train and val ({', '.join(shared[:5])}), so the validation "
-            "figures and T* will flatter the model. Keep each group in one split."
-        )
     return splits["train"], splits["val"]
 
 
@@ -190,10 +187,13 @@ def _model_card(
         gsd=gsd,
         group_pattern=settings.data.group_pattern,
         synthetic=all(tile.synthetic for tile in train),
+        train_groups=sorted({*(tile.group for tile in train), *(earlier.train_groups if earlier else [])}),
     )
     if settings.resume:
-        begun = asdict(ModelCard.of(read_checkpoint(Path(settings.out, "last.ckpt"))))
-        if changed := [name for name, value in asdict(card).items() if value != begun[name]]:
+        begun = ModelCard.of(read_checkpoint(Path(settings.out, "last.ckpt")))
+        card = replace(card, train_groups=sorted({*card.train_groups, *begun.train_groups}))
+        fixed = ("architecture", "tile_size", "gsd", "group_pattern")
+        if changed := [name for name in fixed if getattr(card, name) != getattr(begun, name)]:
             raise InputError(
                 f"The run in {settings.out} had another {' and '.join(changed)}. "
                 "Resume it with the settings in its config.yaml."

@@ -14,6 +14,7 @@ from lightning.pytorch.utilities import disable_possible_user_warnings
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from omegaconf import DictConfig
 
+from pvlight.audit.fitting import AUTO
 from pvlight.errors import InputError
 from pvlight.training.callback import CalibrationCallback
 from pvlight.training.checkpoint_io import AtomicCheckpointIO
@@ -27,7 +28,11 @@ def build_trainer(cfg: DictConfig, gsd: float | None, device: torch.device, dtyp
     warnings.filterwarnings("ignore", "Checkpoint directory .* is not empty")
     # Paths reach these objects directly: `instantiate` would resolve a "${" in one a second time.
     out = str(cfg.out)
-    callbacks = [instantiate(node) for node in (cfg.get("callbacks") or {}).values() if node]
+    callbacks = [
+        instantiate(node, **{"method": "temperature"} if node.get("method") == AUTO else {})
+        for node in (cfg.get("callbacks") or {}).values()
+        if node
+    ]
     for callback in callbacks:
         if isinstance(callback, ModelCheckpoint):
             callback.dirpath = callback.dirpath or os.path.realpath(out)

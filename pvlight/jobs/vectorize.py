@@ -11,7 +11,7 @@ from omegaconf import DictConfig
 
 from pvlight.arrays.metrics import Assumptions
 from pvlight.arrays.outlines import STYLES
-from pvlight.errors import InputError, check_choice, warn
+from pvlight.errors import InputError, check_choice, warn, warn_each
 from pvlight.files import check_spared, check_writable
 from pvlight.geo.colours import Colours
 from pvlight.geo.exports import WRITERS
@@ -117,13 +117,13 @@ def run(cfg: DictConfig) -> None:
 
 def _from_network(settings: VectorizeSettings, raster: Raster, georeference: Georeference) -> _Field:
     # Imported here, so that --mask loads no torch.
-    from pvlight.jobs.prediction import load_model, warn_if_synthetic
+    from pvlight.jobs.prediction import load_model, synthetic_on_real
     from pvlight.mapping.probabilities import predict_probabilities
 
     colours = Colours(settings.bands, settings.value_range)
     model = load_model(settings, settings.calibrate)
     predictor, record = model.predictor, model.record
-    warn_if_synthetic(model.card, raster.synthetic)
+    warn_each(*model.cautions, *synthetic_on_real(model.card, raster.synthetic))
     if model.card.gsd is None:
         log.info("The checkpoint states no ground resolution, so the image is not resampled.")
     extent = plan_extent(georeference, model.card.gsd, _path(settings.aoi), predictor.tile_size // 2)

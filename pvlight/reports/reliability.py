@@ -1,39 +1,77 @@
-"""The reliability diagram."""
+"""Reliability diagrams."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Mapping, Sequence
 
+import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
 
-from pvlight.calibration.scores import Scores
+from pvlight.calibration.scores import Bin, Scores
 
 # Okabe and Ito's colours, which stay apart for colour-blind readers.
-_STYLES = {"raw": ("#D55E00", "o"), "temperature": ("#0072B2", "s"), "platt": ("#009E73", "^")}
+_COLOURS = ("#D55E00", "#0072B2", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
+_MARKERS = "os^Dv"
+_METHODS = ("raw", "temperature", "platt", "isotonic")
+
+Band = tuple[str, Sequence[tuple[float, float] | None]]
+"""A method, and the interval of the PV share in each of its bins."""
 
 
-def reliability_diagram(methods: Mapping[str, Scores], title: str) -> Figure:
+def reliability_diagram(methods: Mapping[str, Scores], title: str, band: Band | None = None) -> Figure:
     """Each method's share of PV against its mean probability per bin, with the pixel counts below."""
     figure = Figure(figsize=(5.6, 7), dpi=110, layout="constrained")
     curves, counts = figure.subplots(2, sharex=True, height_ratios=(3, 1))
-    curves.plot([0, 1], [0, 1], "--", color="0.5", linewidth=1, label="true probabilities")
+    _frame(curves, "Share of pixels that are PV")
     for position, (name, scores) in enumerate(methods.items()):
-        colour, marker = _STYLES[name]
-        filled = [one for one in scores.bins if one.pixels]
-        curves.plot(
-            [one.mean_probability for one in filled],
-            [one.pv_share for one in filled],
-            color=colour,
-            marker=marker,
-            markersize=4,
-            clip_on=False,
-            label=f"{name}: ECE {scores.ece:.2%}, MCE {scores.mce:.1%}",
-        )
-        width = (filled[0].upper - filled[0].lower) / (len(methods) + 1)
-        centres = [one.lower + (position + 1) * width for one in filled]
-        counts.bar(centres, [one.pixels for one in filled], width, color=colour, log=True)
-    curves.set(xlim=(0, 1), ylim=(0, 1), ylabel="Share of pixels that are PV")
+        label = f"{name}: ECE {scores.ece:.2%}, MCE {scores.mce:.1%}"
+        colour = _curve(curves, scores.bins, _METHODS.index(name), label).get_color()
+        width = 1 / len(scores.bins) / (len(methods) + 1)
+        centres = [one.lower + (position + 1) * width for one in scores.bins]
+        counts.bar(centres, [one.pixels for one in scores.bins], width, color=colour, log=True)
+        if band and band[0] == name:
+            pairs = zip(scores.bins, band[1], strict=True)
+            rows = np.reshape([(one.mean_probability, *ends) for one, ends in pairs if ends], (-1, 3))
+            curves.fill_between(*rows.T, color=colour, alpha=0.2, linewidth=0, label=f"{name}: 95% band")
     curves.set_title(title, parse_math=False)
-    curves.grid(alpha=0.25)
     figure.legend(loc="outside lower center", frameon=False)
     counts.set(xlabel="Predicted probability", ylabel="Pixels")
     counts.set_ylim(bottom=0.7)
     return figure
+
+
+def comparison_chart(models: Mapping[str, Sequence[Bin]]) -> Figure:
+    """Every model's curve on one chart, and a histogram of its probabilities for each below that."""
+    rows, columns = math.ceil(len(models) / 2), min(2, len(models))
+    figure = Figure(figsize=(7.5, 6 + 1.7 * rows), dpi=110, layout="constrained")
+    grid = figure.add_gridspec(1 + rows, columns, height_ratios=[4.5] + [1] * rows)
+    curves = figure.add_subplot(grid[0, :], xlabel="Mean predicted probability")
+    _frame(curves, "Share of positives")
+    for position, (name, bins) in enumerate(models.items()):
+        colour = _curve(curves, bins, position, name).get_color()
+        counts = figure.add_subplot(
+            grid[columns + position], xlim=(0, 1), xlabel="Probability", ylabel="Count"
+        )
+        sizes = [one.pixels for one in bins]
+        # Where one bin holds nearly all, as a segmenter's first does, only a log scale shows the others.
+        counts.bar([one.lower for one in bins], sizes, 1 / len(bins), align="edge", color=colour)
+        counts.set_yscale("log" if max(sizes) > 0.8 * sum(sizes) else "linear")
+        counts.set_title(name, fontsize="medium", parse_math=False)
+    # Given by hand, since matplotlib leaves out a name that starts with an underscore.
+    legend = curves.legend(curves.lines, [str(line.get_label()) for line in curves.lines], loc="upper left")
+    for text in legend.get_texts():
+        text.set_parse_math(False)
+    return figure
+
+
+def _frame(axes: Axes, share: str) -> None:
+    axes.plot([0, 1], [0, 1], "--", color="0.5", linewidth=1, label="true probabilities")
+    axes.set(xlim=(0, 1), ylim=(0, 1), ylabel=share)
+    axes.grid(alpha=0.25)
+
+
+def _curve(axes: Axes, bins: Sequence[Bin], style: int, label: str) -> Line2D:
+    x, y = np.transpose(np.array([(one.mean_probability, one.pv_share) for one in bins if one.pixels]))
+    colour, marker = _COLOURS[style % len(_COLOURS)], _MARKERS[style % len(_MARKERS)]
+    return axes.plot(x, y, color=colour, marker=marker, markersize=4, clip_on=False, label=label)[0]

@@ -3,47 +3,61 @@
 import shlex
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any, NamedTuple
 
 from tabulate import tabulate
 
-if TYPE_CHECKING:  # They load torch, which `vectorize --mask` does without.
-    from pvlight.calibration.scores import Scores
-    from pvlight.calibration.thresholds import Point
+Audit = Mapping[str, Any]
+"""The content of calibration.json or evaluation.json."""
+
+_SCORES = {
+    "ece": ("ECE", ".3%"),
+    "foreground_ece": ("foreground ECE", ".2%"),
+    "mce": ("MCE", ".2%"),
+    "nll": ("NLL", ".5f"),
+    "brier": ("Brier", ".5f"),
+    "area_ratio": ("area ratio", ".3f"),
+}
+_SCORE_HEADERS = [header for header, _ in _SCORES.values()]
 
 
-def table(headers: Sequence[str], rows: Sequence[Sequence[str]], text_columns: int = 1) -> str:
-    alignment = ["left"] * text_columns + ["right"] * (len(headers) - text_columns)
-    return "\n" + tabulate(rows, headers, disable_numparse=True, colalign=alignment)
+class Table(NamedTuple):
+    """The columns after the first ``text_columns`` hold numbers."""
+
+    headers: Sequence[str]
+    rows: Sequence[Sequence[str]]
+    text_columns: int = 1
+
+    def __str__(self) -> str:
+        alignment = ["left"] * self.text_columns + ["right"] * (len(self.headers) - self.text_columns)
+        return "\n" + tabulate(self.rows, self.headers, disable_numparse=True, colalign=alignment)
 
 
-def methods_table(scores: Mapping[str, "Scores"], parameters: Mapping[str, Mapping[str, float]]) -> str:
-    raw = scores["raw"]
-    rows = [
-        [
-            name,
-            ", ".join(
-                f"{key.replace('temperature', 'T')} = {value:.4g}" for key, value in parameters[name].items()
-            ),
-            f"{one.ece:.3%}",
-            f"{one.mce:.2%}",
-            f"{one.nll:.5f}",
-            f"{one.brier:.5f}",
-            f"{1 - one.ece / raw.ece:.1%}" if one is not raw and raw.ece else "",
-        ]
-        for name, one in scores.items()
-    ]
-    return table(
-        ["method", "parameters", "ECE", "MCE", "NLL", "Brier", "ECE reduction"], rows, text_columns=2
-    )
+def _score_cells(scores: Mapping[str, Any]) -> list[str]:
+    return ["–" if scores[key] is None else format(scores[key], spec) for key, (_, spec) in _SCORES.items()]
 
 
-def points_table(points: Mapping[str, "Point"]) -> str:
-    rows = [
-        [name, *(f"{figure:.3f}" for figure in (one.value, one.iou, one.dice, one.precision, one.recall))]
-        for name, one in points.items()
-    ]
-    return table(["operating point", "threshold", "IoU", "Dice", "precision", "recall"], rows)
+def methods_table(audit: Audit) -> Table:
+    raw, rows = audit["methods"]["raw"], []
+    for name, one in audit["methods"].items():
+        symbols = {"temperature": "T", "a": "a", "b": "b"}
+        parameters = ", ".join(f"{symbol} = {one[key]:.4g}" for key, symbol in symbols.items() if key in one)
+        reduction = f"{1 - one['ece'] / raw['ece']:.1%}" if one is not raw and raw["ece"] else ""
+        knots = f"{len(one['knots'])} knots" if "knots" in one else ""
+        rows.append([name, parameters or knots, *_score_cells(one), reduction])
+    return Table(["method", "parameters", *_SCORE_HEADERS, "ECE reduction"], rows, text_columns=2)
+
+
+def out_of_fold_table(audit: Audit) -> Table | None:
+    held = {name: one["out_of_fold"] for name, one in audit["methods"].items() if one["out_of_fold"]}
+    rows = [[name, *_score_cells(one), f"{one['iou']:.3f}"] for name, one in held.items()]
+    return Table(["out of fold", *_SCORE_HEADERS, "IoU"], rows) if rows else None
+
+
+def points_table(audit: Audit) -> Table:
+    points = audit["operating_points"] | {f"in use ({audit['method']})": audit["threshold"]}
+    rows = [[name, *(f"{figure:.3f}" for figure in one.values())] for name, one in points.items()]
+    return Table(["operating point", "threshold", "IoU", "Dice", "precision", "recall"], rows)
 
 
 def totals_table(summary: Mapping[str, Any]) -> str:
@@ -54,7 +68,7 @@ def totals_table(summary: Mapping[str, Any]) -> str:
     )
     if not summary["assumptions"]["tilt_deg"]:
         assumed += " On 35° roofs that reads 18% low: see --tilt."
-    return table(["arrays", "area (m²)", "modules", "kWp"], [totals], text_columns=0) + assumed
+    return str(Table(["arrays", "area (m²)", "modules", "kWp"], [totals], text_columns=0)) + assumed
 
 
 def closing_lines(written: Iterable[Path], following: Iterable[str | Path]) -> str:

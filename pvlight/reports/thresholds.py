@@ -7,7 +7,9 @@ from matplotlib.figure import Figure
 from pvlight.calibration.thresholds import Point
 
 
-def threshold_curves(grid: Sequence[Point], chosen: Point, title: str) -> Figure:
+def threshold_curves(
+    grid: Sequence[Point], chosen: Point, title: str, near_best: tuple[float, float] | None = None
+) -> Figure:
     figure = Figure(figsize=(5.6, 4), dpi=110)
     figure.subplots_adjust(left=0.08, right=0.96, bottom=0.2, top=0.92)
     axes = figure.subplots()
@@ -18,8 +20,10 @@ def threshold_curves(grid: Sequence[Point], chosen: Point, title: str) -> Figure
     ):
         values = [getattr(point, label.lower()) for point in grid]
         axes.plot([point.value for point in grid], values, style, color=colour, label=label)
-    axes.axvline(chosen.value, color="0.4", linewidth=1, label=f"τ* (IoU {chosen.iou:.3f})")
-    axes.set(xlim=(0, 1), ylim=(0, 1.02), xlabel="Threshold on the calibrated probability", title=title)
+    axes.axvline(chosen.value, color="0.4", linewidth=1, label=f"τ (IoU {chosen.iou:.3f})")
+    if near_best:
+        axes.axvspan(*near_best, color="0.5", alpha=0.2, linewidth=0)
+    axes.set(xlim=(0, 1), ylim=(0, 1.02), xlabel="Threshold", title=title)
     axes.grid(alpha=0.25)
     figure.legend(loc="lower center", ncols=4, frameon=False)
     return figure

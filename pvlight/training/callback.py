@@ -41,7 +41,7 @@ class CalibrationCallback(Callback):
             target, or with a channel axis of length 1 or 2.
         target_key: where it holds the labels, 0 and 1.
         ignore_index: a label whose pixels are not counted.
-        method: ``temperature`` or ``platt``. Both are fitted; this one gives the calibrated figures.
+        method: ``temperature``, ``platt`` or ``isotonic``. All are fitted; this one is put to use.
         extract: ``(module, outputs, batch) -> (logits, target)``, in place of the two keys.
         dataloader_idx: which of several validation loaders to calibrate on.
         gsd: metres per pixel of the validation images, to be noted in the record.
@@ -58,6 +58,8 @@ class CalibrationCallback(Callback):
         dataloader_idx: int = 0,
         gsd: float | None = None,
     ) -> None:
+        if method == "auto":
+            raise InputError("method='auto' needs groups of tiles. Use `pvlight calibrate --method auto`.")
         check_choice("method", method, SCALERS)
         self.logits_key, self.target_key, self.ignore_index = logits_key, target_key, ignore_index
         self.method, self.extract, self.dataloader_idx, self.gsd = method, extract, dataloader_idx, gsd

@@ -46,7 +46,7 @@ def test_format_1_as_released_opens_whole(tmp_path):
     }
     record = {
         "format": 1,
-        "fingerprint": "FINGERPRINT",
+        "fingerprint": "ed07a111b33f3ba766cb64420af5808040219329a26940a1909b703fa53fc97d",
         "tta": "d4",
         "tile_size": 224,
         "gsd": 0.3,
@@ -54,10 +54,12 @@ def test_format_1_as_released_opens_whole(tmp_path):
         "methods": {
             "temperature": {"parameters": {"temperature": 0.25}, "thresholds": points},
             "platt": {"parameters": {"a": 4.0, "b": -0.5}, "thresholds": points},
+            "isotonic": {"parameters": {"knots": [[-1.0, 0.01], [1.0, 0.9]]}, "thresholds": points},
         },
         "pixels": 1000,
         "positive_pixels": 20,
         "unreliable": None,
+        "groups": ["north", "south"],
     }
     entry = {"format": 1, "records": {"d4": record}, "tta": "d4", "none_because": None}
     torch.save(

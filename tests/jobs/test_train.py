@@ -87,7 +87,7 @@ def test_tiles_of_mixed_sizes_train_and_a_shared_group_warns(pvlight, tmp_path):
     data = save_tiles(tmp_path / "data", count=2, size=(45, 70))
     shutil.copytree(save_tiles(tmp_path / "other", count=1, size=(100, 33)), data, dirs_exist_ok=True)
     printed = pvlight("train", data, tmp_path, *QUICK, "trainer.max_epochs=1", "data.group_pattern='-(a)'")
-    assert "both train and val (a)" in printed
+    assert "(a) were also used for training" in printed
     for name in ("best.ckpt", "last.ckpt"):
         assert load_calibration(tmp_path / name).pixels == 45 * 70 + 100 * 33
 

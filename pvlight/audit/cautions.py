@@ -1,0 +1,52 @@
+"""What a reader must know before trusting an audit's figures."""
+
+from collections.abc import Collection, Iterator, Sequence
+
+from pvlight.audit.figures import AuditFigures
+from pvlight.calibration.record import CalibrationRecord
+from pvlight.data.tiles import Tile, typical_gsd
+
+# A house's array is some 300 pixels at 30 cm and 3,000 at 10 cm, and its pixels err together.
+_FEW_PV_PIXELS, _FEW_BIN_PIXELS = 10_000, 1_000
+# Ratios, either way, from which data are no longer like those of the calibration.
+_FAR_PV_SHARE, _FAR_GSD = 2, 1.25
+
+
+def shared_groups(tiles: Sequence[Tile], others: Collection[str], used_for: str) -> Iterator[str]:
+    own = {tile.group for tile in tiles}
+    if shared := sorted(own & set(others)):
+        names = ", ".join(shared[:5]) + (", …" if len(shared) > 5 else "")
+        yield (
+            f"{len(shared):,} of these {len(own):,} groups ({names}) were also used for {used_for}, so the "
+            "figures flatter the model. Keep each group in one split."
+        )
+
+
+def thin_evidence(figures: AuditFigures) -> Iterator[str]:
+    if figures.positive_pixels < _FEW_PV_PIXELS:
+        yield (
+            f"There are only {figures.positive_pixels:,} PV pixels, too few for steady figures. "
+            f"Label enough tiles for at least {_FEW_PV_PIXELS:,}."
+        )
+    scores = figures.scores[figures.method]
+    worst = max(scores.bins, key=lambda one: one.gap)
+    if worst.pixels < _FEW_BIN_PIXELS and scores.mce > 0.001:
+        yield (
+            f"The MCE of {scores.mce:.1%} rests on a bin of only {worst.pixels:,} pixels, from "
+            f"{worst.lower:.2f} to {worst.upper:.2f}. Go by the foreground ECE."
+        )
+
+
+def unlike_the_record(tiles: Sequence[Tile], record: CalibrationRecord) -> Iterator[str]:
+    share = sum(tile.positive_pixels for tile in tiles) / sum(tile.pixels for tile in tiles)
+    fitted_share = record.positive_pixels / record.pixels
+    if not 1 / _FAR_PV_SHARE <= share / fitted_share <= _FAR_PV_SHARE:
+        yield (
+            f"The PV share here is {share:.2%}, and {fitted_share:.2%} in the data of the calibration, whose "
+            "probabilities hold only for a like share. Calibrate on tiles like these."
+        )
+    if (gsd := typical_gsd(tiles)) and record.gsd and not 1 / _FAR_GSD <= gsd / record.gsd <= _FAR_GSD:
+        yield (
+            f"The GSD here is {gsd:g} m, and {record.gsd:g} m in the calibration. Resampled imagery differs "
+            "in sharpness, so the calibration may not hold. Calibrate on tiles like these."
+        )

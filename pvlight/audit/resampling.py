@@ -1,0 +1,98 @@
+"""95% intervals from resampling whole groups. Pixels of one scene are far from independent."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from scipy.special import log_expit, ndtr, stdtrit
+
+from pvlight.calibration.groups import GroupCounts
+from pvlight.calibration.scalers import Scaler, refit
+from pvlight.calibration.scores import Scores, scaled, score
+from pvlight.calibration.thresholds import BEST, Point, points, search
+
+MIN_GROUPS = 10
+RESAMPLES = 1000
+
+Interval = tuple[float, float]
+
+
+@dataclass(frozen=True)
+class Intervals:
+    """Of the method in use. ``pv_share`` has one per bin. Each is None where its figure is undefined."""
+
+    ece: Interval | None
+    foreground_ece: Interval | None
+    area_ratio: Interval | None
+    iou: Interval | None
+    pv_share: list[Interval | None]
+    temperature: Interval | None = None
+    threshold: Interval | None = None
+
+
+def resamples(pools: int) -> NDArray[np.int64]:
+    """How often each resample draws each pool. Seeded, so that an audit can be repeated."""
+    return np.random.default_rng(0).multinomial(pools, np.full(pools, 1 / pools), RESAMPLES)
+
+
+def interval(values: Iterable[float | None], estimate: float | None, pools: int) -> Interval | None:
+    """Percentiles of ``values``, stretched to hold ``estimate``: resampling noise only ever raises an ECE.
+
+    Plain percentiles are too narrow for few groups. These lie as far out as Student's t would put them.
+    """
+    drawn = np.array(list(values), dtype=np.float64)
+    if estimate is None or np.isnan(drawn).mean() > 0.025:
+        return None
+    tail = ndtr(np.sqrt(pools / (pools - 1)) * stdtrit(pools - 1, 0.025))
+    low, high = np.nanquantile(drawn, [tail, 1 - tail])
+    return float(min(low, estimate)), float(max(high, estimate))
+
+
+def figure_intervals(groups: GroupCounts, scaler: Scaler, scores: Scores, point: Point) -> Intervals:
+    """How far ``scores`` and ``point`` would differ on other groups, with this scaler and threshold."""
+    drawn, ious = [], []
+    for weights in resamples(groups.pools):
+        counts = scaled(groups.total(weights), scaler)
+        drawn.append(score(counts))
+        ious.append(points(counts, [point.value])[0].iou)
+    return Intervals(
+        ece=interval((one.ece for one in drawn), scores.ece, groups.pools),
+        foreground_ece=interval((one.foreground_ece for one in drawn), scores.foreground_ece, groups.pools),
+        area_ratio=interval((one.area_ratio for one in drawn), scores.area_ratio, groups.pools),
+        iou=interval(ious, point.iou, groups.pools),
+        pv_share=[
+            interval((one.bins[i].pv_share for one in drawn), own.pv_share, groups.pools)
+            for i, own in enumerate(scores.bins)
+        ],
+    )
+
+
+def fit_intervals(
+    groups: GroupCounts, method: str, temperature: float, threshold: float
+) -> tuple[Interval | None, Interval | None]:
+    """How far T*, and the τ* of ``method``, would differ if they were fitted to other groups."""
+    temperatures, thresholds = [], []
+    for weights in resamples(groups.pools):
+        counts = groups.total(weights)
+        scalers = {name: refit(name, counts) for name in {"temperature", method}}
+        temperatures.append(scalers["temperature"].arguments()["temperature"])
+        thresholds.append(search(scaled(counts, scalers[method]))[BEST])
+    return interval(temperatures, temperature, groups.pools), interval(thresholds, threshold, groups.pools)
+
+
+def pool_losses(groups: GroupCounts, scaler: Scaler) -> NDArray[np.float64]:
+    """Each pool's NLL, summed over its pixels."""
+    logits = scaler(torch.from_numpy(groups.logits)).numpy()
+    return -(groups.counts[:, 0] @ log_expit(-logits) + groups.counts[:, 1] @ log_expit(logits))
+
+
+def clearly_better(losses: Mapping[str, NDArray[np.float64]], than: str) -> str | None:
+    """The method with the lowest loss among those whose paired interval lies below that of ``than``."""
+    if than not in losses or (pools := len(losses[than])) < MIN_GROUPS:
+        return None
+    gains = {name: losses[than] - own for name, own in losses.items()}
+    bounds = {name: interval(resamples(pools) @ gain, gain.sum(), pools) for name, gain in gains.items()}
+    better = [name for name, bound in bounds.items() if bound and bound[0] > 0]
+    return max(better, key=lambda name: gains[name].sum(), default=None)

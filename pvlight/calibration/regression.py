@@ -1,0 +1,56 @@
+"""Logistic regression on counted pixels: the weights w that minimize the NLL of σ(features · w)."""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from scipy.special import expit
+from torch import Tensor
+from torch.nn.functional import binary_cross_entropy_with_logits
+
+from pvlight.calibration.histogram import LogitCounts
+
+Floats = NDArray[np.float64]
+Solver = Callable[[Floats, Floats, Floats], Floats]
+"""From each cell's features, PV share and share of all pixels to the weights."""
+
+
+def logistic_regression(features: Floats, counts: LogitCounts, solver: Solver) -> Floats:
+    pixels = counts.background + counts.pv
+    mass = pixels / pixels.sum()
+    # Features of unit size let one set of tolerances serve logits of any scale.
+    scale = (mass @ np.abs(features)).clip(min=1e-12)
+    return solver(features / scale, counts.pv / pixels, mass) / scale
+
+
+@torch.inference_mode(False)
+@torch.enable_grad()
+def lbfgs(features: Floats, pv_share: Floats, mass: Floats) -> Floats:
+    inputs, target, weight = map(torch.from_numpy, (features, pv_share, mass))
+    weights = torch.zeros(features.shape[1], dtype=torch.float64, device="cpu", requires_grad=True)
+    optimizer = torch.optim.LBFGS(
+        [weights], max_iter=200, tolerance_grad=1e-10, tolerance_change=1e-15, line_search_fn="strong_wolfe"
+    )
+
+    def nll() -> Tensor:
+        optimizer.zero_grad()
+        loss = binary_cross_entropy_with_logits(inputs @ weights, target, weight=weight, reduction="sum")
+        loss.backward()
+        return loss
+
+    optimizer.step(nll)
+    return weights.detach().numpy()
+
+
+def newton(features: Floats, pv_share: Floats, mass: Floats) -> Floats:
+    """The same optimum without autograd's overhead, for the audit's thousands of refits."""
+    weights = np.zeros(features.shape[1])
+    for _ in range(50):
+        p = expit(features @ weights)
+        gradient = (mass * (p - pv_share)) @ features
+        step = np.linalg.lstsq(features.T * (mass * p * (1 - p)) @ features, gradient)[0]
+        weights -= step
+        if gradient @ step < 1e-12:
+            break
+    return weights
