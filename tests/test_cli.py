@@ -116,7 +116,7 @@ def test_a_mistake_exits_with_one_line_and_no_traceback(tmp_path):
         ("calibrate data a.png out", "no PyTorch checkpoint"),
         ("calibrate data stub.ckpt out --threshold 50", "between 0 and 1"),
         ("evaluate data stub.ckpt out", "no folder data/test"),
-        ("evaluate data stub.ckpt out --method isotonic", "temperature, platt"),
+        ("evaluate data stub.ckpt out --method beta", "temperature, platt"),
         ("vectorize a.png out --gsd 0.1", "--checkpoint"),
         ("vectorize a.png out --checkpoint stub.ckpt", "--gsd 0.10"),
         ("vectorize nowhere.tif out --checkpoint stub.ckpt", "no image file nowhere.tif"),

@@ -139,7 +139,9 @@ class _Ring:
         return self.lines(self.breaks[:-1] + trim, self.breaks[1:] - trim)
 
     def corners(self, lines: _Lines, axis: complex) -> list[complex]:
-        aligned = _is_aligned(lines, axis) & ~self.curved
+        # The end of a curved row is square to the row, not to the axis.
+        beside_curves = np.roll(self.curved, 1) & np.roll(self.curved, -1)
+        aligned = _is_aligned(lines, axis) & ~self.curved & ~beside_curves
         nearest_axis = np.where((lines.moment / axis**2).real > 0, axis, 1j * axis)
         directions = np.where(aligned, nearest_axis, np.exp(0.5j * np.angle(lines.moment)))
         lengths = np.diff(self.breaks) * self.step
@@ -213,9 +215,10 @@ def straighten(trace: Polygon) -> Polygon | None:
     # Sharp corners add area. A little of that is what blur took; the rest would inflate the capacity.
     change, allowed = polygon.area - trace.area, _MAX_AREA_CHANGE * trace.area + 0.5
     if abs(change) > allowed:
-        offset = (math.copysign(allowed, change) - change) / polygon.length
+        offset = (math.copysign(0.95 * allowed, change) - change) / polygon.length
         polygon = polygon.buffer(offset, join_style="mitre")
     if not isinstance(polygon, Polygon) or len(polygon.interiors) != len(holes):
         return None
     common = polygon.intersection(trace).area
-    return polygon if common > _MIN_IOU * (polygon.area + trace.area - common) else None
+    is_close = common > _MIN_IOU * (polygon.area + trace.area - common)
+    return polygon if is_close and abs(polygon.area - trace.area) <= allowed else None

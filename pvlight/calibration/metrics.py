@@ -52,7 +52,10 @@ class _BinnedCalibrationError(Metric):
             return
         codes = class_codes(target, self.ignore_index)
         probabilities = self._probabilities(preds.detach().reshape(-1), codes)
-        bins = (probabilities * self.n_bins).ceil_().clamp_(min=1).sub_(1).int()
+        # By the nearest edge: ceil(p × n) would lift some probabilities that lie on an edge over it.
+        edge = (probabilities * self.n_bins).round_()
+        above = probabilities > edge / edge.new_tensor(self.n_bins)
+        bins = edge.int().add_(above).sub_(1).clamp_(min=0)
         cells = bins.add_(codes, alpha=self.n_bins).cpu()
         units = (probabilities * _UNIT).round_().int().cpu()
         # MPS cannot scatter int64, so every device leaves the two sums to the CPU.

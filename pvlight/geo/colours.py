@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
+from PIL import Image
 from rasterio.enums import ColorInterp, MaskFlags, Resampling
 from rasterio.io import DatasetReader
 from rasterio.windows import Window
@@ -15,6 +16,7 @@ from pvlight.geo.raster import Part, Shape, check_bands, check_size, opened, pal
 
 # ImageNet's mean colour. A black void would look like the dark modules that the network is looking for.
 _VOID_RGB = np.array([124, 116, 104], dtype=np.uint8)[:, None, None]
+_STRIP_ROWS = 1024
 
 
 @dataclass(frozen=True)
@@ -57,9 +59,13 @@ def read_rgb(
         else:
             bands = _bands(dataset, path, colours)
             valid = np.ones(size, dtype=bool)
-            if _has_void(dataset, bands):
+            infrared = _alpha_is_infrared(dataset, bands)
+            if not infrared and MaskFlags.all_valid not in dataset.mask_flag_enums[bands[0] - 1]:
                 valid = dataset.read_masks(bands, window=window, out_shape=size).any(axis=0)
-            values = dataset.read(bands, window=window, out_shape=size, resampling=Resampling.bilinear)
+            if infrared and (height, width) != dataset.shape:
+                values = _resampled_without_alpha(dataset, bands, window, size)
+            else:
+                values = dataset.read(bands, window=window, out_shape=size, resampling=Resampling.bilinear)
             rgb = _to_bytes(values, valid, colours.value_range, path) if colours.value_range else values
     np.copyto(rgb, _VOID_RGB, where=~valid)
     return rgb, valid
@@ -88,13 +94,35 @@ def _bands(dataset: DatasetReader, path: Path, colours: Colours) -> list[int]:
     return bands
 
 
-def _has_void(dataset: DatasetReader, bands: list[int]) -> bool:
-    flags = dataset.mask_flag_enums[bands[0] - 1]
-    if MaskFlags.alpha not in flags:
-        return MaskFlags.all_valid not in flags
-    # Survey offices tag infrared as alpha. True alpha is clear or opaque nearly everywhere.
+def _alpha_is_infrared(dataset: DatasetReader, bands: list[int]) -> bool:
+    """Survey offices tag infrared as alpha. True alpha is clear or opaque nearly everywhere."""
+    if MaskFlags.alpha not in dataset.mask_flag_enums[bands[0] - 1]:
+        return False
     alpha = dataset.read(dataset.count, out_shape=(min(dataset.height, 256), min(dataset.width, 256)))
-    return dataset.count not in bands and bool(np.isin(alpha, (0, 255, 65535)).mean() > 0.9)
+    return dataset.count in bands or bool(np.isin(alpha, (0, 255, 65535)).mean() <= 0.9)
+
+
+def _resampled_without_alpha(
+    dataset: DatasetReader, bands: list[int], window: Window, size: Shape
+) -> NDArray:
+    """GDAL would weight each pixel by its infrared, and blacken those that have none."""
+    values = np.empty((len(bands), *size), dtype=dataset.dtypes[0])
+    down, across = window.height / size[0], window.width / size[1]
+    reach, strip = math.ceil(max(down, across)) + 1, math.ceil(_STRIP_ROWS / max(down, 1))
+    for first in range(0, size[0], strip):
+        rows = values[:, first : first + strip]
+        x, y, height = window.col_off, window.row_off + first * down, rows.shape[1] * down
+        left, top = max(0, int(x) - reach), max(0, int(y) - reach)
+        around = (top, int(y + height) + reach + 1), (left, int(x + window.width) + reach + 1)
+        for band, resampled in zip(
+            dataset.read(bands, window=around, out_dtype="float32"), rows, strict=True
+        ):
+            far = np.minimum((x - left + window.width, y - top + height), band.shape[::-1])
+            picture = Image.fromarray(band).resize(
+                resampled.shape[::-1], Image.Resampling.BILINEAR, (x - left, y - top, *far)
+            )
+            resampled[:] = np.round(picture)
+    return values
 
 
 def _to_bytes(values: NDArray, valid: NDArray[np.bool_], ends: list[float], path: Path) -> NDArray[np.uint8]:

@@ -31,7 +31,8 @@ def launch(job: str, arguments: Sequence[str] | None = None) -> None:
         sys.argv = argv  # Lightning starts the other ranks from the command as it was typed.
         if HydraConfig.get().mode == RunMode.MULTIRUN:
             cfg.out = escaped(str(Path(cfg.out, str(HydraConfig.get().job.num))))
-        return import_module(f"pvlight.jobs.{job}").run(cfg)
+        with _plain_errors():  # Here too, or Hydra adds a line of its own.
+            return import_module(f"pvlight.jobs.{job}").run(cfg)
 
     hydra_argv = argv if arguments is None else [argv[0], *arguments]
     # With HYDRA_FULL_ERROR, Hydra leaves exceptions to us.
@@ -50,20 +51,26 @@ def _terminal() -> Iterator[None]:
     log.setLevel(logging.INFO if os.environ.get("LOCAL_RANK", "0") == "0" else logging.WARNING)
     log.addHandler(handler)
     try:
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), _plain_errors():
             warnings.showwarning = _show_warning  # type: ignore[assignment]
             # What libraries say to their callers is of no use to someone at the command line.
             for category in (FutureWarning, DeprecationWarning):
                 warnings.simplefilter("ignore", category)
             warnings.simplefilter("default", PvlightWarning)
             yield
+    finally:
+        log.removeHandler(handler)
+
+
+@contextmanager
+def _plain_errors() -> Iterator[None]:
+    try:
+        yield
     except (PvlightError, HydraException, OmegaConfBaseException, OSError) as error:
         sys.exit(f"error: {_one_line(_explain(error))}")
     except KeyboardInterrupt:
         print("Interrupted. No file was left half-written.", file=sys.stderr)
         sys.exit(130)
-    finally:
-        log.removeHandler(handler)
 
 
 def _explain(error: BaseException) -> str:

@@ -20,12 +20,17 @@ from pvlight.training.callback import CalibrationCallback
 from pvlight.training.checkpoint_io import AtomicCheckpointIO
 
 _PRECISION = {torch.float32: "32-true", torch.bfloat16: "bf16-mixed", torch.float16: "16-mixed"}
+# Lightning would fail on other types for these only once it is running.
+_COUNTS = ("max_epochs", "max_steps", "accumulate_grad_batches", "num_sanity_val_steps", "log_every_n_steps")
 
 
 def build_trainer(cfg: DictConfig, gsd: float | None, device: torch.device, dtype: torch.dtype) -> Trainer:
     logging.getLogger("lightning.pytorch.utilities.rank_zero").setLevel(logging.WARNING)
     disable_possible_user_warnings()
     warnings.filterwarnings("ignore", "Checkpoint directory .* is not empty")
+    for key in _COUNTS:
+        if not isinstance(cfg.trainer.get(key), int | None):
+            raise InputError(f"trainer.{key} must be a whole number, not {cfg.trainer[key]!r}.")
     # Paths reach these objects directly: `instantiate` would resolve a "${" in one a second time.
     out = str(cfg.out)
     callbacks = [

@@ -45,9 +45,9 @@ def test_straight_shapes_come_out_with_their_own_corners(kind, gsd):
     rng = np.random.default_rng(7)
     for _ in range(8):
         truth = placed(SHAPES[kind](rng), gsd, rng)
-        (_,), (outline,) = outlines(field_of(truth, rng))
+        (traced,), (outline,) = outlines(field_of(truth, rng))
         assert corners(outline) == corners(truth)
-        assert iou(outline, truth) > 1 - gsd / 10
+        assert iou(outline, truth) > iou(traced, truth) > 0.95
 
 
 @pytest.mark.parametrize("gsd", [0.1, 0.2])

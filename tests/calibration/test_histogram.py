@@ -64,8 +64,8 @@ def test_the_stand_in_pixels_give_the_published_audits_figures(real_data):
     temperature, platt = TemperatureScaler().fit(histogram), PlattScaler().fit(histogram)
     assert counts.pixels == 28_467_200
     assert ece.compute() == pytest.approx(0.0875, abs=5e-5)
-    assert score(counts).ece == pytest.approx(ece.compute(), abs=1e-4)
-    assert score(counts).mce == pytest.approx(mce.compute(), abs=1e-4)
+    assert score(counts).ece == pytest.approx(ece.compute().item(), abs=1e-4)
+    assert score(counts).mce == pytest.approx(mce.compute().item(), abs=1e-4)
     assert temperature.temperature == pytest.approx(0.4075, abs=4e-4)
     assert score(scaled(counts, temperature)).ece == pytest.approx(0.0045, abs=1e-4)
     assert (platt.a, platt.b) == pytest.approx((2.43, -0.17), abs=0.01)

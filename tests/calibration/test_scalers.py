@@ -3,7 +3,6 @@ import math
 import numpy as np
 import pytest
 import torch
-from scipy.special import expit
 from sklearn.linear_model import LogisticRegression
 
 from pvlight import PlattScaler, TemperatureScaler
@@ -85,4 +84,4 @@ def test_degenerate_pixels_give_a_finite_rising_map_that_is_flagged(logits, targ
 def test_platt_on_inverted_logits_falls_back_to_the_pv_share():
     logits, target = drawn(20_000)
     scaler = PlattScaler().fit(histogram_of(-logits, target))
-    assert expit(scaler(-logits)).mean() == pytest.approx(target.float().mean(), abs=1e-3)
+    assert scaler(-logits).sigmoid().mean() == pytest.approx(target.numpy().mean(), abs=1e-3)

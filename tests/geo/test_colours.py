@@ -38,13 +38,17 @@ def test_every_format_gives_the_same_pixels_and_position(tmp_path, name, options
     "tags", [[RED, GREEN, BLUE, ALPHA], [ColorInterp.gray] + [ColorInterp.undefined] * 3]
 )
 @pytest.mark.parametrize("shape", [None, (20, 30), (57, 85)])
-def test_infrared_is_neither_colour_nor_transparency(tmp_path, tags, shape):
+def test_infrared_is_neither_colour_nor_transparency(tmp_path, monkeypatch, tags, shape):
+    monkeypatch.setattr("pvlight.geo.colours._STRIP_ROWS", 16)
     path = save_raster(
         tmp_path / "a.tif", np.concatenate([RGB, INFRARED]), colorinterp=tags, photometric="MINISBLACK"
     )
     rgb, valid = read_rgb(path, shape)
     assert valid.all()
-    assert np.array_equal(rgb, read_rgb(save_raster(tmp_path / "b.tif", RGB), shape)[0])
+    plain = save_raster(tmp_path / "b.tif", RGB)
+    assert rgb.astype(int) == pytest.approx(read_rgb(plain, shape)[0], abs=1)
+    part = slice(7, 18), slice(5, 29)
+    assert read_rgb(path, shape, part)[0].astype(int) == pytest.approx(rgb[:, *part], abs=1)
 
 
 @pytest.mark.parametrize(

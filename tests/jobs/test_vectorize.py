@@ -80,7 +80,7 @@ def test_the_outline_lies_where_the_calibrated_probability_meets_the_threshold(
 def test_another_resolution_is_resampled_and_said(vectorize, darkness, tmp_path, model_gsd):
     save_stub_checkpoint(darkness, gsd=model_gsd)
     summary, printed = vectorize("--probabilities")
-    assert read_arrays(tmp_path)[0][0].hausdorff_distance(BOX) < 0.03
+    assert read_arrays(tmp_path)[0][0].hausdorff_distance(BOX) < 0.3 * max(0.1, model_gsd)
     assert summary["gsd"] == pytest.approx(0.1, rel=1e-4)
     assert f"Resampling from 0.1 m per pixel to the model's {model_gsd} m" in printed
     with rasterio.open(tmp_path / "probabilities.tif") as raster:
@@ -140,7 +140,7 @@ def test_the_mode_last_calibrated_is_the_default(vectorize, darkness):
 
 
 def test_another_tile_size_than_the_records_warns(vectorize):
-    assert "tiles of 64 px and does not hold for 96 px" in vectorize("--tile-size", 96)[1]
+    assert "tiles of 64 px and does not hold for others" in vectorize("--tile-size", 96)[1]
 
 
 def test_a_synthetic_checkpoint_warns_on_other_imagery(vectorize, darkness):

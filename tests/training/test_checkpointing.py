@@ -30,7 +30,7 @@ def has_true_record(path):
 def fit(folder, *callbacks, saver=None, module=None, **options):
     saver = ModelCheckpoint(folder, "{step}", save_top_k=-1, **saver or {})
     runner = trainer(folder, *(callbacks or [CalibrationCallback()]), saver, **options)
-    runner.fit(module or Toy(), loader(), loader())
+    runner.fit(Toy() if module is None else module, loader(), loader())
     return runner
 
 
