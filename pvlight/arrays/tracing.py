@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import contourpy
 import numpy as np
@@ -42,7 +43,7 @@ def trace(probabilities: NDArray[np.floating], threshold: float, min_area_px: fl
         field = np.where(near == label, field.clip(min=threshold + 1e-4), field.clip(max=threshold - 1e-4))
         field[(near != label) & (near > 0)] = 0
         x, y = (column_index + 0.5).clip(0, width), (row_index + 0.5).clip(0, height)
-        contours = contourpy.contour_generator(x, y, field, fill_type="OuterOffset")
+        contours: Any = contourpy.contour_generator(x, y, field, fill_type="OuterOffset")
         (points,), (offsets,) = contours.filled(threshold, np.inf)
         shell, *holes = np.split(points, offsets[1:-1])
         mean = probabilities[rows, columns][near[1:-1, 1:-1] == label].mean(dtype=np.float64)

@@ -35,7 +35,7 @@ class Glimpse:
 
 def glimpse(tile: Tile, logits: Tensor, target: NDArray[np.uint8]) -> Glimpse:
     stride = math.ceil(max(target.shape) / _MAX_SIDE)
-    errors = np.count_nonzero(target == (logits <= 0).numpy())
+    errors = int((target == (logits <= 0).numpy()).sum())
     return Glimpse(tile, logits[::stride, ::stride].clone(), target[::stride, ::stride].copy(), errors)
 
 

@@ -84,7 +84,7 @@ def filled_cells(histogram: LogitHistogram | LogitCounts) -> LogitCounts:
     if isinstance(histogram, LogitCounts):
         return histogram
     counts = histogram.compute().cpu().numpy()
-    cells = _ASCENDING[counts.any(axis=0)[_ASCENDING]]
+    cells = _ASCENDING[(counts[0] + counts[1])[_ASCENDING] > 0]
     if not cells.size:
         raise BadValuesError("No pixel was counted: there were none, or every one is ignored.")
     return LogitCounts(_CELL_LOGITS[cells].astype(np.float64), counts[0, cells], counts[1, cells])

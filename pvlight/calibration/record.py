@@ -75,7 +75,8 @@ class CalibrationRecord:
     def from_dict(cls, stored: dict[str, Any]) -> Self:
         """Raises KeyError, TypeError or ValueError unless ``stored`` is a whole, usable record."""
         fields = {name: stored[name] for name in cls.__dataclass_fields__}
-        record = cls(**fields | {"methods": {name: MethodFit(**stored["methods"][name]) for name in SCALERS}})
+        fields["methods"] = {name: MethodFit(**stored["methods"][name]) for name in SCALERS}
+        record = cls(**fields)
         check_choice("method", record.method, SCALERS)
         for name, fit in record.methods.items():
             record.scaler(name)

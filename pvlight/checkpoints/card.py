@@ -78,7 +78,8 @@ class ModelCard:
         try:
             check_format(stored)
             fields = {name: stored[name] for name in cls.__dataclass_fields__}
-            return cls(**fields | {"architecture": Architecture(**stored["architecture"])})
+            fields["architecture"] = Architecture(**stored["architecture"])
+            return cls(**fields)
         except (KeyError, TypeError, ValueError) as error:
             raise InputError(
                 f"The checkpoint's description of its network cannot be read ({error}). "

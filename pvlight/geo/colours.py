@@ -121,7 +121,7 @@ def _resampled_without_alpha(
             picture = Image.fromarray(band).resize(
                 resampled.shape[::-1], Image.Resampling.BILINEAR, (x - left, y - top, *far)
             )
-            resampled[:] = np.round(picture)
+            resampled[:] = np.asarray(picture).round()
     return values
 
 

@@ -19,7 +19,7 @@ def _beside(image: Path, suffixes: Iterable[str]) -> Path | None:
 def projection_file(image: Path) -> str | None:
     """GDAL does not read the ``.prj`` that GIS programs write beside a picture."""
     path = _beside(image, [".prj"])
-    return path and path.read_text("utf-8-sig", "replace").strip()
+    return path.read_text("utf-8-sig", "replace").strip() if path else None
 
 
 def world_file(image: Path, placed_by: Iterable[str] | None) -> Affine | None:

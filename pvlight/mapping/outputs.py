@@ -81,5 +81,5 @@ def field_picture(field: NDArray[np.float32]) -> NDArray[np.uint8]:
     """Probabilities as RGBA, from dark grey for 0 to blue for 1, small enough for the overlay."""
     stride = math.ceil(max(field.shape) / MAX_SIDE)
     sampled = field[stride // 2 :: stride, stride // 2 :: stride] if min(field.shape) > stride else field
-    rgb = np.nan_to_num(sampled)[..., None] * np.float32([20, 90, 190]) + 50
+    rgb = np.nan_to_num(sampled)[..., None] * np.array([20, 90, 190], dtype=np.float32) + 50
     return np.dstack([rgb.astype(np.uint8), ~np.isnan(sampled) * np.uint8(255)])

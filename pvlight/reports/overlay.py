@@ -38,7 +38,7 @@ def overlay(
     dpi = int(np.clip(max(picture.shape) / _MAP_INCHES, 100, MAX_SIDE / _MAP_INCHES))
     figure = Figure(figsize=(inches[0], inches[1] + 0.6), dpi=dpi)
     axes = figure.add_axes((0, 0, 1, inches[1] / (inches[1] + 0.6)))
-    to_metres = Affine2D.from_values(*step.T.ravel(), 0, 0) + axes.transData
+    to_metres = Affine2D(np.pad(step, (0, 1)) + np.diag([0, 0, 1])) + axes.transData
     axes.imshow(picture, extent=(0, width, height, 0), transform=to_metres, interpolation="bilinear")
 
     rings = [shapely.get_coordinates(ring) for ring in shapely.get_rings(outlines)]
@@ -48,9 +48,9 @@ def overlay(
         axes.add_collection(lines, autolim=False)
     # An array of under a millimetre on the page would vanish, so it gets a ring around it.
     page_inches = np.sqrt(shapely.area(outlines) * abs(np.linalg.det(step))) * inches_per_metre
-    specks = shapely.get_coordinates(shapely.centroid(outlines[page_inches < 0.03]))
+    x, y = shapely.get_coordinates(shapely.centroid(outlines[page_inches < 0.03])).T
     axes.scatter(
-        *specks.T, s=40, facecolors="none", edgecolors=_OUTLINE_COLOUR, linewidths=0.7, transform=to_metres
+        x, y, s=40, facecolors="none", edgecolors=_OUTLINE_COLOUR, linewidths=0.7, transform=to_metres
     )
 
     quarter = (high - low)[0] / 4

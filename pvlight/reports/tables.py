@@ -71,7 +71,7 @@ def totals_table(summary: Mapping[str, Any]) -> str:
     return str(Table(["arrays", "area (m²)", "modules", "kWp"], [totals], text_columns=0)) + assumed
 
 
-def closing_lines(written: Iterable[Path], following: Iterable[str | Path]) -> str:
+def closing_lines(written: Iterable[Path], following: Iterable[object]) -> str:
     """The paths that a job wrote, and the command that usually comes next."""
     command = shlex.join(map(str, following))
     return "\n".join(["", "Wrote", *(f"  {path}" for path in written), "Next", f"  {command}"])

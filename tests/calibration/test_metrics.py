@@ -8,13 +8,14 @@ from scipy.special import expit
 from torchmetrics import MetricCollection
 
 from pvlight import BinaryECE, BinaryMCE, LogitHistogram
+from pvlight.audit import comparison
 from pvlight.calibration import histogram, metrics, scalers
 from tests.helpers import drawn, reference_errors
 
 COUNTERS = [lambda **kw: BinaryECE(from_logits=True, **kw), LogitHistogram]
 
 
-@pytest.mark.parametrize("module", [histogram, metrics, scalers])
+@pytest.mark.parametrize("module", [histogram, metrics, scalers, comparison])
 def test_docstring_examples_run(module):
     outcome = doctest.testmod(module)
     assert outcome.attempted
