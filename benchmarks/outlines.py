@@ -61,9 +61,10 @@ def known_shapes(seed: int) -> None:
             for kind in islice(cycle(kinds), 100):
                 truth = placed(SHAPES[kind](rng), gsd, rng)
                 field = field_of(truth, rng)
-                (traced,), (staircase,) = (one.polygon for one in trace(field, 0.5)), staircases(field > 0.5)
+                (found,), (staircase,) = trace(field, 0.5), staircases(field > 0.5)
+                traced = found.polygon
                 outlines = {
-                    "pvlight": straightened(np.array([traced]), np.eye(2))[0],
+                    "pvlight": straightened([found], np.eye(2))[0],
                     "pvlight, traced": traced,
                 }
                 if group == "rectilinear":

@@ -1,48 +1,50 @@
 """The outline that each traced array is given."""
 
+from collections.abc import Iterator, Sequence
+
 import numpy as np
 import shapely
 from numpy.typing import NDArray
 from shapely import Polygon
 
-from pvlight.arrays.straightening import straighten
+from pvlight.arrays.straightening import straighten, with_area_of
+from pvlight.arrays.tracing import Trace
 
 STYLES = ("straight", "traced")
-_SIMPLIFIED_AREA_CHANGE = 0.01
+# An edge is placed no better than the distance over which the logit rises by this much, so finer detail is
+# the network's and not the array's. Both were tuned on the South Tyrol val scenes.
+_SURE_RISE, _COARSEST_DETAIL_PX = 1.5, 4.0
 
 
-def straightened(traces: NDArray[np.object_], step: NDArray[np.float64]) -> NDArray[np.object_]:
+def straightened(traces: Sequence[Trace], step: NDArray[np.float64]) -> NDArray[np.object_]:
     """Valid outlines that do not overlap: each one straight, else simplified, else as traced.
 
     Args:
-        traces: valid polygons in pixel coordinates, which do not overlap.
         step: the 2 × 2 matrix from a step in pixels to metres, since corners are square on the ground.
     """
     to_square = step.T / np.sqrt(abs(np.linalg.det(step)))
-    from_square = np.linalg.inv(to_square)
-
-    def straight(trace: Polygon) -> Polygon:
-        corner = np.array(trace.bounds[:2])
-        fitted = straighten(shapely.transform(trace, lambda xy: (xy - corner) @ to_square))
-        if fitted is not None:
-            fitted = shapely.transform(fitted, lambda xy: xy @ from_square + corner)
-        return fitted if shapely.is_valid(fitted) else _simplified(trace)
-
-    outlines = np.array([straight(trace) for trace in traces], dtype=object)
-    setbacks = np.zeros(len(traces), dtype=int)
-    while len(clashing := [i for i in _overlapping(outlines) if setbacks[i] < 2]):
-        for i in clashing:
-            outlines[i] = traces[i] if setbacks[i] else _simplified(traces[i])
-        setbacks[clashing] += 1
+    choices = [_candidates(trace, to_square) for trace in traces]
+    outlines = np.array([next(choice) for choice in choices], dtype=object)
+    while moved := {i: other for i in _overlapping(outlines) if (other := next(choices[i], None))}:
+        outlines[list(moved)] = list(moved.values())
     return outlines
 
 
-def _simplified(trace: Polygon) -> Polygon:
-    for tolerance_px in (0.5, 0.25, 0.1):
-        simple = trace.simplify(tolerance_px)
-        if simple.is_valid and abs(simple.area - trace.area) <= _SIMPLIFIED_AREA_CHANGE * trace.area:
-            return simple
-    return trace
+def _candidates(trace: Trace, to_square: NDArray[np.float64]) -> Iterator[Polygon]:
+    """Valid outlines, each closer to the trace than the one before. The last is the trace."""
+    exact, corner = trace.polygon, np.array(trace.polygon.bounds[:2])
+    # Even the smallest array spans a few details.
+    detail_px = max(1, min(_SURE_RISE / trace.steepness, _COARSEST_DETAIL_PX, exact.area**0.5 / 4))
+    square = shapely.transform(exact, lambda xy: (xy - corner) @ to_square)
+    for unit in dict.fromkeys([detail_px, (detail_px + 1) / 2, 1]):
+        if (fitted := straighten(square, unit)) is not None:
+            fitted = shapely.transform(fitted, lambda xy: xy @ np.linalg.inv(to_square) + corner)
+            if fitted.is_valid:
+                yield fitted
+    for tolerance_px in (0.5, 0.1):
+        if (simple := with_area_of(exact, exact.simplify(tolerance_px))) is not None:
+            yield simple
+    yield exact
 
 
 def _overlapping(polygons: NDArray[np.object_]) -> NDArray[np.intp]:

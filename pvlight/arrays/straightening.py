@@ -2,7 +2,8 @@
 
 Each ring is split into runs by dynamic programming, on squared distance to a line plus a cost per edge.
 Lines that the data allow are turned onto the array's axes, curves keep their form, and neighbouring lines
-are intersected. Points are complex numbers, and lengths are in pixels.
+are intersected. Points are complex numbers, and lengths are in units of the finest real detail: pixels,
+where the probabilities are sharp.
 """
 
 import math
@@ -20,6 +21,7 @@ _EDGE_COST = 8.0
 _SLANT_COST = 8.0
 _SLANT_EVIDENCE = 1.5
 _ROUNDING = 2.5  # How far from a corner blur bends an edge.
+_SMALLEST_STEP = 1.5  # Between two edges of one direction.
 _CURVE_SAGITTA = 0.2  # How far the pieces of a curve may stray from it.
 _SMALLEST_CURVED_RING = 40.0  # Below this perimeter, blur makes any shape round.
 _MAX_SPAN = 256  # Candidate corners that one run may pass, which keeps the work linear in the perimeter.
@@ -149,11 +151,23 @@ class _Ring:
             zip(lines.mean.tolist(), directions.tolist(), aligned.tolist(), lengths.tolist(), strict=True)
         )
         joints = self.points[self.breaks[:-1]].tolist()
+        for i in reversed(range(len(edges))):
+            if len(edges) > 4 and (merged := _merged(edges[i - 1], edges[i])):
+                edges[i - 1] = merged
+                del edges[i], joints[i]
         return [corner for i, joint in enumerate(joints) for corner in _join(joint, edges[i - 1], edges[i])]
 
 
 _Edge = tuple[complex, complex, bool, float]
 """A point on it, its direction, whether that is an axis, and its length."""
+
+
+def _merged(one: _Edge, other: _Edge) -> _Edge | None:
+    """One edge for two that were turned onto the same axis, with no real step between them."""
+    (p, u, p_aligned, p_length), (q, v, q_aligned, q_length) = one, other
+    if p_aligned and q_aligned and u == v and abs(((q - p) / u).imag) < _SMALLEST_STEP:
+        return (p * p_length + q * q_length) / (p_length + q_length), u, True, p_length + q_length
+    return None
 
 
 def _join(joint: complex, one: _Edge, other: _Edge) -> list[complex]:
@@ -164,7 +178,7 @@ def _join(joint: complex, one: _Edge, other: _Edge) -> list[complex]:
         if abs(crossing - joint) < max(3, min(8, p_length / 2, q_length / 2)):
             return [crossing]
     end, start = p + u * ((joint - p) / u).real, q + v * ((joint - q) / v).real
-    if abs(end - start) > 1.5 or (p_aligned and q_aligned):
+    if abs(end - start) > _SMALLEST_STEP or (p_aligned and q_aligned):
         return [end, start]
     return [end if p_aligned else start if q_aligned else (end + start) / 2]
 
@@ -195,12 +209,13 @@ def _fitted_axis(lines: _Lines, axis: complex) -> complex:
     return axis
 
 
-def straighten(trace: Polygon) -> Polygon | None:
+def straighten(trace: Polygon, unit: float) -> Polygon | None:
     """``trace`` with straight edges, or None where they would not be a valid, close copy of it.
 
-    Coordinates are in pixels that are square on the ground, and near the origin.
+    Coordinates are in pixels that are square on the ground, and near the origin. ``unit`` is the finest
+    detail to keep, in pixels.
     """
-    rings = [_Ring(shapely.get_coordinates(ring)) for ring in shapely.get_rings(trace)]
+    rings = [_Ring(shapely.get_coordinates(ring) / unit) for ring in shapely.get_rings(trace)]
     axis = _commonest_axis(np.concatenate([ring.chords for ring in rings]))
     axis /= abs(axis)
     for ring in rings:
@@ -208,17 +223,25 @@ def straighten(trace: Polygon) -> Polygon | None:
     lines = [ring.edge_lines() for ring in rings]
     axis = _fitted_axis(_Lines(*map(np.concatenate, zip(*lines, strict=True))), axis)
     shell, *holes = (
-        [(z.real, z.imag) for z in ring.corners(one, axis)] for ring, one in zip(rings, lines, strict=True)
+        [(z.real * unit, z.imag * unit) for z in ring.corners(one, axis)]
+        for ring, one in zip(rings, lines, strict=True)
     )
-    if min(map(len, [shell, *holes])) < 3 or not (polygon := Polygon(shell, holes)).is_valid:
-        return None
-    # Sharp corners add area. A little of that is what blur took; the rest would inflate the capacity.
-    change, allowed = polygon.area - trace.area, _MAX_AREA_CHANGE * trace.area + 0.5
-    if abs(change) > allowed:
+    return with_area_of(trace, Polygon(shell, holes)) if min(map(len, [shell, *holes])) >= 3 else None
+
+
+def with_area_of(trace: Polygon, polygon: Polygon) -> Polygon | None:
+    """``polygon``, its edges moved until its area is nearly the trace's. None unless that is a close copy.
+
+    Sharp corners add area. A little of that is what blur took; the rest would inflate the capacity.
+    """
+    allowed = _MAX_AREA_CHANGE * trace.area + 0.5
+    for _ in range(4):
+        if not (isinstance(polygon, Polygon) and polygon.is_valid and polygon.area):
+            break
+        if abs(change := polygon.area - trace.area) <= allowed:
+            common = polygon.intersection(trace).area
+            is_close = common > _MIN_IOU * (polygon.area + trace.area - common)
+            return polygon if is_close and len(polygon.interiors) == len(trace.interiors) else None
         offset = (math.copysign(0.95 * allowed, change) - change) / polygon.length
         polygon = polygon.buffer(offset, join_style="mitre")
-    if not isinstance(polygon, Polygon) or len(polygon.interiors) != len(holes):
-        return None
-    common = polygon.intersection(trace).area
-    is_close = common > _MIN_IOU * (polygon.area + trace.area - common)
-    return polygon if is_close and abs(polygon.area - trace.area) <= allowed else None
+    return None

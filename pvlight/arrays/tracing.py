@@ -9,15 +9,20 @@ import numpy as np
 import shapely
 from numpy.typing import NDArray
 from scipy import ndimage
+from scipy.special import logit
 from shapely import Polygon
 
 
 @dataclass(frozen=True)
 class Trace:
-    """``polygon`` is in pixel coordinates: (0, 0) is the outer corner of the first pixel."""
+    """``polygon`` is in pixel coordinates: (0, 0) is the outer corner of the first pixel.
+
+    ``steepness`` is the typical step in the logit from a pixel just outside to its neighbour inside.
+    """
 
     polygon: Polygon
     mean_probability: float
+    steepness: float
 
 
 def trace(probabilities: NDArray[np.floating], threshold: float, min_area_px: float = 0) -> Iterator[Trace]:
@@ -47,4 +52,14 @@ def trace(probabilities: NDArray[np.floating], threshold: float, min_area_px: fl
         (points,), (offsets,) = contours.filled(threshold, np.inf)
         shell, *holes = np.split(points, offsets[1:-1])
         mean = probabilities[rows, columns][near[1:-1, 1:-1] == label].mean(dtype=np.float64)
-        yield Trace(shapely.remove_repeated_points(Polygon(shell, holes)), float(mean))
+        yield Trace(
+            shapely.remove_repeated_points(Polygon(shell, holes)),
+            float(mean),
+            _steepness(field, near == label),
+        )
+
+
+def _steepness(field: NDArray[np.float64], inside: NDArray[np.bool_]) -> float:
+    logits = logit(field.clip(1e-6, 1 - 1e-6))
+    steps = np.concatenate([np.diff(logits, axis=axis)[np.diff(inside, axis=axis)] for axis in (0, 1)])
+    return float(np.median(np.abs(steps))) if steps.size else np.inf

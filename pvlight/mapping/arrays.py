@@ -37,7 +37,7 @@ def find_arrays(
     traces = [one for one in trace(probabilities, threshold, smallest_px) if one.polygon.area >= smallest_px]
     outlines = np.array([one.polygon for one in traces], dtype=object)
     if style == "straight":
-        outlines = straightened(outlines, grid.upright_step())
+        outlines = straightened(traces, grid.upright_step())
     if extent.aoi:
         shapely.prepare(extent.aoi)
         crossing = ~shapely.contains(extent.aoi, outlines)

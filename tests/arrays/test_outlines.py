@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 import shapely
 from scipy.ndimage import gaussian_filter, label
+from scipy.special import expit
 from shapely import affinity
 
 from benchmarks.shapes import SHAPES, field_of, placed
@@ -11,8 +12,8 @@ from tests.helpers import box_mask, iou
 
 
 def outlines(field, threshold=0.5):
-    traces = np.array([one.polygon for one in trace(field, threshold)], dtype=object)
-    return traces, straightened(traces, np.eye(2))
+    traces = list(trace(field, threshold))
+    return np.array([one.polygon for one in traces], dtype=object), straightened(traces, np.eye(2))
 
 
 def corners(polygon):
@@ -68,6 +69,17 @@ def test_a_hard_mask_gives_four_right_angles_at_any_rotation(angle):
     assert corners(outline) == [4]
     assert outline.area == pytest.approx(shapely.oriented_envelope(outline).area)
     assert outline.hausdorff_distance(truth) < 0.5
+
+
+def test_a_soft_field_with_round_corners_gives_a_rectangle_but_a_sharp_one_keeps_them():
+    rounded = affinity.rotate(shapely.box(40, 45, 90, 70).buffer(-8).buffer(8), 20)
+    rows, columns = np.indices((120, 130)) + 0.5
+    depth = shapely.distance(rounded.boundary, shapely.points(columns, rows))
+    depth *= np.where(shapely.contains_xy(rounded, columns, rows), 1, -1)
+    (soft,), (sharp,) = (outlines(expit(slope * depth))[1] for slope in (0.5, 5))
+    assert corners(soft) == [4]
+    assert soft.area == pytest.approx(rounded.area, rel=0.011)
+    assert iou(sharp, rounded) > 0.98
 
 
 def test_a_long_stepped_field_keeps_every_step():
