@@ -41,7 +41,7 @@ def methods_table(audit: Audit) -> Table:
     raw, rows = audit["methods"]["raw"], []
     for name, one in audit["methods"].items():
         symbols = {"temperature": "T", "a": "a", "b": "b"}
-        parameters = ", ".join(f"{symbol} = {one[key]:.4g}" for key, symbol in symbols.items() if key in one)
+        parameters = ", ".join(f"{symbol}={one[key]:.4g}" for key, symbol in symbols.items() if key in one)
         reduction = f"{1 - one['ece'] / raw['ece']:.1%}" if one is not raw and raw["ece"] else ""
         knots = f"{len(one['knots'])} knots" if "knots" in one else ""
         rows.append([name, parameters or knots, *_score_cells(one), reduction])

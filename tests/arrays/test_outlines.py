@@ -52,13 +52,13 @@ def test_straight_shapes_come_out_with_their_own_corners(kind, gsd):
 
 
 @pytest.mark.parametrize("gsd", [0.1, 0.2])
-@pytest.mark.parametrize("kind", ["disc", "curved row"])
-def test_curved_shapes_keep_their_form(kind, gsd):
+@pytest.mark.parametrize(("kind", "loss"), [("disc", 0.01), ("curved row", 0.02)])  # A row can be 9 px wide.
+def test_curved_shapes_keep_their_form(kind, loss, gsd):
     rng = np.random.default_rng(7)
     for _ in range(8):
         truth = placed(SHAPES[kind](rng), gsd, rng)
         (traced,), (outline,) = outlines(field_of(truth, rng))
-        assert iou(outline, truth) > iou(traced, truth) - 0.01
+        assert iou(outline, truth) > iou(traced, truth) - loss
 
 
 @pytest.mark.parametrize("angle", [0.4, 1, 2.5, 7, 26.6, 45, 61, 89])
@@ -71,15 +71,14 @@ def test_a_hard_mask_gives_four_right_angles_at_any_rotation(angle):
     assert outline.hausdorff_distance(truth) < 0.5
 
 
-def test_a_soft_field_with_round_corners_gives_a_rectangle_but_a_sharp_one_keeps_them():
-    rounded = affinity.rotate(shapely.box(40, 45, 90, 70).buffer(-8).buffer(8), 20)
+def test_a_dent_is_kept_where_the_field_is_sharp_and_is_the_networks_wobble_where_it_is_soft():
+    dented = affinity.rotate(shapely.box(20, 40, 110, 80) - shapely.box(55, 40, 75, 44), 20)
     rows, columns = np.indices((120, 130)) + 0.5
-    depth = shapely.distance(rounded.boundary, shapely.points(columns, rows))
-    depth *= np.where(shapely.contains_xy(rounded, columns, rows), 1, -1)
+    depth = shapely.distance(dented.boundary, shapely.points(columns, rows))
+    depth *= np.where(shapely.contains_xy(dented, columns, rows), 1, -1)
     (soft,), (sharp,) = (outlines(expit(slope * depth))[1] for slope in (0.5, 5))
-    assert corners(soft) == [4]
-    assert soft.area == pytest.approx(rounded.area, rel=0.011)
-    assert iou(sharp, rounded) > 0.98
+    assert (corners(soft), corners(sharp)) == ([4], [8])
+    assert soft.area == pytest.approx(dented.area, rel=0.011)
 
 
 def test_a_long_stepped_field_keeps_every_step():
