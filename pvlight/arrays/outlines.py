@@ -7,7 +7,7 @@ import shapely
 from numpy.typing import NDArray
 from shapely import Polygon
 
-from pvlight.arrays.straightening import straighten, with_area_of
+from pvlight.arrays.straightening import overlapping, straighten, with_area_of
 from pvlight.arrays.tracing import Trace
 
 STYLES = ("straight", "traced")
@@ -25,7 +25,7 @@ def straightened(traces: Sequence[Trace], step: NDArray[np.float64]) -> NDArray[
     to_square = step.T / np.sqrt(abs(np.linalg.det(step)))
     choices = [_candidates(trace, to_square) for trace in traces]
     outlines = np.array([next(choice) for choice in choices], dtype=object)
-    while moved := {i: other for i in _overlapping(outlines) if (other := next(choices[i], None))}:
+    while moved := {i: other for i in overlapping(outlines) if (other := next(choices[i], None))}:
         outlines[list(moved)] = list(moved.values())
     return outlines
 
@@ -33,8 +33,7 @@ def straightened(traces: Sequence[Trace], step: NDArray[np.float64]) -> NDArray[
 def _candidates(trace: Trace, to_square: NDArray[np.float64]) -> Iterator[Polygon]:
     """Valid outlines, each closer to the trace than the one before. The last is the trace."""
     exact, corner = trace.polygon, np.array(trace.polygon.bounds[:2])
-    # Even the smallest array spans a few details.
-    detail_px = max(1, min(_SURE_RISE / trace.steepness, _COARSEST_DETAIL_PX, exact.area**0.5 / 4))
+    detail_px = max(1, min(_SURE_RISE / trace.steepness, _COARSEST_DETAIL_PX))
     square = shapely.transform(exact, lambda xy: (xy - corner) @ to_square)
     for unit in dict.fromkeys([detail_px, (detail_px + 1) / 2, 1]):
         if (fitted := straighten(square, unit)) is not None:
@@ -45,8 +44,3 @@ def _candidates(trace: Trace, to_square: NDArray[np.float64]) -> Iterator[Polygo
         if (simple := with_area_of(exact, exact.simplify(tolerance_px))) is not None:
             yield simple
     yield exact
-
-
-def _overlapping(polygons: NDArray[np.object_]) -> NDArray[np.intp]:
-    one, other = shapely.STRtree(polygons).query(polygons, predicate="intersects")
-    return np.unique(one[one != other])

@@ -215,7 +215,10 @@ def straighten(trace: Polygon, unit: float) -> Polygon | None:
     Coordinates are in pixels that are square on the ground, and near the origin. ``unit`` is the finest
     detail to keep, in pixels.
     """
-    rings = [_Ring(shapely.get_coordinates(ring) / unit) for ring in shapely.get_rings(trace)]
+    traced = shapely.polygons(shapely.get_rings(trace))
+    # Even the smallest array or hole spans a few details.
+    units = (shapely.area(traced) ** 0.5 / 4).clip(1, unit)
+    rings = [_Ring(shapely.get_coordinates(one) / own) for one, own in zip(traced, units, strict=True)]
     axis = _commonest_axis(np.concatenate([ring.chords for ring in rings]))
     axis /= abs(axis)
     for ring in rings:
@@ -223,10 +226,36 @@ def straighten(trace: Polygon, unit: float) -> Polygon | None:
     lines = [ring.edge_lines() for ring in rings]
     axis = _fitted_axis(_Lines(*map(np.concatenate, zip(*lines, strict=True))), axis)
     shell, *holes = (
-        [(z.real * unit, z.imag * unit) for z in ring.corners(one, axis)]
-        for ring, one in zip(rings, lines, strict=True)
+        _untangled(np.multiply(ring.corners(one, axis), own))
+        for ring, one, own in zip(rings, lines, units, strict=True)
     )
-    return with_area_of(trace, Polygon(shell, holes)) if min(map(len, [shell, *holes])) >= 3 else None
+    if shell is None:
+        return None
+    if holes:
+        # One awkward hole need not cost a large array its straight edges.
+        fitted = np.array(holes, dtype=object)
+        awkward = ~shapely.contains_properly(shell, fitted)
+        awkward[overlapping(fitted)] = True
+        fitted[awkward] = shapely.simplify(traced[1:][awkward], 0.5)
+        shell = Polygon(shell.exterior, shapely.get_exterior_ring(fitted).tolist())
+    return with_area_of(trace, shell)
+
+
+def _untangled(corners: Points) -> Polygon | None:
+    """The ring's polygon, without the loops that short edges can make where they cross."""
+    if len(corners) < 3:
+        return None
+    polygon = Polygon(np.c_[corners.real, corners.imag])
+    if polygon.is_valid:
+        return polygon
+    parts = shapely.get_parts(shapely.make_valid(polygon, method="structure", keep_collapsed=False))
+    largest = max(parts, key=shapely.area, default=Polygon())
+    return Polygon(largest.exterior) if largest.area > 0.98 * shapely.area(parts).sum() else None
+
+
+def overlapping(polygons: NDArray[np.object_]) -> NDArray[np.intp]:
+    one, other = shapely.STRtree(polygons).query(polygons, predicate="intersects")
+    return np.unique(one[one != other])
 
 
 def with_area_of(trace: Polygon, polygon: Polygon) -> Polygon | None:
