@@ -1,5 +1,7 @@
 """What the metrics and the histogram share: input checks, and integer counting on any device."""
 
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor
 
@@ -10,6 +12,9 @@ INFINITE_LOGIT = 16.0
 
 IGNORED = 2
 """Class code of pixels that are not counted. Background is 0 and PV is 1."""
+
+# On a CPU, temporaries of this size stay in the cache, and memory does not grow with the batch.
+_CPU_CHUNK = 2**18
 
 
 class BadValuesError(InputError):
@@ -24,6 +29,15 @@ def widened(values: Tensor) -> Tensor:
 def finite_logits(logits: Tensor) -> Tensor:
     """A widened copy with ±∞ as ±16. NaN stays NaN."""
     return widened(logits).nan_to_num(nan=torch.nan, posinf=INFINITE_LOGIT, neginf=-INFINITE_LOGIT)
+
+
+def chunks(values: Tensor, target: Tensor, ignore_index: int | None) -> Iterator[tuple[Tensor, Tensor]]:
+    """Flat parts of ``values``, each with its int32 class codes: 0, 1 or ``IGNORED``."""
+    check_shapes(values, target)
+    values, target = values.detach().reshape(-1), target.detach().reshape(-1)
+    size = _CPU_CHUNK if values.device.type == "cpu" else 2**30
+    for start in range(0, len(values), size):
+        yield values[start : start + size], class_codes(target[start : start + size], ignore_index)
 
 
 def check_shapes(values: Tensor, target: Tensor) -> None:
@@ -42,15 +56,11 @@ def check_shapes(values: Tensor, target: Tensor) -> None:
 
 
 def class_codes(target: Tensor, ignore_index: int | None) -> Tensor:
-    """The flattened target as int32 codes: 0, 1 or ``IGNORED``."""
-    target = target.detach().reshape(-1)
     if target.is_floating_point():
         target = widened(target)
     elif target.dtype != torch.int64:
         # Compared in a narrower type, an ignore_index of -1 would wrap around to 255.
         target = target.int()
-    if not target.numel():
-        return target.int()
     if not target.is_floating_point() and ignore_index not in (0, 1):
         low, high = target.aminmax()
         if low >= 0 and high <= 1:

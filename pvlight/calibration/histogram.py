@@ -9,14 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torchmetrics import Metric
 
-from pvlight.calibration.counting import (
-    IGNORED,
-    BadValuesError,
-    check_shapes,
-    class_codes,
-    count,
-    finite_logits,
-)
+from pvlight.calibration.counting import IGNORED, BadValuesError, chunks, count, finite_logits
 
 _CELLS = 2**16
 _LARGEST = torch.finfo(torch.float16).max
@@ -65,13 +58,13 @@ class LogitHistogram(Metric):
 
     def update(self, logits: Tensor, target: Tensor) -> None:
         """Count ``logits`` against a ``target`` of the same shape, or one without the channel axis."""
-        check_shapes(logits, target)
-        rounded = finite_logits(logits.detach().reshape(-1)).clamp_(-_LARGEST, _LARGEST).half()
-        cells = rounded.view(torch.int16).int().add_(_CELLS // 2)
-        cells.add_(class_codes(target, self.ignore_index), alpha=_CELLS)
-        counted = count(cells, (IGNORED + 1) * _CELLS).view(-1, _CELLS)[:IGNORED]
-        # Not in place: a state made under inference mode could not be changed outside it.
-        self.counts = self.counts + counted.to(self.counts.device)
+        # On a copy: a refused batch leaves no trace, and a state made under inference mode is read-only.
+        counts = self.counts.clone()
+        for part, codes in chunks(logits, target, self.ignore_index):
+            rounded = finite_logits(part).clamp_(-_LARGEST, _LARGEST).half()
+            cells = rounded.view(torch.int16).int().add_(_CELLS // 2).add_(codes, alpha=_CELLS)
+            counts += count(cells, (IGNORED + 1) * _CELLS).view(-1, _CELLS)[:IGNORED].to(counts.device)
+        self.counts = counts
 
     def compute(self) -> Tensor:
         """The counts of all ranks, of shape (2, 65536): background, then PV."""

@@ -6,14 +6,7 @@ import torch
 from torch import Tensor
 from torchmetrics import Metric
 
-from pvlight.calibration.counting import (
-    IGNORED,
-    BadValuesError,
-    check_shapes,
-    class_codes,
-    finite_logits,
-    widened,
-)
+from pvlight.calibration.counting import IGNORED, BadValuesError, chunks, finite_logits, widened
 from pvlight.errors import InputError
 
 N_BINS = 15
@@ -47,22 +40,18 @@ class _BinnedCalibrationError(Metric):
 
     def update(self, preds: Tensor, target: Tensor) -> None:
         """Add predictions against a ``target`` of the same shape, or one without the channel axis."""
-        check_shapes(preds, target)
-        if not preds.numel():
-            return
-        codes = class_codes(target, self.ignore_index)
-        probabilities = self._probabilities(preds.detach().reshape(-1), codes)
-        # By the nearest edge: ceil(p × n) would lift some probabilities that lie on an edge over it.
-        edge = (probabilities * self.n_bins).round_()
-        above = probabilities > edge / edge.new_tensor(self.n_bins)
-        bins = edge.int().add_(above).sub_(1).clamp_(min=0)
-        cells = bins.add_(codes, alpha=self.n_bins).cpu()
-        units = (probabilities * _UNIT).round_().int().cpu()
         # MPS cannot scatter int64, so every device leaves the two sums to the CPU.
-        size = (IGNORED + 1) * self.n_bins
-        pixels = torch.bincount(cells, minlength=size).view(-1, self.n_bins)
-        sums = torch.zeros_like(pixels)
-        sums.view(-1).scatter_add_(0, cells.long(), units.long())
+        pixels, sums = torch.zeros(2, IGNORED + 1, self.n_bins, dtype=torch.int64, device="cpu")
+        for part, codes in chunks(preds, target, self.ignore_index):
+            probabilities = self._probabilities(part, codes)
+            # By the nearest edge: ceil(p × n) would lift some probabilities that lie on an edge over it.
+            edge = (probabilities * self.n_bins).round_()
+            above = probabilities > edge / edge.new_tensor(self.n_bins)
+            bins = edge.int().add_(above).sub_(1).clamp_(min=0)
+            cells = bins.add_(codes, alpha=self.n_bins).cpu()
+            units = (probabilities * _UNIT).round_().int().cpu()
+            pixels += torch.bincount(cells, minlength=pixels.numel()).view_as(pixels)
+            sums.view(-1).scatter_add_(0, cells.long(), units.long())
         self.pixels = self.pixels + pixels[:IGNORED].to(self.pixels.device)
         self.probability_sums = self.probability_sums + sums[:IGNORED].sum(dim=0).to(self.pixels.device)
 

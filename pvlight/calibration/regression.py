@@ -20,7 +20,8 @@ def logistic_regression(features: Floats, counts: LogitCounts, solver: Solver) -
     pixels = counts.background + counts.pv
     mass = pixels / pixels.sum()
     # Features of unit size let one set of tolerances serve logits of any scale.
-    scale = (mass @ np.abs(features)).clip(min=1e-12)
+    # Not a matrix product: NumPy's BLAS threads would go on spinning, and slow torch's down.
+    scale = np.average(np.abs(features), axis=0, weights=mass).clip(min=1e-12)
     return solver(features / scale, counts.pv / pixels, mass) / scale
 
 
