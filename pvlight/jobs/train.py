@@ -28,6 +28,7 @@ from pvlight.jobs.prediction import check_network_settings, threshold_for
 from pvlight.jobs.settings import DataSettings, JobSettings, typed
 from pvlight.jobs.trainer import build_trainer
 from pvlight.jobs.weights import ModelSettings, adopt
+from pvlight.models.devices import memory_format
 from pvlight.models.predictor import Predictor
 from pvlight.models.segmenter import Segmenter, segmenter_of
 from pvlight.reports.tables import closing_lines
@@ -102,6 +103,7 @@ def run(cfg: DictConfig) -> float:
         "max_epochs": trainer.max_epochs,
         "seed": settings.seed,
     }
+    segmenter.to(memory_format=memory_format(device))  # type: ignore[call-overload]
     module = SegmentationModule(segmenter.train(), card, loss, **asdict(settings.optimizer), noted=noted)
     workers = 0 if device.type == "cpu" else min(4, os.cpu_count() or 1)
     datamodule = TileDataModule(

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from tqdm import tqdm
 
 from pvlight.errors import InputError
+from pvlight.models.devices import memory_format
 from pvlight.models.tta import VIEWS
 
 # Pixels per forward pass. Larger batches were no faster on a CPU; a GPU needs them to be kept busy.
@@ -35,9 +36,7 @@ class Predictor:
         device: torch.device,
         dtype: torch.dtype = torch.float32,
     ) -> None:
-        # Channels last was 1.6 times as fast on a CPU with AVX-512, and no slower with AVX2.
-        layout = torch.channels_last if device.type == "cpu" else torch.preserve_format
-        self.network = network.to(device, memory_format=layout).eval()  # type: ignore[call-overload]
+        self.network = network.to(device, memory_format=memory_format(device)).eval()  # type: ignore[call-overload]
         self.tile_size, self.tta, self.device, self.dtype = tile_size, tta, device, dtype
         self._overlap = tile_size // 4
         from_edge = torch.arange(tile_size).minimum(torch.arange(tile_size).flip(0)) + 0.5
