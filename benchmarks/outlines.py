@@ -64,7 +64,7 @@ def known_shapes(seed: int) -> None:
                 (found,), (staircase,) = trace(field, 0.5), staircases(field > 0.5)
                 traced = found.polygon
                 outlines = {
-                    "pvlight": straightened([found], np.eye(2))[0],
+                    "pvlight": straightened(found, np.eye(2)),
                     "pvlight, traced": traced,
                 }
                 if group == "rectilinear":

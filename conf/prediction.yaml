@@ -4,7 +4,7 @@ defaults:
   - _self_
 
 checkpoint: ???
-tta: null # none, flips, rot4 or d4; null: the mode last calibrated, else d4
+tta: null # none, flips, rot4, d4 or (but not in calibrate) adaptive; null: the mode last calibrated, else d4
 tile_size: null
 method: null # temperature, platt or isotonic
 threshold: null # a number, or the name of an operating point; null: τ*

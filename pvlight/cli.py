@@ -43,7 +43,11 @@ _DEVICE = {
     "--precision": _argument("precision", "auto (default), 32, bf16 or 16"),
 }
 _NETWORK = _DEVICE | {
-    "--tta": _argument("tta", "test-time augmentation: none, flips, rot4 or d4", metavar="MODE"),
+    "--tta": _argument(
+        "tta",
+        "test-time augmentation: none, flips, rot4, d4 or, where nothing is fitted, adaptive",
+        metavar="MODE",
+    ),
     "--tile-size": _argument("tile_size", "side of the network's input", metavar="PIXELS", type=int),
     "--method": _argument("method", "temperature, platt or isotonic; train and calibrate also take auto"),
     "--trust-checkpoint": _argument(
@@ -74,7 +78,9 @@ _TRAINING = {
     "--resume": _argument("resume", "go on from OUT/last.ckpt", action="store_true"),
 }
 _IMAGE = {
-    "IMAGE": _argument("image", "a GeoTIFF, COG, JPEG 2000, VRT, PNG or JPEG"),
+    "IMAGE": _argument(
+        "image", "GeoTIFF, COG, JPEG 2000, VRT, PNG or JPEG files, or folders of them", nargs="+"
+    ),
     "--checkpoint": _CHECKPOINT["CHECKPOINT"],
     "--mask": _argument(
         "mask", "IMAGE is a mask or probability raster; needs no checkpoint", action="store_true"
@@ -107,7 +113,21 @@ _ARRAYS = {
         "formats", "any of geojson (default), gpkg, dxf and csv", metavar="A,B", type=names, action="extend"
     ),
     "--probabilities": _argument("probabilities", "also write them as a COG", action="store_true"),
+    "--zones": _argument("zones", "total the arrays by this vector file's polygons", metavar="FILE"),
+    "--zone-field": _argument("zone_field", "its field that names the zones", metavar="NAME"),
 }
+_SCALE = {
+    "--dry-run": _argument(
+        "dry_run", "print the area, the tiles and the time; write nothing", action="store_true"
+    ),
+    "--workers": _argument("workers", "start a local Dask cluster", metavar="N", type=int),
+    "--scheduler": _argument("scheduler", "join a running Dask cluster", metavar="ADDRESS"),
+    "--block-size": _argument(
+        "block_size", "side of what is mapped and saved at once", metavar="PIXELS", type=int
+    ),
+}
+# A key, maybe after + or ++, and =; or ~ and a key.
+_OVERRIDE = re.compile(r"(\+{0,2}|~)(hydra/)?[A-Za-z_][\w.]*=|~[A-Za-z_][\w.]*$")
 
 _COMMANDS = {
     "demo": ("train, calibrate and vectorize on synthetic roofs", _OUT | _DEVICE),
@@ -121,8 +141,8 @@ _COMMANDS = {
         _DATA | _CHECKPOINT | _OUT | _SPLIT | _TILE_GSD | _RECORD | _THRESHOLD | _NETWORK,
     ),
     "vectorize": (
-        "turn an orthophoto into PV arrays with module counts and kWp",
-        _IMAGE | _OUT | _ARRAYS | _RECORD | _THRESHOLD | _NETWORK,
+        "turn orthophotos into PV arrays with module counts and kWp",
+        _IMAGE | _OUT | _ARRAYS | _SCALE | _RECORD | _THRESHOLD | _NETWORK,
     ),
 }
 
@@ -156,7 +176,15 @@ def _parser() -> _Parser:
 
 def main(argv: Sequence[str] | None = None) -> None:
     parser = _parser()
-    parsed, overrides = parser.parse_known_args(argv)
+    parsed, unknown = parser.parse_known_args(argv)
+    overrides = unknown
+    if parsed.job == "vectorize":
+        # IMAGE takes any number of words, so argparse takes an override for OUT, or stops at a flag.
+        words, overrides = [*parsed.image, parsed.out, *overrides], []
+        while len(words) > 2 and _OVERRIDE.match(words[-1]):
+            overrides.insert(0, words.pop())
+        overrides += [word for word in words if word in unknown and word.startswith("-")]
+        *parsed.image, parsed.out = words
     for override in overrides:
         if override.startswith("-") or not ("=" in override or override.startswith("~")):
             parser.prog += f" {parsed.job}"

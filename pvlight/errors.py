@@ -12,6 +12,14 @@ class InputError(PvlightError, ValueError):
     """A file, argument or setting cannot be used as given."""
 
 
+class UnreadableError(InputError):
+    """A raster file is missing or damaged."""
+
+
+class IncompleteError(PvlightError):
+    """The results are written, but leave out part of the input."""
+
+
 class NotCalibratedError(PvlightError):
     """There is no calibration record for these weights. The message says why."""
 

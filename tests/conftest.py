@@ -1,12 +1,13 @@
 import os
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 from pvlight.cli import main
 from pvlight.data.synthetic import write_tiles
-from tests.helpers import SMALL_RUN, Darkness, save_stub_checkpoint
+from tests.helpers import SMALL_RUN, Darkness, Wary, save_stub_checkpoint
 
 
 def pytest_runtest_setup(item):
@@ -56,6 +57,16 @@ def darkness(tmp_path, monkeypatch):
     """A checkpoint with T = 0.5 and τ = 0.5 whose network is `Darkness`."""
     monkeypatch.setattr("pvlight.jobs.prediction.segmenter_of", lambda checkpoint: Darkness())
     return save_stub_checkpoint(tmp_path / "stub.ckpt")
+
+
+@pytest.fixture
+def wary(darkness, monkeypatch):
+    """That checkpoint with a `Wary` network. Its `calls` are the sizes of its batches."""
+    calls = []
+    network = Wary()
+    network.register_forward_hook(lambda module, inputs, output: calls.append(len(output)))
+    monkeypatch.setattr("pvlight.jobs.prediction.segmenter_of", lambda checkpoint: network)
+    return SimpleNamespace(flags=["--checkpoint", darkness], checkpoint=darkness, calls=calls)
 
 
 @pytest.fixture(scope="session")

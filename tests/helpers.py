@@ -2,6 +2,7 @@
 
 import json
 import warnings
+from itertools import product
 
 import numpy as np
 import rasterio
@@ -9,6 +10,7 @@ import shapely
 import torch
 from PIL import Image
 from rasterio import Affine
+from scipy.ndimage import gaussian_filter
 from scipy.special import expit
 
 from pvlight import LogitHistogram
@@ -98,6 +100,14 @@ class Darkness(torch.nn.Module):
         return logits - 255 * (images[:, :1] - images[:, 2:]).abs()
 
 
+class Wary(Darkness):
+    """Like a real network, its answer depends on the whole tile, and on which way is up."""
+
+    def forward(self, images):
+        logits = super().forward(images)
+        return logits + 0.3 * logits.roll(1, -1) - images.mean(dim=(1, 2, 3), keepdim=True)
+
+
 def record_for(weights, tta="none", temperature=0.5, threshold=0.5, gsd=0.1):
     thresholds = dict.fromkeys(OPERATING_POINTS, threshold) | {"high-precision": 0.9}
     methods = {
@@ -143,3 +153,29 @@ def read_arrays(path):
 
 def iou(one, other):
     return one.intersection(other).area / one.union(other).area
+
+
+def blobs(shape=(150, 210), seed=0):
+    """Probabilities with arrays of all sizes: around holes, across any border, and touching at corners."""
+    rng = np.random.default_rng(seed)
+    field = gaussian_filter(rng.normal(size=shape), 4) * 60 - 2
+    field[20:30] = field[:, 100:108] = 3  # Wider than any block.
+    field[60:90, 30:60] = rng.normal(1, 2, (30, 30))
+    return expit(field).astype(np.float32)
+
+
+def save_sheets(folder, pixels, size=(64, 80), overlap=0, **profile):
+    """``pixels`` cut into sheets named by row and column."""
+    folder.mkdir(exist_ok=True)
+    for top, left in product(*(range(0, n, step) for n, step in zip(pixels.shape[-2:], size, strict=True))):
+        part = pixels[..., top : top + size[0] + overlap, left : left + size[1] + overlap]
+        name = f"{top // size[0]}_{left // size[1]}.tif"
+        save_raster(folder / name, part, UTM * Affine.translation(left, top), **profile)
+    return folder
+
+
+def results(folder):
+    """The bytes of arrays.geojson, which must hold some, and the summary."""
+    summary = read_json(folder / "summary.json")
+    assert summary["arrays"]
+    return (folder / "arrays.geojson").read_bytes(), summary

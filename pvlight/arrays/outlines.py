@@ -1,6 +1,7 @@
 """The outline that each traced array is given."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator
+from itertools import islice
 
 import numpy as np
 import shapely
@@ -16,22 +17,30 @@ STYLES = ("straight", "traced")
 _SURE_RISE, _COARSEST_DETAIL_PX = 1.5, 4.0
 
 
-def straightened(traces: Sequence[Trace], step: NDArray[np.float64]) -> NDArray[np.object_]:
-    """Valid outlines that do not overlap: each one straight, else simplified, else as traced.
+def straightened(trace: Trace, step: NDArray[np.float64]) -> Polygon:
+    """A valid outline: straight, else simplified, else as traced.
 
     Args:
         step: the 2 × 2 matrix from a step in pixels to metres, since corners are square on the ground.
     """
-    to_square = step.T / np.sqrt(abs(np.linalg.det(step)))
-    choices = [_candidates(trace, to_square) for trace in traces]
-    outlines = np.array([next(choice) for choice in choices], dtype=object)
-    while moved := {i: other for i in overlapping(outlines) if (other := next(choices[i], None))}:
+    return next(_candidates(trace, step))
+
+
+def separate(
+    outlines: NDArray[np.object_], trace_of: Callable[[int], Trace], step: NDArray[np.float64]
+) -> None:
+    """Replace straightened outlines that overlap by closer copies of their traces, until none does."""
+    choices: dict[int, Iterator[Polygon]] = {}
+    while len(clashing := overlapping(outlines).tolist()):
+        choices |= {i: islice(_candidates(trace_of(i), step), 1, None) for i in clashing if i not in choices}
+        if not (moved := {i: other for i in clashing if (other := next(choices[i], None))}):
+            return
         outlines[list(moved)] = list(moved.values())
-    return outlines
 
 
-def _candidates(trace: Trace, to_square: NDArray[np.float64]) -> Iterator[Polygon]:
+def _candidates(trace: Trace, step: NDArray[np.float64]) -> Iterator[Polygon]:
     """Valid outlines, each closer to the trace than the one before. The last is the trace."""
+    to_square = step.T / np.sqrt(abs(np.linalg.det(step)))
     exact, corner = trace.polygon, np.array(trace.polygon.bounds[:2])
     detail_px = max(1, min(_SURE_RISE / trace.steepness, _COARSEST_DETAIL_PX))
     square = shapely.transform(exact, lambda xy: (xy - corner) @ to_square)

@@ -1,65 +1,147 @@
-"""Outlines of the regions where a probability field is above a threshold."""
+"""Outlines of the regions where a probability field is above a threshold.
 
-from collections.abc import Iterator
+A field may be traced in parts that share their outermost pixels. A region that runs from one into the next is
+cut along the centres of those pixels, and joining its pieces gives the very trace of the whole field.
+"""
+
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import contourpy
 import numpy as np
 import shapely
 from numpy.typing import NDArray
 from scipy import ndimage
+from scipy.sparse import coo_array, csgraph
 from scipy.special import logit
 from shapely import Polygon
 
 
 @dataclass(frozen=True)
 class Trace:
-    """``polygon`` is in pixel coordinates: (0, 0) is the outer corner of the first pixel.
+    """A region, or if ``is_cut`` a piece of one.
 
-    ``steepness`` is the typical step in the logit from a pixel just outside to its neighbour inside.
+    Attributes:
+        contour: in pixel coordinates, where (0, 0) is the outer corner of the first pixel. Its z is the step
+            in the logit between the two pixels that a point lies between, and 0 at the field's edge.
+        probability_sum: over its ``pixels``.
     """
 
-    polygon: Polygon
-    mean_probability: float
-    steepness: float
+    contour: Polygon
+    probability_sum: float
+    pixels: int
+    is_cut: bool = False
+
+    @cached_property
+    def polygon(self) -> Polygon:
+        return shapely.force_2d(self.contour).normalize()
+
+    @property
+    def mean_probability(self) -> float:
+        return self.probability_sum / max(self.pixels, 1)
+
+    @property
+    def steepness(self) -> float:
+        """The typical step in the logit from a pixel just outside to its neighbour inside."""
+        steps = shapely.get_coordinates(self.contour.normalize(), include_z=True)[:, 2]
+        return float(np.median(steps[steps > 0])) if (steps > 0).any() else np.inf
 
 
-def trace(probabilities: NDArray[np.floating], threshold: float, min_area_px: float = 0) -> Iterator[Trace]:
+class Span(NamedTuple):
+    """Where a field starts along one axis, and whether another shares its first pixel, and its last."""
+
+    start: int = 0
+    shares_first: bool = False
+    shares_last: bool = False
+
+
+_ALONE = Span()
+
+
+def trace(
+    probabilities: NDArray[np.floating],
+    threshold: float,
+    min_area_px: float = 0,
+    down: Span = _ALONE,
+    across: Span = _ALONE,
+) -> Iterator[Trace]:
     """One valid polygon, with its holes, for each region of pixels that share edges, from the top down.
 
-    The outline is the level ``threshold`` of the field, interpolated between pixel centres. Regions that
-    cannot reach ``min_area_px`` are skipped; the others may still be smaller. NaN counts as 0.
+    The outline is the level ``threshold`` of the field, interpolated between pixel centres. Whole regions
+    under ``min_area_px`` are skipped. NaN counts as 0.
     """
-    labels, _ = ndimage.label(probabilities > threshold)
+    if not (above := probabilities > threshold).any():
+        return
+    labels, _ = ndimage.label(above)
     height, width = labels.shape
     for label, (rows, columns) in enumerate(ndimage.find_objects(labels), start=1):
-        if (rows.stop - rows.start + 1) * (columns.stop - columns.start + 1) < min_area_px:
+        is_cut = _is_cut(rows, height, down) or _is_cut(columns, width, across)
+        if not is_cut and (rows.stop - rows.start + 1) * (columns.stop - columns.start + 1) < min_area_px:
             continue
-        # One more pixel on each side. Past the image's edge it repeats the last, and lies on that edge.
-        row_index, column_index = (
-            np.arange(rows.start - 1, rows.stop + 1),
-            np.arange(columns.start - 1, columns.stop + 1),
+        (row_index, y), (column_index, x) = _around(rows, height, down), _around(columns, width, across)
+        window = np.ix_(row_index, column_index)
+        contour = _contour(labels[window] == label, probabilities[window], threshold, x, y)
+        # A shared pixel counts for the field that it ends.
+        own = (
+            slice(max(rows.start, down.shares_first), rows.stop),
+            slice(max(columns.start, across.shares_first), columns.stop),
         )
-        window = np.ix_(row_index.clip(0, height - 1), column_index.clip(0, width - 1))
-        near = labels[window]
-        field = np.nan_to_num(probabilities[window].astype(np.float64))
-        # No level may pass through a pixel's centre, where rings would touch.
-        field = np.where(near == label, field.clip(min=threshold + 1e-4), field.clip(max=threshold - 1e-4))
-        field[(near != label) & (near > 0)] = 0
-        x, y = (column_index + 0.5).clip(0, width), (row_index + 0.5).clip(0, height)
-        contours: Any = contourpy.contour_generator(x, y, field, fill_type="OuterOffset")
-        (points,), (offsets,) = contours.filled(threshold, np.inf)
-        shell, *holes = np.split(points, offsets[1:-1])
-        mean = probabilities[rows, columns][near[1:-1, 1:-1] == label].mean(dtype=np.float64)
-        yield Trace(
-            shapely.remove_repeated_points(Polygon(shell, holes)),
-            float(mean),
-            _steepness(field, near == label),
-        )
+        inside = probabilities[own][labels[own] == label]
+        if is_cut or contour.area >= min_area_px:
+            yield Trace(contour, float(inside.sum(dtype=np.float64)), inside.size, is_cut)
 
 
-def _steepness(field: NDArray[np.float64], inside: NDArray[np.bool_]) -> float:
-    logits = logit(field.clip(1e-6, 1 - 1e-6))
-    steps = np.concatenate([np.diff(logits, axis=axis)[np.diff(inside, axis=axis)] for axis in (0, 1)])
-    return float(np.median(np.abs(steps))) if steps.size else np.inf
+def _is_cut(region: slice, length: int, span: Span) -> bool:
+    return (span.shares_first and region.start == 0) or (span.shares_last and region.stop == length)
+
+
+def _around(region: slice, length: int, span: Span) -> tuple[NDArray[np.intp], NDArray[np.float64]]:
+    """The region's pixels and one more on each side, with their centres.
+
+    Past the edge of the whole field, that one repeats the last and lies on the edge.
+    """
+    index = np.arange(
+        max(region.start - 1, span.shares_first - 1), min(region.stop, length - span.shares_last) + 1
+    )
+    return index.clip(0, length - 1), (index + 0.5).clip(0, length) + span.start
+
+
+def _contour(
+    inside: NDArray[np.bool_], field: NDArray[np.floating], threshold: float, x: NDArray, y: NDArray
+) -> Polygon:
+    # The mask alone decides which pixels the outline passes between. At this level it parts those that
+    # touch at a corner. The field then places each point, by the same sums in whichever part it lies.
+    contours: Any = contourpy.contour_generator(z=inside, fill_type="OuterOffset")
+    (points,), (offsets,) = contours.filled(0.75, np.inf)
+    (left, top), (right, bottom) = np.floor(points).astype(int).T, np.ceil(points).astype(int).T
+    is_inside = np.stack([inside[top, left], inside[bottom, right]])
+    ends = np.nan_to_num(np.stack([field[top, left], field[bottom, right]]).astype(np.float64))
+    # No level may pass through a pixel's centre, where rings would touch.
+    first, last = ends = np.where(is_inside, ends.clip(min=threshold + 1e-4), ends.clip(max=threshold - 1e-4))
+    along = np.divide(threshold - first, last - first, out=np.zeros_like(first), where=first != last)
+    (steps,) = np.abs(np.diff(logit(ends.clip(1e-6, 1 - 1e-6)), axis=0))
+    xyz = np.c_[x[left] + along * (x[right] - x[left]), y[top] + along * (y[bottom] - y[top]), steps]
+    shell, *holes = np.split(xyz, offsets[1:-1])
+    return Polygon(shell, holes)
+
+
+def joined(pieces: Sequence[Trace], min_area_px: float) -> Iterator[Trace]:
+    """The whole regions that cut ``pieces`` make."""
+    if not pieces:
+        return
+    contours = np.array([piece.contour for piece in pieces], dtype=object)
+    pairs = shapely.STRtree(contours).query(contours, predicate="intersects")
+    _, regions = csgraph.connected_components(
+        coo_array((np.ones(pairs.shape[1]), tuple(pairs))), directed=False
+    )
+    for (members,) in ndimage.value_indices(regions).values():
+        total, pixels = (
+            sum(pieces[i].probability_sum for i in members),
+            sum(pieces[i].pixels for i in members),
+        )
+        # There are several parts only where a sheet was readable in some blocks and not in others.
+        for contour in shapely.get_parts(shapely.union_all(contours[members])):
+            if contour.area >= min_area_px:
+                yield Trace(contour, total, pixels)

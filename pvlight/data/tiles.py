@@ -17,7 +17,8 @@ from pvlight.data.masks import MaskReading, choose_reading
 from pvlight.errors import InputError, warn
 from pvlight.geo.colours import read_rgb
 from pvlight.geo.ground import PixelSize, check_gsd, mean_gsd, pixel_size_of, same_gsd, shape_at
-from pvlight.geo.raster import Raster, Shape, check_size, describe, read_values
+from pvlight.geo.parts import Shape
+from pvlight.geo.raster import Raster, check_size, describe, read_values
 
 log = logging.getLogger(__name__)
 
@@ -44,7 +45,7 @@ class Tile:
 
     def target(self) -> NDArray[np.uint8]:
         """The mask as 0, 1 and ``IGNORE_INDEX``."""
-        return self.reading.decode(read_values(self.mask)[0].data)
+        return self.reading.decode(read_values(self.mask).data)
 
 
 def load_splits(
@@ -124,7 +125,7 @@ def typical_gsd(tiles: Sequence[Tile]) -> float | None:
 
 def _scan(entry: Entry) -> tuple[Raster, dict[float, int]]:
     """The image's header, and the count of each mask value where the image is valid."""
-    raster, labels = describe(entry.image), read_values(entry.mask)[0].data
+    raster, labels = describe(entry.image), read_values(entry.mask).data
     if labels.shape != raster.shape:
         raise InputError(
             f"The mask {entry.mask} has {labels.shape[1]} × {labels.shape[0]} pixels and its image "

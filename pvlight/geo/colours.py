@@ -1,22 +1,27 @@
 """An image's red, green and blue in 8 bits, and where they are valid."""
 
 import math
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import lru_cache, partial
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image
-from rasterio.enums import ColorInterp, MaskFlags, Resampling
+from rasterio.enums import ColorInterp, MaskFlags
 from rasterio.io import DatasetReader
 from rasterio.windows import Window
 
-from pvlight.errors import InputError
-from pvlight.geo.raster import Part, Shape, check_bands, check_size, opened, palette
+from pvlight.errors import InputError, UnreadableError
+from pvlight.geo.mosaic import Faults, Sheet, paste
+from pvlight.geo.parts import Part, Shape, part_at, shape_of
+from pvlight.geo.raster import check_bands, check_size, opened, palette
+from pvlight.geo.resampling import Pixels, resampled
 
 # ImageNet's mean colour. A black void would look like the dark modules that the network is looking for.
 _VOID_RGB = np.array([124, 116, 104], dtype=np.uint8)[:, None, None]
-_STRIP_ROWS = 1024
+_SAMPLE_PX, _SAMPLED_SHEETS = 256, 8
 
 
 @dataclass(frozen=True)
@@ -34,41 +39,83 @@ class Colours:
             raise InputError(f"--value-range is the values of black and white, such as 0,65535, not {ends}.")
 
 
-_AS_TAGGED = Colours()
-
-
-def read_rgb(
-    path: Path, shape: Shape | None = None, part: Part | None = None, colours: Colours = _AS_TAGGED
-) -> tuple[NDArray[np.uint8], NDArray[np.bool_]]:
-    """The colours (3, H, W) and where they are valid (H, W). Void pixels get a neutral colour.
+def read_rgb(path: Path, shape: Shape | None = None, part: Part | None = None) -> Pixels:
+    """One file's colours. Void pixels get a neutral one.
 
     Args:
         shape: resample the whole raster to this many rows and columns.
         part: what to read of that grid.
     """
     with opened(path) as dataset:
-        height, width = shape or dataset.shape
-        rows, columns = part or (slice(0, height), slice(0, width))
-        size = (rows.stop - rows.start, columns.stop - columns.start)
-        check_size(size, str(path))
-        down, across = dataset.height / height, dataset.width / width
-        window = Window(columns.start * across, rows.start * down, size[1] * across, size[0] * down)
-        if (entries := palette(dataset)) is not None:
-            rgba = entries.T[:, dataset.read(1, window=window, out_shape=size)]
-            rgb, valid = rgba[:3], rgba[3] > 0
-        else:
-            bands = _bands(dataset, path, colours)
-            valid = np.ones(size, dtype=bool)
-            infrared = _alpha_is_infrared(dataset, bands)
-            if not infrared and MaskFlags.all_valid not in dataset.mask_flag_enums[bands[0] - 1]:
-                valid = dataset.read_masks(bands, window=window, out_shape=size).any(axis=0)
-            if infrared and (height, width) != dataset.shape:
-                values = _resampled_without_alpha(dataset, bands, window, size)
-            else:
-                values = dataset.read(bands, window=window, out_shape=size, resampling=Resampling.bilinear)
-            rgb = _to_bytes(values, valid, colours.value_range, path) if colours.value_range else values
+        shape = shape or dataset.shape
+        part = part or part_at(0, 0, shape)
+        check_size(shape_of(part), str(path))
+        read = partial(_read, dataset, path, Colours(), part_at(0, 0, dataset.shape))
+        return _neutral_void(*resampled(read, dataset.shape, shape, part))
+
+
+def read_mosaic(
+    sheets: Sequence[Sheet], source: Shape, shape: Shape, part: Part, colours: Colours, faults: Faults
+) -> Pixels:
+    """:func:`read_rgb` for a mosaic of the shape ``source``. ``faults`` gains its unreadable sheets."""
+
+    def of_sheet(sheet: Sheet, own: Part) -> Pixels:
+        with opened(sheet.path) as dataset:
+            return _read(dataset, sheet.path, colours, sheet.part, own)
+
+    def read(around: Part) -> Pixels:
+        rgb = np.zeros((3, *shape_of(around)), dtype=np.uint8)
+        return rgb, paste(sheets, around, of_sheet, rgb, faults)
+
+    return _neutral_void(*resampled(read, source, shape, part))
+
+
+def check_colours(sheets: Sequence[Sheet], colours: Colours) -> None:
+    """Refuse files whose colours are unclear, and a value range that does not suit a sample of them."""
+    for path in dict.fromkeys(sheet.path for sheet in sheets):
+        with opened(path) as dataset:
+            if palette(dataset) is None:
+                _bands(dataset, path, colours)
+    if not (ends := colours.value_range):
+        return
+    samples = [np.empty((3, 0))]
+    for sheet in sheets[:: math.ceil(len(sheets) / _SAMPLED_SHEETS)]:
+        with suppress(UnreadableError), opened(sheet.path) as dataset:
+            values = _sample(dataset, _bands(dataset, sheet.path, colours), Window.from_slices(*sheet.part))
+            samples.append(values.data[:, ~values.mask.all(axis=0) & np.isfinite(values.data).all(axis=0)])
+    found = np.concatenate(samples, axis=1)
+    rgb = _to_bytes(found, np.ones(found.shape[1], dtype=bool), ends)
+    if rgb.size and (rgb.max() < 32 or (rgb.min(axis=0) == 255).mean() > 0.9):
+        raise InputError(
+            f"--value-range {ends[0]:g},{ends[1]:g} leaves {sheets[0].name} nearly all black or white. "
+            f"Its values run from about {found.min():g} to {found.max():g}: give the range that it was made "
+            "for."
+        )
+
+
+def _neutral_void(rgb: NDArray[np.uint8], valid: NDArray[np.bool_]) -> Pixels:
     np.copyto(rgb, _VOID_RGB, where=~valid)
     return rgb, valid
+
+
+def _read(dataset: DatasetReader, path: Path, colours: Colours, sheet: Part, part: Part) -> Pixels:
+    """``part`` of the file, which lies in ``sheet``."""
+    window = Window.from_slices(*part)
+    if (entries := palette(dataset)) is not None:
+        rgba = entries.T[:, dataset.read(1, window=window)]
+        return rgba[:3], rgba[3] > 0
+    bands = _bands(dataset, path, colours)
+    flags = dataset.mask_flag_enums[bands[0] - 1]
+    values, valid = dataset.read(bands, window=window), np.ones(shape_of(part), dtype=bool)
+    is_infrared = MaskFlags.alpha in flags and (
+        dataset.count in bands
+        or _alpha_is_infrared(path, Window.from_slices(*sheet), path.stat().st_ctime_ns)
+    )
+    if not is_infrared and MaskFlags.all_valid not in flags:
+        valid = dataset.read_masks(bands[:1] if MaskFlags.per_dataset in flags else bands, window=window).any(
+            0
+        )
+    return _to_bytes(values, valid, colours.value_range) if colours.value_range else values, valid
 
 
 def _bands(dataset: DatasetReader, path: Path, colours: Colours) -> list[int]:
@@ -94,49 +141,24 @@ def _bands(dataset: DatasetReader, path: Path, colours: Colours) -> list[int]:
     return bands
 
 
-def _alpha_is_infrared(dataset: DatasetReader, bands: list[int]) -> bool:
+def _sample(dataset: DatasetReader, bands: list[int], window: Window) -> np.ma.MaskedArray:
+    size = min(window.height, _SAMPLE_PX), min(window.width, _SAMPLE_PX)
+    values = dataset.read(bands, window=window, out_shape=size, masked=True)
+    return np.ma.array(values, mask=np.ma.getmaskarray(values))
+
+
+@lru_cache(maxsize=4096)
+def _alpha_is_infrared(path: Path, sheet: Window, version: int) -> bool:
     """Survey offices tag infrared as alpha. True alpha is clear or opaque nearly everywhere."""
-    if MaskFlags.alpha not in dataset.mask_flag_enums[bands[0] - 1]:
-        return False
-    alpha = dataset.read(dataset.count, out_shape=(min(dataset.height, 256), min(dataset.width, 256)))
-    return dataset.count in bands or bool(np.isin(alpha, (0, 255, 65535)).mean() <= 0.9)
+    with opened(path) as dataset:
+        return bool(np.isin(_sample(dataset, [dataset.count], sheet).data, (0, 255, 65535)).mean() <= 0.9)
 
 
-def _resampled_without_alpha(
-    dataset: DatasetReader, bands: list[int], window: Window, size: Shape
-) -> NDArray:
-    """GDAL would weight each pixel by its infrared, and blacken those that have none."""
-    values = np.empty((len(bands), *size), dtype=dataset.dtypes[0])
-    down, across = window.height / size[0], window.width / size[1]
-    reach, strip = math.ceil(max(down, across)) + 1, math.ceil(_STRIP_ROWS / max(down, 1))
-    for first in range(0, size[0], strip):
-        rows = values[:, first : first + strip]
-        x, y, height = window.col_off, window.row_off + first * down, rows.shape[1] * down
-        left, top = max(0, int(x) - reach), max(0, int(y) - reach)
-        around = (top, int(y + height) + reach + 1), (left, int(x + window.width) + reach + 1)
-        for band, resampled in zip(
-            dataset.read(bands, window=around, out_dtype="float32"), rows, strict=True
-        ):
-            far = np.minimum((x - left + window.width, y - top + height), band.shape[::-1])
-            picture = Image.fromarray(band).resize(
-                resampled.shape[::-1], Image.Resampling.BILINEAR, (x - left, y - top, *far)
-            )
-            resampled[:] = np.asarray(picture).round()
-    return values
-
-
-def _to_bytes(values: NDArray, valid: NDArray[np.bool_], ends: list[float], path: Path) -> NDArray[np.uint8]:
+def _to_bytes(values: NDArray, valid: NDArray[np.bool_], ends: list[float]) -> NDArray[np.uint8]:
     """Scale ``values``, and take those that are not finite out of ``valid``."""
     rgb = np.empty(values.shape, dtype=np.uint8)
     for band, scaled in zip(values, rgb, strict=True):
         valid &= np.isfinite(band)
         shifted = np.where(valid, band, ends[0]).astype(np.float32) - np.float32(ends[0])
         scaled[:] = (shifted * np.float32(255 / (ends[1] - ends[0]))).clip(0, 255).round()
-    brightest = rgb.max(axis=0)[valid]
-    if brightest.size and (brightest.max() < 32 or (rgb.min(axis=0)[valid] == 255).mean() > 0.9):
-        found = values[:, valid]
-        raise InputError(
-            f"--value-range {ends[0]:g},{ends[1]:g} leaves {path} nearly all black or white. "
-            f"Its values run from {found.min():g} to {found.max():g}: give the range that it was made for."
-        )
     return rgb

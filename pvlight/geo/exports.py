@@ -1,20 +1,18 @@
 """Writing polygons and their fields as GeoJSON, GeoPackage, DXF or CSV."""
 
-import csv
 import io
-from collections.abc import Callable, Mapping
+import json
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-import ezdxf
 import numpy as np
 import pyogrio
 import shapely
-from ezdxf.enums import TextEntityAlignment
 from numpy.typing import NDArray
 from pyproj import CRS
 
-from pvlight.files import FORMAT, write_json
+from pvlight.files import FORMAT, write_csv
 
 Polygons = NDArray[np.object_]
 Columns = Mapping[str, NDArray[Any]]
@@ -26,21 +24,28 @@ def _rounded(geometries: Polygons, crs: CRS) -> Polygons:
     return shapely.orient_polygons(np.where(shapely.is_valid(short), short, geometries))
 
 
-def _rows(columns: Columns) -> list[dict[str, Any]]:
-    rows = zip(*(column.tolist() for column in columns.values()), strict=True)
-    return [dict(zip(columns, row, strict=True)) for row in rows]
+def _features(
+    polygons: Polygons, columns: Columns, crs: CRS
+) -> Iterator[tuple[shapely.Polygon, dict[str, Any]]]:
+    """Each rounded polygon with its fields, made a thousand at a time."""
+    for start in range(0, len(polygons), 1000):
+        part = slice(start, start + 1000)
+        values = (column[part].tolist() for column in columns.values())
+        for polygon, *row in zip(_rounded(polygons[part], crs), *values, strict=True):
+            yield polygon, dict(zip(columns, row, strict=True))
 
 
 def write_geojson(path: Path, polygons: Polygons, columns: Columns, crs: CRS) -> None:
     """RFC 7946 for EPSG:4326. Any other system is named in the ``crs`` member, which GDAL and QGIS read."""
-    content: dict[str, Any] = {"type": "FeatureCollection"}
+    head: dict[str, Any] = {"format": FORMAT, "type": "FeatureCollection"}
     if (code := crs.to_epsg()) != 4326:
-        content["crs"] = {"type": "name", "properties": {"name": f"urn:ogc:def:crs:EPSG::{code}"}}
-    content["features"] = [
-        {"type": "Feature", "properties": row, "geometry": polygon.__geo_interface__}
-        for polygon, row in zip(_rounded(polygons, crs), _rows(columns), strict=True)
-    ]
-    write_json(path, content, indent=None)
+        head["crs"] = {"type": "name", "properties": {"name": f"urn:ogc:def:crs:EPSG::{code}"}}
+    with path.open("w", encoding="utf-8") as file:
+        file.write(json.dumps(head)[:-1] + ', "features": [')
+        for number, (polygon, row) in enumerate(_features(polygons, columns, crs)):
+            feature = {"type": "Feature", "properties": row, "geometry": polygon.__geo_interface__}
+            file.write((",\n" if number else "\n") + json.dumps(feature, allow_nan=False))
+        file.write("\n]}\n")
 
 
 def _write_geopackage(path: Path, polygons: Polygons, columns: Columns, crs: CRS) -> None:
@@ -61,21 +66,19 @@ def _write_geopackage(path: Path, polygons: Polygons, columns: Columns, crs: CRS
 
 
 def _write_csv(path: Path, polygons: Polygons, columns: Columns, crs: CRS) -> None:
-    inside = _rounded(shapely.point_on_surface(polygons), crs)
-    table = {
-        **columns,
-        "x": shapely.get_x(inside),
-        "y": shapely.get_y(inside),
-        "crs": np.full(len(polygons), crs.to_string()),
-        "WKT": shapely.to_wkt(_rounded(polygons, crs), rounding_precision=-1),
-    }
-    with path.open("w", newline="", encoding="utf-8") as file:
-        writer = csv.DictWriter(file, list(table))
-        writer.writeheader()
-        writer.writerows(_rows(table))
+    x, y = shapely.get_coordinates(_rounded(shapely.point_on_surface(polygons), crs)).T
+    table, name = {**columns, "x": x, "y": y}, crs.to_string()
+    rows = (
+        [*row.values(), name, shapely.to_wkt(polygon, rounding_precision=-1)]
+        for polygon, row in _features(polygons, table, crs)
+    )
+    write_csv(path, [*table, "crs", "WKT"], rows, has_names="zone" in columns)
 
 
 def _write_dxf(path: Path, polygons: Polygons, columns: Columns, crs: CRS) -> None:
+    import ezdxf  # Here, since few runs want it and it is slow to load.
+    from ezdxf.enums import TextEntityAlignment
+
     drawing = ezdxf.new("R2010", units=ezdxf.units.M)
     drawing.header.custom_vars.append("CRS", crs.to_string())
     for name, colour in (
@@ -85,7 +88,7 @@ def _write_dxf(path: Path, polygons: Polygons, columns: Columns, crs: CRS) -> No
     ):
         drawing.layers.add(name, color=colour)
     space = drawing.modelspace()
-    for polygon, row in zip(_rounded(polygons, crs), _rows(columns), strict=True):
+    for polygon, row in _features(polygons, columns, crs):
         for number, ring in enumerate(shapely.get_rings(polygon)):
             layer = "PV_HOLES" if number else "PV_OUTLINES"
             space.add_lwpolyline(ring.coords[:-1], format="xy", close=True, dxfattribs={"layer": layer})

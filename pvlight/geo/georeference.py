@@ -23,7 +23,8 @@ from pvlight.geo.ground import (
     same_gsd,
     transformer,
 )
-from pvlight.geo.raster import Part, Raster, Shape
+from pvlight.geo.parts import Part, Shape
+from pvlight.geo.raster import Raster
 
 DEFAULT_CRS = "EPSG:25832"
 _TRUE_AREA_TOLERANCE = 0.005

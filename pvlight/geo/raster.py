@@ -19,46 +19,58 @@ from rasterio.io import DatasetReader, MemoryFile
 from rasterio.windows import Window
 from shapely import Geometry
 
-from pvlight.errors import InputError
+from pvlight.errors import InputError, UnreadableError
+from pvlight.geo.parts import Part, Shape, shape_of
 from pvlight.geo.sidecars import projection_file, world_file
 
 MAX_PIXELS = 250_000_000
-"""What is mapped is held in memory whole. This admits a 2 km sheet of 20 cm pixels resampled to 13 cm."""
+"""Of what is read at once: a labelled tile, or a block of a mosaic."""
+GDAL_CACHE_BYTES = 64 * 2**20
+"""In place of GDAL's 5% of the machine's memory."""
 
 _SYNTHETIC_TAG = "PVLIGHT_SYNTHETIC"
-
-Shape = tuple[int, int]
-Part = tuple[slice, slice]
-"""Rows and columns."""
 
 
 @dataclass(frozen=True)
 class Raster:
-    """What a file's header says. ``transform`` maps pixel corners to the coordinates of ``crs``."""
+    """What a file's header says. ``transform`` maps pixel corners to the coordinates of ``crs``.
+
+    ``sources`` are a VRT's, each as XML.
+    """
 
     path: Path
     shape: Shape
     transform: Affine | None
     crs: str | None
     synthetic: bool
+    dtype: str
+    nodata: float | None
+    sources: list[str]
+
+
+def _allow_unplaced() -> None:
+    # For good, since `catch_warnings` is not safe in threads.
+    warnings.filterwarnings("ignore", category=NotGeoreferencedWarning)
 
 
 @contextmanager
 def opened(path: Path) -> Iterator[DatasetReader]:
     if not path.is_file():
-        raise InputError(f"There is no image file {path}. Check the path.")
+        raise UnreadableError(f"There is no image file {path}. Check the path.")
     # By default GDAL pads a truncated JPEG with grey, and its fast PNG decoder misses a truncation too.
-    strict = rasterio.Env(GDAL_ERROR_ON_LIBJPEG_WARNING=True, GDAL_PNG_WHOLE_IMAGE_OPTIM=False)
-    quiet = warnings.catch_warnings(action="ignore", category=NotGeoreferencedWarning)
+    strict = rasterio.Env(
+        GDAL_ERROR_ON_LIBJPEG_WARNING=True, GDAL_PNG_WHOLE_IMAGE_OPTIM=False, GDAL_CACHEMAX=GDAL_CACHE_BYTES
+    )
+    _allow_unplaced()
     try:
-        with strict, quiet, rasterio.open(path.absolute()) as dataset:
+        with strict, rasterio.open(path.absolute()) as dataset:
             if not dataset.count:
                 raise InputError(
                     f"{path} has no bands of its own. Export the one raster that is meant as GeoTIFF."
                 )
             yield dataset
     except (RasterioError, CPLE_BaseError) as error:
-        raise InputError(
+        raise UnreadableError(
             f"{path} is truncated, damaged or no image ({error.__cause__ or error}). "
             "Copy it again, or save it as GeoTIFF, PNG or JPEG."
         ) from error
@@ -68,7 +80,7 @@ def check_size(shape: Shape, what: str) -> None:
     if shape[0] * shape[1] > MAX_PIXELS:
         raise InputError(
             f"{what} has {shape[1]:,} × {shape[0]:,} pixels, over the limit of {MAX_PIXELS:,}. "
-            "Cut it into sheets, for example with gdal_retile."
+            "Cut it into tiles, for example with gdal_retile."
         )
 
 
@@ -81,6 +93,9 @@ def describe(path: Path) -> Raster:
             transform=world_file(path, dataset.files if transform else None) or transform,
             crs=dataset.crs.to_wkt() if dataset.crs else projection_file(path),
             synthetic=_SYNTHETIC_TAG in dataset.tags(),
+            dtype=dataset.dtypes[0],
+            nodata=dataset.nodata,
+            sources=list(dataset.tags(1, ns="vrt_sources").values()) if dataset.driver == "VRT" else [],
         )
 
 
@@ -97,10 +112,8 @@ def check_bands(dataset: DatasetReader, path: Path, bands: list[int]) -> None:
         raise InputError(f"--bands names {bands}, but the bands of {path} are numbered 1 to {dataset.count}.")
 
 
-def read_values(
-    path: Path, part: Part | None = None, band: int | None = None
-) -> tuple[np.ma.MaskedArray, float | None]:
-    """A mask's or probability raster's values (H, W), with its void masked, and its nodata value.
+def read_values(path: Path, part: Part | None = None, band: int | None = None) -> np.ma.MaskedArray:
+    """A mask's or probability raster's values (H, W), with its void masked.
 
     The values are the same whether the file is grey, 1-bit, palette or RGB.
     """
@@ -124,47 +137,31 @@ def read_values(
         # In a palette of black and white, the order of the entries is the encoder's whim. In one of
         # colours, the indices are the classes.
         if (entries := palette(dataset)) is not None:
-            used = entries[np.unique(values.data), :3]
-            if (
-                (used == used[:, :1]).all()
-                and np.isin(used, (0, 1, 255)).all()
-                and len(np.unique(used)) == len(used)
-            ):
+            used = entries[np.unique(values.compressed()), :3]
+            shown = np.concatenate([entries[:2, :3], used])  # A part of the file may use one entry only.
+            is_plain = (shown == shown[:, :1]).all() and np.isin(shown, (0, 1, 255)).all()
+            if is_plain and len(np.unique(used)) == len(used):
                 values = np.ma.array(entries[values.data, 0], mask=values.mask)
-        return values, dataset.nodata
+        return values
 
 
-def burn(area: Geometry, shape: Shape) -> NDArray[np.bool_]:
-    """The pixels whose centres lie in ``area``, which is in pixel coordinates."""
-    with warnings.catch_warnings(action="ignore", category=NotGeoreferencedWarning):
-        return geometry_mask([area], shape, Affine.identity(), invert=True)
+def burn(area: Geometry, part: Part) -> NDArray[np.bool_]:
+    """The pixels of ``part`` whose centres lie in ``area``, which is in pixel coordinates."""
+    _allow_unplaced()
+    return geometry_mask(
+        [area], shape_of(part), Affine.translation(part[1].start, part[0].start), invert=True
+    )
 
 
-def _write(path: Path, pixels: NDArray, tags: dict[str, str], **profile: Any) -> None:
-    """Through memory: GDAL only logs a write that fails on closing, where Python raises."""
+def encoded(pixels: NDArray, tags: dict[str, str], **profile: Any) -> bytes:
+    """A file's bytes, for Python to write: GDAL only logs a write that fails on closing."""
     count, height, width = pixels.shape
-    quiet = warnings.catch_warnings(action="ignore", category=NotGeoreferencedWarning)
-    with quiet, rasterio.Env(GDAL_PAM_ENABLED=False), MemoryFile() as memory:
+    _allow_unplaced()
+    with rasterio.Env(GDAL_PAM_ENABLED=False), MemoryFile() as memory:
         with memory.open(width=width, height=height, count=count, dtype=pixels.dtype, **profile) as dataset:
             dataset.write(pixels)
             dataset.update_tags(**tags)
-        path.write_bytes(memory.getbuffer())
-
-
-def write_probabilities(
-    path: Path, field: NDArray[np.float32], transform: Affine, crs: str, threshold: float
-) -> None:
-    """A Cloud Optimized GeoTIFF, with NaN as nodata."""
-    options = {"driver": "COG", "compress": "deflate", "predictor": "yes", "overview_resampling": "average"}
-    _write(
-        path,
-        field[None],
-        {"THRESHOLD": str(threshold)},
-        transform=transform,
-        crs=crs,
-        nodata=np.nan,
-        **options,
-    )
+        return bytes(memory.getbuffer())
 
 
 def write_synthetic(path: Path, pixels: NDArray[np.uint8], **georeference: Any) -> None:
@@ -172,4 +169,4 @@ def write_synthetic(path: Path, pixels: NDArray[np.uint8], **georeference: Any) 
     options = (
         {"driver": "PNG", "write_metadata_as_text": "YES"} if path.suffix == ".png" else {"driver": "GTiff"}
     )
-    _write(path, pixels, {_SYNTHETIC_TAG: "yes"}, **options, **georeference)
+    path.write_bytes(encoded(pixels, {_SYNTHETIC_TAG: "yes"}, **options, **georeference))

@@ -1,10 +1,11 @@
-"""Reading an area of interest from any vector file that GDAL knows."""
+"""Reading an area of interest, or named zones, from any vector file that GDAL knows."""
 
 from pathlib import Path
 
 import numpy as np
 import pyogrio
 import shapely
+from numpy.typing import NDArray
 from pyogrio.errors import DataLayerError, DataSourceError
 from shapely import Geometry
 
@@ -12,10 +13,30 @@ from pvlight.errors import InputError, warn
 from pvlight.geo.georeference import Georeference, parse_crs
 from pvlight.geo.ground import transformer
 
+MAX_FEATURES = 2_000_000
+
+Polygons = NDArray[np.object_]
+
 
 def read_area(path: Path, grid: Georeference) -> Geometry:
     """The union of the file's polygons, as far as they lie on ``grid``, in its pixel coordinates."""
-    polygons, named = _read_polygons(path)
+    polygons, named, _ = _read_polygons(path, None)
+    return shapely.union_all(_on_grid(polygons, named, path, grid)[0]).buffer(0)
+
+
+def read_zones(path: Path, field: str, grid: Georeference) -> tuple[Polygons, list[str], NDArray[np.float64]]:
+    """Each polygon as far as it lies on ``grid``, its value of ``field``, and its whole area in pixels.
+
+    That area is at the grid's scale, and so is rough for a polygon that reaches far beyond it.
+    """
+    polygons, named, names = _read_polygons(path, field)
+    near, areas = _on_grid(polygons, named, path, grid)
+    return near, names, areas
+
+
+def _on_grid(
+    polygons: Polygons, named: str | None, path: Path, grid: Georeference
+) -> tuple[Polygons, NDArray[np.float64]]:
     if named is None:
         warn(f"{path} names no coordinate system and is taken to be in the image's.")
     crs = parse_crs(named, f"What {path} names") if named else grid.crs
@@ -28,17 +49,27 @@ def read_area(path: Path, grid: Georeference) -> Geometry:
     height, width = grid.shape
     frame = shapely.box(0, 0, width, height)
     around = grid.project(np.array([frame.buffer(8).segmentize(max(grid.shape) / 16)]), crs)[0]
-    if not np.isfinite(around.bounds).all():
-        return shapely.Polygon()
-    near = shapely.intersection(shapely.make_valid(polygons, method="structure"), around.envelope)
+    polygons = shapely.make_valid(polygons, method="structure", keep_collapsed=False)
+    near = shapely.intersection(
+        polygons, around.envelope if np.isfinite(around.bounds).all() else shapely.Polygon()
+    )
     # A straight edge in one system is curved in another.
-    near = shapely.segmentize(near, around.length / 256) if crs != grid.crs else near
+    near = (
+        shapely.segmentize(near, around.length / 256) if crs != grid.crs and around.length < np.inf else near
+    )
     to_grid = transformer(crs, grid.crs).transform
     pixels = shapely.transform(near, lambda x, y: ~grid.transform * to_grid(x, y), interleaved=False)
-    return shapely.union_all(shapely.make_valid(pixels, method="structure")).intersection(frame).buffer(0)
+    pixels = shapely.make_valid(pixels, method="structure")
+    scales = np.full(len(near), frame.buffer(8).area / around.area)
+    np.divide(shapely.area(pixels), shapely.area(near), out=scales, where=shapely.area(near) > 0)
+    pixels = shapely.intersection(pixels, frame)
+    if not shapely.area(pixels).any():
+        raise InputError(f"The polygons in {path} lie outside the image. Check both coordinate systems.")
+    return pixels, shapely.area(polygons) * scales
 
 
-def _read_polygons(path: Path) -> tuple[np.ndarray, str | None]:
+def _read_polygons(path: Path, field: str | None) -> tuple[Polygons, str | None, list[str]]:
+    """The single polygons, their coordinate system, and each one's value of ``field``."""
     if not path.exists():
         raise InputError(f"There is no vector file {path}. Check the path.")
     try:
@@ -47,15 +78,24 @@ def _read_polygons(path: Path) -> tuple[np.ndarray, str | None]:
             raise InputError(
                 f"{path} has the layers {', '.join(layers)}. Save the one that is meant on its own."
             )
-        meta, _, wkb, _ = pyogrio.raw.read(
-            path.absolute(), layers[0] if layers else None, columns=[], force_2d=True
+        layer = layers[0] if layers else None
+        if field is not None and field not in (fields := pyogrio.read_info(path.absolute(), layer)["fields"]):
+            raise InputError(
+                f"--zone-field must name a field of {path}, which has: {', '.join(fields) or 'none'}."
+            )
+        meta, _, wkb, values = pyogrio.raw.read(
+            path.absolute(), layer, columns=[field] if field else [], force_2d=True, datetime_as_string=True
         )
     except (DataLayerError, DataSourceError) as error:
         raise InputError(
             f"{path} is damaged or no vector file ({error}). Save it as GeoPackage, GeoJSON or Shapefile."
         ) from error
-    shapes = shapely.from_wkb([] if wkb is None else wkb, on_invalid="fix")
-    shapes = shapely.get_parts(shapely.get_parts(shapes[~shapely.is_missing(shapes)]))
+    if wkb is not None and len(wkb) > MAX_FEATURES:
+        raise InputError(f"{path} has over {MAX_FEATURES:,} features, the limit. Cut it to the imagery.")
+    shapes, features = shapely.get_parts(
+        shapely.from_wkb([] if wkb is None else wkb, on_invalid="fix"), return_index=True
+    )
+    shapes, parts = shapely.get_parts(shapes, return_index=True)
     is_polygon = shapely.get_dimensions(shapes) == 2
     if not is_polygon.any():
         raise InputError(f"{path} holds no polygon. Draw the area as polygons, not as lines or points.")
@@ -63,4 +103,12 @@ def _read_polygons(path: Path) -> tuple[np.ndarray, str | None]:
         warn(
             f"{path} also holds {(~is_polygon).sum()} points or lines, which enclose nothing and are skipped."
         )
-    return shapes[is_polygon], meta["crs"]
+    names = [_text(value) for value in values[0][features[parts][is_polygon]].tolist()] if field else []
+    return shapes[is_polygon], meta["crs"], names
+
+
+def _text(value: object) -> str:
+    """A column of integers comes as floats if it has gaps."""
+    if value is None or value != value:
+        return ""
+    return str(int(value) if isinstance(value, float) and value.is_integer() else value)

@@ -18,7 +18,7 @@ from hydra.types import RunMode
 from omegaconf import DictConfig
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
-from pvlight.errors import PvlightError, PvlightWarning
+from pvlight.errors import IncompleteError, PvlightError, PvlightWarning
 from pvlight.jobs.overrides import escaped
 
 
@@ -66,6 +66,9 @@ def _terminal() -> Iterator[None]:
 def _plain_errors() -> Iterator[None]:
     try:
         yield
+    except IncompleteError as error:
+        print(f"error: {_one_line(error)}", file=sys.stderr)
+        sys.exit(3)
     except (PvlightError, HydraException, OmegaConfBaseException, OSError) as error:
         sys.exit(f"error: {_one_line(_explain(error))}")
     except KeyboardInterrupt:

@@ -1,5 +1,6 @@
 """From a checkpoint and the user's settings to one way of predicting."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -19,15 +20,20 @@ from pvlight.jobs.thresholds import parse_threshold
 from pvlight.models.devices import choose_device, choose_dtype
 from pvlight.models.predictor import Predictor
 from pvlight.models.segmenter import segmenter_of
-from pvlight.models.tta import VIEWS
+from pvlight.models.tta import ADAPTIVE, VIEWS
+
+# The probability, by the record of one view, at which adaptive TTA looks again. Tuned on the val scenes.
+_REAL_CHANCE = 0.1
 
 
 def check_network_settings(settings: JobSettings, fits: bool) -> tuple[torch.device, torch.dtype]:
     """Refuse a wrong setting of how the network runs, and return where and in what precision it will."""
     if settings.method == AUTO and not fits:
         raise InputError("--method auto chooses while it fits. Give it to calibrate or train instead.")
+    if settings.tta == ADAPTIVE and fits:
+        raise InputError("--tta adaptive has no record of its own: it uses that of d4. Give --tta d4 here.")
     for flag, value, choices in (
-        ("--tta", settings.tta, list(VIEWS)),
+        ("--tta", settings.tta, [mode for mode in VIEWS if not (fits and mode == ADAPTIVE)]),
         ("--method", settings.method, [*SCALERS, *[AUTO] * fits]),
     ):
         if value is not None:
@@ -48,14 +54,19 @@ class Model:
     cautions: list[str]
 
 
-def load_model(settings: PredictionSettings, calibrate: bool | None) -> Model:
-    """``calibrate`` insists on a record (True), goes without (False), or takes one if there is one (None)."""
-    device, dtype = check_network_settings(settings, fits=False)
+def load_model(settings: PredictionSettings, calibrate: bool | None, fastest: bool = False) -> Model:
+    """``calibrate`` insists on a record (True), goes without (False), or takes one if there is one (None).
+
+    ``fastest`` lets ``--precision auto`` be half precision.
+    """
+    device, _ = check_network_settings(settings, fits=False)
+    dtype = choose_dtype(settings.precision, device if fastest else None)
     path = Path(settings.checkpoint or "")
     checkpoint = read_checkpoint(path, settings.trust_checkpoint)
     card = ModelCard.of(checkpoint)
     tta = settings.tta or stored_tta(checkpoint) or "d4"
-    record = None if calibrate is False else _record(checkpoint, tta, insist=bool(calibrate))
+    records = {} if calibrate is False else _records(checkpoint, insist=bool(calibrate))
+    record = records.get(_record_mode(tta)) or records.get("none")
     if settings.method:
         if record is None:
             raise InputError(
@@ -64,27 +75,41 @@ def load_model(settings: PredictionSettings, calibrate: bool | None) -> Model:
         record = replace(record, method=settings.method)
     tile_size = settings.tile_size or (record and record.tile_size) or card.tile_size
     threshold = threshold_for(settings.threshold, record)
-    predictor = Predictor(segmenter_of(checkpoint), tile_size, tta, device, dtype)
+    refine_above = _least_chance(records.get("none"), record, threshold) if tta == ADAPTIVE else -math.inf
+    predictor = Predictor(segmenter_of(checkpoint), tile_size, tta, device, dtype, refine_above)
     cautions = list(_misfits(record, predictor)) if record else []
     return Model(file_sha256(path), card, predictor, record, threshold, cautions)
 
 
-def _record(checkpoint: Checkpoint, tta: str, insist: bool) -> CalibrationRecord | None:
+def _records(checkpoint: Checkpoint, insist: bool) -> dict[str, CalibrationRecord]:
     try:
-        records = stored_records(checkpoint)
+        return stored_records(checkpoint)
     except NotCalibratedError as error:
         if insist:
             raise
         warn(f"Using raw probabilities, which are not true ones. {error}")
-        return None
-    return records.get(tta) or records["none"]
+        return {}
+
+
+def _record_mode(tta: str) -> str:
+    return "d4" if tta == ADAPTIVE else tta
+
+
+def _least_chance(
+    one_view: CalibrationRecord | None, used: CalibrationRecord | None, threshold: float
+) -> float:
+    """The highest logit that has no real chance of PV, and is well below the threshold too."""
+    logits = torch.linspace(-64, 64, 2**16)
+    chance, final = (one.probabilities(logits) if one else logits.sigmoid() for one in (one_view, used))
+    harmless = logits[(chance <= _REAL_CHANCE) & (final <= threshold / 2)]
+    return harmless.max().item() if len(harmless) else -math.inf
 
 
 def _misfits(record: CalibrationRecord, predictor: Predictor) -> Iterator[str]:
-    if record.tta != predictor.tta:
+    if record.tta != (mode := _record_mode(predictor.tta)):
         yield (
-            f"The checkpoint has no record for TTA {predictor.tta}, so that for none is used. "
-            f"`pvlight calibrate --tta {predictor.tta}` fits one."
+            f"The checkpoint has no record for TTA {mode}, so that for none is used. "
+            f"`pvlight calibrate --tta {mode}` fits one."
         )
     if record.tile_size not in (None, predictor.tile_size):
         yield (

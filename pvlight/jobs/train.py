@@ -103,7 +103,7 @@ def run(cfg: DictConfig) -> float:
         "max_epochs": trainer.max_epochs,
         "seed": settings.seed,
     }
-    segmenter.to(memory_format=memory_format(device))  # type: ignore[call-overload]
+    segmenter.to(memory_format=memory_format(device))
     module = SegmentationModule(segmenter.train(), card, loss, **asdict(settings.optimizer), noted=noted)
     workers = 0 if device.type == "cpu" else min(4, os.cpu_count() or 1)
     datamodule = TileDataModule(

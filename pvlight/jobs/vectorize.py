@@ -1,159 +1,181 @@
-"""``pvlight vectorize``: an orthophoto's PV arrays, with module counts and kWp."""
+"""``pvlight vectorize``: the PV arrays of any amount of imagery, with module counts and kWp."""
 
-import logging
-from dataclasses import asdict, dataclass
+import math
+from collections.abc import Sequence
+from dataclasses import asdict
+from datetime import timedelta
+from functools import partial
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
 from omegaconf import DictConfig
 
-from pvlight.arrays.metrics import Assumptions
-from pvlight.arrays.outlines import STYLES
-from pvlight.errors import InputError, check_choice, warn, warn_each
+from pvlight.errors import IncompleteError, InputError, UnreadableError, warn
 from pvlight.files import check_spared, check_writable
-from pvlight.geo.colours import Colours
-from pvlight.geo.exports import WRITERS
-from pvlight.geo.georeference import Georeference, locate, output_crs
+from pvlight.geo.cog import MAX_COG_PIXELS
+from pvlight.geo.georeference import CRS, output_crs
 from pvlight.geo.ground import mean_gsd
-from pvlight.geo.raster import Raster, describe
-from pvlight.jobs.settings import PredictionSettings, typed
-from pvlight.jobs.thresholds import parse_threshold
-from pvlight.mapping.arrays import find_arrays
-from pvlight.mapping.extent import Extent, plan_extent
-from pvlight.mapping.masks import read_probabilities
-from pvlight.mapping.outputs import Outputs, field_picture, image_picture
+from pvlight.geo.mosaic import Faults, Mosaic, assemble
+from pvlight.geo.parts import shape_of
+from pvlight.geo.sheets import list_sheets
+from pvlight.jobs.map_settings import VectorizeSettings
+from pvlight.jobs.map_sources import Chosen, choose_source
+from pvlight.jobs.settings import typed
+from pvlight.mapping.arrays import Arrays, collect_arrays, smallest_trace_px
+from pvlight.mapping.blocks import Block, plan_blocks
+from pvlight.mapping.estimate import count_tiles, seconds_per_view, seconds_without_network
+from pvlight.mapping.outputs import Outputs
+from pvlight.mapping.running import Runner, complete, map_here
+from pvlight.mapping.sources import Notes
+from pvlight.mapping.store import open_store
+from pvlight.mapping.work import Plan
+from pvlight.mapping.zones import Zones
 from pvlight.reports.tables import closing_lines, totals_table
-
-log = logging.getLogger(__name__)
-
-
-@dataclass
-class ModuleSettings:
-    size_m: list[float]
-    wp: float
-
-
-@dataclass
-class VectorizeSettings(PredictionSettings):
-    image: str
-    mask: bool
-    calibrate: bool | None
-    gsd: float | None
-    origin: list[float] | None
-    source_crs: str | None
-    bands: list[int] | None
-    value_range: list[float] | None
-    aoi: str | None
-    outline: str
-    min_area_m2: float
-    tilt_deg: float
-    module: ModuleSettings
-    crs: str | None
-    formats: list[str]
-    probabilities: bool
-
-    def __post_init__(self) -> None:
-        check_choice("--outline", self.outline, STYLES)
-        for name in self.formats:
-            check_choice("--format", name, WRITERS)
-        if len(self.module.size_m) != 2:
-            raise InputError("--module-size is the length and width in metres, such as 1.722,1.134.")
-        if not self.mask and not self.checkpoint:
-            raise InputError(
-                "Give a model with --checkpoint CHECKPOINT, or --mask if the raster is one already."
-            )
-        for key in ("checkpoint", "calibrate", "tta", "tile_size", "method", "value_range"):
-            if self.mask and getattr(self, key):
-                raise InputError(
-                    f"--mask runs no network, so --{key.replace('_', '-')} has no use. Leave one out."
-                )
-
-
-@dataclass(frozen=True)
-class _Field:
-    """Probabilities, and what the summary and the overlay say of their origin."""
-
-    probabilities: NDArray[np.float32]
-    extent: Extent
-    threshold: float
-    picture: NDArray[np.uint8]
-    origin: dict[str, Any]
 
 
 def run(cfg: DictConfig) -> None:
     settings = typed(VectorizeSettings, cfg)
-    length_m, width_m = settings.module.size_m
-    assumptions = Assumptions(length_m, width_m, settings.module.wp, settings.tilt_deg, settings.min_area_m2)
-    outputs = Outputs(Path(settings.out), list(dict.fromkeys(settings.formats)), settings.probabilities)
+    assumptions, formats = settings.assumptions, list(dict.fromkeys(settings.formats))
+    outputs = Outputs(Path(settings.out), formats, settings.probabilities, bool(settings.zones))
     check_writable(outputs.folder)
-    for source in filter(None, (settings.image, settings.aoi)):
-        check_spared(Path(source), outputs.paths)
-    raster = describe(Path(settings.image))
-    georeference = locate(raster, settings.gsd, settings.origin, settings.source_crs)
-    crs = output_crs(georeference, settings.crs)
+    paths = list_sheets(settings.images, outputs.possible_paths)
+    for path in [*paths, *(Path(name) for name in (settings.aoi, settings.zones) if name)]:
+        check_spared(path, outputs.paths)
+    mosaic = assemble(paths, settings.gsd, settings.origin, settings.source_crs)
+    for fault in mosaic.unreadable.values():
+        warn(f"{fault} Mapping the other sheets.")
+    crs = output_crs(mosaic.georeference, settings.crs)
+    chosen = choose_source(settings, mosaic)
+    extent = chosen.extent
+    if settings.probabilities and math.prod(shape_of(extent.window)) > MAX_COG_PIXELS:
+        raise InputError(
+            f"--probabilities has a limit of {MAX_COG_PIXELS:,} pixels, gaps included. Map in parts."
+        )
+    zones = Zones(Path(settings.zones), settings.zone_field or "", extent) if settings.zones else None
+    blocks = plan_blocks(extent, settings.block_size, chosen.origin.get("tile_size"))
+    plan = Plan(
+        chosen.source,
+        extent.window,
+        extent.grid.upright_step(),
+        chosen.threshold,
+        smallest_trace_px(assumptions, extent),
+        settings.outline,
+        settings.probabilities,
+    )
+    if settings.dry_run:
+        return _say_estimate(chosen, plan, blocks)
 
-    field = (_from_mask if settings.mask else _from_network)(settings, raster, georeference)
-    arrays = find_arrays(field.probabilities, field.extent, field.threshold, assumptions, settings.outline)
-    modules = sum(array.metrics.modules for array in arrays)
-    summary = {
-        "arrays": len(arrays),
-        "area_m2": round(float(sum(array.metrics.area_m2 for array in arrays)), 3),
-        "modules": modules,
-        "kwp": assumptions.kwp(modules),
-        "assumptions": asdict(assumptions),
-        "crs": crs.to_string(),
-        "gsd": mean_gsd(georeference.pixel_size),
-        "placed": georeference.placed,
-        "outline": settings.outline,
-        "threshold": field.threshold,
-        **field.origin,
-    }
-    outputs.write(arrays, summary, field.extent.grid, crs, field.probabilities, field.picture)
+    with open_store(outputs.folder, blocks, _identity(settings, chosen, plan)) as store:
+        notes = complete(store, plan, _runner(settings, chosen.gpus))
+        faults = mosaic.unreadable | {name: why for one in notes for name, why in one.faults.items()}
+        if all(sheet.name in faults for sheet in mosaic.sheets):
+            store.discard()
+            raise UnreadableError(faults[mosaic.sheets[0].name])
+        _warn_if_void(mosaic, notes, settings.mask)
+        arrays = collect_arrays(store, plan, extent, assumptions)
+        if zones:
+            arrays.columns["zone"] = zones.of(arrays.outlines)
+        summary = _summary(settings, chosen, arrays, crs, notes, faults)
+        outputs.write(arrays, summary, zones.totals(arrays, assumptions) if zones else [], extent, crs, store)
+        if not faults:
+            store.discard()
     print(totals_table(summary))
     print(closing_lines(outputs.paths, ["qgis", outputs.paths[0]]))
+    if faults:
+        names = ", ".join(summary["unreadable"][:10]) + (", …" if len(faults) > 10 else "")
+        raise IncompleteError(
+            f"The result is incomplete: {names} could not be read. {faults[summary['unreadable'][0]]} "
+            "The same command then maps what is missing."
+        )
 
 
-def _from_network(settings: VectorizeSettings, raster: Raster, georeference: Georeference) -> _Field:
-    # Imported here, so that --mask loads no torch.
-    from pvlight.jobs.prediction import load_model, synthetic_on_real
-    from pvlight.mapping.probabilities import predict_probabilities
+def _runner(settings: VectorizeSettings, gpus: int) -> Runner:
+    if not settings.on_cluster:
+        return map_here
+    from pvlight.mapping import cluster  # Without these flags there is no Dask.
 
-    colours = Colours(settings.bands, settings.value_range)
-    model = load_model(settings, settings.calibrate)
-    predictor, record = model.predictor, model.record
-    warn_each(*model.cautions, *synthetic_on_real(model.card, raster.synthetic))
-    if model.card.gsd is None:
-        log.info("The checkpoint states no ground resolution, so the image is not resampled.")
-    extent = plan_extent(georeference, model.card.gsd, _path(settings.aoi), predictor.tile_size // 2)
-    probabilities = predict_probabilities(raster.path, colours, extent, predictor, record)
-    origin = {
-        "tta": predictor.tta,
-        "method": record.method if record else "raw",
-        "temperature": record.temperature if record else 1.0,
-        "checkpoint_sha256": model.sha256,
-        "record_tta": record and record.tta,
-        "tile_size": predictor.tile_size,
-        "model_gsd": model.card.gsd,
-        "synthetic_model": model.card.synthetic,
+    if settings.scheduler:
+        return partial(cluster.map_on_cluster, cluster.joined_cluster(settings.scheduler))
+    return partial(cluster.map_on_cluster, cluster.local_cluster(settings.workers or 1, gpus))
+
+
+def _identity(settings: VectorizeSettings, chosen: Chosen, plan: Plan) -> str:
+    """All that a block's result depends on, besides its own place, sheets and area."""
+    grid, native = chosen.extent.grid, chosen.extent.mosaic.georeference
+    place = grid.transform[:], grid.crs.to_wkt(), grid.placed, grid.shape, native.shape, plan.window
+    reading = settings.mask, settings.bands, settings.value_range, settings.device, settings.precision
+    tracing = plan.threshold, plan.min_area_px, plan.style, plan.keeps_probabilities
+    return repr((version("pvlight"), place, reading, chosen.origin, tracing))
+
+
+def _warn_if_void(mosaic: Mosaic, notes: Sequence[Notes], is_mask: bool) -> None:
+    path, nodata = mosaic.first.path, mosaic.first.nodata
+    if not any(one.pixels for one in notes):
+        warn(f"Every pixel that was to be mapped is transparent or nodata. Check the mask of {path}.")
+    elif (
+        is_mask
+        and "int" in mosaic.first.dtype
+        and nodata in (1, 255)
+        and not any(one.pv_values for one in notes)
+    ):
+        warn(f"{path} declares {nodata:g} as nodata and holds no PV. If {nodata:g} is PV, unset nodata.")
+
+
+def _summary(
+    settings: VectorizeSettings,
+    chosen: Chosen,
+    arrays: Arrays,
+    crs: CRS,
+    notes: Sequence[Notes],
+    faults: Faults,
+) -> dict[str, Any]:
+    modules, native = int(arrays.columns["modules"].sum()), chosen.extent.mosaic.georeference
+    summary = {
+        "arrays": len(arrays.outlines),
+        "area_m2": round(float(arrays.columns["area_m2"].sum()), 3),
+        "modules": modules,
+        "kwp": settings.assumptions.kwp(modules),
+        "assumptions": asdict(settings.assumptions),
+        "complete": not faults,
+        "unreadable": sorted(faults),
+        "crs": crs.to_string(),
+        "gsd": mean_gsd(native.pixel_size),
+        "placed": native.placed,
+        "outline": settings.outline,
+        "threshold": chosen.threshold,
+        **chosen.origin,
     }
-    return _Field(probabilities, extent, model.threshold, image_picture(raster.path, colours, extent), origin)
+    if chosen.predictor:
+        tiles, refined = sum(one.tiles for one in notes), sum(one.refined_tiles for one in notes)
+        summary["precision"] = ", ".join(sorted({one.precision or "" for one in notes}))
+        summary["tiles"] = tiles
+        summary["refined_share"] = round(refined / max(tiles, 1), 4) if summary["tta"] == "adaptive" else None
+    return summary
 
 
-def _from_mask(settings: VectorizeSettings, raster: Raster, georeference: Georeference) -> _Field:
-    threshold = float(parse_threshold(settings.threshold, ()) or 0.5)
-    if settings.bands is not None and len(settings.bands) != 1:
-        raise InputError(f"With --mask, --bands names one band, not {settings.bands}.")
-    extent = plan_extent(georeference, None, _path(settings.aoi), 0)
-    probabilities, is_hard = read_probabilities(
-        raster.path, settings.bands[0] if settings.bands else None, extent
+def _say_estimate(chosen: Chosen, plan: Plan, blocks: Sequence[Block]) -> None:
+    extent, predictor = chosen.extent, chosen.predictor
+    files = len({sheet.name for sheet in extent.mosaic.sheets})
+    print(
+        f"Area:   {extent.footprint.area * extent.pixel_km2:,.4g} km² in {files:,} sheet(s)\nBlocks: "
+        f"{len(blocks):,}"
     )
-    if is_hard and threshold != 0.5:
-        warn(f"{raster.path} is a mask of integers, which --threshold does not change.")
-    origin = dict.fromkeys(["tta", "method", "temperature", "checkpoint_sha256"])
-    return _Field(probabilities, extent, 0.5 if is_hard else threshold, field_picture(probabilities), origin)
+    times = {"": seconds_without_network(plan, blocks, is_mask=not predictor)}
+    if predictor:
+        from pvlight.models.tta import ADAPTIVE, VIEWS
 
-
-def _path(text: str | None) -> Path | None:
-    return Path(text) if text else None
+        tiles, views = count_tiles(extent, blocks, predictor.tile_size), len(VIEWS[predictor.tta])
+        print(f"Tiles:  {tiles:,} of {predictor.tile_size} px, TTA {predictor.tta}")
+        cases = {"": float(views)}
+        if predictor.tta == ADAPTIVE:
+            cases = {" if a fifth of the tiles is refined": 1 + (views - 1) / 5, " if all are": views}
+        view_seconds = seconds_per_view(predictor)
+        times = {case: max(times[""], tiles * n * view_seconds) for case, n in cases.items()}
+    else:
+        print("Tiles:  0, as --mask runs no network")
+    said = ", or ".join(f"{timedelta(seconds=math.ceil(seconds))}{case}" for case, seconds in times.items())
+    print(
+        f"Time:   about {said} (h:mm:ss, in one process on this machine)\nThis was a dry run. Nothing was "
+        "written."
+    )

@@ -1,59 +1,73 @@
-"""Which part of a raster is mapped, and on what grid."""
+"""Which part of a mosaic is mapped, and on what grid."""
 
 import logging
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 import shapely
-from numpy.typing import NDArray
 from shapely import Geometry
 
 from pvlight.errors import InputError
 from pvlight.geo.georeference import Georeference
 from pvlight.geo.ground import mean_gsd, shape_at
-from pvlight.geo.raster import Part, Shape, burn, check_size
+from pvlight.geo.mosaic import Mosaic
+from pvlight.geo.parts import Part, box_of, part_at
 from pvlight.geo.vectors import read_area
 
 log = logging.getLogger(__name__)
 
-# Outlines are found this far beyond the area of interest, and then cut exactly at its edge.
-_AOI_MARGIN_PX = 8
+AOI_MARGIN_PX = 8
+"""Outlines are found this far beyond the area of interest, and then cut exactly at its edge."""
+_SHOWN_MARGIN_PX = 32
 
 
 @dataclass(frozen=True)
 class Extent:
-    """``part`` of the raster once that is resampled to ``whole``. ``grid`` and ``aoi`` are that part's."""
+    """``grid`` is the whole mosaic's, resampled, and the shapes are in its pixels.
 
-    whole: Shape
-    part: Part
+    Attributes:
+        window: the part of it that the results show.
+        sheet_boxes: where each of the mosaic's sheets lies.
+    """
+
+    mosaic: Mosaic
     grid: Georeference
+    window: Part
     aoi: Geometry | None
+    sheet_boxes: np.ndarray
 
-    def wanted(self, valid: NDArray[np.bool_]) -> NDArray[np.bool_]:
-        """The ``valid`` pixels that need a probability."""
-        return valid if self.aoi is None else valid & burn(self.aoi.buffer(_AOI_MARGIN_PX), self.grid.shape)
+    @cached_property
+    def footprint(self) -> Geometry:
+        """What is mapped: the sheets, as far as they lie in the area of interest."""
+        sheets = shapely.union_all(self.sheet_boxes)
+        footprint = sheets if self.aoi is None else sheets.intersection(self.aoi).buffer(0)
+        shapely.prepare(footprint)
+        return footprint
+
+    @cached_property
+    def pixel_km2(self) -> float:
+        return abs(float(np.linalg.det(self.grid.upright_step()))) / 1e6
 
 
-def plan_extent(georeference: Georeference, gsd: float | None, aoi: Path | None, context_px: int) -> Extent:
-    """The raster at ``gsd``, if given, and no more of it than ``aoi`` with ``context_px`` around it."""
-    whole = shape_at(gsd, georeference.shape, georeference.pixel_size)
-    if whole != georeference.shape:
-        log.info(
-            "Resampling from %.3g m per pixel to the model's %.3g m.", mean_gsd(georeference.pixel_size), gsd
-        )
-    grid = georeference.resampled(whole)
-    part, area = (slice(0, whole[0]), slice(0, whole[1])), None
+def plan_extent(mosaic: Mosaic, gsd: float | None, aoi: Path | None) -> Extent:
+    """The mosaic at ``gsd``, if given, and no more of it than ``aoi``."""
+    native = mosaic.georeference
+    shape = shape_at(gsd, native.shape, native.pixel_size)
+    if shape != native.shape:
+        log.info("Resampling from %.3g m per pixel to the model's %.3g m.", mean_gsd(native.pixel_size), gsd)
+    grid, scale = native.resampled(shape), np.divide(shape, native.shape)[::-1]
+    boxes = shapely.transform(
+        np.array([box_of(sheet.place) for sheet in mosaic.sheets]), lambda xy: xy * scale
+    )
+    window, area = part_at(0, 0, shape), None
     if aoi:
         area = read_area(aoi, grid)
-        if not area.area:
-            raise InputError(f"The polygons in {aoi} lie outside the image. Check both coordinate systems.")
-        margin = context_px + _AOI_MARGIN_PX + 1
-        left, top, right, bottom = (
-            (np.array(area.bounds) + np.repeat([-margin, margin], 2)).astype(int).tolist()
-        )
-        part = slice(max(top, 0), min(bottom, whole[0])), slice(max(left, 0), min(right, whole[1]))
-        area = shapely.transform(area, lambda xy: xy - (part[1].start, part[0].start))
-    grid = grid.cropped(part)
-    check_size(grid.shape, "The area to map")
-    return Extent(whole, part, grid, area)
+        margins = np.repeat([-_SHOWN_MARGIN_PX, _SHOWN_MARGIN_PX], 2)
+        left, top, right, bottom = (area.bounds + margins).astype(int).clip(0, shape[::-1] * 2).tolist()
+        window = slice(top, bottom), slice(left, right)
+    extent = Extent(mosaic, grid, window, area, boxes)
+    if not extent.footprint.area:
+        raise InputError(f"The polygons in {aoi} lie outside the image, in gaps between its sheets.")
+    return extent

@@ -1,44 +1,69 @@
 """The probability field of a mask or probability raster from another tool."""
 
-from pathlib import Path
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
-from pvlight.errors import InputError, listed, warn
+from pvlight.errors import InputError, listed
+from pvlight.geo.mosaic import Sheet, paste
+from pvlight.geo.parts import Part, shape_of
 from pvlight.geo.raster import read_values
-from pvlight.mapping.extent import Extent
+from pvlight.mapping.blocks import Block
+from pvlight.mapping.sources import Advance, Inference, Notes, Reading
 
 # Resampling and half precision take probabilities this far out of [0, 1].
 _OVERSHOOT = 1e-3
 
 
-def read_probabilities(path: Path, band: int | None, extent: Extent) -> tuple[NDArray[np.float32], bool]:
-    """The field, with NaN in the void, and whether the raster is a hard mask of integers."""
-    values, nodata = read_values(path, extent.part, band)
-    valid = extent.wanted(~np.ma.getmaskarray(values))
-    is_hard = not np.issubdtype(values.dtype, np.floating)
-    if is_hard:
-        found = set(np.unique(values.data[valid]).tolist())
-        if not (found <= {0, 1} or found <= {0, 255}):
-            raise InputError(
-                f"{path} holds the integers {listed(found)}. A mask holds 0/1 or 0/255. Save "
-                "probabilities as floats from 0 to 1, or declare the value that means neither as nodata."
-            )
-        if found <= {0} and nodata in (1, 255) and np.ma.is_masked(values):
-            warn(f"{path} declares {nodata:g} as nodata and holds no PV. If {nodata:g} is PV, unset nodata.")
-        field = (values.data > 0).astype(np.float32)
-    else:
-        field = values.data
-        low, high = (
-            np.fmin.reduce(field, None, where=valid, initial=1),
-            np.fmax.reduce(field, None, where=valid, initial=0),
+@dataclass(frozen=True)
+class MaskSource:
+    band: int | None
+
+    def read(self, block: Block) -> Reading:
+        notes, field = Notes(), np.zeros(shape_of(block.context), dtype=np.float32)
+
+        def of_sheet(sheet: Sheet, part: Part) -> tuple[NDArray, NDArray[np.bool_]]:
+            values = read_values(sheet.path, part, self.band)
+            known = ~np.ma.getmaskarray(values)
+            if np.issubdtype(values.dtype, np.floating):
+                return _probabilities(values.data, known, sheet.name)
+            is_pv = (values.data != 0) & known
+            found = np.unique(values.data[is_pv]).tolist()
+            check_mask_values(found, sheet.name)
+            notes.pv_values += found
+            return is_pv, known
+
+        valid = paste(block.sheets, block.context, of_sheet, field, notes.faults)
+        return Reading(field, valid, block.wanted(valid), notes)
+
+    def start(self, blocks: Sequence[Block]) -> Inference:
+        def infer(block: Block, reading: Reading, advance: Advance) -> NDArray[np.float32]:
+            advance(block.km2)
+            return np.where(reading.wanted, reading.values, np.nan)
+
+        return infer
+
+    def colours(self, values: NDArray) -> NDArray[np.uint8]:
+        """From dark grey for 0 to blue for 1."""
+        return np.stack([(values * rise + 50).astype(np.uint8) for rise in (20, 90, 190)])
+
+
+def check_mask_values(pv_values: Collection[int], name: str) -> None:
+    if set(pv_values) not in (set(), {1}, {255}):
+        raise InputError(
+            f"{name} holds the integers {listed({0, *pv_values})}. A mask holds 0/1 or 0/255. Save "
+            "probabilities as floats from 0 to 1, or declare the value that means neither as nodata."
         )
-        if low < -_OVERSHOOT or high > 1 + _OVERSHOOT:
-            raise InputError(
-                f"{path} holds floats from {low:g} to {high:g}, which are no probabilities. Scale them "
-                "to 0..1, with a sigmoid if they are logits, and declare any fill value as nodata."
-            )
-        field = field.clip(0, 1, out=field).astype(np.float32, copy=False)
-    field[~valid] = np.nan
-    return field, is_hard
+
+
+def _probabilities(values: NDArray, known: NDArray[np.bool_], name: str) -> tuple[NDArray, NDArray[np.bool_]]:
+    known &= ~np.isnan(values)
+    low, high = values.min(where=known, initial=1), values.max(where=known, initial=0)
+    if low < -_OVERSHOOT or high > 1 + _OVERSHOOT:
+        raise InputError(
+            f"{name} holds floats from {low:g} to {high:g}, which are no probabilities. Scale them "
+            "to 0..1, with a sigmoid if they are logits, and declare any fill value as nodata."
+        )
+    return values.clip(0, 1, out=values), known

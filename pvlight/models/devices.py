@@ -24,6 +24,20 @@ def memory_format(device: torch.device) -> torch.memory_format:
     return torch.channels_last if device.type == "cpu" else torch.preserve_format
 
 
-def choose_dtype(precision: str) -> torch.dtype:
+def choose_dtype(precision: str, fastest_on: torch.device | None = None) -> torch.dtype:
+    """``auto`` is float32, or half precision where ``fastest_on`` does that natively.
+
+    Emulated, it is several times slower than float32.
+    """
     check_choice("--precision", precision, PRECISIONS)
+    if precision == "auto" and fastest_on and fastest_on.type == "cuda":
+        generation = torch.cuda.get_device_capability(fastest_on)[0]
+        return torch.bfloat16 if generation >= 8 else torch.float16 if generation == 7 else torch.float32
+    if (
+        precision == "auto"
+        and fastest_on
+        and fastest_on.type == "cpu"
+        and torch.cpu._is_avx512_bf16_supported()
+    ):
+        return torch.bfloat16
     return PRECISIONS[precision]

@@ -1,10 +1,10 @@
 """smp's networks behind one contract: RGB in 0..1 to one raw logit per pixel."""
 
 from collections.abc import Mapping
+from importlib.metadata import version
 from os import PathLike
 from typing import Any
 
-import lightning
 import segmentation_models_pytorch as smp
 import torch
 from torch import Tensor, nn
@@ -92,7 +92,7 @@ def segmenter_of(checkpoint: Checkpoint) -> Segmenter:
 def checkpoint_of(segmenter: Segmenter, card: ModelCard) -> Checkpoint:
     """A self-describing checkpoint with the keys that training gives, and no training state."""
     checkpoint = {
-        "pytorch-lightning_version": lightning.__version__,
+        "pytorch-lightning_version": version("lightning"),
         "state_dict": segmenter.state_dict(prefix="segmenter."),
     }
     card.store(checkpoint)

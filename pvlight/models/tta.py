@@ -26,3 +26,6 @@ VIEWS = {
     "rot4": [View(False, turns) for turns in range(4)],
     "d4": [View(mirrored, turns) for mirrored in (False, True) for turns in range(4)],
 }
+ADAPTIVE = "adaptive"
+"""The views of d4 for tiles that might hold PV, and the first alone for the others."""
+VIEWS[ADAPTIVE] = VIEWS["d4"]

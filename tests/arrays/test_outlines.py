@@ -6,14 +6,16 @@ from scipy.special import expit
 from shapely import affinity
 
 from benchmarks.shapes import SHAPES, field_of, placed
-from pvlight.arrays.outlines import straightened
+from pvlight.arrays.outlines import separate, straightened
 from pvlight.arrays.tracing import trace
 from tests.helpers import box_mask, iou
 
 
 def outlines(field, threshold=0.5):
     traces = list(trace(field, threshold))
-    return np.array([one.polygon for one in traces], dtype=object), straightened(traces, np.eye(2))
+    straight = np.array([straightened(one, np.eye(2)) for one in traces], dtype=object)
+    separate(straight, traces.__getitem__, np.eye(2))
+    return np.array([one.polygon for one in traces], dtype=object), straight
 
 
 def corners(polygon):

@@ -5,7 +5,9 @@ from PIL import Image
 from rasterio.enums import ColorInterp
 
 from pvlight.errors import InputError
-from pvlight.geo.colours import Colours, read_rgb
+from pvlight.geo.colours import Colours, check_colours, read_mosaic, read_rgb
+from pvlight.geo.mosaic import assemble
+from pvlight.geo.parts import part_at
 from pvlight.geo.raster import describe
 from tests.helpers import UTM, save_picture, save_raster
 
@@ -14,6 +16,25 @@ INFRARED = np.random.default_rng(1).integers(0, 256, size=(1, 40, 60), dtype=np.
 INFRARED[:, 10:20, 10:30] = 0  # Modules are dark in the infrared.
 VALID = np.broadcast_to(np.arange(60) >= 20, (40, 60))
 RED, GREEN, BLUE, ALPHA = ColorInterp.red, ColorInterp.green, ColorInterp.blue, ColorInterp.alpha
+
+
+def read_as(path, **settings):
+    mosaic, colours = assemble([path], None, None, None), Colours(**settings)
+    check_colours(mosaic.sheets, colours)
+    shape = mosaic.georeference.shape
+    return read_mosaic(mosaic.sheets, shape, shape, part_at(0, 0, shape), colours, {})
+
+
+@pytest.mark.parametrize("shape", [(13, 17), (27, 41), (55, 83), (200, 61)])
+def test_resampling_is_pillows_bilinear_and_the_same_in_any_part(tmp_path, monkeypatch, shape):
+    path = save_raster(tmp_path / "a.tif", RGB)
+    whole = read_rgb(path, shape)[0]
+    expected = Image.fromarray(RGB.transpose(1, 2, 0)).resize(shape[::-1], Image.Resampling.BILINEAR)
+    assert np.abs(whole.transpose(1, 2, 0).astype(int) - expected).max() <= 1
+    monkeypatch.setattr("pvlight.geo.resampling._READ_PX", 16)
+    monkeypatch.setattr("pvlight.geo.resampling._STRIP_PX", 5)
+    part = slice(3, shape[0]), slice(5, 16)
+    assert np.array_equal(read_rgb(path, shape, part)[0], whole[:, *part])
 
 
 @pytest.mark.parametrize(
@@ -38,8 +59,7 @@ def test_every_format_gives_the_same_pixels_and_position(tmp_path, name, options
     "tags", [[RED, GREEN, BLUE, ALPHA], [ColorInterp.gray] + [ColorInterp.undefined] * 3]
 )
 @pytest.mark.parametrize("shape", [None, (20, 30), (57, 85)])
-def test_infrared_is_neither_colour_nor_transparency(tmp_path, monkeypatch, tags, shape):
-    monkeypatch.setattr("pvlight.geo.colours._STRIP_ROWS", 16)
+def test_infrared_is_neither_colour_nor_transparency(tmp_path, tags, shape):
     path = save_raster(
         tmp_path / "a.tif", np.concatenate([RGB, INFRARED]), colorinterp=tags, photometric="MINISBLACK"
     )
@@ -85,11 +105,11 @@ def test_bands_come_from_their_tags_or_from_the_user(tmp_path):
     )
     many = save_raster(tmp_path / "b.tif", np.concatenate([INFRARED, RGB[::-1], INFRARED]))
     assert np.array_equal(read_rgb(tagged)[0], RGB)
-    assert np.array_equal(read_rgb(many, colours=Colours(bands=[4, 3, 2]))[0], RGB)
+    assert np.array_equal(read_as(many, bands=[4, 3, 2])[0], RGB)
     with pytest.raises(InputError, match="--bands R,G,B"):
         read_rgb(many)
     with pytest.raises(InputError, match="1 to 5"):
-        read_rgb(many, colours=Colours(bands=[1, 2, 6]))
+        read_as(many, bands=[1, 2, 6])
 
 
 @pytest.mark.parametrize(("dtype", "white"), [("uint16", 65535), ("uint16", 4095), ("float32", 1)])
@@ -97,15 +117,15 @@ def test_deep_pixels_ask_for_their_range_and_then_equal_8_bits(tmp_path, dtype, 
     path = save_raster(tmp_path / "a.tif", (RGB * (white / 255)).astype(dtype))
     with pytest.raises(InputError, match="--value-range"):
         read_rgb(path)
-    assert np.array_equal(read_rgb(path, colours=Colours(value_range=[0, white]))[0], RGB)
+    assert np.array_equal(read_as(path, value_range=[0, white])[0], RGB)
     for wrong in (white * 16, white / 255):
         with pytest.raises(InputError, match="nearly all black or white"):
-            read_rgb(path, colours=Colours(value_range=[0, wrong]))
+            read_as(path, value_range=[0, wrong])
 
 
 def test_nan_is_void(tmp_path):
     path = save_raster(tmp_path / "a.tif", np.where(VALID, RGB / 255, np.nan))
-    assert np.array_equal(read_rgb(path, colours=Colours(value_range=[0, 1]))[1], VALID)
+    assert np.array_equal(read_as(path, value_range=[0, 1])[1], VALID)
 
 
 def test_a_palette_picture_gives_its_colours(tmp_path):

@@ -10,7 +10,6 @@ import pyogrio
 import pytest
 import rasterio
 import shapely
-from matplotlib.figure import Figure
 from PIL import Image
 from pyproj import Transformer
 from rasterio import Affine
@@ -81,7 +80,7 @@ def test_what_is_unclear_is_refused(refused, tmp_path, out, values, flags, messa
     assert message in refused("vectorize", save_raster(tmp_path / "a.tif", values), out, "--mask", *flags)
 
 
-def test_mask_loads_no_torch(tmp_path, out):
+def test_mask_loads_neither_torch_nor_dask(tmp_path, out):
     arguments = [
         "vectorize",
         str(save_raster(tmp_path / "a.tif", box_mask())),
@@ -89,7 +88,8 @@ def test_mask_loads_no_torch(tmp_path, out):
         "--mask",
         *EVERYTHING,
     ]
-    script = f"import sys; from pvlight.cli import main; main({arguments}); sys.exit('torch' in sys.modules)"
+    loaded = "{'torch', 'dask'} & set(sys.modules)"
+    script = f"import sys; from pvlight.cli import main; main({arguments}); sys.exit(len({loaded}))"
     assert subprocess.run([sys.executable, "-c", script], check=False).returncode == 0
     assert read_json(out / "summary.json")["arrays"] == 1
 
@@ -191,17 +191,17 @@ def test_the_overlay_has_north_up_and_its_outline_on_the_array(from_mask, out, s
 
 @pytest.mark.parametrize("fault", [OSError(errno.ENOSPC, "No space left on device"), KeyboardInterrupt()])
 def test_a_full_disk_or_ctrl_c_leaves_the_earlier_results_whole(from_mask, out, monkeypatch, fault):
-    def fail(self, path):
+    def fail(self, path, **options):
         path.write_bytes(b"half")
         raise fault
 
     from_mask(box_mask())
     before = {path.name: path.read_bytes() for path in out.iterdir()}
-    monkeypatch.setattr(Figure, "savefig", fail)
+    monkeypatch.setattr(Image.Image, "save", fail)
     with pytest.raises(SystemExit) as stop:
         from_mask(SKYLIGHT, *EVERYTHING)
     assert stop.value.code == 130 or "No space left" in stop.value.code
-    assert {path.name: path.read_bytes() for path in out.iterdir()} == before
+    assert {path.name: path.read_bytes() for path in out.glob("[!.]*")} == before
 
 
 def test_results_never_replace_the_input(refused, out):

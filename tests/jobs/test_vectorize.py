@@ -148,7 +148,7 @@ def test_a_synthetic_checkpoint_warns_on_other_imagery(vectorize, darkness):
     assert "trained on synthetic roofs" in vectorize()[1]
 
 
-def test_a_raster_over_the_limit_is_refused_at_once_but_an_area_of_it_is_mapped(
+def test_an_area_of_a_huge_raster_is_mapped_and_one_over_the_limit_is_refused(
     vectorize, refused, darkness, tmp_path
 ):
     profile = {
@@ -160,9 +160,36 @@ def test_a_raster_over_the_limit_is_refused_at_once_but_an_area_of_it_is_mapped(
         "sparse_ok": True,
     }
     with rasterio.open(
-        tmp_path / "huge.tif", "w", width=20_000, height=20_000, nodata=0, **profile
+        tmp_path / "huge.tif", "w", width=50_000, height=50_000, nodata=0, **profile
     ) as raster:
         raster.write(photo_of(box_mask()), window=((0, 120), (0, 160)))
-    assert "over the limit" in refused("vectorize", tmp_path / "huge.tif", tmp_path, "--checkpoint", darkness)
+    command = ["vectorize", tmp_path / "huge.tif", tmp_path, "--checkpoint", darkness]
+    assert "1,000,000 blocks, the limit" in refused(*command, "--block-size", 16)
     (tmp_path / "aoi.csv").write_text(f'id,WKT\n1,"{BOX.buffer(1).wkt}"\n')
     assert vectorize("--aoi", tmp_path / "aoi.csv", image=tmp_path / "huge.tif")[0]["modules"] == 16
+
+
+def test_adaptive_refines_only_tiles_that_might_hold_pv_and_gives_the_arrays_of_d4(vectorize, tmp_path):
+    image = save_raster(tmp_path / "b.tif", photo_of(box_mask((208, 208), (4, 24), (4, 34))))
+    full, arrays = vectorize("--tta", "d4", image=image)[0], read_arrays(tmp_path)
+    summary, printed = vectorize("--tta", "adaptive", image=image)
+    assert read_arrays(tmp_path) == arrays
+    assert (summary["tiles"], summary["refined_share"], summary["record_tta"]) == (16, 1 / 16, "d4")
+    assert (full["arrays"], full["refined_share"]) == (1, None)
+    assert "warning" not in printed
+    # The ground's probability is 0.018, which is not far below this threshold.
+    assert vectorize("--tta", "adaptive", "--threshold", 0.03, image=image)[0]["refined_share"] == 1
+
+
+@pytest.mark.parametrize("job", [["calibrate", "data", "a.ckpt"], ["train", "data"]])
+def test_jobs_that_fit_refuse_adaptive_and_name_d4(refused, tmp_path, job):
+    assert "--tta d4" in refused(*job, tmp_path, "--tta", "adaptive")
+
+
+def test_a_dry_run_says_the_area_the_tiles_and_a_time_and_writes_nothing(pvlight, darkness, tmp_path):
+    image = save_raster(tmp_path / "a.tif", photo_of(box_mask((208, 400))))
+    printed = pvlight("vectorize", image, tmp_path / "out", "--checkpoint", darkness, "--dry-run")
+    assert "0.000832 km²" in printed
+    assert "32 of 64 px" in printed
+    assert "about 0:00:" in printed
+    assert not (tmp_path / "out").exists()

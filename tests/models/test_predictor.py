@@ -4,7 +4,8 @@ import torch
 from torch import nn
 
 from pvlight.errors import InputError
-from pvlight.models.devices import choose_device
+from pvlight.models.devices import choose_device, choose_dtype
+from pvlight.models.folding import folded
 from pvlight.models.losses import FocalLovaszLoss
 from pvlight.models.predictor import Predictor
 from pvlight.models.segmenter import Segmenter
@@ -19,7 +20,7 @@ def noise(height, width):
 
 
 def predict(network, rgb, tta="d4", tile_size=32):
-    return Predictor(network, tile_size, tta, CPU).logits(rgb, np.ones(rgb.shape[1:], dtype=bool))
+    return Predictor(network, tile_size, tta, CPU).logits_by_mode(rgb)[tta]
 
 
 def test_each_mode_has_its_distinct_symmetries():
@@ -31,8 +32,8 @@ def test_each_mode_has_its_distinct_symmetries():
         "rot4": turned,
         "d4": turned + [one.T for one in turned],
     }
-    for mode, views in VIEWS.items():
-        seen = [view.apply(torch.from_numpy(square)).tolist() for view in views]
+    for mode in expected:
+        seen = [view.apply(torch.from_numpy(square)).tolist() for view in VIEWS[mode]]
         assert sorted(seen) == sorted(one.tolist() for one in expected[mode])
 
 
@@ -63,14 +64,67 @@ def test_tiles_that_disagree_are_blended_without_a_step():
     assert steps.max() < 48 / 255 / 6  # Neighbouring tiles differ by 48 / 255.
 
 
-def test_tiles_without_a_wanted_pixel_are_skipped():
-    network, calls, rgb = Darkness(), [], noise(200, 200)
-    network.register_forward_hook(lambda *_: calls.append(1))
-    wanted = np.zeros((200, 200), dtype=bool)
-    wanted[:4, :4] = True
-    logits = Predictor(network, 32, "none", CPU).logits(rgb, wanted)
-    assert len(calls) == 1
-    assert torch.equal(logits[:4, :4], predict(network, rgb, "none")[:4, :4])
+class Cramped(Darkness):
+    def __init__(self, room):
+        super().__init__()
+        self.room, self.batches = room, []
+
+    def forward(self, images):
+        self.batches.append(len(images))
+        if len(images) > self.room:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return super().forward(images)
+
+
+def test_the_batch_is_halved_until_it_fits_in_memory():
+    predictor, rgb = Predictor(Cramped(room=3), 32, "d4", CPU), noise(32, 32)
+    predictor.network.batches.clear()
+    assert torch.equal(predictor.logits_by_mode(rgb)["d4"], predict(Darkness(), rgb))
+    assert predictor.network.batches == [8, 4, 2, 2, 2, 2]
+    with pytest.raises(InputError, match="out of memory for one tile"):
+        predict(Cramped(room=0), rgb)
+
+
+def with_learnt_norms(network):
+    for _ in range(3):
+        network.train()(torch.rand(2, 3, 64, 64))
+    return network.eval()
+
+
+def test_folding_removes_every_batch_norm_of_a_copy_and_keeps_the_logits():
+    network, images = with_learnt_norms(Segmenter(RESNET18)), torch.rand(1, 3, 48, 80)
+    fast = folded(network)
+    norms = [sum(isinstance(one, nn.BatchNorm2d) for one in net.modules()) for net in (network, fast)]
+    assert norms == [29, 0]
+    assert torch.allclose(fast(images), network(images), atol=1e-4)
+
+
+def test_a_norm_that_does_not_follow_its_neighbour_is_not_folded():
+    class Backwards(nn.Sequential):
+        def forward(self, images):
+            return self[0](self[1](images))
+
+    network = with_learnt_norms(Backwards(nn.Conv2d(3, 3, 1), nn.BatchNorm2d(3)))
+    images = torch.rand(1, 3, 8, 8)
+    assert torch.equal(folded(network)(images), network(images))
+
+
+@pytest.mark.parametrize(
+    ("device", "hardware", "expected"),
+    [
+        ("cpu", True, torch.bfloat16),
+        ("cpu", False, torch.float32),
+        ("cuda", (9, 0), torch.bfloat16),
+        ("cuda", (7, 5), torch.float16),
+        ("cuda", (6, 1), torch.float32),
+        ("mps", True, torch.float32),
+    ],
+)
+def test_auto_takes_half_precision_only_where_it_is_native(monkeypatch, device, hardware, expected):
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: hardware)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: hardware)
+    assert choose_dtype("auto", torch.device(device)) == expected
+    assert choose_dtype("32", torch.device(device)) == choose_dtype("auto") == torch.float32
 
 
 def test_logits_that_are_not_finite_are_an_error_and_not_an_empty_map():

@@ -1,0 +1,76 @@
+"""Bilinear resampling whose every pixel is the same whichever part is asked for.
+
+GDAL's is not: it depends on the window and on overviews, stops at the borders of sheets, and takes infrared
+for weights.
+"""
+
+import math
+from collections.abc import Callable
+from itertools import product
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy.sparse import csr_array
+
+from pvlight.geo.parts import Part, Shape, shape_of, within
+
+Pixels = tuple[NDArray[np.uint8], NDArray[np.bool_]]
+"""Colours (3, H, W), and where they are valid (H, W)."""
+
+# Source pixels along a side that are read at once, and that are held as floats at once.
+_READ_PX, _STRIP_PX = 4096, 256
+# Weights are whole multiples of its inverse, so that they add up to exactly 1 in float32.
+_UNIT = 2**16
+
+
+def source_part(part: Part, shape: Shape, source: Shape) -> Part:
+    """All that ``part`` of the grid ``shape`` needs of the grid ``source``."""
+    if shape == source:
+        return part
+    rows, columns = (_reach(*axis) for axis in zip(part, shape, source, strict=True))
+    return rows, columns
+
+
+def resampled(read: Callable[[Part], Pixels], source: Shape, shape: Shape, part: Part) -> Pixels:
+    """``part`` of the raster that ``read`` reads, once that has ``shape``. The void has no weight."""
+    if shape == source:
+        return read(part)
+    rgb, valid = np.empty((3, *shape_of(part)), dtype=np.uint8), np.empty(shape_of(part), dtype=bool)
+    strides = (
+        _split(span, _READ_PX * new // old) for span, new, old in zip(part, shape, source, strict=True)
+    )
+    for rows, columns in product(*strides):
+        around = source_part((rows, columns), shape, source)
+        colours, known = read(around)
+        across, nearest_columns = _kernel(columns, shape[1], source[1])
+        for strip in _split(rows, _STRIP_PX * shape[0] // source[0]):
+            down, nearest_rows = _kernel(strip, shape[0], source[0])
+            near = within((_reach(strip, shape[0], source[0]), around[1]), around)
+            here, mask = within((strip, columns), part), known[near]
+            *sums, weight = ((across @ (down @ band).T).T for band in (*(colours[:, *near] * mask), mask))
+            rgb[:, *here] = (sums / weight.clip(min=1e-9)).round()
+            valid[here] = mask[nearest_rows][:, nearest_columns]
+    return rgb, valid
+
+
+def _split(span: slice, step: int) -> list[slice]:
+    step = max(1, step)
+    return [slice(start, min(start + step, span.stop)) for start in range(span.start, span.stop, step)]
+
+
+def _reach(span: slice, new: int, old: int) -> slice:
+    radius = math.ceil(old / new)
+    return slice(max(0, span.start * old // new - radius), min(old, span.stop * old // new + radius + 1))
+
+
+def _kernel(span: slice, new: int, old: int) -> tuple[csr_array, NDArray[np.intp]]:
+    """The matrix from the pixels of :func:`_reach` to those of ``span``, and each one's nearest."""
+    reach, radius = _reach(span, new, old), max(1, old / new)
+    centres = (np.arange(span.start, span.stop) + 0.5) * (old / new)
+    nearest = centres.astype(int)
+    taps = nearest[:, None] + np.arange(-math.ceil(radius), math.ceil(radius) + 1)
+    weights = (radius - np.abs(taps + 0.5 - centres[:, None])).clip(min=0) * ((taps >= 0) & (taps < old))
+    whole = np.diff((weights.cumsum(axis=1) / weights.sum(axis=1)[:, None] * _UNIT).round(), prepend=0)
+    rows, used = whole.nonzero()
+    entries = (whole[rows, used] / _UNIT).astype(np.float32), (rows, taps[rows, used] - reach.start)
+    return csr_array(entries, shape=(len(centres), reach.stop - reach.start)), nearest - reach.start

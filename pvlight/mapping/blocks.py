@@ -1,0 +1,130 @@
+"""Cutting the work into blocks that each can be done alone, anywhere."""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import groupby, product
+
+import numpy as np
+import shapely
+from numpy.typing import NDArray
+from shapely import Geometry
+
+from pvlight.errors import InputError
+from pvlight.geo.mosaic import Sheet
+from pvlight.geo.parts import Part, box_of
+from pvlight.geo.raster import burn
+from pvlight.mapping.extent import AOI_MARGIN_PX, Extent
+from pvlight.models.tiling import Tiling
+
+MIN_BLOCK_SIZE, MAX_BLOCK_SIZE = 16, 8192
+MAX_BLOCKS = 1_000_000
+
+
+@dataclass(frozen=True)
+class Block:
+    """Parts are on the extent's grid.
+
+    Attributes:
+        index: its row and column among the blocks.
+        core: the pixels that it alone accounts for.
+        field: those, and the last row and column of the blocks before it, where outlines are joined.
+        context: all that is read for it: the field and every tile that touches the field.
+        sheets: those under the context.
+        area: the area of interest with its margin, in the context.
+    """
+
+    index: tuple[int, int]
+    core: Part
+    field: Part
+    context: Part
+    sheets: list[Sheet]
+    area: Geometry | None
+    km2: float
+
+    def wanted(self, valid: NDArray[np.bool_]) -> NDArray[np.bool_]:
+        """Of the context's ``valid`` pixels, those that need a probability."""
+        return valid if self.area is None else valid & burn(self.area, self.context)
+
+    def key(self, settings: str) -> str:
+        """It differs whenever the block's result could."""
+        sheets = [(sheet.stamp, sheet.part, sheet.place) for sheet in self.sheets]
+        return hashlib.sha256(
+            repr((settings, self.core, sheets, self.area and self.area.wkb)).encode()
+        ).hexdigest()
+
+
+class _Axis:
+    """Blocks start where tiles do, so a block needs only the overlap of the tiles before it."""
+
+    def __init__(self, length: int, window: slice, block_size: int, tile_size: int | None) -> None:
+        self.tiling = Tiling(length, tile_size) if tile_size else None
+        starts = np.arange(0, length, block_size)
+        if self.tiling:
+            starts = self.tiling.starts[:: max(1, block_size // self.tiling.size)]
+        self.edges = np.r_[
+            window.start, starts[(window.start < starts) & (starts < window.stop)], window.stop
+        ]
+
+    def near(self, low: float, high: float) -> range:
+        first, last = np.searchsorted(self.edges, [low - 2, high + 2])
+        return range(max(first - 1, 0), min(last, len(self.edges) - 1))
+
+    def spans(self, block: int) -> tuple[slice, slice, slice]:
+        """Its core, field and context."""
+        start, stop = self.edges[block : block + 2].tolist()
+        context = field = slice(start - bool(block), stop)
+        if self.tiling:
+            tiles = self.tiling.touching(field)
+            context = slice(self.tiling.span(tiles[0]).start, self.tiling.span(tiles[-1]).stop)
+        return slice(start, stop), field, context
+
+
+def plan_blocks(extent: Extent, block_size: int, tile_size: int | None) -> list[Block]:
+    """Those that have something to map, by rows."""
+    down, across = (
+        _Axis(*axis, block_size, tile_size) for axis in zip(extent.grid.shape, extent.window, strict=True)
+    )
+    indices: set[tuple[int, int]] = set()
+    for left, top, right, bottom in shapely.bounds(extent.sheet_boxes):
+        rows, columns = down.near(top, bottom), across.near(left, right)
+        if max(len(indices), len(rows) * len(columns)) > MAX_BLOCKS:
+            raise InputError(
+                f"The imagery makes over {MAX_BLOCKS:,} blocks, the limit. Raise --block-size, or map it in "
+                "parts."
+            )
+        indices.update(product(rows, columns))
+    sheets = shapely.STRtree(extent.sheet_boxes)
+    wanted = extent.aoi and extent.aoi.buffer(AOI_MARGIN_PX)
+    shapely.prepare(wanted)
+    # Resampling reaches a pixel of the coarser grid beyond the context.
+    reach = 2 * max(1, *np.divide(extent.grid.shape, extent.mosaic.georeference.shape))
+    blocks = []
+    for index in sorted(indices):
+        core, field, context = zip(down.spans(index[0]), across.spans(index[1]), strict=True)
+        if wanted and not wanted.intersection(box_of(field)).area:
+            continue
+        around = box_of(context).buffer(reach).envelope
+        under = [extent.mosaic.sheets[i] for i in np.sort(sheets.query(around))]
+        area = None if not wanted or wanted.contains(around) else wanted.intersection(around).buffer(0)
+        km2 = clipped(np.array([box_of(core)]), extent.footprint)[0].area * extent.pixel_km2
+        blocks.append(Block(index, core, field, context, under, area, km2))
+    return blocks
+
+
+def clipped(shapes: NDArray[np.object_], area: Geometry) -> NDArray[np.object_]:
+    """Their intersections with ``area``. Those inside it stay as they are, at little cost."""
+    shapely.prepare(area)
+    crossing = ~shapely.contains(area, shapes)
+    shapes = shapes.copy()
+    shapes[crossing] = shapely.intersection(shapes[crossing], area)
+    return shapes
+
+
+def in_squares(blocks: Sequence[Block], side: int) -> list[list[Block]]:
+    """Neighbours together, ``side`` by ``side`` of them. Within a square, no tile is predicted twice."""
+
+    def square(block: Block) -> tuple[int, int]:
+        return block.index[0] // side, block.index[1] // side
+
+    return [list(members) for _, members in groupby(sorted(blocks, key=square), key=square)]

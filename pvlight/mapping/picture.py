@@ -1,0 +1,47 @@
+"""The overlay's background, put together from a thumbnail of each block."""
+
+import math
+from collections.abc import Callable, Iterable
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+from pvlight.geo.parts import Part, shape_of, within
+
+_MAX_SIDE = 2400
+
+
+def _place(core: Part, window: Part) -> Part:
+    """Where a block lies in the picture. It has a pixel at least."""
+    scale = min(1, _MAX_SIDE / max(shape_of(window)))
+    spans = []
+    for span, length in zip(within(core, window), shape_of(window), strict=True):
+        size = math.ceil(length * scale)
+        start = min(round(span.start * size / length), size - 1)
+        spans.append(slice(start, max(start + 1, round(span.stop * size / length))))
+    return spans[0], spans[1]
+
+
+def thumbnail(
+    values: NDArray,
+    valid: NDArray[np.bool_],
+    colours: Callable[[NDArray], NDArray[np.uint8]],
+    core: Part,
+    window: Part,
+) -> bytes:
+    """The block's part of the picture, as RGBA."""
+    height, width = shape_of(_place(core, window))
+    # Two samples a side to each pixel are enough against flicker.
+    sampled = np.s_[..., :: max(1, len(valid) // height // 2), :: max(1, valid.shape[1] // width // 2)]
+    rgba = np.dstack([*colours(values[sampled]), valid[sampled] * np.uint8(255)])
+    return Image.fromarray(rgba).resize((width, height), Image.Resampling.BOX).tobytes()
+
+
+def assembled(thumbnails: Iterable[tuple[Part, bytes]], window: Part) -> NDArray[np.uint8]:
+    """RGBA (H, W, 4) from each block's core and thumbnail. Gaps are clear."""
+    picture = np.zeros((*shape_of(_place(window, window)), 4), dtype=np.uint8)
+    for core, pixels in thumbnails:
+        place = _place(core, window)
+        picture[place] = np.frombuffer(pixels, np.uint8).reshape(*shape_of(place), 4)
+    return picture

@@ -1,0 +1,60 @@
+"""Getting every block done: those that are not yet, here or on a cluster, with a progress bar."""
+
+import logging
+from collections.abc import Callable, Sequence
+
+from tqdm import tqdm
+
+from pvlight.errors import InputError
+from pvlight.mapping.blocks import Block, in_squares
+from pvlight.mapping.masks import check_mask_values
+from pvlight.mapping.sources import Advance, Notes
+from pvlight.mapping.store import Store
+from pvlight.mapping.work import BlockResult, Plan, map_blocks
+
+log = logging.getLogger(__name__)
+
+MAX_ARRAYS = 5_000_000
+# Blocks along a side that share their tiles. One row of the overlaps between them is in memory.
+_SQUARE = 32
+_BAR = "Mapping: {percentage:3.0f}%|{bar}| {n:,.%df} of {total:,.%df} km², {elapsed} gone, {remaining} left"
+
+Runner = Callable[[Plan, Sequence[Block], Callable[[BlockResult], object], Advance], None]
+
+
+def map_here(
+    plan: Plan, blocks: Sequence[Block], deliver: Callable[[BlockResult], object], advance: Advance
+) -> None:
+    map_blocks(plan, [block for square in in_squares(blocks, _SQUARE) for block in square], deliver, advance)
+
+
+def complete(store: Store, plan: Plan, runner: Runner) -> list[Notes]:
+    """Returns the notes of all blocks."""
+    blocks = store.blocks
+    notes = {block.index: one for block in blocks if (one := store.notes(block))}
+    if other := len(store) - len(notes):
+        log.info("%d saved blocks are of another input, checkpoint or setting, and are not used.", other)
+    # A block with an unreadable sheet is tried again.
+    notes = {index: one for index, one in notes.items() if not one.faults}
+    if notes:
+        log.info("Resuming: %d of %d blocks are already done.", len(notes), len(blocks))
+    pv_values = {value for one in notes.values() for value in one.pv_values}
+    arrays = sum(one.arrays for one in notes.values())
+
+    def deliver(result: BlockResult) -> None:
+        nonlocal arrays
+        pv_values.update(result.notes.pv_values)
+        check_mask_values(pv_values, "The input")
+        if (arrays := arrays + result.notes.arrays) > MAX_ARRAYS:
+            raise InputError(
+                f"There are over {MAX_ARRAYS:,} arrays, the limit. Raise --min-area, or map in parts."
+            )
+        store.save(result)
+        notes[result.index] = result.notes
+
+    if todo := [block for block in blocks if block.index not in notes]:
+        total, left = (sum(block.km2 for block in some) for some in (blocks, todo))
+        layout = _BAR.replace("%d", "4" if total < 0.1 else "2" if total < 100 else "1")
+        with tqdm(total=total, initial=total - left, bar_format=layout, smoothing=0, miniters=0) as bar:
+            runner(plan, todo, deliver, lambda km2: bar.update(min(km2, total - bar.n)))
+    return list(notes.values())

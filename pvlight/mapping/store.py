@@ -1,0 +1,122 @@
+"""Finished blocks on disk, so that memory does not hold them and a stopped run can go on."""
+
+import json
+import shutil
+import sqlite3
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
+from dataclasses import asdict
+from pathlib import Path
+
+import shapely
+from shapely import Polygon
+
+from pvlight.arrays.tracing import Trace
+from pvlight.errors import InputError
+from pvlight.mapping.blocks import Block
+from pvlight.mapping.sources import Notes
+from pvlight.mapping.work import BlockResult
+
+_FOLDER = ".pvlight-work"
+# Raise the number whenever a block's result changes in form or value.
+_FILE = "blocks-1.sqlite"
+_SCHEMA = """
+PRAGMA locking_mode = EXCLUSIVE;
+BEGIN EXCLUSIVE;
+CREATE TABLE IF NOT EXISTS blocks (key TEXT PRIMARY KEY, notes TEXT, picture BLOB);
+CREATE TABLE IF NOT EXISTS traces (block TEXT, outline BLOB, total REAL, pixels INTEGER, contour BLOB);
+CREATE INDEX IF NOT EXISTS by_block ON traces (block);
+COMMIT;
+"""
+
+
+class Store:
+    """A block is filed under a key of all that it depends on, so other work is never mistaken for it."""
+
+    def __init__(
+        self, database: sqlite3.Connection, folder: Path, blocks: Sequence[Block], settings: str
+    ) -> None:
+        self._database, self.folder, self.blocks = database, folder, blocks
+        self._keys = {block.index: block.key(settings) for block in blocks}
+
+    def __len__(self) -> int:
+        """The blocks of any input and settings."""
+        return self._database.execute("SELECT count(*) FROM blocks").fetchone()[0]
+
+    def save(self, result: BlockResult) -> None:
+        key = self._keys[result.index]
+        if result.probabilities:
+            (self.folder / f"{key}.tif").write_bytes(result.probabilities)
+        rows = (
+            (key, shapely.to_wkb(outline), one.probability_sum, one.pixels, one.contour.wkb)
+            for one, outline in result.traces
+        )
+        with self._database as database:
+            database.execute("DELETE FROM traces WHERE block = ?", [key])
+            database.executemany("INSERT INTO traces VALUES (?, ?, ?, ?, ?)", rows)
+            notes = json.dumps(asdict(result.notes))
+            database.execute("REPLACE INTO blocks VALUES (?, ?, ?)", (key, notes, result.picture))
+
+    def notes(self, block: Block) -> Notes | None:
+        row = self._database.execute(
+            "SELECT notes FROM blocks WHERE key = ?", [self._keys[block.index]]
+        ).fetchone()
+        return row and Notes(**json.loads(row[0]))
+
+    def picture(self, block: Block) -> bytes:
+        query = "SELECT picture FROM blocks WHERE key = ?"
+        return self._database.execute(query, [self._keys[block.index]]).fetchone()[0]
+
+    def probabilities(self, block: Block) -> Path:
+        return self.folder / f"{self._keys[block.index]}.tif"
+
+    def outlines(self) -> Iterator[tuple[int, Polygon | None, float]]:
+        """Each trace's number, its outline unless it is cut, and its mean probability."""
+        query = "SELECT rowid, outline, total / max(pixels, 1) FROM traces WHERE block = ? ORDER BY rowid"
+        for key in self._keys.values():
+            for number, outline, mean in self._database.execute(query, [key]):
+                yield number, shapely.from_wkb(outline), mean
+
+    def trace(self, number: int) -> Trace:
+        query = "SELECT contour, total, pixels, outline IS NULL FROM traces WHERE rowid = ?"
+        contour, *rest = self._database.execute(query, [number]).fetchone()
+        return Trace(shapely.from_wkb(contour), *rest)
+
+    def discard(self) -> None:
+        """Forget all blocks. The folder goes when the store closes."""
+        self._database.close()
+        (self.folder / _FILE).unlink()
+
+
+@contextmanager
+def open_store(out: Path, blocks: Sequence[Block], settings: str) -> Iterator[Store]:
+    """One run at a time has the store of ``out``. If it ends up empty, it leaves no trace."""
+    folder = out.absolute() / _FOLDER
+    new = [path for path in folder.parents if not path.exists()]
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        with closing(sqlite3.connect(folder / _FILE, timeout=1, check_same_thread=False)) as database:
+            database.executescript(_SCHEMA)
+            for staged in folder.glob(".partial-*"):  # Of a run that was killed as it wrote.
+                shutil.rmtree(staged)
+            store = Store(database, folder, blocks, settings)
+            try:
+                yield store
+            except InputError:
+                if not len(store):
+                    store.discard()
+                raise
+    except sqlite3.OperationalError as error:
+        if error.sqlite_errorcode == sqlite3.SQLITE_BUSY:
+            raise InputError(
+                f"Another run is writing to {out}. Wait for it, or choose another folder."
+            ) from error
+        raise OSError(f"Cannot save the work in {folder}: {error}") from error
+    except sqlite3.DatabaseError as error:
+        raise InputError(f"The saved work in {folder} is damaged ({error}). Delete that folder.") from error
+    finally:
+        if not (folder / _FILE).exists():
+            shutil.rmtree(folder, ignore_errors=True)
+            with suppress(OSError):
+                for path in new:
+                    path.rmdir()

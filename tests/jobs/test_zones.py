@@ -1,0 +1,106 @@
+import csv
+import json
+
+import pytest
+import shapely
+from pyproj import Transformer
+
+from tests.helpers import box_mask, read_arrays, read_json, save_raster
+
+# From x = 2 to 10 m, 32 m²; from 10 to 15 m, 10 m²; from 0.5 to 2.5 m, 4 m².
+MASK = box_mask() + box_mask(rows=(80, 100), columns=(100, 150)) + box_mask(rows=(95, 115), columns=(5, 25))
+
+
+def strip(west, east):
+    return shapely.box(680_000 + west, 5_399_988, 680_000 + east, 5_400_000)
+
+
+@pytest.fixture
+def command(tmp_path):
+    def with_zones(zones, field="name", mask=MASK):
+        to_degrees = Transformer.from_crs(25832, 4326, always_xy=True).transform
+        features = [
+            {
+                "type": "Feature",
+                "properties": {"name": name},
+                "geometry": shapely.transform(shape, to_degrees, interleaved=False).__geo_interface__,
+            }
+            for name, shape in zones
+        ]
+        path = tmp_path / "zones.geojson"
+        path.write_text(json.dumps({"type": "FeatureCollection", "features": features}))
+        flags = [
+            "--mask",
+            "--format",
+            "geojson,csv,gpkg,dxf",
+            "--zones",
+            path,
+            *["--zone-field", field] * bool(field),
+        ]
+        return ["vectorize", save_raster(tmp_path / "a.tif", mask), tmp_path, *flags]
+
+    return with_zones
+
+
+def rows(path):
+    with path.open(encoding="utf-8-sig", newline="") as file:
+        return list(csv.reader(file))[1:]
+
+
+def test_each_array_counts_for_the_zone_that_holds_most_of_it_and_the_totals_add_up(
+    pvlight, command, tmp_path
+):
+    pvlight(*command([("Süd", strip(7, 24)), ("Nord", strip(2.2, 7)), ("far", strip(500, 510))]))
+    assert [one["zone"] for one in read_arrays(tmp_path)[1]] == ["Nord", "Süd", None]
+    assert rows(tmp_path / "zones.csv") == [
+        ["Süd", "1", "10.0", "5", "2.0", str(round(9 / 17, 3))],
+        ["Nord", "1", "32.0", "16", "6.4", "1.0"],
+        ["far", "0", "0.0", "0", "0.0", "0.0"],
+        ["(no zone)", "1", "4.0", "2", "0.8", ""],
+    ]
+    summary = read_json(tmp_path / "summary.json")
+    assert [summary[key] for key in ("arrays", "area_m2", "modules", "kwp")] == [
+        3,
+        pytest.approx(46),
+        23,
+        9.2,
+    ]
+
+
+@pytest.mark.parametrize(
+    ("name", "cell"),
+    [
+        ("=1+1", "'=1+1"),
+        (" @SUM(A1)", "' @SUM(A1)"),
+        ("-2+3", "'-2+3"),
+        ('a;"b",\nc', 'a;"b",\nc'),
+        ("09162000", "09162000"),
+        (9162, "9162"),
+    ],
+)
+def test_names_stay_text(pvlight, command, tmp_path, name, cell):
+    pvlight(*command([(name, strip(0, 16)), (None, strip(16, 17))]))
+    assert [row[0] for row in rows(tmp_path / "zones.csv")] == [cell, "(no name)"]
+    assert all(cell in row for row in rows(tmp_path / "arrays.csv"))
+    assert {one["zone"] for one in read_arrays(tmp_path)[1]} == {str(name)}
+
+
+def test_polygons_of_one_name_are_one_zone_and_overlapping_zones_count_an_array_once(
+    pvlight, command, tmp_path
+):
+    printed = pvlight(*command([("a", strip(0, 5)), ("a", strip(5, 10)), ("all", strip(0, 16))]))
+    assert [row[:2] for row in rows(tmp_path / "zones.csv")] == [["a", "2"], ["all", "1"]]
+    assert "2 arrays lie in several" in printed
+
+
+def test_without_arrays_every_zone_has_zeros(pvlight, command, tmp_path):
+    pvlight(*command([("a", strip(0, 16))], mask=0 * MASK))
+    assert rows(tmp_path / "zones.csv") == [["a", "0", "0.0", "0", "0.0", "1.0"]]
+
+
+@pytest.mark.parametrize(
+    ("west", "field", "message"),
+    [(0, "NAME", "which has: name"), (0, None, "which has: name"), (900, "name", "outside")],
+)
+def test_unusable_zones_are_named(refused, command, west, field, message):
+    assert message in refused(*command([("a", strip(west, west + 16))], field))
