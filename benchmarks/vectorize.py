@@ -1,0 +1,154 @@
+"""Speed and memory of `pvlight vectorize`, as a whole command.
+
+python -m benchmarks.vectorize speed CHECKPOINT SCENE.tif…   beside MONAI with ttach; labels in SCENE.geojson
+python -m benchmarks.vectorize masks                         one sheet of 10,000² and ten
+python -m benchmarks.vectorize memory CHECKPOINT SCENE.tif   the scene, and ten of it
+"""
+
+import json
+import subprocess
+import sys
+import tempfile
+import time
+import timeit
+from pathlib import Path
+
+import geopandas
+import numpy as np
+import rasterio
+import torch
+import ttach
+from monai.inferers import sliding_window_inference
+from rasterio import Affine
+from tabulate import tabulate
+
+from benchmarks.outlines import iou
+from pvlight import load_calibration, load_segmenter
+from pvlight.geo.colours import read_rgb
+from pvlight.geo.ground import shape_at
+from pvlight.models.predictor import Predictor
+
+# A small process starts the command, since a child's peak counts its parent's size at the fork.
+MEASURED = """
+import resource, subprocess, sys, time
+start = time.perf_counter()
+subprocess.run(sys.argv[1:], check=True, capture_output=True)
+print(time.perf_counter() - start, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 1024)
+"""
+
+
+def vectorize(image: Path, out: Path, *flags: object) -> tuple[float, float, dict]:
+    """Seconds, peak megabytes and the summary."""
+    command = [sys.executable, "-m", "pvlight", "vectorize", image, out, *map(str, flags)]
+    seconds, megabytes = map(
+        float, subprocess.check_output([sys.executable, "-c", MEASURED, *command]).split()
+    )
+    return seconds, megabytes, json.loads((out / "summary.json").read_bytes())
+
+
+def scene_iou(out: Path, scene: Path) -> float:
+    found, labelled = (
+        geopandas.read_file(path) for path in (out / "arrays.geojson", scene.with_suffix(".geojson"))
+    )
+    return iou(found.union_all(), labelled.make_valid().union_all())
+
+
+def save(path: Path, pixels: np.ndarray, transform: Affine, **profile: object) -> Path:
+    count, height, width = pixels.shape
+    profile |= {"count": count, "height": height, "width": width, "dtype": pixels.dtype, "tiled": True}
+    with rasterio.open(
+        path, "w", crs="EPSG:25832", transform=transform, compress="deflate", **profile
+    ) as file:
+        file.write(pixels)
+    return path
+
+
+@torch.inference_mode()
+def peer(checkpoint: Path, scene: Path, out: Path) -> float:
+    """The seconds of inference alone. Its logits then get pvlight's calibration and outlines."""
+    record = load_calibration(checkpoint, "d4")
+    with rasterio.open(scene) as file:
+        shape = shape_at(record.gsd, file.shape, file.res)
+        transform = file.transform * Affine.scale(file.width / shape[1], file.height / shape[0])
+    rgb, valid = read_rgb(scene, shape)
+    network = ttach.SegmentationTTAWrapper(load_segmenter(checkpoint), ttach.aliases.d4_transform())
+    image, start = torch.from_numpy(rgb)[None] / 255, time.perf_counter()
+    logits = sliding_window_inference(
+        image, (record.tile_size,) * 2, 1, network, overlap=0.25, mode="gaussian"
+    )
+    seconds = time.perf_counter() - start
+    field = save(out / "peer.tif", record.probabilities(logits[0]).numpy() * valid, transform)
+    vectorize(field, out, "--mask", "--threshold", record.threshold)
+    return seconds
+
+
+@torch.inference_mode()
+def one_view(checkpoint: Path) -> None:
+    size, network = load_calibration(checkpoint).tile_size, load_segmenter(checkpoint)
+    predictor, images = Predictor(network, size, "none", torch.device("cpu")), torch.rand(1, 3, size, size)
+    rgb = (images[0] * 255).byte().numpy()
+    for name, work in {
+        "the network as loaded": lambda: network(images),
+        "folded, channels last": lambda: predictor.network(images),
+        "one view of the predictor": lambda: predictor.logits_by_mode(rgb),
+    }.items():
+        print(f"{name}: {np.median(timeit.repeat(work, number=1, repeat=9)):.3f} s per tile")
+
+
+def speed(out: Path, checkpoint: Path, *scenes: Path) -> None:
+    one_view(checkpoint)
+    for scene in scenes:
+        slow = peer(checkpoint, scene, out)
+        rows = [["MONAI, ttach", "32", slow, 1.0, scene_iou(out, scene)]]
+        for tta, precision in (("d4", 32), ("adaptive", 32), ("adaptive", "bf16"), ("none", 32)):
+            seconds, _, summary = vectorize(
+                scene, out, "--checkpoint", checkpoint, "--tta", tta, "--precision", precision
+            )
+            counts = summary["tiles"], summary["refined_share"], summary["arrays"]
+            rows.append([tta, precision, seconds, slow / seconds, scene_iou(out, scene), *counts])
+        headers = [scene.stem, "precision", "seconds", "times as fast", "IoU", "tiles", "refined", "arrays"]
+        print(tabulate(rows, headers, floatfmt=("", "", ".1f", ".2f", ".4f", "", ".2f")), flush=True)
+
+
+def growth(out: Path, sheets: list[Path], *flags: object) -> None:
+    one, ten = (vectorize(image, out / "out", *flags) for image in (sheets[0], sheets[0].parent))
+    for name, (seconds, megabytes, summary) in (("one", one), ("ten", ten)):
+        tiles = f", {summary['tiles']} tiles" if "tiles" in summary else ""
+        print(f"{name}: {seconds:.1f} s, {megabytes:.0f} MB, {summary['arrays']:,} arrays{tiles}")
+    print(f"{ten[0] / one[0]:.2f} times the time, {ten[1] / one[1]:.3f} times the memory")
+
+
+def ten_sheets(out: Path, pixels: np.ndarray, transform: Affine) -> list[Path]:
+    (out / "sheets").mkdir()
+    height, width = pixels.shape[1:]
+    return [
+        save(
+            out / "sheets" / f"{n}.tif",
+            pixels,
+            transform * Affine.translation(n % 5 * width, n // 5 * height),
+        )
+        for n in range(10)
+    ]
+
+
+def masks(out: Path) -> None:
+    """Each sheet has about 1,000 arrays of 3 to 12 m a side, as a town's would."""
+    rng, mask = np.random.default_rng(0), np.zeros((1, 10_000, 10_000), np.uint8)
+    for (top, left), (height, width) in zip(
+        rng.integers(10_000, size=(1000, 2)), rng.integers(30, 120, (1000, 2)), strict=True
+    ):
+        mask[0, top : top + height, left : left + width] = 1
+    growth(out, ten_sheets(out, mask, Affine(0.1, 0, 680_000, 0, -0.1, 5_400_000)), "--mask")
+
+
+def memory(out: Path, checkpoint: Path, scene: Path) -> None:
+    with rasterio.open(scene) as file:
+        sheets = ten_sheets(out, read_rgb(scene)[0], file.transform)
+    growth(out, sheets, "--checkpoint", checkpoint, "--tta", "none", "--precision", 32)
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as folder:
+        {"speed": speed, "masks": masks, "memory": memory}[sys.argv[1]](
+            Path(folder), *map(Path, sys.argv[2:])
+        )
