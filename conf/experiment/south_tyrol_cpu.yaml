@@ -4,14 +4,14 @@ defaults:
   - override /model: deeplabv3plus_resnet18
 
 model:
-  # A 256 px crop is 16 features wide. The outer taps of wider rates would stay untrained, and then
+  # A 160 px crop is 10 features wide. The outer taps of wider rates would stay untrained, and then
   # add noise on whole tiles.
-  atrous_rates: [2, 4, 6]
+  atrous_rates: [2, 3, 4]
 data:
   gsd: 0.137
   group_pattern: "^([^-]+)-"
-  crop_size: 256
+  crop_size: 160
 optimizer:
   learning_rate: 1.0e-3
 trainer:
-  max_epochs: 8
+  max_epochs: 10

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 def least_overlap(tile_size: int) -> int:
     """See docs/benchmarks.md for what less and more did on the val scenes."""
-    return max(tile_size // 8, min(32, tile_size // 4))
+    return max(tile_size // 10, min(32, tile_size // 4))
 
 
 class Tiling:
