@@ -64,14 +64,14 @@ def adaptive(checkpoint: Path, *scenes: Path) -> None:
     predict, seen = Predictor._predict, {}
 
     def remembered(self: Predictor, image: torch.Tensor, views: list) -> torch.Tensor:
-        key = hash(image.numpy().tobytes()), len(views)
+        key = hash(image.numpy().tobytes()), *views
         if key not in seen:
             seen[key] = predict(self, image, views)
         return seen[key]
 
     for scene in scenes:
         seen.clear()
-        for chance in (0, 0.02, 0.05, 0.1, 0.2, 0.5):
+        for chance in (0, 0.05, 0.2):
             with (
                 tempfile.TemporaryDirectory() as out,
                 patch.object(Predictor, "_predict", remembered),

@@ -1,5 +1,7 @@
 """Running a job under Hydra, with a user's mistake reported as one line."""
 
+import atexit
+import gc
 import logging
 import os
 import sys
@@ -24,6 +26,9 @@ from pvlight.jobs.overrides import escaped
 
 def launch(job: str, arguments: Sequence[str] | None = None) -> None:
     """Run ``pvlight.jobs.<job>`` on Hydra's command-line ``arguments``, by default the process's own."""
+    # torch's imports make a million objects, and combing them for garbage took seconds of every run.
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
     argv = sys.argv
 
     @hydra.main(config_path="pkg://pvlight.conf", config_name=job, version_base="1.3")

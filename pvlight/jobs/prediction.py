@@ -23,7 +23,7 @@ from pvlight.models.segmenter import segmenter_of
 from pvlight.models.tta import ADAPTIVE, VIEWS
 
 # The probability, by the record of one view, at which adaptive TTA looks again. Tuned on the val scenes.
-_REAL_CHANCE = 0.1
+_REAL_CHANCE = 0.2
 
 
 def check_network_settings(settings: JobSettings, fits: bool) -> tuple[torch.device, torch.dtype]:

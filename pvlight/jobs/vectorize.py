@@ -169,7 +169,7 @@ def _say_estimate(chosen: Chosen, plan: Plan, blocks: Sequence[Block]) -> None:
         print(f"Tiles:  {tiles:,} of {predictor.tile_size} px, TTA {predictor.tta}")
         cases = {"": float(views)}
         if predictor.tta == ADAPTIVE:
-            cases = {" if a fifth of the tiles is refined": 1 + (views - 1) / 5, " if all are": views}
+            cases = {" if a fifth is refined": 1 + views / 5, " if all is": views}
         view_seconds = seconds_per_view(predictor)
         times = {case: max(times[""], tiles * n * view_seconds) for case, n in cases.items()}
     else:

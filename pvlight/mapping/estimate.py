@@ -1,7 +1,9 @@
 """How much work a map is, from a short trial on this machine."""
 
+import math
 import time
 from collections.abc import Callable, Sequence
+from copy import copy
 from itertools import product
 from typing import TYPE_CHECKING
 
@@ -41,9 +43,10 @@ def seconds_without_network(plan: Plan, blocks: Sequence[Block], is_mask: bool) 
 def seconds_per_view(predictor: "Predictor") -> float:
     size = predictor.tile_size
     rgb, weights = np.zeros((3, size, size), np.uint8), predictor.weights(*np.ones((2, size), np.float32))
-    views = len(predictor.views(rgb, weights))  # The first call is slow.
-    repeats = max(1, 4 // views)
-    return _timed(lambda: [predictor.views(rgb, weights) for _ in range(repeats)]) / (repeats * views)
+    one_view = copy(predictor)
+    one_view.refine_above = math.inf
+    one_view.tile(rgb, weights)  # The first call is slow.
+    return min(_timed(lambda: one_view.tile(rgb, weights)) for _ in range(3))
 
 
 def _timed(work: Callable[[], object]) -> float:

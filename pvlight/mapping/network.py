@@ -51,10 +51,10 @@ class _Share(NamedTuple):
 
     part: Part
     logits: Tensor
-    is_refined: bool
+    refined: float
 
     def cut(self, part: Part) -> "_Share":
-        return _Share(part, self.logits[within(part, self.part)].clone(), self.is_refined)
+        return _Share(part, self.logits[within(part, self.part)].clone(), self.refined)
 
 
 class _Blender:
@@ -81,7 +81,7 @@ class _Blender:
                 field[within(own, block.field)] += share.logits[within(own, share.part)]
                 row, column = divmod(int(wanted.argmax()), wanted.shape[1])
                 if common(part_at(part[0].start + row, part[1].start + column, (1, 1)), block.core):
-                    notes.tiles, notes.refined_tiles = notes.tiles + 1, notes.refined_tiles + share.is_refined
+                    notes.tiles, notes.refined_tiles = notes.tiles + 1, notes.refined_tiles + share.refined
             advance(block.km2 / len(tiles))
         notes.precision = str(self.predictor.dtype).removeprefix("torch.")
         for rows in field.split(256):  # In place and by parts, as the scalers make several copies.
@@ -96,8 +96,8 @@ class _Blender:
         here = within(part, block.context)
         weights = self.predictor.weights(self.down.weights(tile[0]), self.across.weights(tile[1]))
         weights *= torch.from_numpy(reading.wanted[here]).to(weights.device)
-        views = self.predictor.views(reading.values[:, *here], weights)
-        share = _Share(part, views.mean(dim=0) * weights, len(views) > 1)
+        logits = self.predictor.tile(reading.values[:, *here], weights)
+        share = _Share(part, logits.mean * weights, logits.refined)
         for rows, columns in product(range(3), range(-2, 3)) if not reading.notes.faults else ():
             later = block.index[0] + rows, block.index[1] + columns
             if later in self.to_come and (needed := common(part, self.to_come[later])):

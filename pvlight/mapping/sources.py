@@ -29,7 +29,7 @@ class Notes:
     pixels: int = 0
     arrays: int = 0
     tiles: int = 0
-    refined_tiles: int = 0
+    refined_tiles: float = 0
     precision: str | None = None
     pv_values: list[int] = field(default_factory=list)
 

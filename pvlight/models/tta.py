@@ -27,5 +27,5 @@ VIEWS = {
     "d4": [View(mirrored, turns) for mirrored in (False, True) for turns in range(4)],
 }
 ADAPTIVE = "adaptive"
-"""The views of d4 for tiles that might hold PV, and the first alone for the others."""
+"""The views of d4 where there might be PV, and the first alone elsewhere."""
 VIEWS[ADAPTIVE] = VIEWS["d4"]

@@ -10,7 +10,7 @@ from pvlight.models.losses import FocalLovaszLoss
 from pvlight.models.predictor import Predictor
 from pvlight.models.segmenter import Segmenter
 from pvlight.models.tta import VIEWS
-from tests.helpers import RESNET18, Darkness, drawn
+from tests.helpers import RESNET18, Darkness, Wary, box_mask, drawn, photo_of
 
 CPU = torch.device("cpu")
 
@@ -62,6 +62,30 @@ def test_tiles_that_disagree_are_blended_without_a_step():
     steps = predict(TileMean(), ramp, "none", 64)[0].diff()
     assert steps.min() > -1e-6
     assert steps.max() < 48 / 255 / 6  # Neighbouring tiles differ by 48 / 255.
+
+
+def test_adaptive_gives_a_local_network_the_logits_of_d4_around_candidates_and_one_view_elsewhere():
+    network, rgb = nn.Conv2d(3, 1, 5, padding=2), noise(400, 400) // 8
+    nn.init.uniform_(network.weight, 0, 0.1)
+    rgb[:, 100:110, 100:150] = rgb[:, 390:, 390:] = 255
+    first, full = Predictor(network, 400, "d4", CPU).logits_by_mode(rgb).values()
+    found = Predictor(network, 400, "adaptive", CPU, refine_above=1).tile(rgb, torch.ones(400, 400))
+    assert torch.allclose(found.mean[40:180, 40:180], full[40:180, 40:180], atol=1e-5)
+    assert torch.allclose(found.mean[340:, 340:], full[340:, 340:], atol=1e-5)
+    assert torch.equal(found.mean[200:310], first[200:310])
+    assert not torch.allclose(first, full, atol=0.01)
+    assert 0.15 < found.refined < 0.3
+
+
+def test_adaptive_refines_the_whole_tile_for_a_network_that_a_window_misleads():
+    class BySize(Wary):
+        def forward(self, images):
+            return super().forward(images) - 3 * (images.shape[-1] < 400)
+
+    rgb = photo_of(box_mask((400, 400)))
+    found = Predictor(BySize(), 400, "adaptive", CPU, refine_above=0).tile(rgb, torch.ones(400, 400))
+    assert found.refined == 1
+    assert torch.allclose(found.mean, predict(BySize(), rgb, "d4", 400), atol=1e-6)
 
 
 class Cramped(Darkness):
