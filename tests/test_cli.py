@@ -119,7 +119,7 @@ def test_a_mistake_exits_with_one_line_and_no_traceback(tmp_path):
         ("evaluate data stub.ckpt out --method beta", "temperature, platt"),
         ("vectorize a.png out --gsd 0.1", "--checkpoint"),
         ("vectorize a.png out --checkpoint stub.ckpt", "--gsd 0.10"),
-        ("vectorize nowhere.tif out --checkpoint stub.ckpt", "no image file nowhere.tif"),
+        ("vectorize nowhere.tif out --checkpoint stub.ckpt", "no image file or folder nowhere.tif"),
         ("vectorize stub.ckpt out --checkpoint stub.ckpt", "damaged or no image"),
         ("vectorize a.png out --checkpoint stub.ckpt --gsd 0.1 --tile-size 5", "from 32"),
     ],

@@ -45,8 +45,9 @@ class _BinnedCalibrationError(Metric):
         for part, codes in chunks(preds, target, self.ignore_index):
             probabilities = self._probabilities(part, codes)
             # By the nearest edge: ceil(p × n) would lift some probabilities that lie on an edge over it.
+            # The divisor is a tensor, since a GPU multiplies by the reciprocal of a plain number.
             edge = (probabilities * self.n_bins).round_()
-            above = probabilities > edge / edge.new_tensor(self.n_bins)
+            above = probabilities > edge / edge.new_full((), self.n_bins)
             bins = edge.int().add_(above).sub_(1).clamp_(min=0)
             cells = bins.add_(codes, alpha=self.n_bins).cpu()
             units = (probabilities * _UNIT).round_().int().cpu()

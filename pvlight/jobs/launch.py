@@ -26,7 +26,7 @@ from pvlight.jobs.overrides import escaped
 
 def launch(job: str, arguments: Sequence[str] | None = None) -> None:
     """Run ``pvlight.jobs.<job>`` on Hydra's command-line ``arguments``, by default the process's own."""
-    # torch's imports make a million objects, and combing them for garbage took seconds of every run.
+    # torch's imports make a million objects, which need no combing for garbage, then or at exit.
     gc.set_threshold(100_000)
     atexit.register(gc.freeze)
     argv = sys.argv
