@@ -26,6 +26,7 @@ from benchmarks.outlines import iou
 from pvlight import load_calibration, load_segmenter
 from pvlight.geo.colours import read_rgb
 from pvlight.geo.ground import shape_at
+from pvlight.models.devices import choose_dtype
 from pvlight.models.predictor import Predictor
 
 # A small process starts the command, since a child's peak counts its parent's size at the fork.
@@ -97,10 +98,13 @@ def one_view(checkpoint: Path) -> None:
 
 def speed(out: Path, checkpoint: Path, *scenes: Path) -> None:
     one_view(checkpoint)
+    modes = [("d4", "32"), ("adaptive", "32"), ("none", "32")]
+    if choose_dtype("auto", fastest_on=torch.device("cpu")) != torch.float32:
+        modes.append(("adaptive", "bf16"))
     for scene in scenes:
         slow = peer(checkpoint, scene, out)
         rows = [["MONAI, ttach", "32", slow, 1.0, scene_iou(out, scene)]]
-        for tta, precision in (("d4", 32), ("adaptive", 32), ("adaptive", "bf16"), ("none", 32)):
+        for tta, precision in modes:
             seconds, _, summary = vectorize(
                 scene, out, "--checkpoint", checkpoint, "--tta", tta, "--precision", precision
             )

@@ -92,9 +92,9 @@ def _read_polygons(path: Path, field: str | None) -> tuple[Polygons, str | None,
         ) from error
     if wkb is not None and len(wkb) > MAX_FEATURES:
         raise InputError(f"{path} has over {MAX_FEATURES:,} features, the limit. Cut it to the imagery.")
-    shapes, features = shapely.get_parts(
-        shapely.from_wkb([] if wkb is None else wkb, on_invalid="fix"), return_index=True
-    )
+    shapes = shapely.from_wkb([] if wkb is None else wkb, on_invalid="fix")
+    _check_shapes(shapes, path)
+    shapes, features = shapely.get_parts(shapes, return_index=True)
     shapes, parts = shapely.get_parts(shapes, return_index=True)
     is_polygon = shapely.get_dimensions(shapes) == 2
     if not is_polygon.any():
@@ -105,6 +105,18 @@ def _read_polygons(path: Path, field: str | None) -> tuple[Polygons, str | None,
         )
     names = [_text(value) for value in values[0][features[parts][is_polygon]].tolist()] if field else []
     return shapes[is_polygon], meta["crs"], names
+
+
+def _check_shapes(shapes: Polygons, path: Path) -> None:
+    points, owners = shapely.get_coordinates(shapes, return_index=True)
+    if len(broken := owners[~np.isfinite(points).all(axis=1)]):
+        raise InputError(f"Feature {broken[0] + 1} of {path} has a coordinate that is not finite. Redraw it.")
+    # GDAL reads a damaged geometry as none at all.
+    if len(missing := np.flatnonzero(shapely.is_missing(shapes))):
+        warn(
+            f"{path} has {len(missing)} feature(s) whose geometry is missing or damaged, first number "
+            f"{missing[0] + 1}. They are skipped."
+        )
 
 
 def _text(value: object) -> str:

@@ -104,3 +104,15 @@ def test_without_arrays_every_zone_has_zeros(pvlight, command, tmp_path):
 )
 def test_unusable_zones_are_named(refused, command, west, field, message):
     assert message in refused(*command([("a", strip(west, west + 16))], field))
+
+
+def test_a_damaged_polygon_is_never_dropped_in_silence(pvlight, refused, command, tmp_path):
+    arguments, path = command([("a", strip(0, 9)), ("b", strip(9, 16))]), tmp_path / "zones.geojson"
+    zones = read_json(path)
+    corner = zones["features"][1]["geometry"]["coordinates"][0][1]
+    corner[0] = None
+    path.write_text(json.dumps(zones))
+    assert "missing or damaged, first number 2" in pvlight(*arguments)
+    corner[0] = float("inf")
+    path.write_text(json.dumps(zones))
+    assert "Feature 2 of" in refused(*arguments)
