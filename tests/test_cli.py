@@ -115,6 +115,8 @@ def test_a_mistake_exits_with_one_line_and_no_traceback(tmp_path):
         ("calibrate data nowhere.ckpt out", "no checkpoint file nowhere.ckpt"),
         ("calibrate data a.png out", "no PyTorch checkpoint"),
         ("calibrate data stub.ckpt out --threshold 50", "between 0 and 1"),
+        ("calibrate data stub.ckpt out model.gsd=0.2", "needs a model="),
+        ("evaluate data stub.ckpt out model=deeplabv3plus_resnet18", "only train and calibrate"),
         ("evaluate data stub.ckpt out", "no folder data/test"),
         ("evaluate data stub.ckpt out --method beta", "temperature, platt"),
         ("vectorize a.png out --gsd 0.1", "--checkpoint"),

@@ -31,6 +31,8 @@ def plot_reliability(
     >>> figure.axes[0].lines[-1].get_xydata().tolist()
     [[0.2, 0.5], [0.9, 1.0]]
     """
+    if not isinstance(models, Mapping):
+        raise InputError("Expected a dict of models by name, such as {'mine': (probabilities, labels)}.")
     check_range("The number of models", len(models), 1, _MAX_MODELS)
     check_range("n_bins", n_bins, 1, 1000)
     bins = {}

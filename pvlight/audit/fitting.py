@@ -23,13 +23,13 @@ AUTO = "auto"
 def calibrate_checkpoint(
     checkpoint: Checkpoint, predictor: Predictor, tiles: Sequence[Tile], gsd: float | None, method: str
 ) -> tuple[CalibrationRecord, Counted]:
-    """Store the records of ``none`` and of the predictor's mode, and keep the other modes'.
+    """Store the records of ``none`` and of the predictor's mode, and keep the other modes' of this GSD.
 
     Returns:
         The record of the predictor's mode, and the counts that it was fitted to.
     """
     try:
-        records = stored_records(checkpoint)
+        records = {tta: one for tta, one in stored_records(checkpoint).items() if one.gsd in (None, gsd)}
     except NotCalibratedError:
         records = {}
     weights = fingerprint(checkpoint["state_dict"])

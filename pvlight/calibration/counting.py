@@ -31,6 +31,11 @@ def finite_logits(logits: Tensor) -> Tensor:
     return widened(logits).nan_to_num(nan=torch.nan, posinf=INFINITE_LOGIT, neginf=-INFINITE_LOGIT)
 
 
+def channel_difference(logits: Tensor) -> Tensor:
+    """The logit of a head with two channels: the second less the first."""
+    return widened(logits[:, 1]) - widened(logits[:, 0])
+
+
 def chunks(values: Tensor, target: Tensor, ignore_index: int | None) -> Iterator[tuple[Tensor, Tensor]]:
     """Flat parts of ``values``, each with its int32 class codes: 0, 1 or ``IGNORED``."""
     check_shapes(values, target)

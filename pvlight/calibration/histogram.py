@@ -10,6 +10,7 @@ from torch import Tensor
 from torchmetrics import Metric
 
 from pvlight.calibration.counting import IGNORED, BadValuesError, chunks, count, finite_logits
+from pvlight.errors import InputError
 
 _CELLS = 2**16
 _LARGEST = torch.finfo(torch.float16).max
@@ -76,6 +77,10 @@ class LogitHistogram(Metric):
 def filled_cells(histogram: LogitHistogram | LogitCounts) -> LogitCounts:
     if isinstance(histogram, LogitCounts):
         return histogram
+    if not isinstance(histogram, LogitHistogram):
+        raise InputError(
+            f"Expected a LogitHistogram, not {type(histogram).__name__}. Count the logits with its update()."
+        )
     counts = histogram.compute().cpu().numpy()
     cells = _ASCENDING[(counts[0] + counts[1])[_ASCENDING] > 0]
     if not cells.size:

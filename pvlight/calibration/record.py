@@ -6,9 +6,9 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from pvlight.calibration.counting import BadValuesError
+from pvlight.calibration.counting import BadValuesError, channel_difference
 from pvlight.calibration.histogram import LogitCounts
-from pvlight.calibration.scalers import SCALERS, Scaler, why_unreliable
+from pvlight.calibration.scalers import SCALERS, Scaler
 from pvlight.calibration.scores import scaled
 from pvlight.calibration.thresholds import BEST, OPERATING_POINTS, search
 from pvlight.errors import check_choice, check_range
@@ -34,6 +34,7 @@ class CalibrationRecord:
         method: the key in ``methods`` that :meth:`probabilities` and :meth:`mask` apply.
         unreliable: why the fit should not be trusted, or None.
         groups: the names of the groups that it was fitted to. The callback knows none.
+        channels: of the head that the callback saw, 1 or 2.
     """
 
     fingerprint: str
@@ -46,6 +47,7 @@ class CalibrationRecord:
     positive_pixels: int
     unreliable: str | None
     groups: list[str] = field(default_factory=list, repr=False)
+    channels: int = 1
 
     @property
     def temperature(self) -> float:
@@ -58,8 +60,14 @@ class CalibrationRecord:
         return self.methods["temperature"].thresholds[BEST]
 
     def probabilities(self, logits: Tensor) -> Tensor:
-        """Calibrated probabilities by the method in use, on the device of ``logits``."""
-        return self.scaler(self.method)(torch.as_tensor(logits)).sigmoid()
+        """Calibrated probabilities by the method in use, on the device of ``logits``.
+
+        If the record is of a head with two channels, logits of shape (N, 2, …) give (N, …).
+        """
+        logits = torch.as_tensor(logits)
+        if self.channels == 2 and logits.shape[1:2] == (2,):
+            logits = channel_difference(logits)
+        return self.scaler(self.method)(logits).sigmoid()
 
     def mask(self, logits: Tensor) -> Tensor:
         """Where the calibrated probability is above the τ* of the method in use."""
@@ -74,7 +82,7 @@ class CalibrationRecord:
     @classmethod
     def from_dict(cls, stored: dict[str, Any]) -> Self:
         """Raises KeyError, TypeError or ValueError unless ``stored`` is a whole, usable record."""
-        fields = {name: stored[name] for name in cls.__dataclass_fields__}
+        fields = {name: stored[name] for name in cls.__dataclass_fields__ if name in stored}
         fields["methods"] = {name: MethodFit(**stored["methods"][name]) for name in SCALERS}
         record = cls(**fields)
         check_choice("method", record.method, SCALERS)
@@ -103,5 +111,5 @@ def fit_record(
         methods={name: MethodFit(s.arguments(), search(scaled(counts, s))) for name, s in scalers.items()},
         pixels=counts.pixels,
         positive_pixels=counts.positive_pixels,
-        unreliable=why_unreliable(counts),
+        unreliable=scalers[method].unreliable,
     )

@@ -31,6 +31,8 @@ def why_unreliable(counts: LogitCounts) -> str | None:
         return f"the logits hardly rank PV above background (area under the ROC curve {auc:.2f})"
     if counts.logits[counts.pv > 0].min() >= counts.logits[counts.background > 0].max():
         return "the logits separate the classes perfectly, so the best fit is infinitely sharp"
+    if counts.logits[0] >= 0 and counts.logits[-1] <= 1:
+        return "all logits lie from 0 to 1, as probabilities do; give them from before the sigmoid"
     return None
 
 
@@ -54,7 +56,7 @@ class Scaler(nn.Module):
         """Fit to the counted pixels, in float64 on the CPU. Warns if the fit is unreliable."""
         counts = filled_cells(histogram)
         self._solve(counts, lbfgs)
-        self.unreliable = why_unreliable(counts)
+        self.unreliable = why_unreliable(counts) or self._why_cut_short()
         if self.unreliable:
             warn(f"The calibration is unreliable: {self.unreliable}.")
         return self
@@ -67,6 +69,9 @@ class Scaler(nn.Module):
 
     def _optimum(self, counts: LogitCounts, solver: Solver) -> list[float]:
         return []
+
+    def _why_cut_short(self) -> str | None:
+        return None
 
     def arguments(self) -> dict[str, Any]:
         """The keyword arguments that build this scaler again."""
@@ -101,6 +106,11 @@ class TemperatureScaler(Scaler):
     def _optimum(self, counts: LogitCounts, solver: Solver) -> list[float]:
         (slope,) = logistic_regression(counts.logits[:, None], counts, solver)
         return [1 / float(slope.clip(_MIN_SLOPE, _MAX_SLOPE))]
+
+    def _why_cut_short(self) -> str | None:
+        if _MIN_SLOPE * 1.001 < 1 / self.temperature < _MAX_SLOPE / 1.001:
+            return None
+        return f"no temperature from {1 / _MAX_SLOPE:g} to {1 / _MIN_SLOPE:g} suits these logits"
 
 
 class PlattScaler(Scaler):

@@ -70,7 +70,7 @@ def load_calibration(path: str | PathLike[str], tta: str = "none", trust: bool =
     if tta not in records:
         raise NotCalibratedError(
             f"The checkpoint has no calibration record for tta={tta!r}, only for {', '.join(records)}. "
-            f"To get one, run `pvlight calibrate DATA CHECKPOINT OUT --tta {tta}`."
+            "`pvlight calibrate DATA CHECKPOINT OUT --tta MODE` fits one for none, flips, rot4 or d4."
         )
     return records[tta]
 

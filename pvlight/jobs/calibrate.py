@@ -52,13 +52,13 @@ def run(cfg: DictConfig) -> None:
     pattern = data.group_pattern or (own.group_pattern if own else None)
     tiles = load_splits(Path(data.root), [split], data.gsd, pattern)[split]
     check_both_classes(split, tiles)
-    gsd = (own and own.gsd) or model_gsd or typical_gsd(tiles)
+    gsd = model_gsd or (own and own.gsd) or typical_gsd(tiles)
     tile_size = settings.tile_size or (own.tile_size if own else typical_tile_size(tiles, gsd))
     card = ModelCard(
         architecture, tile_size, gsd, pattern, bool(own and own.synthetic), own.train_groups if own else []
     )
     if own is None:
-        log.info("Assuming tiles of %d px, as trained; --tile-size sets another size.", tile_size)
+        log.info("Assuming that it was trained on tiles of %d px; --tile-size sets another size.", tile_size)
     if gsd and not (model_gsd or (own and own.gsd)):
         log.info("Assuming that the weights suit the tiles' %g m per pixel; model.gsd sets another GSD.", gsd)
     say_resolution(tiles, gsd)

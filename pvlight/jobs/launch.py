@@ -82,6 +82,11 @@ def _plain_errors() -> Iterator[None]:
 
 
 def _explain(error: BaseException) -> str:
+    if getattr(error, "full_key", None) == "model" or "Could not override 'model'." in str(error):
+        return (
+            "A model.* setting needs a model=… beside it, such as model=deeplabv3plus_resnet50, and only "
+            "train and calibrate take them. Other commands use the checkpoint that those write."
+        )
     if isinstance(error.__cause__, PvlightError | OmegaConfBaseException) and not isinstance(
         error, PvlightError
     ):

@@ -5,10 +5,11 @@ import math
 import os
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from hydra.utils import instantiate
+from lightning.fabric.utilities.logger import _flatten_dict
 from lightning.pytorch import Trainer, seed_everything
 from omegaconf import DictConfig, OmegaConf
 
@@ -21,7 +22,7 @@ from pvlight.checkpoints.io import read_checkpoint, write_checkpoint
 from pvlight.data.datamodule import TileDataModule
 from pvlight.data.masks import IGNORE_INDEX
 from pvlight.data.tiles import Tile, check_both_classes, load_splits, typical_gsd, typical_tile_size
-from pvlight.errors import InputError, check_range, warn_each
+from pvlight.errors import InputError, check_range, warn, warn_each
 from pvlight.files import atomic_outputs, check_writable
 from pvlight.jobs.audit_outputs import print_audit
 from pvlight.jobs.prediction import check_network_settings, threshold_for
@@ -116,6 +117,8 @@ def run(cfg: DictConfig) -> float:
         num_workers=workers if settings.data.num_workers is None else settings.data.num_workers,
     )
     if trainer.is_global_zero:
+        if settings.resume and (out / "config.yaml").is_file():
+            _warn_of_changes(OmegaConf.load(out / "config.yaml"), cfg)
         with atomic_outputs(out) as stage:
             OmegaConf.save(cfg, stage / "config.yaml")
         log.info(
@@ -167,6 +170,16 @@ def _check_out(out: Path, resume: bool) -> None:
         )
 
 
+def _warn_of_changes(earlier: Any, now: DictConfig) -> None:
+    old, new = (_flatten_dict(cast(dict, OmegaConf.to_container(one)), ".") for one in (earlier, now))
+    if lost := [
+        f"{key}={old[key]}" for key in old if key not in ("resume", "out") and old[key] != new.get(key)
+    ]:
+        warn(
+            f"The run goes on with other settings than it had: {' '.join(lost)}. Repeat any that should stay."
+        )
+
+
 def _load_tiles(data: DataSettings) -> tuple[list[Tile], list[Tile]]:
     splits = load_splits(Path(data.root), ["train", "val"], data.gsd, data.group_pattern)
     for split, tiles in splits.items():
@@ -198,6 +211,6 @@ def _model_card(
         if changed := [name for name in fixed if getattr(card, name) != getattr(begun, name)]:
             raise InputError(
                 f"The run in {settings.out} had another {' and '.join(changed)}. "
-                "Resume it with the settings in its config.yaml."
+                "Repeat its command with --resume added; its config.yaml lists the settings."
             )
     return card

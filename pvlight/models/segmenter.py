@@ -70,14 +70,9 @@ class Segmenter(nn.Module):
 def _cure(weights: Mapping[str, Tensor], own: Mapping[str, Tensor]) -> str:
     from_timm, wants_timm = (any(key.startswith("encoder.model.") for key in keys) for keys in (weights, own))
     if from_timm and not wants_timm:
-        return (
-            "Their encoder is timm's: use model=deeplabv3plus_resnet50, or a model.encoder starting with tu-."
-        )
+        return "Their encoder is timm's: use a model= without _smp, or a model.encoder starting with tu-."
     if wants_timm and not from_timm:
-        return (
-            "Their encoder is smp's own: use model=deeplabv3plus_resnet50_smp, "
-            "or a model.encoder without tu-."
-        )
+        return "Their encoder is smp's own: append _smp to model=, or use a model.encoder without tu-."
     if (classes := len(weights[HEAD])) != len(own[HEAD]):
         return f"Their head has {classes} channels: model.classes takes 1 or 2."
     return "Set model= or model.name and model.encoder to what they were trained with."

@@ -18,8 +18,10 @@ def threshold_curves(
         ("precision", "#009E73", "--"),
         ("recall", "#D55E00", "-."),
     ):
-        values = [getattr(point, label.lower()) for point in grid]
-        axes.plot([point.value for point in grid], values, style, color=colour, label=label)
+        # Where nothing is found, there is no precision.
+        shown = [point for point in grid if point.recall or label != "precision"]
+        values = [getattr(point, label.lower()) for point in shown]
+        axes.plot([point.value for point in shown], values, style, color=colour, label=label)
     axes.axvline(chosen.value, color="0.4", linewidth=1, label=f"τ (IoU {chosen.iou:.3f})")
     if near_best:
         axes.axvspan(*near_best, color="0.5", alpha=0.2, linewidth=0)

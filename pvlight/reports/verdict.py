@@ -38,8 +38,11 @@ def verdict(audit: Audit) -> Iterator[str]:
         yield (
             f"Cut at {point['value']:.3f}, they match the labels at IoU {iou}: "
             f"{point['precision']:.0%} of what is found is labelled PV, and {point['recall']:.0%} of the PV "
-            f"is found. Thresholds from {low:.3f} to {high:.3f} come within 0.001 of the best IoU."
+            f"is found. The best thresholds for these very pixels, to 0.001 in IoU, run from {low:.3f} "
+            f"to {high:.3f}."
         )
+        if method != "raw" and not audit["fitted_here"]:
+            yield "The operating points were chosen on the calibration's data, so need not be the best here."
     if audit["fitted_here"]:
         temperature = stated(audit["methods"]["temperature"]["temperature"], ".3f", "temperature")
         best = stated(audit["operating_points"]["max-iou"]["value"], ".3f", "threshold")

@@ -8,11 +8,11 @@ from lightning.pytorch import Trainer
 from torch import Tensor
 from torch.utils.data import DistributedSampler
 
-from pvlight.calibration.counting import check_shapes, widened
+from pvlight.calibration.counting import widened
 from pvlight.errors import InputError, warn
 
 
-def from_outputs(outputs: Any, logits_key: str, target_key: str) -> tuple[Tensor, Tensor]:
+def from_outputs(outputs: Any, logits_key: str, target_key: str) -> tuple[Any, Any]:
     if isinstance(outputs, Mapping) and logits_key in outputs and target_key in outputs:
         return outputs[logits_key], outputs[target_key]
     came = f"the keys {list(outputs)}" if isinstance(outputs, Mapping) else type(outputs).__name__
@@ -22,8 +22,26 @@ def from_outputs(outputs: Any, logits_key: str, target_key: str) -> tuple[Tensor
     )
 
 
-def binary_logits(logits: Tensor, target: Tensor) -> Tensor:
-    """One logit per label. That of a head with two channels is the second less the first."""
+def tensor_pair(pair: Any) -> tuple[Tensor, Tensor]:
+    parts = list(pair) if isinstance(pair, tuple | list) else [pair]
+    if len(parts) != 2 or not all(isinstance(part, Tensor) for part in parts):
+        came = ", ".join(type(part).__name__ for part in parts[:4])
+        raise InputError(
+            f"CalibrationCallback needs the logits and the target as two tensors, but got: {came}. "
+            "Pass an extract= that returns that pair."
+        )
+    return parts[0], parts[1]
+
+
+def head_channels(logits: Tensor, target: Tensor) -> int:
+    """1 or 2. Logits without a channel axis have 1."""
+    if logits.shape == target.shape and (
+        target.shape[1:2] == (2,) or (target.ndim > 3 and target.shape[1] > 1)
+    ):
+        raise InputError(
+            f"The target has {target.shape[1]} channels (shape {tuple(target.shape)}), as a one-hot one "
+            "does. Give one label per pixel, such as target[:, 1]."
+        )
     has_channels = logits.ndim > 1 and (
         logits.ndim == target.ndim + 1 or (logits.ndim == target.ndim and target.shape[1] == 1)
     )
@@ -32,10 +50,21 @@ def binary_logits(logits: Tensor, target: Tensor) -> Tensor:
             f"The logits have {logits.shape[1]} channels (shape {tuple(logits.shape)}), and calibration is "
             "binary. Give one or two, or pass extract= to set one class against the rest."
         )
-    if has_channels and logits.shape[1] == 2:
-        logits = widened(logits[:, 1]) - widened(logits[:, 0])
-    check_shapes(logits, target)
-    return logits
+    return logits.shape[1] if has_channels else 1
+
+
+def warn_if_softmax(two_channels: Tensor) -> None:
+    if (two_channels >= 0).all() and ((widened(two_channels).sum(dim=1) - 1).abs() < 0.01).all():
+        warn("The two channels add up to 1, as probabilities do. Give the logits, from before the softmax.")
+
+
+def names_logged_in_steps(trainer: Trainer) -> set[str]:
+    """Those that a monitor sees as they are. ``callback_metrics`` does not tell whose a name is."""
+    return {
+        meta.name
+        for meta in (metric.meta for metric in (trainer._results or {}).values())
+        if meta.fx == "validation_step" and not (meta.add_dataloader_idx and meta.dataloader_idx is not None)
+    }
 
 
 def validation_loaders(trainer: Trainer) -> list[Any]:

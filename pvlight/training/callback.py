@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ from lightning.pytorch.callbacks import WeightAveraging
 from torch import Tensor
 from torchmetrics import MetricCollection
 
-from pvlight.calibration.counting import BadValuesError
+from pvlight.calibration.counting import BadValuesError, channel_difference, check_shapes
 from pvlight.calibration.histogram import LogitCounts, LogitHistogram, filled_cells
 from pvlight.calibration.metrics import BinaryECE, BinaryMCE
 from pvlight.calibration.record import CalibrationRecord, fit_record
@@ -19,10 +20,18 @@ from pvlight.calibration.scores import scaled, score
 from pvlight.calibration.thresholds import BEST, GRID, points
 from pvlight.checkpoints.io import fingerprint
 from pvlight.checkpoints.records import store_records
-from pvlight.errors import InputError, check_choice, warn
+from pvlight.errors import InputError, check_choice, check_range, warn
 from pvlight.reports.reliability import reliability_diagram
 from pvlight.reports.thresholds import threshold_curves
-from pvlight.training.batches import binary_logits, from_outputs, validation_loaders, without_padding
+from pvlight.training.batches import (
+    from_outputs,
+    head_channels,
+    names_logged_in_steps,
+    tensor_pair,
+    validation_loaders,
+    warn_if_softmax,
+    without_padding,
+)
 from pvlight.training.dashboards import log_figure, prepare_tensorboard
 
 _SCORES = ("ece", "mce", "nll", "brier")
@@ -45,6 +54,7 @@ class CalibrationCallback(Callback):
         extract: ``(module, outputs, batch) -> (logits, target)``, in place of the two keys.
         dataloader_idx: which of several validation loaders to calibrate on.
         gsd: metres per pixel of the validation images, to be noted in the record.
+        prefix: of the names that it logs, for a module that logs a ``val/iou`` of its own.
     """
 
     def __init__(
@@ -57,10 +67,13 @@ class CalibrationCallback(Callback):
         extract: Callable[[Any, Any, Any], tuple[Tensor, Tensor]] | None = None,
         dataloader_idx: int = 0,
         gsd: float | None = None,
+        prefix: str = "val/",
     ) -> None:
         if method == "auto":
             raise InputError("method='auto' needs groups of tiles. Use `pvlight calibrate --method auto`.")
         check_choice("method", method, SCALERS)
+        check_range("gsd, in metres per pixel,", gsd, 0, math.inf)
+        self.prefix = prefix
         self.logits_key, self.target_key, self.ignore_index = logits_key, target_key, ignore_index
         self.method, self.extract, self.dataloader_idx, self.gsd = method, extract, dataloader_idx, gsd
         self._record: CalibrationRecord | None = None
@@ -87,7 +100,7 @@ class CalibrationCallback(Callback):
             **getattr(getattr(trainer, "datamodule", None), "hparams", {}),
             **pl_module.hparams,
         }
-        prepare_tensorboard(trainer, hyperparameters, _SCORES, [f"val/{name}" for name in _FIGURES])
+        prepare_tensorboard(trainer, hyperparameters, self.prefix, _SCORES, _FIGURES)
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if not 0 <= self.dataloader_idx < (count := len(validation_loaders(trainer))):
@@ -100,7 +113,7 @@ class CalibrationCallback(Callback):
             {"ece": BinaryECE(**options), "mce": BinaryMCE(**options)}, compute_groups=[["ece", "mce"]]
         )
         self._errors = errors.to(pl_module.device)
-        self._fingerprint = ""
+        self._fingerprint, self._channels = "", 1
         self._tile_size: int | None = None
         self._fault: str | None = None
 
@@ -118,10 +131,16 @@ class CalibrationCallback(Callback):
         # Also in the sanity check, so that wrong wiring shows before the first epoch and not after it.
         if self.extract:
             with trainer.precision_plugin.val_step_context():
-                logits, target = self.extract(pl_module, outputs, batch)
+                pair = self.extract(pl_module, outputs, batch)
         else:
-            logits, target = from_outputs(outputs, self.logits_key, self.target_key)
-        logits = binary_logits(logits, target)
+            pair = from_outputs(outputs, self.logits_key, self.target_key)
+        logits, target = tensor_pair(pair)
+        self._channels = head_channels(logits, target)
+        if self._channels == 2:
+            if batch_idx == 0:
+                warn_if_softmax(logits)
+            logits = channel_difference(logits)
+        check_shapes(logits, target)
         if trainer.sanity_checking:
             return
         # Taken between batches: weight averaging swaps its weights in and out in the hooks around them.
@@ -152,14 +171,18 @@ class CalibrationCallback(Callback):
         else:
             self._fit(counts)
             figures = self._report(trainer, counts) | errors
-        for name, value in figures.items():
+        taken = names_logged_in_steps(trainer)
+        for figure, value in figures.items():
+            if (name := self.prefix + figure) in taken:
+                warn(f"{name} stays the module's own. For the callback's too, pass it prefix='calibration/'.")
+                continue
             # Every rank holds the same figures, which the maximum leaves as they are.
             logged = torch.tensor(value, dtype=torch.float32, device=pl_module.device)
-            pl_module.log(f"val/{name}", logged, prog_bar=name == "iou", sync_dist=True, reduce_fx="max")
+            pl_module.log(name, logged, prog_bar=figure == "iou", sync_dist=True, reduce_fx="max")
 
     def _fit(self, counts: LogitCounts) -> None:
         try:
-            self._record = fit_record(
+            record = fit_record(
                 counts,
                 fingerprint=self._fingerprint,
                 tta="none",
@@ -167,6 +190,7 @@ class CalibrationCallback(Callback):
                 gsd=None if self.gsd is None else float(self.gsd),
                 method=str(self.method),
             )
+            self._record = replace(record, channels=self._channels)
         except Exception as error:  # No failure of the fit is worth the training run.
             self._go_without(error)
 
@@ -185,8 +209,8 @@ class CalibrationCallback(Callback):
         best, *grid = points(counts, [threshold, *GRID])
         if trainer.is_global_zero and trainer.loggers:
             title = f"Epoch {trainer.current_epoch}: T = {temperature:.3f}, τ = {threshold:.3f}"
-            log_figure(trainer, "reliability", reliability_diagram(scores, title))
-            log_figure(trainer, "thresholds", threshold_curves(grid, best, title))
+            log_figure(trainer, f"{self.prefix}reliability", reliability_diagram(scores, title))
+            log_figure(trainer, f"{self.prefix}thresholds", threshold_curves(grid, best, title))
         raw, calibrated = scores["raw"], scores.get(self.method, scores["raw"])
         return {
             **{name: getattr(raw, name) for name in _SCORES},

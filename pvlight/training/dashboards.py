@@ -1,5 +1,6 @@
 """Getting the callback's figures to whichever loggers a Trainer has."""
 
+import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -17,14 +18,18 @@ from pvlight.files import atomic_outputs
 
 
 def prepare_tensorboard(
-    trainer: Trainer, hyperparameters: Mapping[str, Any], scores: Iterable[str], tags: Iterable[str]
+    trainer: Trainer,
+    hyperparameters: Mapping[str, Any],
+    prefix: str,
+    scores: Iterable[str],
+    figures: Iterable[str],
 ) -> None:
-    """Set each raw score beside its calibrated twin, and the hyperparameters beside the latest ``tags``.
+    """Set each raw score beside its calibrated twin, and the hyperparameters beside the latest ``figures``.
 
     TensorBoard keeps a run's first list of such tags, so this must come before Lightning logs its own.
     """
-    # A chart's tags are regular expressions.
-    charts = {name: ["Multiline", [f"^val/{name}$", f"^val/{name}_calibrated$"]] for name in scores}
+    tag = re.escape(prefix)  # A chart's tags are regular expressions.
+    charts = {name: ["Multiline", [f"^{tag}{name}$", f"^{tag}{name}_calibrated$"]] for name in scores}
     plain = {
         str(key): v if isinstance(v, bool | int | float) else str(v) for key, v in hyperparameters.items()
     }
@@ -32,7 +37,7 @@ def prepare_tensorboard(
         if isinstance(logger, TensorBoardLogger) and trainer.is_global_zero:
             logger.experiment.add_custom_scalars({"Raw and calibrated": charts})
             # Unlike log_hyperparams, this needs no made-up first value for each tag.
-            for summary in hparams(plain, dict.fromkeys(tags, 0)):
+            for summary in hparams(plain, {prefix + name: 0 for name in figures}):
                 logger.experiment.file_writer.add_summary(summary)
 
 
@@ -49,13 +54,13 @@ def log_figure(trainer: Trainer, name: str, figure: Figure) -> None:
 
 def _log_image(trainer: Trainer, logger: Logger, name: str, image: Image.Image) -> None:
     step = trainer.global_step
-    file_name = f"{name}-step{step:07}.png"
+    file_name = f"{name.rpartition('/')[2]}-step{step:07}.png"
     if isinstance(logger, TensorBoardLogger):
-        logger.experiment.add_image(f"val/{name}", np.asarray(image), step, dataformats="HWC")
+        logger.experiment.add_image(name, np.asarray(image), step, dataformats="HWC")
     elif isinstance(logger, MLFlowLogger):
         logger.experiment.log_image(logger.run_id, image, f"calibration/{file_name}")
     elif callable(log_image := getattr(logger, "log_image", None)):
-        log_image(f"val/{name}", [image], step=step)
+        log_image(name, [image], step=step)
     else:
         with atomic_outputs(Path(logger.log_dir or logger.save_dir or trainer.default_root_dir)) as stage:
             image.save(stage / file_name)

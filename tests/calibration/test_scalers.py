@@ -64,6 +64,7 @@ LOGITS, TARGET = drawn(20_000, mean=0)
         (torch.zeros_like(LOGITS), TARGET, "hardly rank"),
         (LOGITS, LOGITS > 0, "separate"),
         (LOGITS * 1e4, LOGITS > 0, "separate"),
+        (LOGITS.sigmoid(), TARGET, "as probabilities do"),
         (LOGITS, torch.zeros_like(TARGET), "one class"),
         (-LOGITS.abs(), torch.zeros_like(TARGET), "one class"),
         (LOGITS, torch.ones_like(TARGET), "one class"),
@@ -78,6 +79,12 @@ def test_degenerate_pixels_give_a_finite_rising_map_that_is_flagged(logits, targ
     assert 0 < platt.a < math.inf
     assert math.isfinite(platt.b)
     assert reason in temperature.unreliable
+
+
+@pytest.mark.parametrize("scale", [1e-4, 1e5])
+def test_a_temperature_held_at_its_bound_is_flagged(scale):
+    with pytest.warns(PvlightWarning, match="no temperature"):
+        assert TemperatureScaler().fit(histogram_of(LOGITS * scale, TARGET)).unreliable
 
 
 @pytest.mark.filterwarnings("ignore")

@@ -69,7 +69,7 @@ def test_format_1_as_released_opens_whole(tmp_path):
 
 
 def test_a_missing_mode_names_those_that_there_are(path):
-    with pytest.raises(NotCalibratedError, match=r"only for none, d4.*--tta rot4"):
+    with pytest.raises(NotCalibratedError, match=r"'rot4', only for none, d4.*--tta MODE"):
         load_calibration(path, tta="rot4")
 
 

@@ -160,6 +160,9 @@ def test_what_keys_do_not_reveal_can_be_set_and_is_printed_and_stored(adopt, pvl
     pvlight("vectorize", image, tmp_path, "--checkpoint", tmp_path / "calibrated.ckpt", "--gsd", 0.1)
     summary = read_json(tmp_path / "summary.json")
     assert (summary["method"], summary["tile_size"], summary["model_gsd"]) == ("temperature", 96, 0.2)
+    again = [tmp_path / "data", tmp_path / "calibrated.ckpt", tmp_path / "again", "--tta", "none"]
+    pvlight("calibrate", *again, "model=deeplabv3plus_resnet18", "model.gsd=0.4")
+    assert ModelCard.of(torch.load(tmp_path / "again/calibrated.ckpt")).gsd == 0.4
 
 
 def test_another_smp_architecture_is_calibrated_too(adopt):

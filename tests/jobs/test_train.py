@@ -67,7 +67,7 @@ def test_a_trained_model_is_never_overwritten_but_can_be_resumed(pvlight, refuse
     pvlight("train", roofs, tmp_path, *QUICK, "trainer.max_epochs=1", "trainer.limit_train_batches=2")
     assert "--resume" in refused("train", roofs, tmp_path, *QUICK)
     assert "another tile_size" in refused("train", roofs, tmp_path, *QUICK, "--resume", "--tile-size", 32)
-    pvlight(
+    assert "than it had: trainer.max_epochs=1. " in pvlight(
         "train", roofs, tmp_path, *QUICK, "--resume", "trainer.max_epochs=2", "trainer.limit_train_batches=2"
     )
     assert torch.load(tmp_path / "last.ckpt")["global_step"] == 4

@@ -54,6 +54,37 @@ def test_the_logit_of_two_channels_is_their_difference(tmp_path):
     assert validate(tmp_path, module)["val/temperature"] == pytest.approx(TEMPERATURE, rel=1e-4)
 
 
+def test_the_record_of_a_two_channel_head_takes_its_output_or_the_difference(tmp_path):
+    module, runner = (
+        Toy(lambda z: torch.cat([-z / 2, z / 2], dim=1)),
+        trainer(tmp_path, CalibrationCallback()),
+    )
+    runner.validate(module, loader(), verbose=False)
+    runner.save_checkpoint(tmp_path / "a.ckpt", weights_only=False)
+    record, expected = load_calibration(tmp_path / "a.ckpt"), (LOGITS[:, 0] / TEMPERATURE).sigmoid()
+    for logits in (module.head(LOGITS), LOGITS[:, 0]):
+        assert torch.allclose(record.probabilities(logits), expected)
+        assert torch.equal(record.mask(logits), expected > record.threshold)
+
+
+@pytest.mark.parametrize("head", [torch.sigmoid, lambda z: torch.cat([0 * z, z], dim=1).softmax(dim=1)])
+def test_probabilities_in_place_of_logits_warn(tmp_path, head):
+    with pytest.warns(PvlightWarning, match="as probabilities do"):
+        validate(tmp_path, Toy(head))
+
+
+def test_a_modules_own_figure_is_not_overwritten_and_a_prefix_gives_both(tmp_path):
+    class Own(Toy):
+        def validation_step(self, batch, batch_idx):
+            self.log("val/iou", 0.125)
+            return super().validation_step(batch, batch_idx)
+
+    with pytest.warns(PvlightWarning, match="val/iou stays.*prefix="):
+        assert validate(tmp_path, Own())["val/iou"] == 0.125
+    both = validate(tmp_path, Own(), callback=CalibrationCallback(prefix="c/"))
+    assert (both["val/iou"], both["c/iou"]) == (0.125, validate(tmp_path)["val/iou"])
+
+
 @pytest.mark.parametrize(
     "head", [torch.ravel, lambda z: z.view(-1, 1), lambda z: torch.cat([0 * z, z], 1)[..., 0, 0]]
 )
@@ -108,6 +139,9 @@ def test_the_first_loader_is_calibrated_unless_told_otherwise(tmp_path, index, t
         ([CalibrationCallback("z")], Toy(), r"'z'.*\['logits', 'target'\].*extract="),
         ([CalibrationCallback()], Toy(lambda logits: logits.repeat(1, 3, 1, 1)), "3 channels"),
         ([CalibrationCallback()], Toy(lambda logits: logits[..., ::2]), "shape"),
+        ([CalibrationCallback()], Toy(lambda logits: [logits, logits]), "two tensors, but got: list"),
+        ([CalibrationCallback(extract=lambda module, outputs, batch: outputs)], Toy(), "got: dict"),
+        ([CalibrationCallback(extract=lambda *_: (torch.ones(3, 2, 8, 8),) * 2)], Toy(), "one-hot"),
         ([CalibrationCallback(dataloader_idx=1)], Toy(), "1 validation loader"),
         ([CalibrationCallback(), CalibrationCallback(method="platt")], Toy(), "one CalibrationCallback"),
     ],
