@@ -28,6 +28,15 @@ def integers(text: str) -> list[int]:
     return [int(word) for word in names(text)]
 
 
+class _Once(argparse.Action):
+    """For a file: the usual rule, that the last one wins, would drop a part of the map in silence."""
+
+    def __call__(self, parser: Any, parsed: Any, value: Any, flag: str | None = None) -> None:
+        if getattr(parsed, self.dest) is not None:
+            parser.error(f"{flag} takes one file. Merge the polygons into one")
+        setattr(parsed, self.dest, value)
+
+
 def _override_value(value: object) -> str:
     if isinstance(value, list):
         return f"[{','.join(map(_override_value, value))}]"
@@ -98,7 +107,7 @@ _IMAGE = {
     "--value-range": _argument(
         "value_range", "the values of black and white", metavar="LOW,HIGH", type=numbers
     ),
-    "--aoi": _argument("aoi", "map only inside this vector file's polygons", metavar="FILE"),
+    "--aoi": _argument("aoi", "map only inside this vector file's polygons", metavar="FILE", action=_Once),
 }
 _ARRAYS = {
     "--outline": _argument("outline", "straight (default) or traced"),
@@ -113,7 +122,9 @@ _ARRAYS = {
         "formats", "any of geojson (default), gpkg, dxf and csv", metavar="A,B", type=names, action="extend"
     ),
     "--probabilities": _argument("probabilities", "also write them as a COG", action="store_true"),
-    "--zones": _argument("zones", "total the arrays by this vector file's polygons", metavar="FILE"),
+    "--zones": _argument(
+        "zones", "total the arrays by this vector file's polygons", metavar="FILE", action=_Once
+    ),
     "--zone-field": _argument("zone_field", "its field that names the zones", metavar="NAME"),
 }
 _SCALE = {

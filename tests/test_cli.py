@@ -119,6 +119,8 @@ def test_a_mistake_exits_with_one_line_and_no_traceback(tmp_path):
         ("evaluate data stub.ckpt out model=deeplabv3plus_resnet18", "only train and calibrate"),
         ("evaluate data stub.ckpt out", "no folder data/test"),
         ("evaluate data stub.ckpt out --method beta", "temperature, platt"),
+        ("vectorize a.png out --mask --aoi a.gpkg --aoi b.gpkg", "--aoi takes one file"),
+        ("vectorize a.png out --mask --gsd 0.1 --bands 0", "numbered 1 to 3"),
         ("vectorize a.png out --gsd 0.1", "--checkpoint"),
         ("vectorize a.png out --checkpoint stub.ckpt", "--gsd 0.10"),
         ("vectorize nowhere.tif out --checkpoint stub.ckpt", "no image file or folder nowhere.tif"),

@@ -82,7 +82,7 @@ class CalibrationRecord:
     @classmethod
     def from_dict(cls, stored: dict[str, Any]) -> Self:
         """Raises KeyError, TypeError or ValueError unless ``stored`` is a whole, usable record."""
-        fields = {name: stored[name] for name in cls.__dataclass_fields__ if name in stored}
+        fields = {name: stored[name] for name in cls.__dataclass_fields__}
         fields["methods"] = {name: MethodFit(**stored["methods"][name]) for name in SCALERS}
         record = cls(**fields)
         check_choice("method", record.method, SCALERS)

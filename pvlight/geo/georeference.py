@@ -174,7 +174,7 @@ def _check_plausible(georeference: Georeference, raster: Raster, gsd: float | No
     if assumed:
         warn(
             f"{raster.path} names no coordinate system and is taken as {DEFAULT_CRS}. "
-            "--source-crs sets another."
+            "--source-crs sets another, such as EPSG:4326 for degrees."
         )
 
 
@@ -183,21 +183,25 @@ def output_crs(georeference: Georeference, requested: str | None) -> CRS:
     if requested:
         code = parse_crs(requested, "--crs").to_epsg()
         if code is None:
-            raise InputError(f"--crs needs an EPSG code for the output to name, and {requested!r} has none.")
+            raise InputError(f"--crs needs an EPSG code, such as EPSG:4326, and {requested!r} has none.")
         if not georeference.placed and code != georeference.crs.to_epsg():
             raise InputError("The image has no position to convert. Give --origin X,Y, or leave out --crs.")
         return CRS.from_epsg(code)
     return metric_crs(georeference, georeference.crs)
 
 
-def metric_crs(georeference: Georeference, preferred: CRS) -> CRS:
+def metric_crs(georeference: Georeference, preferred: CRS, true_lengths: bool = False) -> CRS:
     """``preferred`` if it has an EPSG code and true areas at the raster, else the local UTM zone."""
     if not georeference.placed:
         return georeference.crs
     x, y = georeference.centre_xy
-    one_pixel = georeference.project(np.array([shapely.box(x, y, x + 1, y + 1)]), preferred)[0]
-    true_area = abs(np.linalg.det(georeference.upright_step()))
-    if (code := preferred.to_epsg()) and abs(one_pixel.area / true_area - 1) <= _TRUE_AREA_TOLERANCE:
+    start, *ends = shapely.get_coordinates(
+        georeference.project(shapely.points([(x, y), (x + 1, y), (x, y + 1)]), preferred)
+    )
+    ground_to_map = (ends - start).T @ np.linalg.inv(georeference.upright_step())
+    scales = np.linalg.svd(np.nan_to_num(ground_to_map), compute_uv=False)
+    errors = np.abs(np.r_[scales.prod(), scales if true_lengths else []] - 1)
+    if (code := preferred.to_epsg()) and errors.max() <= _TRUE_AREA_TOLERANCE:
         return CRS.from_epsg(code)
     centre = georeference.transform * (x, y)
     longitude, latitude = transformer(georeference.crs, "EPSG:4326").transform(*centre)

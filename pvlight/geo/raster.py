@@ -35,7 +35,7 @@ _SYNTHETIC_TAG = "PVLIGHT_SYNTHETIC"
 class Raster:
     """What a file's header says. ``transform`` maps pixel corners to the coordinates of ``crs``.
 
-    ``sources`` are a VRT's, each as XML.
+    ``sources`` are a VRT's, each as XML. ``threshold`` is the one that pvlight noted in its probabilities.
     """
 
     path: Path
@@ -46,6 +46,7 @@ class Raster:
     dtype: str
     nodata: float | None
     sources: list[str]
+    threshold: str | None
 
 
 def _allow_unplaced() -> None:
@@ -96,6 +97,7 @@ def describe(path: Path) -> Raster:
             dtype=dataset.dtypes[0],
             nodata=dataset.nodata,
             sources=list(dataset.tags(1, ns="vrt_sources").values()) if dataset.driver == "VRT" else [],
+            threshold=dataset.tags().get("THRESHOLD"),
         )
 
 
@@ -120,7 +122,7 @@ def read_values(path: Path, part: Part | None = None, band: int | None = None) -
     with opened(path) as dataset:
         window = Window.from_slices(*part) if part else Window(0, 0, dataset.width, dataset.height)
         check_size((window.height, window.width), str(path))
-        check_bands(dataset, path, [band or 1])
+        check_bands(dataset, path, [1 if band is None else band])
         values = dataset.read(band or 1, window=window, masked=True)
         others = (
             []

@@ -1,6 +1,8 @@
 """The files behind a folder or a VRT, and whether they have changed."""
 
+import logging
 import math
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from xml.etree import ElementTree
@@ -8,6 +10,8 @@ from xml.etree import ElementTree
 from pvlight.errors import InputError
 from pvlight.geo.parts import Part, common, part_at
 from pvlight.geo.raster import Raster, opened
+
+log = logging.getLogger(__name__)
 
 MAX_SHEETS = 100_000
 _SUFFIXES = {
@@ -27,37 +31,45 @@ _SUFFIXES = {
 
 
 def list_sheets(inputs: Iterable[Path], outputs: Iterable[Path]) -> list[Path]:
-    """Each file once, sorted by path. Folders are searched for rasters that are not among ``outputs``."""
+    """Each file once, sorted by path. In a folder of results, those named like ``outputs`` are no sheets."""
     found: dict[Path, Path] = {}
-    results = {path.resolve() for path in outputs}
+    result_names = {path.name for path in outputs}
     for path in inputs:
         if not path.exists():
             raise InputError(f"There is no image file or folder {path}. Check the path.")
-        files = [path]
-        if path.is_dir():
-            files = [file for file in _files(path, set()) if file.resolve() not in results]
-            # A VRT beside its sheets adds nothing to them.
-            sheets = [file for file in files if file.suffix.lower() in _SUFFIXES]
-            files = sheets or [file for file in files if file.suffix.lower() == ".vrt"]
-        if not files:
-            raise InputError(f"{path} holds no GeoTIFF, JPEG 2000, PNG, JPEG or VRT. Unpack any archives.")
+        files = _sheets_in(path, result_names) if path.is_dir() else [path]
         found |= {file.resolve(): file for file in files}
         if len(found) > MAX_SHEETS:
             raise InputError(f"There are over {MAX_SHEETS:,} sheets, which is the limit. Map them in parts.")
-    return [found[key] for key in sorted(found)]
+    return sorted(found.values(), key=Path.absolute)
+
+
+def _sheets_in(folder: Path, result_names: set[str]) -> list[Path]:
+    files = [
+        file
+        for file in _files(folder, set())
+        if not (file.name in result_names and file.with_name("summary.json").exists())
+    ]
+    # A VRT beside its sheets adds nothing to them.
+    sheets = [file for file in files if file.suffix.lower() in _SUFFIXES]
+    sheets = sheets or [file for file in files if file.suffix.lower() == ".vrt"]
+    if not sheets:
+        raise InputError(f"{folder} holds no GeoTIFF, JPEG 2000, PNG, JPEG or VRT. Unpack any archives.")
+    others = Counter(file.suffix.lower() or file.name for file in set(files) - set(sheets))
+    skipped = ", ".join(f"{count:,} {suffix}" for suffix, count in sorted(others.items()))
+    log.info("%s holds %d sheet(s).%s", folder, len(sheets), skipped and f" Not mapped as sheets: {skipped}.")
+    return sheets
 
 
 def _files(folder: Path, seen: set[Path]) -> Iterator[Path]:
-    """Subfolders and links are followed, but not into hidden folders or the results of an earlier run."""
+    """Subfolders and links are followed, but not what is hidden."""
     seen.add(folder.resolve())
     for path in folder.iterdir():
         if path.name.startswith("."):
             continue
         if not path.is_dir():
             yield path
-        elif path.resolve() not in seen and not all(
-            (path / n).exists() for n in ("summary.json", "overlay.png")
-        ):
+        elif path.resolve() not in seen:
             yield from _files(path, seen)
 
 

@@ -14,6 +14,8 @@ from pvlight.geo.georeference import Georeference, parse_crs
 from pvlight.geo.ground import transformer
 
 MAX_FEATURES = 2_000_000
+# Rounding leaves gaps between parcels that adjoin, which would cut arrays apart. Up to twice this are closed.
+_SLIVER_PX = 0.01
 
 Polygons = NDArray[np.object_]
 
@@ -21,7 +23,8 @@ Polygons = NDArray[np.object_]
 def read_area(path: Path, grid: Georeference) -> Geometry:
     """The union of the file's polygons, as far as they lie on ``grid``, in its pixel coordinates."""
     polygons, named, _ = _read_polygons(path, None)
-    return shapely.union_all(_on_grid(polygons, named, path, grid)[0]).buffer(0)
+    (area,), _ = _on_grid(polygons, named, path, grid, united=True)
+    return area.buffer(_SLIVER_PX, join_style="mitre").buffer(-_SLIVER_PX, join_style="mitre")
 
 
 def read_zones(path: Path, field: str, grid: Georeference) -> tuple[Polygons, list[str], NDArray[np.float64]]:
@@ -35,7 +38,7 @@ def read_zones(path: Path, field: str, grid: Georeference) -> tuple[Polygons, li
 
 
 def _on_grid(
-    polygons: Polygons, named: str | None, path: Path, grid: Georeference
+    polygons: Polygons, named: str | None, path: Path, grid: Georeference, united: bool = False
 ) -> tuple[Polygons, NDArray[np.float64]]:
     if named is None:
         warn(f"{path} names no coordinate system and is taken to be in the image's.")
@@ -53,6 +56,8 @@ def _on_grid(
     near = shapely.intersection(
         polygons, around.envelope if np.isfinite(around.bounds).all() else shapely.Polygon()
     )
+    if united:
+        polygons = near = np.array([shapely.union_all(near)])
     # A straight edge in one system is curved in another.
     near = (
         shapely.segmentize(near, around.length / 256) if crs != grid.crs and around.length < np.inf else near

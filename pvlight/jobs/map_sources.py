@@ -43,6 +43,10 @@ def _mask(settings: VectorizeSettings, mosaic: Mosaic, aoi: Path | None) -> Chos
     if "float" not in mosaic.first.dtype and threshold != 0.5:
         warn(f"{mosaic.first.path} is a mask of integers, which --threshold does not change.")
         threshold = 0.5
+    if not settings.threshold and (noted := mosaic.first.threshold) not in (None, "0.5"):
+        warn(
+            f"{mosaic.first.path} is cut at 0.5. For the arrays that came with it, give --threshold {noted}."
+        )
     origin = dict.fromkeys(["tta", "method", "temperature", "checkpoint_sha256"])
     source = MaskSource(settings.bands[0] if settings.bands else None)
     return Chosen(source, plan_extent(mosaic, None, aoi), threshold, origin)

@@ -77,7 +77,8 @@ def run(cfg: DictConfig) -> None:
         if zones:
             arrays.columns["zone"] = zones.of(arrays.outlines)
         summary = _summary(settings, chosen, arrays, crs, notes, faults)
-        outputs.write(arrays, summary, zones.totals(arrays, assumptions) if zones else [], extent, crs, store)
+        totals = zones.totals(arrays, assumptions, extent.footprint_without(faults)) if zones else []
+        outputs.write(arrays, summary, totals, extent, crs, store)
         if not faults:
             store.discard()
     print(totals_table(summary))
@@ -113,12 +114,10 @@ def _warn_if_void(mosaic: Mosaic, notes: Sequence[Notes], is_mask: bool) -> None
     path, nodata = mosaic.first.path, mosaic.first.nodata
     if not any(one.pixels for one in notes):
         warn(f"Every pixel that was to be mapped is transparent or nodata. Check the mask of {path}.")
-    elif (
-        is_mask
-        and "int" in mosaic.first.dtype
-        and nodata in (1, 255)
-        and not any(one.pv_values for one in notes)
-    ):
+    elif is_mask and "float" in mosaic.first.dtype:
+        if nodata == 1:
+            warn(f"{path} declares 1 as nodata, so pixels that are certainly PV are void. Unset nodata.")
+    elif is_mask and nodata in (1, 255) and not any(one.pv_values for one in notes):
         warn(f"{path} declares {nodata:g} as nodata and holds no PV. If {nodata:g} is PV, unset nodata.")
 
 
@@ -139,6 +138,7 @@ def _summary(
         "assumptions": asdict(settings.assumptions),
         "complete": not faults,
         "unreadable": sorted(faults),
+        "aoi": settings.aoi and Path(settings.aoi).name,
         "crs": crs.to_string(),
         "gsd": mean_gsd(native.pixel_size),
         "placed": native.placed,

@@ -100,7 +100,10 @@ def map_on_cluster(
             "One block made several workers die, most likely for want of memory. Use fewer workers or a "
             "smaller --block-size."
         ) from error
-    except (CommClosedError, CancelledError) as error:
+    except (OSError, CancelledError) as error:
+        # Dask reports a connection that it cannot make as a plain OSError, caused by that of the last try.
+        if not any(isinstance(one, CommClosedError | CancelledError) for one in (error, error.__cause__)):
+            raise
         raise PvlightError("The scheduler is gone. Start it again; the same command then goes on.") from error
 
 

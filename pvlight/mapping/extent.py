@@ -1,6 +1,7 @@
 """Which part of a mosaic is mapped, and on what grid."""
 
 import logging
+from collections.abc import Container
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -41,7 +42,12 @@ class Extent:
     @cached_property
     def footprint(self) -> Geometry:
         """What is mapped: the sheets, as far as they lie in the area of interest."""
-        sheets = shapely.union_all(self.sheet_boxes)
+        return self.footprint_without(())
+
+    def footprint_without(self, names: Container[str]) -> Geometry:
+        sheets = shapely.union_all(
+            self.sheet_boxes[[sheet.name not in names for sheet in self.mosaic.sheets]]
+        )
         footprint = sheets if self.aoi is None else sheets.intersection(self.aoi).buffer(0)
         shapely.prepare(footprint)
         return footprint

@@ -56,7 +56,7 @@ class Outputs:
             for name in self.formats:
                 own_crs = crs
                 if name == "dxf":  # A drawing is measured as it stands, so its units must be true metres.
-                    own_crs = metric_crs(grid, crs)
+                    own_crs = metric_crs(grid, crs, true_lengths=True)
                     summary = summary | {"dxf_crs": own_crs.to_string()}
                 WRITERS[name](
                     stage / f"arrays.{name}", grid.project(arrays.outlines, own_crs), arrays.columns, own_crs

@@ -56,5 +56,12 @@ def complete(store: Store, plan: Plan, runner: Runner) -> list[Notes]:
         total, left = (sum(block.km2 for block in some) for some in (blocks, todo))
         layout = _BAR.replace("%d", "4" if total < 0.1 else "2" if total < 100 else "1")
         with tqdm(total=total, initial=total - left, bar_format=layout, smoothing=0, miniters=0) as bar:
-            runner(plan, todo, deliver, lambda km2: bar.update(min(km2, total - bar.n)))
+            try:
+                runner(plan, todo, deliver, lambda km2: bar.update(min(km2, total - bar.n)))
+            except KeyboardInterrupt:
+                bar.close()
+                log.info(
+                    "%d of %d blocks are saved. The same command goes on from them.", len(notes), len(blocks)
+                )
+                raise
     return list(notes.values())

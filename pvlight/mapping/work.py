@@ -84,7 +84,7 @@ def _result(plan: Plan, block: Block, reading: Reading, field: NDArray[np.float3
         block.index,
         [(one, None if one.is_cut else plan.outline(one)) for one in traces],
         thumbnail(
-            reading.values[..., *core], reading.valid[core], plan.source.colours, block.core, plan.window
+            reading.values[..., *core], reading.wanted[core], plan.source.colours, block.core, plan.window
         ),
         encoded_part(field[within(block.core, block.field)]) if plan.keeps_probabilities else None,
         reading.notes,

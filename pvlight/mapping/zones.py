@@ -1,11 +1,12 @@
 """Which zone each array is in, and the totals of each zone."""
 
+from itertools import groupby
 from pathlib import Path
 
 import numpy as np
 import shapely
 from numpy.typing import NDArray
-from scipy.sparse import csr_array
+from shapely import Geometry
 
 from pvlight.arrays.metrics import Assumptions
 from pvlight.errors import warn
@@ -28,33 +29,37 @@ class Zones:
         self.owners = np.array(
             [self.numbers.setdefault(name or _UNNAMED, len(self.numbers)) for name in names]
         )
-        mapped = np.bincount(self.owners, shapely.area(clipped(self.polygons, extent.footprint)))
-        self.mapped_shares = (mapped / np.bincount(self.owners, areas).clip(min=1e-9)).clip(max=1).round(3)
+        self.areas = np.bincount(self.owners, areas).clip(min=1e-9)
 
     def of(self, outlines: NDArray[np.object_]) -> NDArray[np.object_]:
         """The name of the zone that holds most of each outline; None if it lies mostly outside all zones."""
         polygons, arrays = shapely.STRtree(outlines).query(self.polygons, predicate="intersects")
         shapely.prepare(self.polygons)
-        crossing = ~shapely.contains(self.polygons[polygons], outlines[arrays])
-        shares, cut = np.ones(len(arrays)), outlines[arrays[crossing]]
-        shares[crossing] = shapely.area(
-            shapely.intersection(cut, self.polygons[polygons[crossing]])
-        ) / shapely.area(cut)
-        table = csr_array((shares, (arrays, self.owners[polygons])), (len(outlines), len(self.numbers)))
-        if twice := ((table > 0.6).sum(axis=1) > 1).sum():
+        pieces, owners = outlines[arrays], self.owners[polygons]
+        crossing = ~shapely.contains(self.polygons[polygons], pieces)
+        pieces[crossing] = shapely.intersection(pieces[crossing], self.polygons[polygons[crossing]])
+        areas, zones, covered = shapely.area(outlines), np.full(len(outlines), -1), np.zeros(len(outlines))
+        zones[arrays], covered[arrays] = owners, shapely.area(pieces)
+        # Polygons may overlap or be in the file twice, so an array's pieces are united, never added.
+        several, twice = np.flatnonzero(np.bincount(arrays)[arrays] > 1), 0
+        for array, members in groupby(sorted(several, key=arrays.__getitem__), key=arrays.__getitem__):
+            own = np.array(list(members))
+            held = {
+                one: shapely.union_all(pieces[own[owners[own] == one]]).area for one in np.unique(owners[own])
+            }
+            zones[array] = max(held, key=lambda one: round(held[one] / areas[array], 6))
+            covered[array] = shapely.union_all(pieces[own]).area
+            twice += sum(held.values()) - covered[array] > 0.1 * areas[array]
+        if twice:
             warn(
                 f"Zones of {self.path} overlap, and {twice:,} arrays lie in several. Each counts once, for "
                 "the zone that holds most of it, or else comes first in the file."
             )
-        names = np.array([*self.numbers, None], dtype=object)
-        return (
-            names[np.where(table.sum(axis=1) >= 0.5, table.argmax(axis=1), -1)]
-            if len(outlines)
-            else names[:0]
-        )
+        return np.array([*self.numbers, None], dtype=object)[np.where(covered >= areas / 2, zones, -1)]
 
-    def totals(self, arrays: Arrays, assumptions: Assumptions) -> list[list[object]]:
+    def totals(self, arrays: Arrays, assumptions: Assumptions, mapped: Geometry) -> list[list[object]]:
         """A row of ``HEADER`` for each zone, and one for the arrays outside all, if there are any."""
+        shares = np.bincount(self.owners, shapely.area(clipped(self.polygons, mapped))) / self.areas
         outside = len(self.numbers)
         owners = np.array([self.numbers.get(name, outside) for name in arrays.columns["zone"]], dtype=int)
         sums = (
@@ -64,7 +69,7 @@ class Zones:
         rows = [
             [name, count, round(float(area), 3), int(modules), assumptions.kwp(modules), share]
             for name, share, count, area, modules in zip(
-                [*self.numbers, _OUTSIDE], [*self.mapped_shares.tolist(), None], *sums, strict=True
+                [*self.numbers, _OUTSIDE], [*shares.clip(max=1).round(3).tolist(), None], *sums, strict=True
             )
         ]
         return rows if outside in owners else rows[:-1]

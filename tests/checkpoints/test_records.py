@@ -60,6 +60,7 @@ def test_format_1_as_released_opens_whole(tmp_path):
         "positive_pixels": 20,
         "unreliable": None,
         "groups": ["north", "south"],
+        "channels": 1,
     }
     entry = {"format": 1, "records": {"d4": record}, "tta": "d4", "none_because": None}
     torch.save(

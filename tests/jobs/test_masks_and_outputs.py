@@ -131,7 +131,8 @@ def test_every_format_holds_the_same_arrays_in_the_right_crs(from_mask, out):
 
 
 @pytest.mark.parametrize(
-    ("crs", "expected"), [("25832", "EPSG:25832"), ("4326", "EPSG:32632"), ("3857", "EPSG:32632")]
+    ("crs", "expected"),
+    [("25832", "EPSG:25832"), ("4326", "EPSG:32632"), ("3857", "EPSG:32632"), ("6933", "EPSG:32632")],
 )
 def test_the_drawing_is_closed_polylines_in_metres_on_three_layers(from_mask, out, crs, expected):
     assert from_mask(SKYLIGHT, "--format", "dxf", "--crs", crs)["dxf_crs"] == expected
@@ -245,3 +246,14 @@ def test_an_unusable_area_of_interest_is_named(refused, tmp_path, out, text, mes
     (tmp_path / "a.geojson").write_text(text)
     image = save_raster(tmp_path / "a.tif", box_mask())
     assert message in refused("vectorize", image, out, "--mask", "--aoi", tmp_path / "a.geojson")
+
+
+def test_its_own_probabilities_name_the_threshold_that_they_were_cut_at(pvlight, from_mask, tmp_path, out):
+    assert from_mask(box_mask() * np.float32(0.4), "--threshold", 0.3, "--probabilities")["arrays"] == 1
+    assert "give --threshold 0.3." in pvlight("vectorize", out / "probabilities.tif", tmp_path, "--mask")
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.float32])
+def test_a_mask_that_declares_pv_as_nodata_warns(pvlight, tmp_path, out, dtype):
+    image = save_raster(tmp_path / "a.tif", box_mask().astype(dtype), nodata=1)
+    assert "declares 1 as nodata" in pvlight("vectorize", image, out, "--mask")

@@ -110,9 +110,17 @@ def test_a_folder_files_in_any_order_and_a_vrt_are_the_one_file(mapped, pvlight,
     sheets[0].rename(folder / "north" / "A.TIF")
     for stray in (".DS_Store", "._0_1.tif", "readme.txt"):
         (folder / stray).write_text("no image")
-    for out in (folder / "earlier", folder, folder):
-        pvlight("vectorize", folder, out, "mask=true", "min_area_m2=1")
+    for out in (folder / "north", folder, folder, tmp_path / "elsewhere"):
+        printed = pvlight("vectorize", folder, out, "mask=true", "min_area_m2=1")
+        assert "9 sheet(s). Not mapped as sheets: 1 .txt, 1 .vrt." in printed
         assert results(out) == whole
+
+
+def test_the_last_sheet_by_its_links_name_covers_the_others(mapped, tmp_path):
+    (tmp_path / "links").mkdir()
+    for link, name, pixels in (("1.tif", "z.tif", 0 * box_mask()), ("2.tif", "a.tif", box_mask())):
+        (tmp_path / "links" / link).symlink_to(save_raster(tmp_path / name, pixels))
+    assert mapped(tmp_path / "links", "--mask")[1]["area_m2"] == 32
 
 
 def test_the_void_of_one_sheet_does_not_cover_another(mapped, tmp_path):

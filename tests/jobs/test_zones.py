@@ -5,7 +5,7 @@ import pytest
 import shapely
 from pyproj import Transformer
 
-from tests.helpers import box_mask, read_arrays, read_json, save_raster
+from tests.helpers import box_mask, read_arrays, read_json, save_raster, save_sheets
 
 # From x = 2 to 10 m, 32 m²; from 10 to 15 m, 10 m²; from 0.5 to 2.5 m, 4 m².
 MASK = box_mask() + box_mask(rows=(80, 100), columns=(100, 150)) + box_mask(rows=(95, 115), columns=(5, 25))
@@ -91,6 +91,31 @@ def test_polygons_of_one_name_are_one_zone_and_overlapping_zones_count_an_array_
     printed = pvlight(*command([("a", strip(0, 5)), ("a", strip(5, 10)), ("all", strip(0, 16))]))
     assert [row[:2] for row in rows(tmp_path / "zones.csv")] == [["a", "2"], ["all", "1"]]
     assert "2 arrays lie in several" in printed
+
+
+def test_a_polygon_that_is_in_the_file_twice_holds_no_more_than_once(pvlight, command, tmp_path):
+    pvlight(*command([("a", strip(3, 5.5)), ("a", strip(3, 5.5)), ("b", strip(5.5, 9.5))]))
+    assert [row[:2] for row in rows(tmp_path / "zones.csv")] == [["a", "0"], ["b", "1"], ["(no zone)", "2"]]
+    pvlight(*command([("a", strip(3, 6)), ("b", strip(3, 6))]))
+    assert [row[1] for row in rows(tmp_path / "zones.csv")] == ["0", "0", "3"]
+
+
+def test_an_unreadable_sheet_is_not_mapped_share(pvlight, command, tmp_path):
+    job, _, *rest = command([("a", strip(0, 16))])
+    sheet = save_sheets(tmp_path / "sheets", MASK, size=(120, 40)) / "0_1.tif"
+    sheet.write_bytes(sheet.read_bytes()[:1000])
+    with pytest.raises(SystemExit, match="3"):
+        pvlight(job, sheet.parent, *rest)
+    assert rows(tmp_path / "zones.csv")[0][-1] == "0.75"
+
+
+def test_an_area_of_adjoining_parcels_in_degrees_cuts_no_array(pvlight, command, tmp_path):
+    # Their corners lie on each other's edges, which rounding turns into slivers.
+    quarters = [shapely.clip_by_rect(strip(6, 16), 0, y, 1e7, y + 6) for y in (5_399_988, 5_399_994)]
+    arguments = command([("a", shape) for shape in (strip(0, 6), *quarters)])
+    pvlight(*arguments, "--aoi", tmp_path / "zones.geojson")
+    assert [len(shapely.get_coordinates(one)) for one in read_arrays(tmp_path)[0]] == [5, 5, 5]
+    assert read_json(tmp_path / "summary.json")["aoi"] == "zones.geojson"
 
 
 def test_without_arrays_every_zone_has_zeros(pvlight, command, tmp_path):
