@@ -59,7 +59,7 @@ def _terminal() -> Iterator[None]:
         with warnings.catch_warnings(), _plain_errors():
             warnings.showwarning = _show_warning  # type: ignore[assignment]
             # What libraries say to their callers is of no use to someone at the command line.
-            for category in (FutureWarning, DeprecationWarning):
+            for category in (FutureWarning, DeprecationWarning, PendingDeprecationWarning):
                 warnings.simplefilter("ignore", category)
             warnings.simplefilter("default", PvlightWarning)
             yield
