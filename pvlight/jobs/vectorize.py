@@ -77,7 +77,8 @@ def run(cfg: DictConfig) -> None:
         if zones:
             arrays.columns["zone"] = zones.of(arrays.outlines)
         summary = _summary(settings, chosen, arrays, crs, notes, faults)
-        totals = zones.totals(arrays, assumptions, extent.footprint_without(faults)) if zones else []
+        mapped = extent.footprint_without(faults) if faults else extent.footprint
+        totals = zones.totals(arrays, assumptions, mapped) if zones else []
         outputs.write(arrays, summary, totals, extent, crs, store)
         if not faults:
             store.discard()

@@ -112,13 +112,10 @@ def plan_blocks(extent: Extent, block_size: int, tile_size: int | None) -> list[
     return blocks
 
 
-def clipped(shapes: NDArray[np.object_], area: Geometry) -> NDArray[np.object_]:
-    """Their intersections with ``area``. Those inside it stay as they are, at little cost."""
+def clipped(shapes: NDArray[np.object_], area: Geometry | NDArray[np.object_]) -> NDArray[np.object_]:
+    """Their intersections with ``area``, or each with its own. Those inside stay as they are, cheaply."""
     shapely.prepare(area)
-    crossing = ~shapely.contains(area, shapes)
-    shapes = shapes.copy()
-    shapes[crossing] = shapely.intersection(shapes[crossing], area)
-    return shapes
+    return shapely.intersection(shapes, area, out=shapes.copy(), where=~shapely.contains(area, shapes))
 
 
 def in_squares(blocks: Sequence[Block], side: int) -> list[list[Block]]:

@@ -34,10 +34,7 @@ class Zones:
     def of(self, outlines: NDArray[np.object_]) -> NDArray[np.object_]:
         """The name of the zone that holds most of each outline; None if it lies mostly outside all zones."""
         polygons, arrays = shapely.STRtree(outlines).query(self.polygons, predicate="intersects")
-        shapely.prepare(self.polygons)
-        pieces, owners = outlines[arrays], self.owners[polygons]
-        crossing = ~shapely.contains(self.polygons[polygons], pieces)
-        pieces[crossing] = shapely.intersection(pieces[crossing], self.polygons[polygons[crossing]])
+        pieces, owners = clipped(outlines[arrays], self.polygons[polygons]), self.owners[polygons]
         areas, zones, covered = shapely.area(outlines), np.full(len(outlines), -1), np.zeros(len(outlines))
         zones[arrays], covered[arrays] = owners, shapely.area(pieces)
         # Polygons may overlap or be in the file twice, so an array's pieces are united, never added.
