@@ -26,7 +26,7 @@ from shapely.geometry import shape
 from tabulate import tabulate
 
 from benchmarks.shapes import SHAPES, field_of, placed
-from pvlight.arrays.outlines import straightened
+from pvlight.arrays.outlines import outline_of
 from pvlight.arrays.tracing import trace
 
 RECTILINEAR = ["rectangle", "L-shape", "skylight"]
@@ -64,7 +64,7 @@ def known_shapes(seed: int) -> None:
                 (found,), (staircase,) = trace(field, 0.5), staircases(field > 0.5)
                 traced = found.polygon
                 outlines = {
-                    "pvlight": straightened(found, np.eye(2)),
+                    "pvlight": outline_of(found, np.eye(2), "straight"),
                     "pvlight, traced": traced,
                 }
                 if group == "rectilinear":

@@ -5,9 +5,6 @@ defaults:
   - override hydra/hydra_logging: none
 
 out: outputs/${hydra:job.config_name}/${now:%Y-%m-%d_%H-%M-%S}
-device: auto # auto, cpu, cuda or mps
-precision: auto # auto, 32, bf16 or 16
-trust_checkpoint: false # open a checkpoint that holds pickled objects, which can run code
 
 # Hydra itself writes nothing for a single run, so a job that is refused leaves no trace.
 hydra:

@@ -1,6 +1,7 @@
 # What calibrate, evaluate and vectorize share. A null is filled in from the checkpoint.
 defaults:
   - job
+  - network
   - _self_
 
 checkpoint: ???

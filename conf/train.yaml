@@ -1,5 +1,6 @@
 defaults:
   - job
+  - network
   - _self_
   - model: deeplabv3plus_resnet50
   - data: tiles

@@ -1,22 +1,16 @@
 defaults:
   - prediction
+  - imagery
   - _self_
 
-image: ??? # a raster, a folder of sheets, or a list of them
 checkpoint: null
 mask: false # the image is a mask or probability raster, and no network runs
 calibrate: null # true insists on a record, false goes without, null uses one if there is one
 
-# What an image may leave open
-gsd: null # metres per pixel
-origin: null # [X, Y] of its top left corner
-source_crs: null
-bands: null # [red, green, blue], from 1
-value_range: null # [black, white]
-
 aoi: null # a vector file whose polygons limit the work
 outline: straight # straight or traced
 min_area_m2: 1.0
+min_existence: null # keep only arrays with at least this chance of being real
 tilt_deg: 0.0
 module:
   size_m: [1.722, 1.134]

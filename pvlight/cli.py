@@ -44,7 +44,11 @@ def _override_value(value: object) -> str:
 
 
 # By name: upper case for a positional argument, dashes for a flag.
-_DATA = {"DATA": _argument("data.root", "folder of {train,val,test}/{images,masks}, or a manifest.jsonl")}
+_DATA = {
+    "DATA": _argument(
+        "data.root", "folder of {train,val,test}/{images,masks} or of {images,masks}, or a manifest.jsonl"
+    )
+}
 _CHECKPOINT = {"CHECKPOINT": _argument("checkpoint", "a checkpoint, such as best.ckpt")}
 _OUT = {"OUT": _argument("out", "folder for the results")}
 _DEVICE = {
@@ -109,9 +113,19 @@ _IMAGE = {
     ),
     "--aoi": _argument("aoi", "map only inside this vector file's polygons", metavar="FILE", action=_Once),
 }
+_TILING = {name: _IMAGE[name] for name in _IMAGE if name not in ("--checkpoint", "--mask")} | {
+    "--labels": _argument("labels", "a vector file of the PV arrays' polygons", metavar="FILE", action=_Once),
+    "--aoi": _argument(
+        "aoi", "a vector file of the area in which every array is labelled", metavar="FILE", action=_Once
+    ),
+    "--tile-size": _argument("tile_size", "a tile's side; by default about 50 m", metavar="PIXELS", type=int),
+}
 _ARRAYS = {
     "--outline": _argument("outline", "straight (default) or traced"),
     "--min-area": _argument("min_area_m2", "smallest array to keep, in m²", metavar="M2", type=float),
+    "--min-existence": _argument(
+        "min_existence", "keep only arrays with at least this chance of being real", metavar="P", type=float
+    ),
     "--tilt": _argument("tilt_deg", "the modules' tilt from the horizontal", metavar="DEGREES", type=float),
     "--module-size": _argument(
         "module.size_m", "a module's sides in metres", metavar="LENGTH,WIDTH", type=numbers
@@ -142,6 +156,7 @@ _OVERRIDE = re.compile(r"(\+{0,2}|~)(hydra/)?[A-Za-z_][\w.]*=|~[A-Za-z_][\w.]*$"
 
 _COMMANDS = {
     "demo": ("train, calibrate and vectorize on synthetic roofs", _OUT | _DEVICE),
+    "tile": ("cut a labelled data set from orthophotos and polygons", _TILING | _OUT),
     "train": ("train a segmenter and calibrate it", _DATA | _OUT | _TRAINING | _TILE_GSD | _NETWORK),
     "calibrate": (
         "fit a temperature and thresholds on the val split, and write a calibrated copy of the checkpoint",
@@ -189,7 +204,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser = _parser()
     parsed, unknown = parser.parse_known_args(argv)
     overrides = unknown
-    if parsed.job == "vectorize":
+    if "IMAGE" in _COMMANDS[parsed.job][1]:
         # IMAGE takes any number of words, so argparse takes an override for OUT, or stops at a flag.
         words, overrides = [*parsed.image, parsed.out, *overrides], []
         while len(words) > 2 and _OVERRIDE.match(words[-1]):

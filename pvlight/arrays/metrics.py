@@ -27,6 +27,15 @@ class Assumptions:
         check_range("The tilt in degrees", self.tilt_deg, 0, 80)
         check_range("The minimum area in m²", self.min_area_m2, 0, 1e6)
 
+    @property
+    def modules_per_m2(self) -> float:
+        """Of plan area."""
+        return 1 / (math.cos(math.radians(self.tilt_deg)) * self.module_length_m * self.module_width_m)
+
+    @property
+    def kwp_per_m2(self) -> float:
+        return self.modules_per_m2 * self.module_wp / 1000
+
     def kwp(self, modules: int) -> float:
         return round(modules * self.module_wp / 1000, 6)
 
@@ -48,8 +57,7 @@ def measure(outline: Polygon, assumptions: Assumptions) -> ArrayMetrics:
     corners = shapely.get_coordinates(shapely.oriented_envelope(outline))
     short, long = sorted(np.diff(corners[:3], axis=0), key=lambda side: math.hypot(*side))
     area = round(outline.area, 3)
-    surface = area / math.cos(math.radians(assumptions.tilt_deg))
-    modules = round(surface / (assumptions.module_length_m * assumptions.module_width_m))
+    modules = round(area * assumptions.modules_per_m2)
     return ArrayMetrics(
         area_m2=area,
         length_m=round(math.hypot(*long), 3),

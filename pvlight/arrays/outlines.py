@@ -17,13 +17,13 @@ STYLES = ("straight", "traced")
 _SURE_RISE, _COARSEST_DETAIL_PX = 1.5, 4.0
 
 
-def straightened(trace: Trace, step: NDArray[np.float64]) -> Polygon:
-    """A valid outline: straight, else simplified, else as traced.
+def outline_of(trace: Trace, step: NDArray[np.float64], style: str) -> Polygon:
+    """A valid outline. In the ``straight`` style it is straight, else simplified, else as traced.
 
     Args:
         step: the 2 × 2 matrix from a step in pixels to metres, since corners are square on the ground.
     """
-    return next(_candidates(trace, step))
+    return next(_candidates(trace, step)) if style == "straight" else trace.polygon
 
 
 def separate(

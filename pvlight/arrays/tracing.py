@@ -27,11 +27,14 @@ class Trace:
         contour: in pixel coordinates, where (0, 0) is the outer corner of the first pixel. Its z is the step
             in the logit between the two pixels that a point lies between, and 0 at the field's edge.
         probability_sum: over its ``pixels``.
+        logit_sum, peak_logit: of the network's raw logits there; 0 without a network.
     """
 
     contour: Polygon
     probability_sum: float
     pixels: int
+    logit_sum: float
+    peak_logit: float
     is_cut: bool = False
 
     @cached_property
@@ -39,8 +42,10 @@ class Trace:
         return shapely.force_2d(self.contour).normalize()
 
     @property
-    def mean_probability(self) -> float:
-        return self.probability_sum / max(self.pixels, 1)
+    def strength(self) -> tuple[float, float, float]:
+        """The mean probability, the mean logit and the peak logit."""
+        pixels = max(self.pixels, 1)
+        return self.probability_sum / pixels, self.logit_sum / pixels, self.peak_logit
 
     @property
     def steepness(self) -> float:
@@ -60,12 +65,18 @@ class Span(NamedTuple):
 _ALONE = Span()
 
 
+def smallest_trace_px(min_area_px: float) -> float:
+    """Straightening may add a little area, so the limit itself is applied to the final outline."""
+    return 0.9 * min_area_px - 1
+
+
 def trace(
     probabilities: NDArray[np.floating],
     threshold: float,
     min_area_px: float = 0,
     down: Span = _ALONE,
     across: Span = _ALONE,
+    logits: NDArray[np.floating] | None = None,
 ) -> Iterator[Trace]:
     """One valid polygon, with its holes, for each region of pixels that share edges, from the top down.
 
@@ -88,9 +99,13 @@ def trace(
             slice(max(rows.start, down.shares_first), rows.stop),
             slice(max(columns.start, across.shares_first), columns.stop),
         )
-        inside = probabilities[own][labels[own] == label]
         if is_cut or contour.area >= min_area_px:
-            yield Trace(contour, float(inside.sum(dtype=np.float64)), inside.size, is_cut)
+            inside = labels[own] == label
+            raw = np.zeros(1) if logits is None else logits[own][inside].astype(np.float64)
+            total = float(probabilities[own][inside].sum(dtype=np.float64))
+            yield Trace(
+                contour, total, int(inside.sum()), float(raw.sum()), float(raw.max(initial=-np.inf)), is_cut
+            )
 
 
 def _is_cut(region: slice, length: int, span: Span) -> bool:
@@ -137,11 +152,10 @@ def joined(pieces: Sequence[Trace], min_area_px: float) -> Iterator[Trace]:
         coo_array((np.ones(pairs.shape[1]), tuple(pairs))), directed=False
     )
     for (members,) in ndimage.value_indices(regions).values():
-        total, pixels = (
-            sum(pieces[i].probability_sum for i in members),
-            sum(pieces[i].pixels for i in members),
-        )
+        own = [pieces[i] for i in members]
+        total, pixels = sum(one.probability_sum for one in own), sum(one.pixels for one in own)
+        logit_sum, peak = sum(one.logit_sum for one in own), max(one.peak_logit for one in own)
         # There are several parts only where a sheet was readable in some blocks and not in others.
         for contour in shapely.get_parts(shapely.union_all(contours[members])):
             if contour.area >= min_area_px:
-                yield Trace(contour, total, pixels)
+                yield Trace(contour, total, pixels, logit_sum, peak)

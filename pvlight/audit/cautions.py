@@ -3,13 +3,14 @@
 from collections.abc import Collection, Iterator, Sequence
 
 from pvlight.audit.figures import AuditFigures
+from pvlight.calibration.capacity import FAR_PV_SHARE
 from pvlight.calibration.record import CalibrationRecord
 from pvlight.data.tiles import Tile, typical_gsd
 
 # A house's array is some 300 pixels at 30 cm and 3,000 at 10 cm, and its pixels err together.
 _FEW_PV_PIXELS, _FEW_BIN_PIXELS = 10_000, 1_000
-# Ratios, either way, from which data are no longer like those of the calibration.
-_FAR_PV_SHARE, _FAR_GSD = 2, 1.25
+# The ratio, either way, from which imagery is no longer like that of the calibration.
+_FAR_GSD = 1.25
 
 
 def shared_groups(tiles: Sequence[Tile], others: Collection[str], used_for: str) -> Iterator[str]:
@@ -40,7 +41,7 @@ def thin_evidence(figures: AuditFigures) -> Iterator[str]:
 def unlike_the_record(tiles: Sequence[Tile], record: CalibrationRecord) -> Iterator[str]:
     share = sum(tile.positive_pixels for tile in tiles) / sum(tile.pixels for tile in tiles)
     fitted_share = record.positive_pixels / record.pixels
-    if not 1 / _FAR_PV_SHARE <= share / fitted_share <= _FAR_PV_SHARE:
+    if not 1 / FAR_PV_SHARE <= share / fitted_share <= FAR_PV_SHARE:
         yield (
             f"The PV share here is {share:.2%}, and {fitted_share:.2%} in the data of the calibration, whose "
             "probabilities hold only for a like share. Calibrate on tiles like these."

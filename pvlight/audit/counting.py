@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.nn.functional import interpolate
 from tqdm import tqdm
 
+from pvlight.audit.spool import Spool
 from pvlight.audit.suspects import KEPT_GROUPS, KEPT_TILES, Glimpse, Suspect, glimpse
 from pvlight.calibration.groups import GroupCounts
 from pvlight.calibration.histogram import LogitCounts, LogitHistogram, filled_cells
@@ -27,10 +28,11 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Counted:
-    """``totals`` are those of ``none`` and of the mode ``tta``. All else is that mode's."""
+    """``totals`` and ``logits`` are those of ``none`` and of the mode ``tta``. All else is that mode's."""
 
     tta: str
     totals: dict[str, LogitCounts]
+    logits: dict[str, Spool]
     groups: GroupCounts
     suspects: list[Suspect]
 
@@ -38,6 +40,7 @@ class Counted:
 def count_logits(predictor: Predictor, tiles: Sequence[Tile], gsd: float | None) -> Counted:
     """One pass, group by group, in memory that does not grow with the number of tiles or groups."""
     totals = {mode: _histogram() for mode in ("none", predictor.tta)}
+    spools = {mode: Spool() for mode in totals}
     suspects: dict[str, tuple[int, Suspect]] = {}
 
     def groups() -> Iterator[LogitCounts]:
@@ -47,7 +50,7 @@ def count_logits(predictor: Predictor, tiles: Sequence[Tile], gsd: float | None)
                 own, size = _histogram(), 0
                 worst: list[Glimpse] = []
                 for tile in members:
-                    logits, target = _predict(predictor, tile, gsd)
+                    logits, target = _predict(predictor, tile, gsd, spools)
                     for mode, histogram in (*totals.items(), (predictor.tta, own)):
                         histogram.update(logits[mode], torch.from_numpy(target))
                     seen = glimpse(tile, logits[predictor.tta], target)
@@ -60,7 +63,7 @@ def count_logits(predictor: Predictor, tiles: Sequence[Tile], gsd: float | None)
 
     grouped = GroupCounts.of(groups())
     counts = {mode: filled_cells(histogram) for mode, histogram in totals.items()}
-    return Counted(predictor.tta, counts, grouped, [suspect for _, suspect in suspects.values()])
+    return Counted(predictor.tta, counts, spools, grouped, [suspect for _, suspect in suspects.values()])
 
 
 def _histogram() -> LogitHistogram:
@@ -68,22 +71,21 @@ def _histogram() -> LogitHistogram:
 
 
 def _predict(
-    predictor: Predictor, tile: Tile, gsd: float | None
+    predictor: Predictor, tile: Tile, gsd: float | None, spools: dict[str, Spool]
 ) -> tuple[dict[str, Tensor], NDArray[np.uint8]]:
     """The logits by mode, and the target.
 
     The network sees the tile at ``gsd``. Its logits return to the mask's own grid, so that labels are never
     resampled and each labelled pixel counts once.
     """
-    rgb, valid = read_rgb(tile.image)
-    target = tile.target()
-    target[~valid] = IGNORE_INDEX
-    if (shape := tile.shape_at(gsd)) == tile.shape:
-        return predictor.logits_by_mode(rgb), target
-    return {
-        mode: interpolate(logits[None, None], tile.shape, mode="bilinear", antialias=True)[0, 0]
-        for mode, logits in predictor.logits_by_mode(read_rgb(tile.image, shape)[0]).items()
-    }, target
+    rgb, target = tile.read(None)
+    shape = tile.shape_at(gsd)
+    by_mode = predictor.logits_by_mode(rgb if shape == tile.shape else read_rgb(tile.image, shape)[0])
+    for mode, logits in by_mode.items():
+        spools[mode].add(tile, logits)
+        if shape != tile.shape:
+            by_mode[mode] = interpolate(logits[None, None], tile.shape, mode="bilinear", antialias=True)[0, 0]
+    return by_mode, target
 
 
 def say_resolution(tiles: Sequence[Tile], gsd: float | None) -> None:

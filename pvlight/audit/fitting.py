@@ -1,12 +1,15 @@
 """Calibrating a checkpoint on labelled tiles."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from pvlight.audit.counting import Counted, count_logits
 from pvlight.audit.folds import cross_validate
+from pvlight.audit.matching import Matched, Outlining, match_arrays
 from pvlight.audit.resampling import MIN_GROUPS, clearly_better
+from pvlight.audit.spool import Spool
+from pvlight.calibration.arrays import ArrayFit
 from pvlight.calibration.groups import GroupCounts
 from pvlight.calibration.record import CalibrationRecord, fit_record
 from pvlight.checkpoints.io import Checkpoint, fingerprint
@@ -21,12 +24,17 @@ AUTO = "auto"
 
 
 def calibrate_checkpoint(
-    checkpoint: Checkpoint, predictor: Predictor, tiles: Sequence[Tile], gsd: float | None, method: str
-) -> tuple[CalibrationRecord, Counted]:
+    checkpoint: Checkpoint,
+    predictor: Predictor,
+    tiles: Sequence[Tile],
+    gsd: float | None,
+    method: str,
+    threshold_of: Callable[[CalibrationRecord], float],
+) -> tuple[CalibrationRecord, Counted, Matched]:
     """Store the records of ``none`` and of the predictor's mode, and keep the other modes' of this GSD.
 
     Returns:
-        The record of the predictor's mode, and the counts that it was fitted to.
+        The record of the predictor's mode, and the counts and the arrays that it was fitted to.
     """
     try:
         records = {tta: one for tta, one in stored_records(checkpoint).items() if one.gsd in (None, gsd)}
@@ -35,13 +43,34 @@ def calibrate_checkpoint(
     weights = fingerprint(checkpoint["state_dict"])
     counted = count_logits(predictor, tiles, gsd)
     method = choose_method(counted.groups) if method == AUTO else method
+    matched = {}
     for tta, counts in counted.totals.items():
         record = fit_record(
             counts, fingerprint=weights, tta=tta, tile_size=predictor.tile_size, gsd=gsd, method=method
         )
-        records[tta] = replace(record, groups=sorted({tile.group for tile in tiles}))
+        fits, matched[tta] = _fit_arrays(record, counted.logits[tta], threshold_of(record))
+        records[tta] = replace(record, groups=sorted({tile.group for tile in tiles}), arrays=fits)
     store_records(checkpoint, records.values(), tta=predictor.tta)
-    return records[predictor.tta], counted
+    return records[predictor.tta], counted, matched[predictor.tta]
+
+
+def _fit_arrays(record: CalibrationRecord, logits: Spool, threshold: float) -> tuple[list[ArrayFit], Matched]:
+    """A fit for ``threshold``, whose arrays come with it, and for every method's operating points.
+
+    Straightening keeps an outline's area and takes most of the time, so the others go without.
+    """
+    ways = {record.cut(record.method, threshold): Outlining(record.scaler(record.method), threshold)}
+    for method in dict.fromkeys([record.method, *record.methods]):
+        for point in record.methods[method].thresholds.values():
+            cut = record.cut(method, point)
+            if not any(record.same_cut(cut, other) for other in ways):
+                ways[cut] = Outlining(record.scaler(method), point, "traced")
+    matched = match_arrays(logits, record.gsd, list(ways.values()))
+    fits = [
+        ArrayFit.fit(cut, one.min_area, one.found, one.searched, one.pv)
+        for cut, one in zip(ways, matched, strict=True)
+    ]
+    return fits, matched[0]
 
 
 def choose_method(groups: GroupCounts) -> str:

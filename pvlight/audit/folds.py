@@ -25,11 +25,16 @@ class OutOfFold:
     losses: NDArray[np.float64]
 
 
+def held_out_folds(groups: int) -> list[NDArray[np.bool_]]:
+    """Which of so many groups each fold leaves out."""
+    folds = min(MAX_FOLDS, groups)
+    fold_of = np.random.default_rng(0).permutation(groups) % folds
+    return [fold_of == fold for fold in range(folds)]
+
+
 def cross_validate(groups: GroupCounts) -> dict[str, OutOfFold]:
     """By method. Empty unless every fold leaves both PV and background to fit to."""
-    folds = min(MAX_FOLDS, groups.pools)
-    fold_of = np.random.default_rng(0).permutation(groups.pools) % folds
-    held_out = [fold_of == fold for fold in range(folds)]
+    held_out = held_out_folds(groups.pools)
     if not all(groups.counts[~held].sum(axis=(0, 2)).all() for held in held_out):
         return {}
     return {method: _out_of_fold(groups, held_out, method) for method in SCALERS}

@@ -6,6 +6,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
+from pvlight.calibration.arrays import ArrayFit
 from pvlight.calibration.counting import BadValuesError, channel_difference
 from pvlight.calibration.histogram import LogitCounts
 from pvlight.calibration.scalers import SCALERS, Scaler
@@ -13,6 +14,9 @@ from pvlight.calibration.scores import scaled
 from pvlight.calibration.thresholds import BEST, OPERATING_POINTS, search
 from pvlight.errors import check_choice, check_range
 from pvlight.files import FORMAT
+
+# In calibrated logits: thresholds so close, 0.025 apart at most, outline much the same arrays.
+_SAME_CUT = 0.1
 
 
 @dataclass(frozen=True)
@@ -35,6 +39,7 @@ class CalibrationRecord:
         unreliable: why the fit should not be trusted, or None.
         groups: the names of the groups that it was fitted to. The callback knows none.
         channels: of the head that the callback saw, 1 or 2.
+        arrays: what is known of whole arrays, for each threshold. The callback knows nothing.
     """
 
     fingerprint: str
@@ -48,6 +53,7 @@ class CalibrationRecord:
     unreliable: str | None
     groups: list[str] = field(default_factory=list, repr=False)
     channels: int = 1
+    arrays: list[ArrayFit] = field(default_factory=list, repr=False)
 
     @property
     def temperature(self) -> float:
@@ -76,13 +82,29 @@ class CalibrationRecord:
     def scaler(self, method: str) -> Scaler:
         return SCALERS[method](**self.methods[method].parameters)
 
+    def cut(self, method: str, threshold: float) -> float:
+        """The raw logit above which the probability by ``method`` is over ``threshold``."""
+        logits = self.temperature * torch.linspace(-32, 32, 2**16, dtype=torch.float64)
+        above = logits[self.scaler(method)(logits).sigmoid() > threshold]
+        return (above[0] if len(above) else logits[-1]).item()
+
+    def same_cut(self, one: float, other: float) -> bool:
+        return abs(one - other) <= _SAME_CUT * self.temperature
+
+    def array_fit(self, threshold: float) -> ArrayFit | None:
+        """The fit to the arrays that ``threshold`` gives by the method in use."""
+        cut = self.cut(self.method, threshold)
+        near = (fit for fit in self.arrays if self.same_cut(fit.cut, cut))
+        return min(near, key=lambda fit: abs(fit.cut - cut), default=None)
+
     def to_dict(self) -> dict[str, Any]:
         return {"format": FORMAT, **asdict(self)}
 
     @classmethod
     def from_dict(cls, stored: dict[str, Any]) -> Self:
         """Raises KeyError, TypeError or ValueError unless ``stored`` is a whole, usable record."""
-        fields = {name: stored[name] for name in cls.__dataclass_fields__}
+        fields = {name: stored[name] for name in cls.__dataclass_fields__ if name != "arrays"}
+        fields["arrays"] = [ArrayFit.from_dict(one) for one in stored.get("arrays", [])]
         fields["methods"] = {name: MethodFit(**stored["methods"][name]) for name in SCALERS}
         record = cls(**fields)
         check_choice("method", record.method, SCALERS)

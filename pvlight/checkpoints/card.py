@@ -18,7 +18,8 @@ class Architecture:
     """All that is needed, beside the weights, to compute the same logits again.
 
     ``output_stride`` and ``atrous_rates`` concern only the two DeepLabs. With two ``classes``, the logit is
-    the second channel less the first.
+    the second channel less the first. ``decoder_channels`` are a U-Net's, deepest first; it uses as many
+    stages of the encoder as there are of them.
     """
 
     name: str
@@ -28,6 +29,7 @@ class Architecture:
     mean: list[float]
     std: list[float]
     classes: int = 1
+    decoder_channels: list[int] | None = None
 
     def __post_init__(self) -> None:
         check_choice("model.name", self.name, _NETWORKS)
@@ -38,6 +40,9 @@ class Architecture:
         check_choice("model.output_stride", str(self.output_stride), ["8", "16"])
         if len(self.atrous_rates) != 3 or min(self.atrous_rates) < 1:
             raise InputError(f"model.atrous_rates must be three positive integers, not {self.atrous_rates}.")
+        widths = self.decoder_channels
+        if widths is not None and not (3 <= len(widths) <= 5 and 1 <= min(widths) <= max(widths) <= 1024):
+            raise InputError(f"model.decoder_channels must be 3 to 5 numbers from 1 to 1024, not {widths}.")
         if len(self.mean) != 3 or len(self.std) != 3 or min(self.std) <= 0 or max(*self.mean, *self.std) > 1:
             raise InputError(
                 "model.mean and model.std each need three values, for RGB in 0..1, and std above 0."

@@ -1,8 +1,11 @@
-"""Training augmentation: the eight symmetries of a square, and changes of light and sensor."""
+"""Training augmentation: the eight symmetries of a square, and changes of scale, light and sensor."""
 
 import torch
 from torch import Tensor
+from torch.nn.functional import interpolate
 from torchvision.transforms import v2
+
+from pvlight.data.masks import IGNORE_INDEX
 
 _PHOTOMETRIC = v2.Compose(
     [
@@ -13,8 +16,12 @@ _PHOTOMETRIC = v2.Compose(
 )
 
 
-def augment(image: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
-    """``image`` is (3, S, S) in 0..1 and ``mask`` is (S, S)."""
+def augment(image: Tensor, mask: Tensor, size: int) -> tuple[Tensor, Tensor]:
+    """``image`` is (3, S, S) in 0..1 and ``mask`` is (S, S). Both come back ``size`` wide."""
+    if len(mask) != size:
+        planes = torch.cat([image, (mask == 1)[None], (mask == IGNORE_INDEX)[None]])
+        planes = interpolate(planes[None], (size, size), mode="bilinear")[0]
+        image, mask = planes[:3], (planes[3] > 0.5).byte().masked_fill(planes[4] > 0, IGNORE_INDEX)
     if torch.rand(()) < 0.5:
         image, mask = image.flip(-1), mask.flip(-1)
     turns = int(torch.randint(4, ()))

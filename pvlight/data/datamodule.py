@@ -8,58 +8,77 @@ import numpy as np
 import torch
 from lightning.pytorch import LightningDataModule
 from torch import Tensor
-from torch.nn.functional import interpolate
 from torch.utils.data import DataLoader, Dataset
 
 from pvlight.data.augment import augment
 from pvlight.data.masks import IGNORE_INDEX
-from pvlight.data.tiles import Tile
-from pvlight.geo.colours import read_rgb
+from pvlight.data.sampling import CellSampler, CropShares
+from pvlight.data.tiles import Labelled, Tile
+from pvlight.geo.parts import Part, Shape
 
 Sample = dict[str, Tensor]
 
-# PV is some 2% of the pixels, so most crops placed blindly would hold none of it.
-_SHARE_OF_CROPS_ON_PV = 0.6
+# Up to this, at four bytes each, tiles are decoded once. Opening files took a quarter of a CPU's step.
+_KEPT_PIXELS = 2**27
 
 
-def _target_at(tile: Tile, gsd: float | None) -> Tensor:
-    return interpolate(torch.from_numpy(tile.target())[None, None], tile.shape_at(gsd), mode="nearest-exact")[
-        0, 0
-    ]
+def _part(corner: Sequence[int], size: int, shape: Shape) -> Part:
+    rows, columns = (slice(start, min(start + size, end)) for start, end in zip(corner, shape, strict=True))
+    return rows, columns
 
 
-def _crop(tile: Tile, target: Tensor, corner: Sequence[int], size: int) -> tuple[Tensor, Tensor]:
-    """A square of the tile on the grid of ``target``. What lies outside is mirrored, and ignored."""
-    height, width = target.shape
-    top, left = corner
-    part = slice(top, min(top + size, height)), slice(left, min(left + size, width))
-    rgb, valid = read_rgb(tile.image, (height, width), part)
-    padding = [(0, size - length) for length in valid.shape]
-    image = np.pad(rgb, [(0, 0), *padding], "symmetric")
-    mask = np.pad(np.where(valid, target[part].numpy(), IGNORE_INDEX), padding, constant_values=IGNORE_INDEX)
+def _square(pixels: Labelled, size: int) -> tuple[Tensor, Tensor]:
+    """What lies outside the tile is mirrored, and ignored."""
+    rgb, target = pixels
+    padding = [(0, size - length) for length in target.shape]
+    image, mask = (
+        np.pad(rgb, [(0, 0), *padding], "symmetric"),
+        np.pad(target, padding, constant_values=IGNORE_INDEX),
+    )
     return torch.from_numpy(image).float() / 255, torch.from_numpy(mask)
 
 
 class RandomCrops(Dataset[Sample]):
-    """Augmented crops, as many of each tile as would cover it, and ``at_least`` so many in all."""
+    """An augmented crop around each cell of the tiles. A cell is half as wide as a crop.
 
-    def __init__(self, tiles: Sequence[Tile], size: int, gsd: float | None, at_least: int) -> None:
-        self.size, self.gsd = size, gsd
-        self.tiles = [t for t in tiles for _ in range(max(1, round(math.prod(t.shape_at(gsd)) / size**2)))]
-        self.tiles *= math.ceil(at_least / len(self.tiles))
+    Args:
+        scale_jitter: crops are enlarged or shrunk by up to 1 plus this.
+    """
+
+    def __init__(self, tiles: Sequence[Tile], size: int, gsd: float | None, scale_jitter: float) -> None:
+        self.tiles, self.size, self.gsd, self.scale_jitter = tiles, size, gsd, scale_jitter
+        self.areas = [math.prod(tile.shape_at(gsd)) for tile in tiles]
+        self._kept: list[Labelled] = []
+        cells, keep = [], sum(self.areas) <= _KEPT_PIXELS
+        for number, tile in enumerate(tiles):
+            rgb, target = tile.read(gsd)
+            self._kept += [(rgb, target)] * keep
+            rows, columns = (np.arange(0, length, size // 2) for length in target.shape)
+            counts = (
+                np.add.reduceat(np.add.reduceat(which, rows, dtype=np.int32), columns, axis=1)
+                for which in (target != IGNORE_INDEX, target == 1)
+            )
+            fields = np.broadcast_arrays(number, rows[:, None], columns, *counts)
+            cells.append(np.stack(fields, axis=-1).reshape(-1, 5))
+        table = torch.from_numpy(np.concatenate(cells))
+        self.cells, self.labelled, self.pv = table[:, :3], table[:, 3], table[:, 4]
 
     def __len__(self) -> int:
-        return len(self.tiles)
+        return len(self.cells)
 
     def __getitem__(self, index: int) -> Sample:
-        target = _target_at(self.tiles[index], self.gsd)
-        slack = (torch.tensor(target.shape) - self.size).clamp(min=0)
-        corner = (torch.rand(2) * (slack + 1)).long()
-        if torch.rand(()) < _SHARE_OF_CROPS_ON_PV and len(pv := (target == 1).nonzero()):
-            corner = pv[torch.randint(len(pv), ())] - torch.randint(self.size, (2,))
-        corner = corner.clamp(min=0).minimum(slack)
-        image, mask = augment(*_crop(self.tiles[index], target, corner.tolist(), self.size))
-        return {"image": image, "mask": mask}
+        number, *cell = self.cells[index].tolist()
+        shape = self.tiles[number].shape_at(self.gsd)
+        side = round(self.size * (1 + self.scale_jitter) ** (2 * torch.rand(()).item() - 1))
+        corner = torch.tensor(cell) - torch.randint(max(1, side - self.size // 2 + 1), (2,))
+        part = _part(corner.minimum(torch.tensor(shape) - side).clamp(min=0).tolist(), side, shape)
+        if self._kept:
+            rgb, target = self._kept[number]
+            pixels = rgb[:, *part], target[part]
+        else:
+            pixels = self.tiles[number].read(self.gsd, part)
+        image, mask = augment(*_square(pixels, side), self.size)
+        return {"image": image, "mask": mask, "cell": torch.tensor(index)}
 
 
 class GridCrops(Dataset[Sample]):
@@ -78,7 +97,9 @@ class GridCrops(Dataset[Sample]):
 
     def __getitem__(self, index: int) -> Sample:
         tile, corner = self.crops[index]
-        image, mask = _crop(tile, _target_at(tile, self.gsd), corner, self.size)
+        image, mask = _square(
+            tile.read(self.gsd, _part(corner, self.size, tile.shape_at(self.gsd))), self.size
+        )
         return {"image": image, "mask": mask}
 
 
@@ -95,29 +116,36 @@ class TileDataModule(LightningDataModule):
         tile_size: int,
         batch_size: int,
         num_workers: int,
+        shares: CropShares,
+        scale_jitter: float,
     ) -> None:
         super().__init__()
-        self.train_tiles, self.val_tiles, self.gsd = train, val, gsd
-        self.crop_size, self.tile_size = crop_size, tile_size
+        self.val_tiles, self.gsd, self.tile_size = val, gsd, tile_size
         self.batch_size, self.num_workers = batch_size, num_workers
+        self.crops = RandomCrops(train, crop_size, gsd, scale_jitter)
+        # An epoch has as many crops as would cover the tiles.
+        length = sum(max(1, round(area / crop_size**2)) for area in self.crops.areas)
+        self.sampler = CellSampler(self.crops.labelled, self.crops.pv, shares, length)
 
     def train_dataloader(self) -> DataLoader[Sample]:
         # Only whole batches: DeepLabV3+ normalizes its pooled features over the batch, so needs several.
         ranks = self.trainer.world_size if self.trainer else 1
-        crops = RandomCrops(self.train_tiles, self.crop_size, self.gsd, at_least=self.batch_size * ranks)
-        return self._loader(crops, self.batch_size, training=True)
+        self.sampler.length = max(self.sampler.length, self.batch_size * ranks)
+        return self._loader(self.crops, self.batch_size, self.sampler)
 
     def val_dataloader(self) -> DataLoader[Sample]:
         # As many pixels to a batch as in training, so that what trains also validates.
-        batch_size = max(1, self.batch_size * self.crop_size**2 // self.tile_size**2)
-        return self._loader(GridCrops(self.val_tiles, self.tile_size, self.gsd), batch_size, training=False)
+        batch_size = max(1, self.batch_size * self.crops.size**2 // self.tile_size**2)
+        return self._loader(GridCrops(self.val_tiles, self.tile_size, self.gsd), batch_size, None)
 
-    def _loader(self, crops: Dataset[Sample], batch_size: int, training: bool) -> DataLoader[Sample]:
+    def _loader(
+        self, crops: Dataset[Sample], batch_size: int, sampler: CellSampler | None
+    ) -> DataLoader[Sample]:
         return DataLoader(
             crops,
             batch_size,
-            shuffle=training,
-            drop_last=training,
+            sampler=sampler,
+            drop_last=sampler is not None,
             num_workers=self.num_workers,
             persistent_workers=self.num_workers > 0,
         )

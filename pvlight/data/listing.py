@@ -1,7 +1,8 @@
 """Finding a split's images and masks, in folders or in a manifest."""
 
 import json
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,7 +12,8 @@ from pvlight.geo.ground import check_gsd
 SPLITS = {"train": ("train", "training"), "val": ("val", "valid", "validation"), "test": ("test", "testing")}
 _SPLIT_OF = {alias: split for split, aliases in SPLITS.items() for alias in aliases}
 _SUFFIXES = {".bmp", ".jp2", ".jpeg", ".jpg", ".png", ".tif", ".tiff", ".webp"}
-_MANIFEST = "manifest.jsonl"
+_MASK_FOLDERS = ("masks", "labels")
+MANIFEST = "manifest.jsonl"
 
 
 @dataclass(frozen=True)
@@ -22,61 +24,110 @@ class Entry:
     mask: Path
     gsd: float | None = None
     group: str | None = None
+    ignores_255: bool = False
 
 
-def list_split(root: Path, split: str) -> list[Entry]:
-    """``root`` is a manifest, a folder with one, or a folder of splits."""
-    check_choice("--split", split.lower(), _SPLIT_OF)
-    split = _SPLIT_OF[split.lower()]
+def split_named(name: str) -> str:
+    check_choice("--split", name.lower(), _SPLIT_OF)
+    return _SPLIT_OF[name.lower()]
+
+
+def list_split(root: Path, split: str | None, mask_suffix: str = "") -> list[Entry]:
+    """``root`` is a manifest, a folder with one, or a folder of splits.
+
+    With None for ``split``: the tiles of a data set that has no splits, and none of one that has.
+    """
     if not root.exists():
         raise InputError(f"There is no data folder {root}. Check the path.")
-    manifest = root if root.is_file() else root / _MANIFEST
-    return _from_manifest(manifest, split) if manifest.is_file() else _from_folders(root, split)
+    manifest = root if root.is_file() else root / MANIFEST
+    if manifest.is_file():
+        return _from_manifest(manifest, split)
+    if split:
+        return _from_folder(_subfolder(root, SPLITS[split]), mask_suffix)
+    is_whole = not _subfolders(root, _SPLIT_OF) and (_subfolders(root, ["images"]) or _has_pictures(root))
+    return _from_folder(root, mask_suffix) if is_whole else []
 
 
-def _from_folders(root: Path, split: str) -> list[Entry]:
-    folder = _subfolder(root, SPLITS[split])
-    image_folder, mask_folder = _subfolder(folder, ["images"]), _subfolder(folder, ["masks", "labels"])
-    images, masks = _by_stem(image_folder), _by_stem(mask_folder)
-    if not images:
+def _from_folder(folder: Path, suffix: str) -> list[Entry]:
+    """Masks lie in a folder of their own or, with a suffix, beside their images."""
+    if Path(f"a{suffix}").suffix.lower() in _SUFFIXES:
+        suffix = Path(f"a{suffix}").stem[1:]
+    image_folder = folder
+    if _subfolders(folder, ["images"]) or not _has_pictures(folder):
+        image_folder = _subfolder(folder, ["images"])
+    if not (images := _by_stem(image_folder)):
         raise InputError(f"{image_folder} holds no images. Add tiles as PNG, JPEG or TIFF.")
+    if suffix and not _subfolders(folder, _MASK_FOLDERS):
+        mask_folder, named = (
+            image_folder,
+            {stem: path for stem, path in images.items() if stem.endswith(suffix)},
+        )
+        images = {stem: path for stem, path in images.items() if stem not in named}
+    else:
+        if not _subfolders(folder, _MASK_FOLDERS):
+            _suggest_suffix(images, images)
+        named = _by_stem(mask_folder := _subfolder(folder, _MASK_FOLDERS))
+    masks = {stem.removesuffix(suffix): path for stem, path in named.items() if stem.endswith(suffix)}
+    if images.keys() - masks.keys():
+        _suggest_suffix(images, named or images, suffix)
     for files, others, what, where in (
-        (images, masks, "mask", mask_folder),
-        (masks, images, "image", image_folder),
+        (images, masks, f"mask of the same name{suffix and f' and {suffix}'}", mask_folder),
+        (masks, images, "image of the same name", image_folder),
     ):
         if unpaired := [path for stem, path in files.items() if stem not in others]:
             more = f" (nor have {len(unpaired) - 1} more files)" if len(unpaired) > 1 else ""
-            raise InputError(
-                f"{unpaired[0]} has no {what} of the same name in {where}{more}. Add it, or remove the file."
-            )
+            raise InputError(f"{unpaired[0]} has no {what} in {where}{more}. Add it, or remove the file.")
     return [Entry(image, masks[stem]) for stem, image in images.items()]
 
 
-def _subfolder(parent: Path, names: Iterable[str]) -> Path:
-    names = list(names)
-    found = sorted(path for path in parent.iterdir() if path.is_dir() and path.name.lower() in names)
-    if not found:
+def _suggest_suffix(images: dict[str, Path], masks: dict[str, Path], given: str = "") -> None:
+    """Raise, if most masks are named as an image with one ending."""
+    endings = Counter(stem[n:] for stem in masks for n in range(1, len(stem) + 1) if stem[:n] in images)
+    if masks is images:
+        del endings[""]
+    for ending, count in endings.most_common(1):
+        if ending != given and count >= len(masks) / (3 if masks is images else 2):
+            example = next(path for stem, path in masks.items() if stem.endswith(ending))
+            cure = f"Give data.mask_suffix={ending}" if ending else "Leave out data.mask_suffix"
+            raise InputError(f"The masks are named like {example}. {cure} to pair them with their images.")
+
+
+def _subfolders(parent: Path, names: Collection[str]) -> list[Path]:
+    return sorted(path for path in parent.iterdir() if path.name.lower() in names and path.is_dir())
+
+
+def _subfolder(parent: Path, names: Sequence[str]) -> Path:
+    if not (found := _subfolders(parent, names)):
         raise InputError(
-            f"There is no folder {parent / names[0]}. "
-            f"Lay the tiles out as DATA/{{train,val,test}}/{{images,masks}}, or list them in a {_MANIFEST}."
+            f"There is no folder {parent / names[0]}. Lay the tiles out as "
+            f"DATA/{{train,val,test}}/{{images,masks}} or DATA/{{images,masks}}, or list them in a "
+            f"{MANIFEST}. `pvlight tile` cuts them from an orthophoto and polygons."
         )
     if len(found) > 1:
         raise InputError(f"Both {found[0]} and {found[1]} could be meant. Rename or merge one.")
     return found[0]
 
 
+def _is_picture(path: Path) -> bool:
+    return path.suffix.lower() in _SUFFIXES and not path.name.startswith(".")
+
+
+def _has_pictures(folder: Path) -> bool:
+    return any(map(_is_picture, folder.iterdir()))
+
+
 def _by_stem(folder: Path) -> dict[str, Path]:
     files: dict[str, Path] = {}
     for path in sorted(folder.iterdir()):
-        if path.suffix.lower() in _SUFFIXES and not path.name.startswith("."):
+        if _is_picture(path):
             if path.stem in files:
                 raise InputError(f"{files[path.stem]} and {path.name} have the same name. Remove one.")
             files[path.stem] = path
     return files
 
 
-def _from_manifest(manifest: Path, split: str) -> list[Entry]:
-    entries = []
+def _from_manifest(manifest: Path, split: str | None) -> list[Entry]:
+    entries, has_split = [], set()
     lines_of: dict[Path, int] = {}
     for number, line in enumerate(manifest.read_bytes().splitlines(), start=1):
         try:
@@ -85,6 +136,11 @@ def _from_manifest(manifest: Path, split: str) -> list[Entry]:
             row_split, entry = _parse_row(json.loads(text), manifest.parent)
             if lines_of.setdefault(entry.image, number) != number:
                 raise InputError(f"its image is already listed on line {lines_of[entry.image]}. Remove one.")
+            has_split.add(bool(row_split))
+            if len(has_split) > 1:
+                raise InputError(
+                    '"split" is missing in some rows. Give it in all, or in none for a seeded split.'
+                )
             if row_split == split:
                 for path in (entry.image, entry.mask):
                     if not path.is_file():
@@ -97,19 +153,19 @@ def _from_manifest(manifest: Path, split: str) -> list[Entry]:
             raise InputError(
                 f"{manifest}, line {number}: {reason}. Write one JSON object per line, in UTF-8."
             ) from error
-    if not entries:
+    if split and not entries:
         raise InputError(f'{manifest} lists no tile with "split": "{split}". Add some.')
     return entries
 
 
-def _parse_row(row: object, folder: Path) -> tuple[str, Entry]:
+def _parse_row(row: object, folder: Path) -> tuple[str | None, Entry]:
     if not isinstance(row, dict):
         raise InputError("expected one JSON object per line, with image, mask and split.")
-    for key in ("image", "mask", "split"):
+    for key in ("image", "mask"):
         if not isinstance(row.get(key), str):
-            raise InputError(f'"{key}" is missing or not text. Every row needs image, mask and split.')
-    split = row["split"].strip().lower()
-    check_choice('"split"', split, _SPLIT_OF)
+            raise InputError(f'"{key}" is missing or not text. Every row needs image and mask.')
+    if split := "" if row.get("split") is None else str(row["split"]).strip().lower():
+        check_choice('"split"', split, _SPLIT_OF)
     gsd, group = (None if row.get(key) == "" else row.get(key) for key in ("gsd_m", "spatial_group"))
     try:
         gsd = None if gsd is None else float(str(gsd))
@@ -117,4 +173,5 @@ def _parse_row(row: object, folder: Path) -> tuple[str, Entry]:
         raise InputError(f'"gsd_m" is {gsd!r}. Give a number of metres, such as 0.2.') from None
     check_gsd(gsd, '"gsd_m"')
     image, mask = (folder / row[key].replace("\\", "/") for key in ("image", "mask"))
-    return _SPLIT_OF[split], Entry(image, mask, gsd, None if group is None else str(group))
+    ignores_255 = row.get("ignore_value") == 255
+    return _SPLIT_OF.get(split), Entry(image, mask, gsd, None if group is None else str(group), ignores_255)

@@ -1,6 +1,7 @@
 """Which mask values mean PV. That is decided once for a data set, never per tile."""
 
-from collections.abc import Mapping, Set
+import math
+from collections.abc import Callable, Mapping, Set
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,33 +16,77 @@ IGNORE_INDEX = 255
 
 @dataclass(frozen=True)
 class MaskReading:
-    """0 is background, ``pv`` is PV, and any other value is ignored."""
+    """PV is above ``threshold`` if there is one, else among ``positive_values``. NaN is always ignored."""
 
-    pv: int
-    description: str
+    positive_values: tuple[float, ...] = ()
+    threshold: float | None = None
+    ignores_255: bool = False
 
     def decode(self, values: NDArray) -> NDArray[np.uint8]:
-        mask = (values == self.pv).astype(np.uint8)
-        mask[(values != self.pv) & (values != 0)] = IGNORE_INDEX
-        return mask
+        is_pv = np.isin(values, self.positive_values) if self.threshold is None else values > self.threshold
+        ignored = np.isnan(values) | (self.ignores_255 and values == 255)
+        return np.where(ignored, np.uint8(IGNORE_INDEX), is_pv)
+
+    def describe(self, values: Set[float]) -> str:
+        """For masks that hold ``values``."""
+        if self.threshold is not None:
+            return f"values up to {self.threshold:g} are background, those above are PV"
+        ignored = values & {255} if self.ignores_255 else set()
+        kinds = {
+            "background": values - {*self.positive_values, *ignored},
+            "PV": set(self.positive_values),
+            "ignored": ignored,
+        }
+        return ", ".join(
+            f"{listed(own)} {'is' if len(own) == 1 else 'are'} {kind}" for kind, own in kinds.items() if own
+        )
 
 
-def choose_reading(values_in: Mapping[Path, Set[float]]) -> MaskReading:
-    """The reading of masks that hold these values."""
-    for path, values in values_in.items():
-        if not values <= {0, 1, 255}:
-            raise InputError(
-                f"The mask {path} holds the values {listed(values)}. "
-                "Save masks without loss, as 0/1, as 0/255, or as 0/1 with 255 for pixels to ignore."
-            )
+def stated_reading(positive_values: list[float] | None, threshold: float | None) -> MaskReading | None:
+    if positive_values is not None and threshold is not None:
+        raise InputError("data.positive_values and data.mask_threshold each say what is PV. Give only one.")
+    if positive_values == [] or not all(map(math.isfinite, [*(positive_values or []), threshold or 0])):
+        raise InputError("data.positive_values and data.mask_threshold need numbers: [211,212], or 127.")
+    if positive_values:
+        return MaskReading(tuple(positive_values), ignores_255=255 not in positive_values)
+    return None if threshold is None else MaskReading(threshold=threshold)
+
+
+def check_reading(reading: MaskReading, values: Set[float]) -> None:
+    """Warn where a stated reading does not suit the ``values`` that the masks hold."""
+    is_blurred = len(values) > 32
+    if absent := set(reading.positive_values) - values:
+        warn(f"data.positive_values names {listed(absent)}, which no mask holds. They hold {listed(values)}.")
+    if is_blurred and reading.threshold is None:
+        warn(
+            "The masks hold many values, as blurred or JPEG ones do. If so, use data.mask_threshold instead."
+        )
+    elif is_blurred and not 0.1 <= (reading.threshold or 0) / (max(values) or 1) <= 0.9:
+        warn(
+            f"data.mask_threshold is {reading.threshold:g}, in masks whose values run to {max(values):g}. "
+            f"Blurred and JPEG masks keep their area only when cut halfway, at {max(values) / 2:g}."
+        )
+
+
+def choose_reading(values_in: Mapping[Path, Set[float]], ignores_255: Callable[[], bool]) -> MaskReading:
+    """The reading of masks that hold these values.
+
+    Args:
+        ignores_255: what the rest of the data set says, if these masks hold 255 but no 1.
+    """
+    if odd := [path for path, values in values_in.items() if not values <= {0, 1, 255}]:
+        found = set().union(*values_in.values())
+        raise InputError(
+            f"The masks hold the values {listed(found)}{f' up to {max(found):g}' * (len(found) > 8)}, first "
+            f"in {odd[0]}. Say which are PV: for class codes with data.positive_values=[A,B], and for JPEG "
+            "or anti-aliased masks with data.mask_threshold=VALUE, halfway between background and PV."
+        )
     with_1, with_255 = ([path for path, values in values_in.items() if value in values] for value in (1, 255))
-    if not with_255:
-        return MaskReading(1, "0 is background, 1 is PV")
-    if not with_1:
-        return MaskReading(255, "0 is background, 255 is PV")
-    if set(with_1).isdisjoint(with_255):
+    if with_255 and not with_1 and not ignores_255():
+        return MaskReading((255,))
+    if with_1 and with_255 and set(with_1).isdisjoint(with_255) and not ignores_255():
         warn(
             f"{with_1[0]} holds 1 and {with_255[0]} holds 255, but no mask holds both. 255 is ignored; "
-            "if it means PV there, save all masks the same way."
+            "if it means PV there, give data.positive_values=[1,255]."
         )
-    return MaskReading(1, "0 is background, 1 is PV, 255 is ignored")
+    return MaskReading((1,), ignores_255=True)

@@ -13,7 +13,7 @@ from scipy.ndimage import gaussian_filter
 from shapely import Polygon, affinity, box
 
 from pvlight.files import atomic_outputs
-from pvlight.geo.raster import write_synthetic
+from pvlight.geo.raster import write_raster
 
 GSD = 0.2
 _PLOT_M = 22.0
@@ -116,5 +116,5 @@ def write_tiles(root: Path, villages: Mapping[str, int], tile_size: int, seed: i
                         column * tile_size : (column + 1) * tile_size,
                     ]
                     name = f"{split}{number:02}-{row}{column}.png"
-                    write_synthetic(images / name, drawn.rgb[part])
-                    write_synthetic(masks / name, drawn.mask[None][part] * 255)
+                    write_raster(images / name, drawn.rgb[part], synthetic=True)
+                    write_raster(masks / name, drawn.mask[None][part] * 255, synthetic=True)

@@ -30,7 +30,8 @@ def _features(
     """Each rounded polygon with its fields, made a thousand at a time."""
     for start in range(0, len(polygons), 1000):
         part = slice(start, start + 1000)
-        values = (column[part].tolist() for column in columns.values())
+        # NaN, which differs from itself, becomes a null.
+        values = (np.ma.array(one[part], mask=one[part] != one[part]).tolist() for one in columns.values())
         for polygon, *row in zip(_rounded(polygons[part], crs), *values, strict=True):
             yield polygon, dict(zip(columns, row, strict=True))
 

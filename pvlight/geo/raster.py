@@ -14,10 +14,11 @@ from rasterio import Affine
 from rasterio._err import CPLE_BaseError
 from rasterio.enums import ColorInterp
 from rasterio.errors import NotGeoreferencedWarning, RasterioError
-from rasterio.features import geometry_mask
+from rasterio.features import geometry_mask, shapes
 from rasterio.io import DatasetReader, MemoryFile
 from rasterio.windows import Window
 from shapely import Geometry
+from shapely.geometry import shape as polygon_of
 
 from pvlight.errors import InputError, UnreadableError
 from pvlight.geo.parts import Part, Shape, shape_of
@@ -149,10 +150,18 @@ def read_values(path: Path, part: Part | None = None, band: int | None = None) -
 
 def burn(area: Geometry, part: Part) -> NDArray[np.bool_]:
     """The pixels of ``part`` whose centres lie in ``area``, which is in pixel coordinates."""
+    if area.is_empty:
+        return np.zeros(shape_of(part), dtype=bool)
     _allow_unplaced()
     return geometry_mask(
         [area], shape_of(part), Affine.translation(part[1].start, part[0].start), invert=True
     )
+
+
+def staircases(mask: NDArray[np.bool_]) -> NDArray[np.object_]:
+    """A polygon along the pixels' edges for each region of ``mask`` whose pixels share edges."""
+    _allow_unplaced()
+    return np.array([polygon_of(one) for one, _ in shapes(mask.view(np.uint8), mask)], dtype=object)
 
 
 def encoded(pixels: NDArray, tags: dict[str, str], **profile: Any) -> bytes:
@@ -166,9 +175,11 @@ def encoded(pixels: NDArray, tags: dict[str, str], **profile: Any) -> bytes:
         return bytes(memory.getbuffer())
 
 
-def write_synthetic(path: Path, pixels: NDArray[np.uint8], **georeference: Any) -> None:
-    """Write (bands, H, W) as PNG or GeoTIFF, tagged so that :func:`describe` knows it for synthetic."""
+def write_raster(path: Path, pixels: NDArray[np.uint8], synthetic: bool, **georeference: Any) -> None:
+    """Write (bands, H, W) as PNG or GeoTIFF. A ``synthetic`` one is tagged, for :func:`describe`."""
     options = (
-        {"driver": "PNG", "write_metadata_as_text": "YES"} if path.suffix == ".png" else {"driver": "GTiff"}
+        {"driver": "PNG", "write_metadata_as_text": "YES"}
+        if path.suffix == ".png"
+        else {"driver": "GTiff", "compress": "deflate", "predictor": 2}
     )
-    path.write_bytes(encoded(pixels, {_SYNTHETIC_TAG: "yes"}, **options, **georeference))
+    path.write_bytes(encoded(pixels, {_SYNTHETIC_TAG: "yes"} if synthetic else {}, **options, **georeference))

@@ -1,5 +1,6 @@
-"""Reading an area of interest, or named zones, from any vector file that GDAL knows."""
+"""Reading an area of interest, named zones or labels from any vector file that GDAL knows."""
 
+import logging
 from pathlib import Path
 
 import numpy as np
@@ -10,10 +11,14 @@ from pyogrio.errors import DataLayerError, DataSourceError
 from shapely import Geometry
 
 from pvlight.errors import InputError, warn
-from pvlight.geo.georeference import Georeference, parse_crs
+from pvlight.geo.georeference import CRS, Georeference, parse_crs
 from pvlight.geo.ground import transformer
 
+log = logging.getLogger(__name__)
+
 MAX_FEATURES = 2_000_000
+# An edge right through pixel centres would leave it to rounding which side they fall on.
+_TIE_BREAK_PX = np.array([np.pi, np.e]) * 1e-4
 # Rounding leaves gaps between parcels that adjoin, which would cut arrays apart. Up to twice this are closed.
 _SLIVER_PX = 0.01
 
@@ -37,9 +42,35 @@ def read_zones(path: Path, field: str, grid: Georeference) -> tuple[Polygons, li
     return near, names, areas
 
 
-def _on_grid(
-    polygons: Polygons, named: str | None, path: Path, grid: Georeference, united: bool = False
-) -> tuple[Polygons, NDArray[np.float64]]:
+def read_labels(path: Path, grid: Georeference) -> Polygons:
+    """The polygons that touch ``grid``, in its pixel coordinates.
+
+    Only their corners are moved, as on the screen that they were drawn on. So the same corners give the
+    same pixels in whichever system they are saved.
+    """
+    polygons, named, _ = _read_polygons(path, None)
+    pixels = _to_pixels(polygons, _crs_of(polygons, named, path, grid), grid)
+    pixels = pixels[np.isfinite(shapely.bounds(pixels)).all(axis=1)]
+    pixels = shapely.make_valid(
+        shapely.transform(pixels, lambda xy: xy + _TIE_BREAK_PX), method="structure", keep_collapsed=False
+    )
+    pixels = pixels[shapely.intersects(pixels, shapely.box(0, 0, *grid.shape[::-1]))]
+    if not len(pixels):
+        raise InputError(f"The polygons in {path} lie outside the image. Check both coordinate systems.")
+    if len(pixels) < len(polygons):
+        log.info(
+            "%d polygons in %s lie outside the image or have no area.", len(polygons) - len(pixels), path
+        )
+    return pixels
+
+
+def _to_pixels(polygons: Polygons, crs: CRS, grid: Georeference) -> Polygons:
+    to_grid = transformer(crs, grid.crs).transform
+    with np.errstate(invalid="ignore"):  # What has no place in the grid's system is infinite.
+        return shapely.transform(polygons, lambda x, y: ~grid.transform * to_grid(x, y), interleaved=False)
+
+
+def _crs_of(polygons: Polygons, named: str | None, path: Path, grid: Georeference) -> CRS:
     if named is None:
         warn(f"{path} names no coordinate system and is taken to be in the image's.")
     crs = parse_crs(named, f"What {path} names") if named else grid.crs
@@ -48,6 +79,13 @@ def _on_grid(
             f"{path} counts as longitude and latitude, but its coordinates are not. "
             "Save it with its coordinate system named, for example as a GeoPackage."
         )
+    return crs
+
+
+def _on_grid(
+    polygons: Polygons, named: str | None, path: Path, grid: Georeference, united: bool = False
+) -> tuple[Polygons, NDArray[np.float64]]:
+    crs = _crs_of(polygons, named, path, grid)
     # Cut to the image's surroundings first: a country's outline need not be valid in the image's system.
     height, width = grid.shape
     frame = shapely.box(0, 0, width, height)
@@ -62,9 +100,7 @@ def _on_grid(
     near = (
         shapely.segmentize(near, around.length / 256) if crs != grid.crs and around.length < np.inf else near
     )
-    to_grid = transformer(crs, grid.crs).transform
-    pixels = shapely.transform(near, lambda x, y: ~grid.transform * to_grid(x, y), interleaved=False)
-    pixels = shapely.make_valid(pixels, method="structure")
+    pixels = shapely.make_valid(_to_pixels(near, crs, grid), method="structure")
     scales = np.full(len(near), frame.buffer(8).area / around.area)
     np.divide(shapely.area(pixels), shapely.area(near), out=scales, where=shapely.area(near) > 0)
     pixels = shapely.intersection(pixels, frame)
@@ -75,15 +111,17 @@ def _on_grid(
 
 def _read_polygons(path: Path, field: str | None) -> tuple[Polygons, str | None, list[str]]:
     """The single polygons, their coordinate system, and each one's value of ``field``."""
-    if not path.exists():
+    name, _, wanted = str(path).partition("|layername=")  # As QGIS writes a layer's source.
+    if not (path := Path(name)).exists():
         raise InputError(f"There is no vector file {path}. Check the path.")
     try:
         layers = [name for name, kind in pyogrio.list_layers(path.absolute()) if kind]
-        if len(layers) > 1:
+        if wanted not in layers and (wanted or len(layers) > 1):
             raise InputError(
-                f"{path} has the layers {', '.join(layers)}. Save the one that is meant on its own."
+                f"{path} has the layers {', '.join(layers)}. Name the one that is meant: "
+                f'"{path}|layername=NAME".'
             )
-        layer = layers[0] if layers else None
+        layer = wanted or (layers[0] if layers else None)
         if field is not None and field not in (fields := pyogrio.read_info(path.absolute(), layer)["fields"]):
             raise InputError(
                 f"--zone-field must name a field of {path}, which has: {', '.join(fields) or 'none'}."
@@ -103,7 +141,7 @@ def _read_polygons(path: Path, field: str | None) -> tuple[Polygons, str | None,
     shapes, parts = shapely.get_parts(shapes, return_index=True)
     is_polygon = shapely.get_dimensions(shapes) == 2
     if not is_polygon.any():
-        raise InputError(f"{path} holds no polygon. Draw the area as polygons, not as lines or points.")
+        raise InputError(f"{path} holds no polygon. Draw areas as polygons, not as lines or points.")
     if not is_polygon.all():
         warn(
             f"{path} also holds {(~is_polygon).sum()} points or lines, which enclose nothing and are skipped."

@@ -6,18 +6,21 @@ from dataclasses import asdict
 from importlib.metadata import version
 from pathlib import Path
 
+from pvlight.audit.array_figures import array_figures
 from pvlight.audit.cautions import shared_groups, thin_evidence
 from pvlight.audit.counting import Counted
 from pvlight.audit.figures import audit_figures
+from pvlight.audit.matching import Matched
 from pvlight.audit.suspects import worst_groups
-from pvlight.calibration.scalers import Scaler
 from pvlight.checkpoints.card import ModelCard
-from pvlight.data.tiles import Tile, listed_groups
+from pvlight.data.loading import DataSet
+from pvlight.data.tiles import Tile
 from pvlight.errors import warn_each
 from pvlight.files import write_json
 from pvlight.jobs.prediction import Model, synthetic_on_real
+from pvlight.reports.arrays import array_verdict, arrays_table
 from pvlight.reports.page import report_page
-from pvlight.reports.reliability import reliability_diagram
+from pvlight.reports.reliability import existence_diagram, reliability_diagram
 from pvlight.reports.tables import Audit, methods_table, out_of_fold_table, points_table
 from pvlight.reports.thresholds import threshold_curves
 from pvlight.reports.verdict import verdict
@@ -25,20 +28,20 @@ from pvlight.reports.verdict import verdict
 DIAGRAM, PAGE = "reliability.png", "report.html"
 
 
-def data_cautions(card: ModelCard, tiles: Sequence[Tile], root: Path, pattern: str | None) -> Iterator[str]:
+def data_cautions(card: ModelCard, tiles: Sequence[Tile], data: DataSet) -> Iterator[str]:
     yield from synthetic_on_real(card, all(tile.synthetic for tile in tiles))
-    yield from shared_groups(tiles, {*card.train_groups, *listed_groups(root, "train", pattern)}, "training")
+    yield from shared_groups(
+        tiles, {*card.train_groups, *map(data.group, data.entries_if_any("train"))}, "training"
+    )
 
 
 def write_audit(
-    path: Path, model: Model, counted: Counted, split: str, tiles: int, fitted_here: bool
+    path: Path, model: Model, counted: Counted, matched: Matched, split: str, tiles: int, fitted_here: bool
 ) -> Audit:
     """Write the JSON to ``path``, and the diagram and the report beside it."""
     record, predictor = model.record, model.predictor
     figures = audit_figures(counted, record, model.threshold, fitted_here=fitted_here)
-    worst = worst_groups(
-        counted.suspects, record.scaler(record.method) if record else Scaler(), model.threshold
-    )
+    worst = worst_groups(counted.suspects, model.scaler, model.threshold)
     audit = {
         "pvlight": version("pvlight"),
         "checkpoint_sha256": model.sha256,
@@ -56,6 +59,7 @@ def write_audit(
         "warnings": model.cautions + warn_each(*thin_evidence(figures)),
         "worst_groups": [asdict(group) for group, _ in worst],
         **figures.to_dict(),
+        "arrays": array_figures(matched, model.arrays, fitted_here),
     }
     write_json(path, audit)
 
@@ -69,6 +73,8 @@ def write_audit(
     }
     if held := {name: one.scores for name, one in figures.out_of_fold.items()}:
         charts["out_of_fold"] = reliability_diagram(held, "Out of fold")
+    if audit["arrays"]["found"]:
+        charts["arrays"] = existence_diagram(audit["arrays"], title)
     charts["reliability"].savefig(path.with_name(DIAGRAM))
     page = report_page(audit, charts, [pictures for _, pictures in worst])
     path.with_name(PAGE).write_text(page, encoding="utf-8", errors="replace")
@@ -76,6 +82,12 @@ def write_audit(
 
 
 def print_audit(audit: Audit) -> None:
-    print(*filter(None, [methods_table(audit), out_of_fold_table(audit), points_table(audit)]), "", sep="\n")
-    for sentence in verdict(audit):
+    tables = [
+        methods_table(audit),
+        out_of_fold_table(audit),
+        points_table(audit),
+        arrays_table(audit["arrays"]),
+    ]
+    print(*filter(None, tables), "", sep="\n")
+    for sentence in [*verdict(audit), *array_verdict(audit)]:
         print(textwrap.fill(sentence, 110, initial_indent="- ", subsequent_indent="  "))

@@ -18,7 +18,7 @@ from pvlight.errors import InputError
 from pvlight.files import atomic_outputs, check_writable
 from pvlight.geo.exports import write_geojson
 from pvlight.geo.georeference import DEFAULT_CRS, parse_crs, placed_at
-from pvlight.geo.raster import describe, write_synthetic
+from pvlight.geo.raster import describe, write_raster
 from pvlight.jobs import calibrate, train, vectorize
 from pvlight.jobs.overrides import escaped, quoted
 from pvlight.jobs.prediction import check_network_settings
@@ -90,6 +90,8 @@ def _write_scene(out: Path, seed: int) -> np.ndarray:
     grid = placed_at(_SCENE_ORIGIN, GSD, parse_crs(DEFAULT_CRS, "CRS"), _SCENE_SHAPE)
     labelled = grid.project(shapely.transform(np.array(scene.arrays), lambda metres: metres / GSD), grid.crs)
     with atomic_outputs(out) as stage:
-        write_synthetic(stage / "scene.tif", scene.rgb, transform=grid.transform, crs=DEFAULT_CRS)
+        write_raster(
+            stage / "scene.tif", scene.rgb, synthetic=True, transform=grid.transform, crs=DEFAULT_CRS
+        )
         write_geojson(stage / "scene.geojson", labelled, {"id": np.arange(len(labelled)) + 1}, grid.crs)
     return labelled

@@ -7,10 +7,12 @@ from omegaconf import DictConfig
 
 from pvlight.audit.cautions import shared_groups, unlike_the_record
 from pvlight.audit.counting import count_logits, say_resolution
-from pvlight.data.tiles import load_splits
+from pvlight.audit.matching import Outlining, match_arrays
+from pvlight.data.loading import load_splits
 from pvlight.errors import warn_each
 from pvlight.files import atomic_outputs, check_writable
 from pvlight.jobs.audit_outputs import DIAGRAM, PAGE, data_cautions, print_audit, write_audit
+from pvlight.jobs.labelled import data_set
 from pvlight.jobs.prediction import load_model
 from pvlight.jobs.settings import DataSettings, PredictionSettings, typed
 from pvlight.reports.tables import closing_lines
@@ -31,10 +33,10 @@ def run(cfg: DictConfig) -> None:
     check_writable(out)
     model = load_model(settings, settings.calibrate)
     card, record = model.card, model.record
-    pattern = data.group_pattern or card.group_pattern
-    tiles = load_splits(Path(data.root), [split], data.gsd, pattern)[split]
+    labelled = data_set(data, card.group_pattern)
+    tiles = load_splits(labelled, [split])[split]
     say_resolution(tiles, card.gsd)
-    cautions = [*model.cautions, *data_cautions(card, tiles, Path(data.root), pattern)]
+    cautions = [*model.cautions, *data_cautions(card, tiles, labelled)]
     if record:
         cautions += [
             *shared_groups(tiles, record.groups, "the calibration"),
@@ -43,8 +45,13 @@ def run(cfg: DictConfig) -> None:
     model = replace(model, cautions=warn_each(*cautions))
 
     counted = count_logits(model.predictor, tiles, card.gsd)
+    (matched,) = match_arrays(
+        counted.logits[counted.tta], card.gsd, [Outlining(model.scaler, model.threshold)]
+    )
     with atomic_outputs(out) as stage:
-        audit = write_audit(stage / report.name, model, counted, split, len(tiles), fitted_here=False)
+        audit = write_audit(
+            stage / report.name, model, counted, matched, split, len(tiles), fitted_here=False
+        )
     print_audit(audit)
     following = ["pvlight", "vectorize", "IMAGE", out.parent / "arrays", "--checkpoint", settings.checkpoint]
     print(closing_lines([report, out / DIAGRAM, out / PAGE], following))

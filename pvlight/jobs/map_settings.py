@@ -20,16 +20,26 @@ class ModuleSettings:
 
 
 @dataclass
-class VectorizeSettings(PredictionSettings):
+class ImagerySettings:
     image: Any
-    mask: bool
-    calibrate: bool | None
     gsd: float | None
     origin: list[float] | None
     source_crs: str | None
     bands: list[int] | None
     value_range: list[float] | None
     aoi: str | None
+
+    @property
+    def images(self) -> list[Path]:
+        if self.image == []:
+            raise InputError("image names no file. Give a raster, a folder or a list of them.")
+        return [Path(str(one)) for one in (self.image if isinstance(self.image, list) else [self.image])]
+
+
+@dataclass
+class VectorizeSettings(PredictionSettings, ImagerySettings):
+    mask: bool
+    calibrate: bool | None
     outline: str
     min_area_m2: float
     tilt_deg: float
@@ -43,15 +53,16 @@ class VectorizeSettings(PredictionSettings):
     workers: int | None
     scheduler: str | None
     dry_run: bool
+    min_existence: float | None = None
 
     def __post_init__(self) -> None:
         check_choice("--outline", self.outline, STYLES)
         for name in self.formats:
             check_choice("--format", name, WRITERS)
         check_range("--block-size", self.block_size, MIN_BLOCK_SIZE, MAX_BLOCK_SIZE)
+        check_range("--min-existence", self.min_existence, 0, 1)
         check_range("--workers", self.workers, 1, 256)
         for is_wrong, message in (
-            (not self.images, "image names no file. Give a raster, a folder or a list of them."),
             (
                 len(self.module.size_m) != 2,
                 "--module-size is the length and width in metres, such as 1.722,1.134.",
@@ -77,15 +88,11 @@ class VectorizeSettings(PredictionSettings):
         ):
             if is_wrong:
                 raise InputError(message)
-        for key in ("checkpoint", "calibrate", "tta", "tile_size", "method", "value_range"):
+        for key in ("checkpoint", "calibrate", "tta", "tile_size", "method", "value_range", "min_existence"):
             if self.mask and getattr(self, key):
                 raise InputError(
                     f"--mask runs no network, so --{key.replace('_', '-')} has no use. Leave one out."
                 )
-
-    @property
-    def images(self) -> list[Path]:
-        return [Path(str(one)) for one in (self.image if isinstance(self.image, list) else [self.image])]
 
     @property
     def on_cluster(self) -> bool:

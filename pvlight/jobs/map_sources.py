@@ -1,11 +1,13 @@
 """From the settings of ``vectorize`` to where its probabilities come from."""
 
 import logging
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from pvlight.errors import warn, warn_each
+from pvlight.calibration.arrays import ArrayModel
+from pvlight.errors import InputError, warn, warn_each
 from pvlight.geo.colours import Colours, check_colours
 from pvlight.geo.mosaic import Mosaic
 from pvlight.jobs.map_settings import VectorizeSettings
@@ -22,14 +24,20 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Chosen:
-    """``origin`` is what the summary says of the source. ``gpus`` are those that local workers can have."""
+    """``origin`` is what the summary says of the source. ``gpus`` are those that local workers can have.
+
+    ``pv_share`` is that of the calibration's pixels.
+    """
 
     source: Source
     extent: Extent
     threshold: float
     origin: dict[str, Any]
+    arrays: ArrayModel
     predictor: "Predictor | None" = None
     gpus: int = 0
+    pv_share: float | None = None
+    cautions: Sequence[str] = ()
 
 
 def choose_source(settings: VectorizeSettings, mosaic: Mosaic) -> Chosen:
@@ -49,7 +57,9 @@ def _mask(settings: VectorizeSettings, mosaic: Mosaic, aoi: Path | None) -> Chos
         )
     origin = dict.fromkeys(["tta", "method", "temperature", "checkpoint_sha256"])
     source = MaskSource(settings.bands[0] if settings.bands else None)
-    return Chosen(source, plan_extent(mosaic, None, aoi), threshold, origin)
+    return Chosen(
+        source, plan_extent(mosaic, None, aoi), threshold, origin, ArrayModel.none("--mask runs no network")
+    )
 
 
 def _network(settings: VectorizeSettings, mosaic: Mosaic, aoi: Path | None) -> Chosen:
@@ -69,7 +79,9 @@ def _network(settings: VectorizeSettings, mosaic: Mosaic, aoi: Path | None) -> C
         replace(settings, device="cpu") if settings.on_cluster else settings, settings.calibrate, True
     )
     predictor, record = model.predictor, model.record
-    warn_each(*model.cautions, *synthetic_on_real(model.card, mosaic.first.synthetic))
+    if settings.min_existence and (because := model.arrays.no_existence_because):
+        raise InputError(f"--min-existence has no chance of being real to go by, because {because}.")
+    cautions = warn_each(*model.cautions, *synthetic_on_real(model.card, mosaic.first.synthetic))
     if model.card.gsd is None:
         log.info("The checkpoint states no ground resolution, so the image is not resampled.")
     extent = plan_extent(mosaic, model.card.gsd, aoi)
@@ -98,4 +110,5 @@ def _network(settings: VectorizeSettings, mosaic: Mosaic, aoi: Path | None) -> C
     gpus = (
         torch.cuda.device_count() if settings.workers and choose_device(settings.device).type == "cuda" else 0
     )
-    return Chosen(source, extent, model.threshold, origin, predictor, gpus)
+    pv_share = record.positive_pixels / record.pixels if record else None
+    return Chosen(source, extent, model.threshold, origin, model.arrays, predictor, gpus, pv_share, cautions)

@@ -8,8 +8,9 @@ from pathlib import Path
 import torch
 
 from pvlight.audit.fitting import AUTO
+from pvlight.calibration.arrays import ArrayModel
 from pvlight.calibration.record import CalibrationRecord
-from pvlight.calibration.scalers import SCALERS
+from pvlight.calibration.scalers import SCALERS, Scaler
 from pvlight.calibration.thresholds import BEST, OPERATING_POINTS
 from pvlight.checkpoints.card import MAX_TILE_SIZE, MIN_TILE_SIZE, ModelCard
 from pvlight.checkpoints.io import Checkpoint, file_sha256, read_checkpoint
@@ -52,6 +53,27 @@ class Model:
     record: CalibrationRecord | None
     threshold: float
     cautions: list[str]
+
+    @property
+    def scaler(self) -> Scaler:
+        return self.record.scaler(self.record.method) if self.record else Scaler()
+
+    @property
+    def arrays(self) -> ArrayModel:
+        record, mode = self.record, _record_mode(self.predictor.tta)
+        if record is None:
+            return ArrayModel.none("no calibration is in use")
+        if record.tta != mode or not record.arrays:
+            return ArrayModel.none(
+                f"the checkpoint has no fit to arrays for TTA {mode}. "
+                f"`pvlight calibrate --tta {mode}` makes one"
+            )
+        if fit := record.array_fit(self.threshold):
+            return fit.model()
+        return ArrayModel.none(
+            f"the checkpoint has no fit to the arrays that the threshold {self.threshold:g} gives. Use an "
+            f"operating point, or calibrate with --method {record.method} --threshold {self.threshold:g}"
+        )
 
 
 def load_model(settings: PredictionSettings, calibrate: bool | None, fastest: bool = False) -> Model:

@@ -1,7 +1,7 @@
 """The types of the settings that jobs share. Their defaults are in ``conf/``."""
 
-from dataclasses import dataclass
-from typing import TypeVar, cast
+from dataclasses import dataclass, field
+from typing import Any, TypeVar, cast
 
 from omegaconf import DictConfig, OmegaConf
 
@@ -30,6 +30,9 @@ class DataSettings:
     root: str
     gsd: float | None
     group_pattern: str | None
+    mask_suffix: str | None = field(default=None, kw_only=True)
+    positive_values: Any = field(default=None, kw_only=True)
+    mask_threshold: float | None = field(default=None, kw_only=True)
 
 
 def typed(schema: type[T], cfg: DictConfig) -> T:

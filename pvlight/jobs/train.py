@@ -4,6 +4,7 @@ import logging
 import math
 import os
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, cast
 
@@ -13,6 +14,7 @@ from lightning.fabric.utilities.logger import _flatten_dict
 from lightning.pytorch import Trainer, seed_everything
 from omegaconf import DictConfig, OmegaConf
 
+from pvlight.audit.array_figures import array_figures
 from pvlight.audit.cautions import shared_groups, thin_evidence
 from pvlight.audit.counting import say_resolution
 from pvlight.audit.figures import audit_figures
@@ -20,16 +22,19 @@ from pvlight.audit.fitting import calibrate_checkpoint
 from pvlight.checkpoints.card import MAX_TILE_SIZE, MIN_TILE_SIZE, Architecture, ModelCard
 from pvlight.checkpoints.io import read_checkpoint, write_checkpoint
 from pvlight.data.datamodule import TileDataModule
+from pvlight.data.loading import load_splits
 from pvlight.data.masks import IGNORE_INDEX
-from pvlight.data.tiles import Tile, check_both_classes, load_splits, typical_gsd, typical_tile_size
+from pvlight.data.sampling import CropShares
+from pvlight.data.tiles import Tile, check_both_classes, typical_gsd, typical_tile_size
 from pvlight.errors import InputError, check_range, warn, warn_each
 from pvlight.files import atomic_outputs, check_writable
 from pvlight.jobs.audit_outputs import print_audit
-from pvlight.jobs.prediction import check_network_settings, threshold_for
+from pvlight.jobs.labelled import data_set, mask_overrides
+from pvlight.jobs.prediction import Model, check_network_settings, threshold_for
 from pvlight.jobs.settings import DataSettings, JobSettings, typed
 from pvlight.jobs.trainer import build_trainer
 from pvlight.jobs.weights import ModelSettings, adopt
-from pvlight.models.devices import memory_format
+from pvlight.models.devices import keep_freed_memory, memory_format
 from pvlight.models.predictor import Predictor
 from pvlight.models.segmenter import Segmenter, segmenter_of
 from pvlight.reports.tables import closing_lines
@@ -43,6 +48,9 @@ class TrainDataSettings(DataSettings):
     crop_size: int | None
     batch_size: int
     num_workers: int | None
+    crops_on_pv: float
+    crops_on_errors: float
+    scale_jitter: float
 
 
 @dataclass
@@ -70,6 +78,7 @@ class TrainSettings(JobSettings):
         check_range("data.crop_size", self.data.crop_size, MIN_TILE_SIZE, MAX_TILE_SIZE)
         check_range("data.batch_size", self.data.batch_size, 2, 4096)
         check_range("data.num_workers", self.data.num_workers, 0, 256)
+        check_range("data.scale_jitter", self.data.scale_jitter, 0, 1)
         check_range("optimizer.learning_rate", self.optimizer.learning_rate, 0, 10)
         check_range("optimizer.weight_decay", self.optimizer.weight_decay, 0, 10)
         check_range("seed", self.seed, 0, 2**32 - 1)
@@ -80,6 +89,7 @@ def run(cfg: DictConfig) -> float:
     settings = typed(TrainSettings, cfg)
     out = Path(settings.out)
     device, dtype = check_network_settings(settings, fits=True)
+    shares = CropShares(settings.data.crops_on_pv, settings.data.crops_on_errors)
     _check_out(out, settings.resume)
     train, val = _load_tiles(settings.data)
     seed_everything(settings.seed, workers=True, verbose=False)
@@ -105,7 +115,7 @@ def run(cfg: DictConfig) -> float:
         "seed": settings.seed,
     }
     segmenter.to(memory_format=memory_format(device))
-    module = SegmentationModule(segmenter.train(), card, loss, **asdict(settings.optimizer), noted=noted)
+    keep_freed_memory()
     workers = 0 if device.type == "cpu" else min(4, os.cpu_count() or 1)
     datamodule = TileDataModule(
         train,
@@ -115,6 +125,11 @@ def run(cfg: DictConfig) -> float:
         tile_size=card.tile_size,
         batch_size=settings.data.batch_size,
         num_workers=workers if settings.data.num_workers is None else settings.data.num_workers,
+        shares=shares,
+        scale_jitter=settings.data.scale_jitter,
+    )
+    module = SegmentationModule(
+        segmenter.train(), card, loss, **asdict(settings.optimizer), noted=noted, sampler=datamodule.sampler
     )
     if trainer.is_global_zero:
         if settings.resume and (out / "config.yaml").is_file():
@@ -148,15 +163,21 @@ def _calibrate_best(
     # A run that stops before its first validation has no best checkpoint yet.
     checkpoint = read_checkpoint(best if best.exists() else last)
     predictor = Predictor(segmenter_of(checkpoint), card.tile_size, settings.tta, device, dtype)
-    record, counted = calibrate_checkpoint(checkpoint, predictor, val, card.gsd, settings.method)
+    threshold_of = partial(threshold_for, None)
+    record, counted, matched = calibrate_checkpoint(
+        checkpoint, predictor, val, card.gsd, settings.method, threshold_of
+    )
     with atomic_outputs(out) as stage:
         write_checkpoint(stage / best.name, checkpoint)
 
-    figures = audit_figures(counted, record, threshold_for(None, record), fitted_here=True)
+    model = Model("", card, predictor, record, threshold_of(record), [])
+    figures = audit_figures(counted, record, model.threshold, fitted_here=True)
     warn_each(*thin_evidence(figures))
-    print_audit({"split": "val", "fitted_here": True, "unreliable": record.unreliable, **figures.to_dict()})
+    arrays = array_figures(matched, model.arrays, fitted_here=True)
+    print_audit({"fitted_here": True, "unreliable": record.unreliable, "arrays": arrays, **figures.to_dict()})
     written = [best, last, *(Path(one.log_dir) for one in trainer.loggers if one.log_dir)]
-    print(closing_lines(written, ["pvlight", "evaluate", settings.data.root, best, out / "evaluation"]))
+    following = ["pvlight", "evaluate", settings.data.root, best, out / "evaluation"]
+    print(closing_lines(written, [*following, *mask_overrides(settings.data)]))
     return figures.threshold.iou
 
 
@@ -181,7 +202,7 @@ def _warn_of_changes(earlier: Any, now: DictConfig) -> None:
 
 
 def _load_tiles(data: DataSettings) -> tuple[list[Tile], list[Tile]]:
-    splits = load_splits(Path(data.root), ["train", "val"], data.gsd, data.group_pattern)
+    splits = load_splits(data_set(data), ["train", "val"], also_say=["test"])
     for split, tiles in splits.items():
         check_both_classes(split, tiles)
     return splits["train"], splits["val"]

@@ -11,7 +11,8 @@ from typing import Any
 
 from omegaconf import DictConfig
 
-from pvlight.errors import IncompleteError, InputError, UnreadableError, warn
+from pvlight.arrays.tracing import smallest_trace_px
+from pvlight.errors import IncompleteError, InputError, UnreadableError, warn, warn_each
 from pvlight.files import check_spared, check_writable
 from pvlight.geo.cog import MAX_COG_PIXELS
 from pvlight.geo.georeference import CRS, output_crs
@@ -22,8 +23,9 @@ from pvlight.geo.sheets import list_sheets
 from pvlight.jobs.map_settings import VectorizeSettings
 from pvlight.jobs.map_sources import Chosen, choose_source
 from pvlight.jobs.settings import typed
-from pvlight.mapping.arrays import Arrays, collect_arrays, smallest_trace_px
+from pvlight.mapping.arrays import EXISTENCE, Arrays, collect_arrays
 from pvlight.mapping.blocks import Block, plan_blocks
+from pvlight.mapping.capacity import Expectation
 from pvlight.mapping.estimate import count_tiles, seconds_per_view, seconds_without_network
 from pvlight.mapping.outputs import Outputs
 from pvlight.mapping.running import Runner, complete, map_here
@@ -31,7 +33,7 @@ from pvlight.mapping.sources import Notes
 from pvlight.mapping.store import open_store
 from pvlight.mapping.work import Plan
 from pvlight.mapping.zones import Zones
-from pvlight.reports.tables import closing_lines, totals_table
+from pvlight.reports.tables import OUTSIDE_THE_INTERVAL, closing_lines, totals_table
 
 
 def run(cfg: DictConfig) -> None:
@@ -47,7 +49,7 @@ def run(cfg: DictConfig) -> None:
         warn(f"{fault} Mapping the other sheets.")
     crs = output_crs(mosaic.georeference, settings.crs)
     chosen = choose_source(settings, mosaic)
-    extent = chosen.extent
+    extent, pixel_m2 = chosen.extent, chosen.extent.pixel_km2 * 1e6
     if settings.probabilities and math.prod(shape_of(extent.window)) > MAX_COG_PIXELS:
         raise InputError(
             f"--probabilities has a limit of {MAX_COG_PIXELS:,} pixels, gaps included. Map in parts."
@@ -59,7 +61,7 @@ def run(cfg: DictConfig) -> None:
         extent.window,
         extent.grid.upright_step(),
         chosen.threshold,
-        smallest_trace_px(assumptions, extent),
+        smallest_trace_px(min(assumptions.min_area_m2 / pixel_m2, chosen.arrays.min_area)),
         settings.outline,
         settings.probabilities,
     )
@@ -73,12 +75,19 @@ def run(cfg: DictConfig) -> None:
             store.discard()
             raise UnreadableError(faults[mosaic.sheets[0].name])
         _warn_if_void(mosaic, notes, settings.mask)
-        arrays = collect_arrays(store, plan, extent, assumptions)
+        found = collect_arrays(store, plan, extent, assumptions, chosen.arrays.existence)
         if zones:
-            arrays.columns["zone"] = zones.of(arrays.outlines)
-        summary = _summary(settings, chosen, arrays, crs, notes, faults)
+            found.columns["zone"] = zones.of(found.outlines)
+        kept = found.columns["area_m2"] >= assumptions.min_area_m2
+        if settings.min_existence:
+            kept &= found.columns[EXISTENCE] >= settings.min_existence
+        expectation = Expectation(
+            found, chosen.arrays, sum(one.pixels for one in notes), pixel_m2, assumptions
+        )
         mapped = extent.footprint_without(faults) if faults else extent.footprint
-        totals = zones.totals(arrays, assumptions, mapped) if zones else []
+        totals = zones.totals(found, kept, expectation, assumptions, mapped) if zones else []
+        arrays = found.where(kept)
+        summary = _summary(settings, chosen, arrays, expectation, crs, notes, faults)
         outputs.write(arrays, summary, totals, extent, crs, store)
         if not faults:
             store.discard()
@@ -126,17 +135,27 @@ def _summary(
     settings: VectorizeSettings,
     chosen: Chosen,
     arrays: Arrays,
+    expectation: Expectation,
     crs: CRS,
     notes: Sequence[Notes],
     faults: Faults,
 ) -> dict[str, Any]:
     modules, native = int(arrays.columns["modules"].sum()), chosen.extent.mosaic.georeference
+    kwp_expected, kwp_interval = expectation.kwp()
+    void = "no pixel was mapped" if kwp_expected is None else None
     summary = {
         "arrays": len(arrays.outlines),
         "area_m2": round(float(arrays.columns["area_m2"].sum()), 3),
         "modules": modules,
         "kwp": settings.assumptions.kwp(modules),
+        "kwp_expected": kwp_expected,
+        "kwp_interval": kwp_interval,
+        "no_existence_because": chosen.arrays.no_existence_because,
+        "no_interval_because": chosen.arrays.no_interval_because or void,
+        "min_existence": settings.min_existence,
         "assumptions": asdict(settings.assumptions),
+        "note": OUTSIDE_THE_INTERVAL,
+        "warnings": [*chosen.cautions, *warn_each(*expectation.density_cautions(chosen.pv_share))],
         "complete": not faults,
         "unreadable": sorted(faults),
         "aoi": settings.aoi and Path(settings.aoi).name,

@@ -25,6 +25,7 @@ class ModelSettings:
     classes: int
     gsd: float | None
     weights_key: str | None
+    decoder_channels: list[int] | None = None
 
     def __post_init__(self) -> None:
         check_gsd(self.gsd, "model.gsd")

@@ -11,10 +11,13 @@ from shapely import Polygon
 from pvlight.arrays.metrics import ArrayMetrics, Assumptions, measure
 from pvlight.arrays.outlines import separate
 from pvlight.arrays.tracing import Trace, joined
+from pvlight.calibration.existence import Existence, array_features
 from pvlight.mapping.blocks import clipped
 from pvlight.mapping.extent import Extent
 from pvlight.mapping.store import Store
 from pvlight.mapping.work import Plan
+
+EXISTENCE = "existence_probability"
 
 
 @dataclass(frozen=True)
@@ -24,18 +27,23 @@ class Arrays:
     outlines: NDArray[np.object_]
     columns: dict[str, NDArray[Any]]
 
+    def where(self, kept: NDArray[np.bool_]) -> "Arrays":
+        """Those that are ``kept``, numbered from 1."""
+        columns = {name: column[kept] for name, column in self.columns.items()}
+        return Arrays(self.outlines[kept], {"id": np.arange(kept.sum()) + 1, **columns})
 
-def smallest_trace_px(assumptions: Assumptions, extent: Extent) -> float:
-    """Straightening may add a little area, so the limit itself is applied to the final outline."""
-    return 0.9 * assumptions.min_area_m2 / (extent.pixel_km2 * 1e6) - 1
 
-
-def collect_arrays(store: Store, plan: Plan, extent: Extent, assumptions: Assumptions) -> Arrays:
-    """From the top down. An array that the area of interest's edge crosses is cut there."""
-    outlines, means = _whole_outlines(store, plan)
+def collect_arrays(
+    store: Store, plan: Plan, extent: Extent, assumptions: Assumptions, existence: Existence | None
+) -> Arrays:
+    """All that were traced, from the top down. One that the area of interest's edge crosses is cut there."""
+    outlines, strengths = _whole_outlines(store, plan)
+    means, *logits = strengths.T
+    chances = existence(array_features(shapely.area(outlines), *logits)) if existence else means * np.nan
+    owners = np.arange(len(outlines))
     if extent.aoi:
         outlines, owners = shapely.get_parts(clipped(outlines, extent.aoi), return_index=True)
-        outlines, means = outlines[shapely.area(outlines) > 0], means[owners][shapely.area(outlines) > 0]
+        outlines, owners = outlines[shapely.area(outlines) > 0], owners[shapely.area(outlines) > 0]
     centres = shapely.get_coordinates(shapely.centroid(outlines))
     measured = (
         measure(_on_ground(*one), assumptions)
@@ -45,17 +53,14 @@ def collect_arrays(store: Store, plan: Plan, extent: Extent, assumptions: Assump
     metrics = np.fromiter((tuple(vars(one).values()) for one in measured), kinds)
     left, top, right, bottom = shapely.bounds(outlines).T
     order = np.lexsort([bottom, right, left, top.round()])
-    order = order[metrics["area_m2"][order] >= assumptions.min_area_m2]
     columns = {name: metrics[name][order] for name in kinds.names or ()}
-    return Arrays(
-        outlines[order],
-        {"id": np.arange(len(order)) + 1, **columns, "mean_probability": means[order].round(4)},
-    )
+    columns |= {"mean_probability": means[owners[order]].round(4), EXISTENCE: chances[owners[order]].round(4)}
+    return Arrays(outlines[order], columns)
 
 
 def _whole_outlines(store: Store, plan: Plan) -> tuple[NDArray[np.object_], NDArray[np.float64]]:
-    """With their mean probabilities. Of the traces, which are far larger, only the cut ones are in memory."""
-    rows = np.fromiter(store.outlines(), [("number", int), ("outline", object), ("mean", float)])
+    """With each one's strength. Of the traces, which are far larger, only the cut ones are in memory."""
+    rows = np.fromiter(store.outlines(), [("number", int), ("outline", object), ("strength", float, 3)])
     is_cut = shapely.is_missing(rows["outline"])
     wholes = list(
         joined([store.trace(number) for number in rows["number"][is_cut].tolist()], plan.min_area_px)
@@ -68,7 +73,7 @@ def _whole_outlines(store: Store, plan: Plan) -> tuple[NDArray[np.object_], NDAr
 
     if plan.style == "straight":
         separate(outlines, trace_of, plan.step)
-    return outlines, np.r_[rows["mean"], [one.mean_probability for one in wholes]]
+    return outlines, np.vstack([rows["strength"], *(one.strength for one in wholes)])
 
 
 def _on_ground(outline: Polygon, centre: NDArray[np.float64], step: NDArray[np.float64]) -> Polygon:

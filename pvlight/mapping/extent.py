@@ -62,7 +62,11 @@ def plan_extent(mosaic: Mosaic, gsd: float | None, aoi: Path | None) -> Extent:
     native = mosaic.georeference
     shape = shape_at(gsd, native.shape, native.pixel_size)
     if shape != native.shape:
-        log.info("Resampling from %.3g m per pixel to the model's %.3g m.", mean_gsd(native.pixel_size), gsd)
+        own = mean_gsd(native.pixel_size)
+        if own == gsd:
+            log.info("Resampling to pixels that are square on the ground, of %.3g m.", gsd)
+        else:
+            log.info("Resampling from %.3g m per pixel to the model's %.3g m.", own, gsd)
     grid, scale = native.resampled(shape), np.divide(shape, native.shape)[::-1]
     boxes = shapely.transform(
         np.array([box_of(sheet.place) for sheet in mosaic.sheets]), lambda xy: xy * scale

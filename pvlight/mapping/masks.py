@@ -11,7 +11,7 @@ from pvlight.geo.mosaic import Sheet, paste
 from pvlight.geo.parts import Part, shape_of
 from pvlight.geo.raster import read_values
 from pvlight.mapping.blocks import Block
-from pvlight.mapping.sources import Advance, Inference, Notes, Reading
+from pvlight.mapping.sources import Advance, Field, Inference, Notes, Reading
 
 # Resampling and half precision take probabilities this far out of [0, 1].
 _OVERSHOOT = 1e-3
@@ -39,9 +39,9 @@ class MaskSource:
         return Reading(field, valid, block.wanted(valid), notes)
 
     def start(self, blocks: Sequence[Block]) -> Inference:
-        def infer(block: Block, reading: Reading, advance: Advance) -> NDArray[np.float32]:
+        def infer(block: Block, reading: Reading, advance: Advance) -> Field:
             advance(block.km2)
-            return np.where(reading.wanted, reading.values, np.nan)
+            return Field(np.where(reading.wanted, reading.values, np.nan))
 
         return infer
 

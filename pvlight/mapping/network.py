@@ -15,7 +15,7 @@ from pvlight.calibration.record import CalibrationRecord
 from pvlight.geo.colours import Colours, read_mosaic
 from pvlight.geo.parts import Part, Shape, common, part_at, shape_of, within
 from pvlight.mapping.blocks import Block
-from pvlight.mapping.sources import Advance, Inference, Notes, Reading
+from pvlight.mapping.sources import Advance, Field, Inference, Notes, Reading
 from pvlight.models.predictor import Predictor
 from pvlight.models.tiling import Tiling
 
@@ -66,7 +66,7 @@ class _Blender:
         self.to_come = {block.index: block.field for block in blocks}
         self.kept: defaultdict[Index, dict[Index, _Share]] = defaultdict(dict)
 
-    def __call__(self, block: Block, reading: Reading, advance: Advance) -> NDArray[np.float32]:
+    def __call__(self, block: Block, reading: Reading, advance: Advance) -> Field:
         del self.to_come[block.index]
         notes, kept = reading.notes, self.kept.pop(block.index, {})
         if notes.faults:  # Its tiles see a void that those of other blocks may not.
@@ -84,13 +84,14 @@ class _Blender:
                     notes.tiles, notes.refined_tiles = notes.tiles + 1, notes.refined_tiles + share.refined
             advance(block.km2 / len(tiles))
         notes.precision = str(self.predictor.dtype).removeprefix("torch.")
+        raw = field.to("cpu", copy=True).numpy()
         for rows in field.split(256):  # In place and by parts, as the scalers make several copies.
             # On a CPU, the last bit of a float32 sigmoid depends on the pixel's place in the tensor.
             logits = rows.double() if rows.is_cpu else rows
             rows.copy_(self.record.probabilities(logits) if self.record else logits.sigmoid())
         probabilities = field.cpu().numpy()
         probabilities[~reading.wanted[within(block.field, block.context)]] = np.nan
-        return probabilities
+        return Field(probabilities, raw)
 
     def _predict(self, tile: Index, part: Part, block: Block, reading: Reading) -> _Share:
         here = within(part, block.context)

@@ -10,7 +10,7 @@ from pvlight.geo.cog import write_cog
 from pvlight.geo.exports import WRITERS
 from pvlight.geo.georeference import CRS, metric_crs
 from pvlight.geo.parts import within
-from pvlight.mapping.arrays import Arrays
+from pvlight.mapping.arrays import EXISTENCE, Arrays
 from pvlight.mapping.extent import Extent
 from pvlight.mapping.picture import assembled
 from pvlight.mapping.store import Store
@@ -69,8 +69,16 @@ class Outputs:
             write_json(stage / "summary.json", summary | {"files": [path.name for path in self.paths]})
             picture = assembled(((block.core, store.picture(block)) for block in store.blocks), window)
             bounds = window[1].start, window[0].start, window[1].stop, window[0].stop
+            if summary["kwp_expected"] is not None:
+                caption += "; expected {kwp_expected:,.1f}".format(**summary)
+                caption += (
+                    " ({:,.1f} to {:,.1f})".format(*summary["kwp_interval"])
+                    if summary["kwp_interval"]
+                    else ""
+                )
+            chances = None if summary["no_existence_because"] else arrays.columns[EXISTENCE]
             caption += "" if summary["complete"] else " (incomplete)"
-            overlay(picture, bounds, arrays.outlines, grid.upright_step(), caption).save(
+            overlay(picture, bounds, arrays.outlines, chances, grid.upright_step(), caption).save(
                 stage / "overlay.png", compress_level=3
             )
         if left := [path.name for path in self.possible_paths if path.exists() and path not in self.paths]:

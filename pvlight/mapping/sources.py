@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -44,8 +44,14 @@ class Reading:
     notes: Notes
 
 
-Inference = Callable[[Block, Reading, Advance], NDArray[np.float32]]
-"""Gives the probabilities of a block's field, with NaN where none is wanted."""
+class Field(NamedTuple):
+    """A block's field: ``probabilities``, with NaN where none is wanted, and a network's raw ``logits``."""
+
+    probabilities: NDArray[np.float32]
+    logits: NDArray[np.float32] | None = None
+
+
+Inference = Callable[[Block, Reading, Advance], Field]
 
 
 class Source(Protocol):

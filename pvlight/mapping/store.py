@@ -19,12 +19,14 @@ from pvlight.mapping.work import BlockResult
 
 _FOLDER = ".pvlight-work"
 # Raise the number whenever a block's result changes in form or value.
-_FILE = "blocks-1.sqlite"
+_FILE = "blocks-2.sqlite"
 _SCHEMA = """
 PRAGMA locking_mode = EXCLUSIVE;
 BEGIN EXCLUSIVE;
 CREATE TABLE IF NOT EXISTS blocks (key TEXT PRIMARY KEY, notes TEXT, picture BLOB);
-CREATE TABLE IF NOT EXISTS traces (block TEXT, outline BLOB, total REAL, pixels INTEGER, contour BLOB);
+CREATE TABLE IF NOT EXISTS traces (
+    block TEXT, outline BLOB, total REAL, pixels INTEGER, logits REAL, peak REAL, contour BLOB
+);
 CREATE INDEX IF NOT EXISTS by_block ON traces (block);
 COMMIT;
 """
@@ -48,12 +50,20 @@ class Store:
         if result.probabilities:
             (self.folder / f"{key}.tif").write_bytes(result.probabilities)
         rows = (
-            (key, shapely.to_wkb(outline), one.probability_sum, one.pixels, one.contour.wkb)
+            (
+                key,
+                shapely.to_wkb(outline),
+                one.probability_sum,
+                one.pixels,
+                one.logit_sum,
+                one.peak_logit,
+                one.contour.wkb,
+            )
             for one, outline in result.traces
         )
         with self._database as database:
             database.execute("DELETE FROM traces WHERE block = ?", [key])
-            database.executemany("INSERT INTO traces VALUES (?, ?, ?, ?, ?)", rows)
+            database.executemany("INSERT INTO traces VALUES (?, ?, ?, ?, ?, ?, ?)", rows)
             notes = json.dumps(asdict(result.notes))
             database.execute("REPLACE INTO blocks VALUES (?, ?, ?)", (key, notes, result.picture))
 
@@ -70,15 +80,18 @@ class Store:
     def probabilities(self, block: Block) -> Path:
         return self.folder / f"{self._keys[block.index]}.tif"
 
-    def outlines(self) -> Iterator[tuple[int, Polygon | None, float]]:
-        """Each trace's number, its outline unless it is cut, and its mean probability."""
-        query = "SELECT rowid, outline, total / max(pixels, 1) FROM traces WHERE block = ? ORDER BY rowid"
+    def outlines(self) -> Iterator[tuple[int, Polygon | None, list[float]]]:
+        """Each trace's number, its outline unless it is cut, and its strength."""
+        query = (
+            "SELECT rowid, outline, total / max(pixels, 1), logits / max(pixels, 1), peak FROM traces "
+            "WHERE block = ? ORDER BY rowid"
+        )
         for key in self._keys.values():
-            for number, outline, mean in self._database.execute(query, [key]):
-                yield number, shapely.from_wkb(outline), mean
+            for number, outline, *values in self._database.execute(query, [key]):
+                yield number, shapely.from_wkb(outline), values
 
     def trace(self, number: int) -> Trace:
-        query = "SELECT contour, total, pixels, outline IS NULL FROM traces WHERE rowid = ?"
+        query = "SELECT contour, total, pixels, logits, peak, outline IS NULL FROM traces WHERE rowid = ?"
         contour, *rest = self._database.execute(query, [number]).fetchone()
         return Trace(shapely.from_wkb(contour), *rest)
 

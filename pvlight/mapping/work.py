@@ -9,13 +9,13 @@ import numpy as np
 from numpy.typing import NDArray
 from shapely import Polygon
 
-from pvlight.arrays.outlines import straightened
+from pvlight.arrays.outlines import outline_of
 from pvlight.arrays.tracing import Span, Trace, trace
 from pvlight.geo.cog import encoded_part
 from pvlight.geo.parts import Part, within
 from pvlight.mapping.blocks import Block
 from pvlight.mapping.picture import thumbnail
-from pvlight.mapping.sources import Advance, Notes, Reading, Source
+from pvlight.mapping.sources import Advance, Field, Notes, Reading, Source
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class Plan:
     keeps_probabilities: bool
 
     def outline(self, whole: Trace) -> Polygon:
-        return straightened(whole, self.step) if self.style == "straight" else whole.polygon
+        return outline_of(whole, self.step, self.style)
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ def map_blocks(
 ) -> None:
     """While the network runs on one block, the next is read, and the last is traced and delivered."""
 
-    def finish(block: Block, reading: Reading, field: NDArray[np.float32]) -> None:
+    def finish(block: Block, reading: Reading, field: Field) -> None:
         deliver(_result(plan, block, reading, field))
 
     with ThreadPoolExecutor(1) as reader, ThreadPoolExecutor(1) as tracer:
@@ -72,12 +72,12 @@ def map_blocks(
         behind.result()
 
 
-def _result(plan: Plan, block: Block, reading: Reading, field: NDArray[np.float32]) -> BlockResult:
+def _result(plan: Plan, block: Block, reading: Reading, field: Field) -> BlockResult:
     down, across = (
         Span(own.start, own.start < core.start, own.stop < whole.stop)
         for own, core, whole in zip(block.field, block.core, plan.window, strict=True)
     )
-    traces = list(trace(field, plan.threshold, plan.min_area_px, down, across))
+    traces = list(trace(field.probabilities, plan.threshold, plan.min_area_px, down, across, field.logits))
     core = within(block.core, block.context)
     reading.notes.pixels, reading.notes.arrays = int(np.count_nonzero(reading.wanted[core])), len(traces)
     return BlockResult(
@@ -86,6 +86,8 @@ def _result(plan: Plan, block: Block, reading: Reading, field: NDArray[np.float3
         thumbnail(
             reading.values[..., *core], reading.wanted[core], plan.source.colours, block.core, plan.window
         ),
-        encoded_part(field[within(block.core, block.field)]) if plan.keeps_probabilities else None,
+        encoded_part(field.probabilities[within(block.core, block.field)])
+        if plan.keeps_probabilities
+        else None,
         reading.notes,
     )

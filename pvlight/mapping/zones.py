@@ -13,9 +13,11 @@ from pvlight.errors import warn
 from pvlight.geo.vectors import read_zones
 from pvlight.mapping.arrays import Arrays
 from pvlight.mapping.blocks import clipped
+from pvlight.mapping.capacity import Expectation
 from pvlight.mapping.extent import Extent
 
 HEADER = ["zone", "arrays", "area_m2", "modules", "kwp", "mapped_share"]
+HEADER += ["kwp_expected", "kwp_interval", "kwp_low", "kwp_high"]
 _OUTSIDE, _UNNAMED = "(no zone)", "(no name)"
 
 
@@ -54,19 +56,29 @@ class Zones:
             )
         return np.array([*self.numbers, None], dtype=object)[np.where(covered >= areas / 2, zones, -1)]
 
-    def totals(self, arrays: Arrays, assumptions: Assumptions, mapped: Geometry) -> list[list[object]]:
+    def totals(
+        self,
+        arrays: Arrays,
+        kept: NDArray[np.bool_],
+        expectation: Expectation,
+        assumptions: Assumptions,
+        mapped: Geometry,
+    ) -> list[list[object]]:
         """A row of ``HEADER`` for each zone, and one for the arrays outside all, if there are any."""
         shares = np.bincount(self.owners, shapely.area(clipped(self.polygons, mapped))) / self.areas
         outside = len(self.numbers)
         owners = np.array([self.numbers.get(name, outside) for name in arrays.columns["zone"]], dtype=int)
-        sums = (
-            np.bincount(owners, weights, outside + 1).tolist()
-            for weights in (None, arrays.columns["area_m2"], arrays.columns["modules"])
-        )
-        rows = [
-            [name, count, round(float(area), 3), int(modules), assumptions.kwp(modules), share]
-            for name, share, count, area, modules in zip(
-                [*self.numbers, _OUTSIDE], [*shares.clip(max=1).round(3).tolist(), None], *sums, strict=True
+        members = np.split(np.argsort(owners), np.cumsum(np.bincount(owners, minlength=outside + 1))[:-1])
+        rows = []
+        for name, share, own in zip(
+            [*self.numbers, _OUTSIDE], [*shares.tolist(), None], members, strict=True
+        ):
+            area, modules = (
+                arrays.columns[key][own[kept[own]]].sum().item() for key in ("area_m2", "modules")
             )
-        ]
-        return rows if outside in owners else rows[:-1]
+            expected, interval = expectation.kwp(own) if share != 0 else (None, None)
+            if share is not None or kept[own].any() or expected:
+                found = int(kept[own].sum()), round(area, 3), modules, assumptions.kwp(modules)
+                estimate = expected, interval and str(interval), *(interval or (None, None))
+                rows.append([name, *found, share and round(min(share, 1.0), 3), *estimate])
+        return rows

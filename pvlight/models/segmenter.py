@@ -31,6 +31,8 @@ class Segmenter(nn.Module):
         if architecture.name.startswith("deeplab"):
             options["encoder_output_stride"] = architecture.output_stride
             options["decoder_atrous_rates"] = architecture.atrous_rates
+        if architecture.name.startswith("unet") and (widths := architecture.decoder_channels):
+            options |= {"decoder_channels": widths, "encoder_depth": len(widths)}
         try:
             self.network = smp.create_model(architecture.name, architecture.encoder, **options)
         except Exception as error:  # smp, timm and the hub's client each have errors of their own.

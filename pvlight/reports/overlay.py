@@ -5,15 +5,19 @@ import math
 import numpy as np
 import shapely
 from matplotlib.backends.backend_agg import FigureCanvasAgg
-from matplotlib.collections import LineCollection
+from matplotlib.cm import ScalarMappable
+from matplotlib.collections import LineCollection, PolyCollection
+from matplotlib.colors import LinearSegmentedColormap
 from matplotlib.figure import Figure
+from matplotlib.ticker import PercentFormatter
 from matplotlib.transforms import Affine2D
 from mpl_toolkits.axes_grid1.anchored_artists import AnchoredSizeBar
 from numpy.typing import NDArray
 from PIL import Image
 
 _MAP_INCHES = 10
-_OUTLINE_COLOUR = "#FFE600"
+# From doubtful to sure. Roofs and plants have neither colour, and they differ in lightness too.
+_SHADES = LinearSegmentedColormap.from_list("chance", ["#FF00E6", "#FF8A73", "#FFE600"])
 # An array of under a millimetre on the page would vanish, so it gets a ring. Close ones share a ring.
 _RINGED_INCHES, _RING_INCHES = 0.03, 0.09
 
@@ -22,6 +26,7 @@ def overlay(
     picture: NDArray[np.uint8],
     bounds: tuple[int, int, int, int],
     outlines: NDArray[np.object_],
+    chances: NDArray[np.float64] | None,
     step: NDArray[np.float64],
     caption: str,
 ) -> Image.Image:
@@ -30,6 +35,7 @@ def overlay(
     Args:
         picture: RGBA (H, W, 4), at any resolution.
         bounds: the left, top, right and bottom of the picture, on the grid that ``outlines`` are on.
+        chances: that each array is real, by which it is shaded.
         step: the 2 × 2 matrix from a step on that grid to metres east and north.
     """
     left, top, right, bottom = bounds
@@ -38,22 +44,42 @@ def overlay(
     inches_per_metre = _MAP_INCHES / (high - low).max()
     inches = np.maximum((high - low) * inches_per_metre, (6, 1))
     dpi = max(100, max(picture.shape) // _MAP_INCHES)
-    figure = Figure(figsize=(inches[0], inches[1] + 0.6), dpi=dpi, facecolor="none")
-    axes = figure.add_axes((0, 0, 1, inches[1] / (inches[1] + 0.6)))
+    foot = 0 if chances is None else 0.7
+    height = inches[1] + 0.6 + foot
+    figure = Figure(figsize=(inches[0], height), dpi=dpi, facecolor="none")
+    axes = figure.add_axes((0, foot / height, 1, inches[1] / height))
     to_page = Affine2D(np.pad(step, (0, 1)) + np.diag([0, 0, 1])) + axes.transData
 
     pixel_inches = np.sqrt(abs(np.linalg.det(step))) * inches_per_metre
     page_inches = np.sqrt(shapely.area(outlines)) * pixel_inches
-    rings = [shapely.get_coordinates(ring) for ring in shapely.get_rings(outlines[page_inches * dpi > 2])]
-    for colour, line_width in (("black", 1.8), (_OUTLINE_COLOUR, 0.9)):
-        lines = LineCollection(rings, colors=colour, linewidths=line_width, transform=to_page)
+    shades = np.ones(len(outlines)) if chances is None else chances
+    shown = page_inches * dpi > 2
+    rings, owners = shapely.get_rings(outlines[shown], return_index=True)
+    corners_of = [shapely.get_coordinates(ring) for ring in rings]
+    colours = _SHADES(shades[shown][owners])
+    for colour, line_width in (("black", 1.8), (colours, 0.9)):
+        lines = LineCollection(corners_of, colors=colour, linewidths=line_width, transform=to_page)
         lines.set_joinstyle("round")
         axes.add_collection(lines, autolim=False)
-    small = shapely.bounds(outlines[page_inches < _RINGED_INCHES]).reshape(-1, 2, 2).mean(axis=1)
-    x, y = small[np.unique(small * pixel_inches // (_RING_INCHES / 2), return_index=True, axis=0)[1]].T
-    size = (72 * _RING_INCHES) ** 2
+    if chances is not None:
+        # The more doubtful, the more it is filled.
+        fills = np.c_[colours[:, :3], 0.5 * (1 - shades[shown][owners]) * (np.diff(owners, prepend=-1) > 0)]
+        axes.add_collection(
+            PolyCollection(corners_of, facecolors=fills, linewidths=0, transform=to_page), autolim=False
+        )
+        bar = figure.add_axes((0.5 - 1.5 / inches[0], 0.45 / height, 3 / inches[0], 0.12 / height))
+        figure.colorbar(
+            ScalarMappable(cmap=_SHADES), bar, orientation="horizontal", format=PercentFormatter(1)
+        )
+        bar.set_xlabel("Chance that an array is real", labelpad=2)
+    # A shared ring has the shade of its most doubtful array.
+    small = np.flatnonzero(page_inches < _RINGED_INCHES)
+    small = small[np.argsort(shades[small], kind="stable")]
+    middles = shapely.bounds(outlines[small]).reshape(-1, 2, 2).mean(axis=1)
+    ringed = np.unique(middles * pixel_inches // (_RING_INCHES / 2), return_index=True, axis=0)[1]
+    (x, y), size, edges = middles[ringed].T, (72 * _RING_INCHES) ** 2, _SHADES(shades[small[ringed]])
     axes.scatter(
-        x, y, s=size, facecolors="none", edgecolors=_OUTLINE_COLOUR, linewidths=0.7, transform=to_page
+        x, y, s=size, facecolors="none", edgecolors=edges.tolist(), linewidths=0.7, transform=to_page
     )
 
     quarter = max((high - low)[0] / 4, (high - low).max() / 20)
@@ -65,7 +91,7 @@ def overlay(
     )
     axes.set(xlim=(low[0], high[0]), ylim=(low[1], high[1]), aspect="equal")
     axes.set_axis_off()
-    figure.text(0.5, 1 - 0.3 / (inches[1] + 0.6), caption, ha="center", va="center", parse_math=False)
+    figure.text(0.5, 1 - 0.3 / height, caption, ha="center", va="center", parse_math=False)
 
     # Pillow lays the picture under the drawing: matplotlib would take twenty times its memory.
     canvas = FigureCanvasAgg(figure)

@@ -8,6 +8,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from matplotlib.figure import Figure
 from PIL import Image
 
+from pvlight.reports.arrays import array_verdict, arrays_table
 from pvlight.reports.tables import Audit, methods_table, out_of_fold_table, points_table
 from pvlight.reports.tiles import OUTCOMES
 from pvlight.reports.verdict import verdict
@@ -25,6 +26,8 @@ def report_page(audit: Audit, charts: Mapping[str, Figure], pictures: Sequence[S
         methods=methods_table(audit),
         out_of_fold=out_of_fold_table(audit),
         points=points_table(audit),
+        arrays=arrays_table(audit["arrays"]),
+        array_verdict=array_verdict(audit),
         charts=charts,
         pictures=pictures,
         outcomes=OUTCOMES,

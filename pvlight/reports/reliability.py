@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -62,6 +63,32 @@ def comparison_chart(models: Mapping[str, Sequence[Bin]]) -> Figure:
     legend = curves.legend(curves.lines, [str(line.get_label()) for line in curves.lines], loc="upper left")
     for text in legend.get_texts():
         text.set_parse_math(False)
+    return figure
+
+
+def existence_diagram(arrays: Mapping[str, Any], title: str) -> Figure:
+    """The share of real arrays in each bin of their chance, and of their mean pixel probability."""
+    figure = Figure(figsize=(5.6, 5.8), dpi=110, layout="constrained")
+    axes = figure.add_subplot(xlabel="Stated chance")
+    _frame(axes, "Share of arrays that are real")
+    curves = {
+        "mean_probability": arrays["mean_probability"],
+        "existence_probability": arrays,
+        "existence_probability, out of fold": arrays["out_of_fold"],
+    }
+    for style, (name, scores) in enumerate(curves.items()):
+        if bins := [Bin(*one.values()) for one in (scores["bins"] if scores else []) if one["arrays"]]:
+            line = _curve(axes, bins, style, f"{name}: ECE {scores['ece']:.1%}, Brier {scores['brier']:.3f}")
+            for one in bins if style < 2 else ():
+                place, offset = (
+                    (one.mean_probability or 0, one.pv_share or 0),
+                    (-16, 5) if style else (5, -10),
+                )
+                axes.annotate(
+                    f"{one.pixels:,}", place, offset, textcoords="offset points", color=line.get_color()
+                )
+    axes.set_title(title, parse_math=False)
+    figure.legend(loc="outside lower center", frameon=False)
     return figure
 
 

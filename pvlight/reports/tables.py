@@ -1,7 +1,7 @@
 """What jobs print when they end."""
 
 import shlex
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -9,6 +9,8 @@ from tabulate import tabulate
 
 Audit = Mapping[str, Any]
 """The content of calibration.json or evaluation.json."""
+
+OUTSIDE_THE_INTERVAL = "Tilt and module power are assumptions: an error in them lies outside the interval."
 
 _SCORES = {
     "ece": ("ECE", ".3%"),
@@ -63,12 +65,25 @@ def points_table(audit: Audit) -> Table:
 def totals_table(summary: Mapping[str, Any]) -> str:
     totals = "{arrays:,} {area_m2:,.1f} {modules:,} {kwp:,.1f}".format(**summary).split()
     assumed = (
-        "\n\nAssuming modules of {module_length_m:g} × {module_width_m:g} m and {module_wp:g} Wp at a "
+        "Assuming modules of {module_length_m:g} × {module_width_m:g} m and {module_wp:g} Wp at a "
         "tilt of {tilt_deg:g}°, in arrays of at least {min_area_m2:g} m².".format(**summary["assumptions"])
     )
     if not summary["assumptions"]["tilt_deg"]:
         assumed += " On 35° roofs that reads 18% low: see --tilt."
-    return str(Table(["arrays", "area (m²)", "modules", "kWp"], [totals], text_columns=0)) + assumed
+    table = Table(["arrays", "area (m²)", "modules", "kWp"], [totals], text_columns=0)
+    return "\n".join([str(table), "", *_expected_lines(summary), assumed])
+
+
+def _expected_lines(summary: Mapping[str, Any]) -> Iterator[str]:
+    if summary["kwp_expected"] is not None:
+        expected = f"Allowing for false and missed arrays, expect {summary['kwp_expected']:,.1f} kWp"
+        if interval := summary["kwp_interval"]:
+            yield "{}, with a 90% interval of {:,.1f} to {:,.1f} kWp.".format(expected, *interval)
+            yield OUTSIDE_THE_INTERVAL
+        else:
+            yield f"{expected}. There is no interval, because {summary['no_interval_because']}."
+    elif summary["checkpoint_sha256"] and (because := summary["no_existence_because"]):
+        yield f"There is no chance of being real and no expected capacity, because {because}."
 
 
 def closing_lines(written: Iterable[Path], following: Iterable[object]) -> str:

@@ -9,6 +9,7 @@ from lightning.pytorch.utilities.types import OptimizerLRSchedulerConfig
 from torch import Tensor, nn
 
 from pvlight.checkpoints.card import ModelCard
+from pvlight.data.sampling import CellSampler
 from pvlight.models.segmenter import Segmenter
 
 _WARMUP_SHARE = 0.1
@@ -25,18 +26,24 @@ class SegmentationModule(LightningModule):
         learning_rate: float,
         weight_decay: float,
         noted: dict[str, Any],
+        sampler: CellSampler,
     ) -> None:
-        """``noted`` are further plain values for the loggers' tables of hyperparameters."""
+        """``noted`` are further plain values for the loggers' tables of hyperparameters.
+
+        ``sampler`` is told where the network sees PV that is not there.
+        """
         super().__init__()
         self.save_hyperparameters({"learning_rate": learning_rate, "weight_decay": weight_decay, **noted})
-        self.segmenter, self.card, self.loss = segmenter, card, loss
+        self.segmenter, self.card, self.loss, self.sampler = segmenter, card, loss, sampler
         self.learning_rate, self.weight_decay = learning_rate, weight_decay
 
     def forward(self, images: Tensor) -> Tensor:
         return self.segmenter(images)
 
     def training_step(self, batch: dict[str, Tensor], batch_idx: int) -> Tensor:
-        loss = self.loss(self(batch["image"]), batch["mask"])
+        logits = self(batch["image"])
+        loss = self.loss(logits, batch["mask"])
+        self.sampler.note(batch["cell"], ((logits[:, 0] > 0) & (batch["mask"] == 0)).sum(dim=(1, 2)))
         self.log("train/loss", loss, prog_bar=True)
         return loss
 

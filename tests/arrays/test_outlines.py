@@ -6,14 +6,14 @@ from scipy.special import expit
 from shapely import affinity
 
 from benchmarks.shapes import SHAPES, field_of, placed
-from pvlight.arrays.outlines import separate, straightened
+from pvlight.arrays.outlines import outline_of, separate
 from pvlight.arrays.tracing import trace
 from tests.helpers import box_mask, iou
 
 
 def outlines(field, threshold=0.5):
     traces = list(trace(field, threshold))
-    straight = np.array([straightened(one, np.eye(2)) for one in traces], dtype=object)
+    straight = np.array([outline_of(one, np.eye(2), "straight") for one in traces], dtype=object)
     separate(straight, traces.__getitem__, np.eye(2))
     return np.array([one.polygon for one in traces], dtype=object), straight
 
@@ -25,7 +25,7 @@ def corners(polygon):
 def test_the_trace_follows_the_level_between_pixels_and_reaches_the_images_edge():
     (found,) = trace(np.tile([1, 0.8, 0.4, 0], (3, 1)), 0.5)
     assert found.polygon.equals(shapely.box(0, 0, 2.25, 3))
-    assert found.mean_probability == pytest.approx(0.9)
+    assert found.strength[0] == pytest.approx(0.9)
 
 
 def test_pixels_that_touch_at_a_corner_are_two_arrays_that_do_not_touch():

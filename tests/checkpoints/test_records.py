@@ -66,7 +66,7 @@ def test_format_1_as_released_opens_whole(tmp_path):
     torch.save(
         {"state_dict": {"w": torch.tensor([1.0, 2.0])}, "pvlight_calibration": entry}, tmp_path / "a.ckpt"
     )
-    assert load_calibration(tmp_path / "a.ckpt", tta="d4").to_dict() == record
+    assert load_calibration(tmp_path / "a.ckpt", tta="d4").to_dict() == record | {"arrays": []}
 
 
 def test_a_missing_mode_names_those_that_there_are(path):

@@ -1,22 +1,26 @@
 import json
 import shutil
+from itertools import product
 
 import numpy as np
 import pytest
-import torch
 from PIL import Image
+from scipy.ndimage import gaussian_filter
 
-from pvlight.data.augment import augment
-from pvlight.data.datamodule import GridCrops, RandomCrops
-from pvlight.data.tiles import load_splits
+from pvlight.data.loading import DataSet, load_splits
+from pvlight.data.masks import stated_reading
 from pvlight.errors import InputError, PvlightWarning
 from tests.helpers import box_mask, photo_of, save_picture, save_raster, save_tiles
 
 MASK = box_mask((64, 64), (8, 24), (4, 28))
 
 
-def load(root, gsd=None, pattern=None):
-    return load_splits(root, ["val"], gsd, pattern)["val"]
+def load(root, gsd=None, pattern=None, **options):
+    return load_splits(DataSet(root, gsd, pattern, **options), ["val"])["val"]
+
+
+def target_of(root, **options):
+    return load(root, **options)[0].read(None)[1]
 
 
 @pytest.fixture
@@ -47,7 +51,7 @@ def with_palette(indices, colours):
 def test_a_mask_has_the_same_pv_however_it_is_saved(root, mask, suffix):
     (root / "val/masks/val0-a.png").unlink()
     mask.save(root / f"val/masks/val0-a.{suffix}")
-    assert np.array_equal(load(root)[0].target(), MASK)
+    assert np.array_equal(target_of(root), MASK)
 
 
 def test_255_is_ignored_in_every_tile_once_any_mask_holds_a_1(tmp_path):
@@ -153,36 +157,68 @@ def test_a_georeferenced_tile_states_its_own_gsd_and_void(root):
         load(root, gsd=0.3)
 
 
-@pytest.mark.parametrize("size", [(30, 41), (64, 64), (100, 70)])
-def test_validation_crops_hold_each_pixel_once_and_ignore_the_padding(tmp_path, size):
-    masks = torch.stack(
-        [crop["mask"] for crop in GridCrops(load(save_tiles(tmp_path, ["val"], 1, size)), 64, None)]
-    )
-    assert (masks != 255).sum() == size[0] * size[1]
-    assert (masks == 1).sum() == 16 * 24
+def test_tiles_without_splits_are_dealt_by_group_and_that_is_said(tmp_path, caplog):
+    for scene, part in product(range(10), "ab"):
+        save_picture(tmp_path / f"images/s{scene}-{part}.png", photo_of(MASK).transpose(1, 2, 0))
+        save_picture(tmp_path / f"masks/s{scene}-{part}.png", MASK * (scene < 5))
+    data = DataSet(tmp_path, group_pattern="^([^-]+)-")
+    with caplog.at_level("INFO"):
+        splits = load_splits(data, ["train", "val", "test"])
+    assert "seeded split" in caplog.text
+    assert "val: 4 tiles in 2 groups, 4.69% PV pixels" in caplog.text
+    groups = [{tile.group for tile in tiles} for tiles in splits.values()]
+    assert [len(own) for own in groups] == [6, 2, 2]
+    assert len(set().union(*groups)) == 10
+    assert load_splits(data, ["test"])["test"] == splits["test"]
 
 
-def test_tiles_of_another_gsd_are_resampled_with_their_masks(root):
-    (crop,) = GridCrops(load(root, gsd=0.1), 32, 0.2)
-    assert crop["mask"].sum() == 8 * 12
-    assert torch.equal(crop["image"][0] < 0.5, crop["mask"] == 1)
+def test_a_manifest_without_splits_is_dealt_and_lone_tiles_warn(tmp_path):
+    save_tiles(tmp_path, ["all"], count=5)
+    rows = [{kind: f"all/{kind}s/all{n}-a.png" for kind in ("image", "mask")} for n in range(5)]
+    (tmp_path / "manifest.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    with pytest.warns(PvlightWarning, match="group of its own"):
+        assert len(load_splits(DataSet(tmp_path), ["train"])["train"]) == 3
 
 
-def test_training_crops_keep_image_and_mask_together(root):
-    torch.manual_seed(0)
-    crops = list(RandomCrops(load(root), 32, None, at_least=40))
-    with_pv = [crop for crop in crops if crop["mask"].sum() > 50]
-    assert len(crops) == 40
-    assert len(with_pv) > 20
-    for crop in with_pv:
-        grey = crop["image"].mean(dim=0)
-        assert ((grey < (grey.min() + grey.max()) / 2) == (crop["mask"] == 1)).float().mean() > 0.98
+@pytest.mark.parametrize("suffix", ["_label", "_label.bmp"])
+@pytest.mark.parametrize("folder", ["masks", "images"])
+def test_masks_with_a_suffix_are_read_once_it_is_given(root, folder, suffix):
+    shutil.rmtree(root / "val/masks")
+    save_picture(root / "val" / folder / "val0-a_label.bmp", MASK * 255)
+    with pytest.raises(InputError, match=r"data\.mask_suffix=_label"):
+        load(root)
+    assert np.array_equal(target_of(root, mask_suffix=suffix), MASK)
 
 
-def test_augmentation_reaches_all_eight_symmetries_and_changes_only_the_images_values():
-    torch.manual_seed(0)
-    image, mask = torch.full((3, 8, 8), 0.5), torch.arange(64).view(8, 8)
-    results = [augment(image, mask) for _ in range(100)]
-    assert len({tuple(mask.ravel().tolist()) for _, mask in results}) == 8
-    assert torch.stack([image.mean() for image, _ in results]).std() > 0.03
-    assert any(image.std() > 0.01 for image, _ in results)
+def test_class_codes_are_listed_and_then_read_as_told(root):
+    codes = np.where(np.arange(64) < 16, 211, 212) * MASK
+    codes[-1], codes[-2] = 255, 7
+    save_picture(root / "val/masks/val0-a.png", codes.astype(np.uint8))
+    with pytest.raises(InputError, match=r"0, 7, 211, 212, 255.*data\.positive_values.*data\.mask_threshold"):
+        load(root)
+    target = target_of(root, reading=stated_reading([211, 212], None))
+    assert np.array_equal(target[:-1], MASK[:-1])
+    assert (target[-1] == 255).all()
+    with pytest.warns(PvlightWarning, match="names 213, which no mask holds"):
+        target_of(root, reading=stated_reading([211, 213], None))
+
+
+@pytest.mark.parametrize(
+    ("name", "mask"),
+    [
+        ("val0-a.jpg", np.roll(MASK, 3, (0, 1)) * 255),
+        ("val0-a.png", gaussian_filter(np.roll(MASK, 3, (0, 1)) * 255, 0.6)),
+    ],
+)
+def test_jpeg_and_anti_aliased_masks_are_never_guessed(root, name, mask):
+    (root / "val/masks/val0-a.png").unlink()
+    save_picture(root / "val/masks" / name, mask)
+    with pytest.raises(InputError, match=r"values 0, .*data\.positive_values.*data\.mask_threshold"):
+        load(root)
+    assert np.array_equal(target_of(root, reading=stated_reading(None, 127)), np.roll(MASK, 3, (0, 1)))
+
+
+def test_a_split_whose_masks_hold_no_1_is_read_like_the_rest_of_its_data_set(tmp_path):
+    save_tiles(tmp_path, ["train", "val"], count=1)
+    save_picture(tmp_path / "train/masks/train0-a.png", np.where(np.eye(64), 255, MASK).astype(np.uint8))
+    assert np.array_equal(target_of(tmp_path), MASK * 255)

@@ -7,6 +7,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from pvlight import NotCalibratedError, load_calibration, load_segmenter
 from pvlight.checkpoints.card import ModelCard
+from pvlight.data.loading import DataSet, load_splits
 from pvlight.jobs import train
 from pvlight.jobs.settings import typed
 from tests.helpers import SMALL_RUN, read_json, save_tiles
@@ -111,6 +112,6 @@ def test_the_experiments_fit_their_real_data(pvlight, real_data, tmp_path, name,
     with initialize_config_module("pvlight.conf", version_base="1.3"):
         cfg = compose("train", [f"experiment={name.replace('-', '_')}_cpu", "data.root=x", "out=x"])
     data = typed(train.TrainSettings, cfg).data
-    tiles = train.load_splits(real_data / name, ["val"], data.gsd, data.group_pattern)["val"]
+    tiles = load_splits(DataSet(real_data / name, data.gsd, data.group_pattern), ["val"])["val"]
     assert (train.typical_gsd(tiles), len({tile.group for tile in tiles})) == (gsd, groups)
     assert 0.005 < sum(tile.positive_pixels for tile in tiles) / sum(tile.pixels for tile in tiles) < 0.03

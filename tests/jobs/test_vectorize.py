@@ -39,6 +39,7 @@ def test_an_array_across_tiles_is_one_measured_polygon(vectorize, darkness, tmp_
     assert polygon.hausdorff_distance(BOX) < 1e-3
     # Grid north lies 1.84° east of true north here, and 32 m² are 16.4 modules.
     expected = {"id": 1, "area_m2": 32, "length_m": 8, "width_m": 4, "orientation_deg": 91.84, "modules": 16}
+    assert fields.pop("existence_probability") is None
     assert fields == pytest.approx(expected | {"kwp": 6.4, "mean_probability": expit(2 / 0.5)}, rel=1e-4)
     fixed = {
         "format": 1,

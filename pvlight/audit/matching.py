@@ -1,0 +1,117 @@
+"""A pass's arrays, outlined as ``vectorize`` does it and matched to the labels."""
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import shapely
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from pvlight.arrays.outlines import outline_of, separate
+from pvlight.arrays.tracing import smallest_trace_px, trace
+from pvlight.calibration.existence import Floats, array_features
+from pvlight.calibration.scalers import Scaler
+from pvlight.data.masks import IGNORE_INDEX
+from pvlight.data.tiles import Tile
+from pvlight.geo.raster import staircases
+
+# That of vectorize by default. Where no resolution is known, it is taken as 4 × 4 pixels.
+_MIN_AREA_M2, _MIN_AREA_PX = 1.0, 16.0
+
+_LABELLED = np.dtype([("area_m2", float), ("is_found", bool)])
+_FOUND = np.dtype(
+    [
+        ("group", int),
+        ("area", float),
+        ("area_m2", float),
+        ("is_real", bool),
+        ("mean_probability", float),
+        ("features", float, 3),
+    ]
+)
+
+
+class Outlining(NamedTuple):
+    scaler: Scaler
+    threshold: float
+    style: str = "straight"
+
+
+@dataclass(frozen=True)
+class Matched:
+    """Areas are in the model's pixels, but for ``area_m2``, which is NaN where no resolution is known.
+
+    Attributes:
+        found: a row for each outline.
+        labelled: a row for each labelled array that is large enough to find.
+        searched: by group, the area that is labelled as PV or background.
+        pv: by group, the area that is labelled as PV.
+    """
+
+    found: NDArray[Any]
+    labelled: NDArray[Any]
+    searched: Floats
+    pv: Floats
+    min_area: float
+
+
+def match_arrays(
+    fields: Iterable[tuple[Tile, Tensor]], gsd: float | None, ways: Sequence[Outlining]
+) -> list[Matched]:
+    """For each of the ``ways``. ``fields`` are each tile's logits at ``gsd``."""
+    min_area = _MIN_AREA_M2 / gsd**2 if gsd else _MIN_AREA_PX
+    groups: dict[str, int] = {}
+    found, labelled = ([[np.zeros(0, kind)] for _ in ways] for kind in (_FOUND, _LABELLED))
+    totals = []
+    for tile, logits in fields:
+        group, (_, target) = groups.setdefault(tile.group, len(groups)), tile.read(None)
+        # From the mask's pixels to the model's, as (x, y).
+        scale = np.divide(logits.shape, tile.shape)[::-1]
+        pixel_m2 = math.prod(tile.pixel_size) / scale.prod() if tile.pixel_size else (gsd or math.nan) ** 2
+        ignored = (target if logits.shape == tile.shape else tile.read(gsd)[1]) == IGNORE_INDEX
+        labels = shapely.transform(staircases(target == 1), scale.__mul__)
+        label_areas = shapely.area(labels)
+        totals.append((group, tile.pixels * scale.prod(), label_areas.sum()))
+        for way, own_found, own_labelled in zip(ways, found, labelled, strict=True):
+            outlines, rows = _outlined(logits, ignored, way, min_area)
+            rows["group"], rows["area_m2"] = group, rows["area"] * pixel_m2
+            rows["is_real"], is_found = _mostly_covered(outlines, labels)
+            own_found.append(rows)
+            truths = np.fromiter(zip(label_areas * pixel_m2, is_found, strict=True), _LABELLED)
+            own_labelled.append(truths[label_areas >= min_area])
+    owners, searched, pv = np.array(totals).T
+    searched, pv = (np.bincount(owners.astype(int), column).astype(float) for column in (searched, pv))
+    return [
+        Matched(np.concatenate(own_found), np.concatenate(own_labelled), searched, pv, min_area)
+        for own_found, own_labelled in zip(found, labelled, strict=True)
+    ]
+
+
+def _outlined(
+    logits: Tensor, ignored: NDArray[np.bool_], way: Outlining, min_area: float
+) -> tuple[NDArray[np.object_], NDArray[Any]]:
+    probabilities, step = torch.sigmoid(way.scaler(logits)).numpy(), np.eye(2)
+    probabilities[ignored] = np.nan
+    traces = list(trace(probabilities, way.threshold, smallest_trace_px(min_area), logits=logits.numpy()))
+    outlines = np.array([outline_of(one, step, way.style) for one in traces], dtype=object)
+    if way.style == "straight":
+        separate(outlines, traces.__getitem__, step)
+    rows = np.zeros(len(traces), _FOUND)
+    rows["mean_probability"], means, peaks = np.reshape([one.strength for one in traces], (-1, 3)).T
+    rows["area"] = shapely.area(outlines)
+    rows["features"] = array_features(rows["area"], means, peaks)
+    return outlines[rows["area"] >= min_area], rows[rows["area"] >= min_area]
+
+
+def _mostly_covered(
+    outlines: NDArray[np.object_], labels: NDArray[np.object_]
+) -> Iterator[NDArray[np.bool_]]:
+    """For each of both, whether the others cover more than half of it."""
+    pairs = shapely.STRtree(labels).query(outlines, predicate="intersects")
+    shared = shapely.area(shapely.intersection(outlines[pairs[0]], labels[pairs[1]]))
+    for shapes, owners in zip((outlines, labels), pairs, strict=True):
+        yield np.bincount(owners, shared, len(shapes)) > shapely.area(shapes) * (0.5 + 1e-9)

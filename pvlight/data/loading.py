@@ -1,0 +1,211 @@
+"""A data set's tiles, each read once and checked before any long work starts."""
+
+import logging
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from tqdm import tqdm
+
+from pvlight.data.listing import SPLITS, Entry, list_split, split_named
+from pvlight.data.masks import MaskReading, check_reading, choose_reading
+from pvlight.data.splitting import deal
+from pvlight.data.tiles import Tile
+from pvlight.errors import InputError, warn
+from pvlight.geo.colours import read_rgb
+from pvlight.geo.ground import PixelSize, check_gsd, mean_gsd, pixel_size_of, same_gsd
+from pvlight.geo.raster import Raster, describe, read_values
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class DataSet:
+    """Where labelled tiles are, and what their files leave open.
+
+    Attributes:
+        gsd: metres per pixel of the tiles that do not state it. The others must agree.
+        group_pattern: a regular expression. Its first group, or else its match, in a file's name is the
+            tile's group, unless the manifest names one.
+        reading: None leaves it to the masks' values.
+    """
+
+    root: Path
+    gsd: float | None = None
+    group_pattern: str | None = None
+    mask_suffix: str = ""
+    reading: MaskReading | None = None
+
+    def __post_init__(self) -> None:
+        check_gsd(self.gsd)
+        try:
+            re.compile(self.group_pattern or "")
+        except re.error as error:
+            raise InputError(
+                f"data.group_pattern {self.group_pattern!r} is no regular expression: {error}."
+            ) from error
+
+    def entries(self, split: str | None) -> list[Entry]:
+        return list_split(self.root, split, self.mask_suffix)
+
+    def entries_if_any(self, split: str) -> list[Entry]:
+        """For a split that the job does not need: none if it is absent or in disorder."""
+        try:
+            return self.entries(split)
+        except InputError:
+            return []
+
+    def named_group(self, entry: Entry) -> str | None:
+        pattern, image = self.group_pattern, entry.image
+        match = pattern and (re.search(pattern, image.stem) or re.search(pattern, image.name))
+        return entry.group or (match[min(1, match.re.groups)] if match else None)
+
+    def group(self, entry: Entry) -> str:
+        """A tile that is in no group is its own, under its path in the data set."""
+        folder = self.root.parent if self.root.is_file() else self.root
+        alone = entry.image.relative_to(folder) if entry.image.is_relative_to(folder) else entry.image
+        return self.named_group(entry) or alone.as_posix()
+
+
+class _Scan(NamedTuple):
+    """Where the image is valid: some of the mask's ``values``, and their counts after a stated reading."""
+
+    raster: Raster
+    values: set[float]
+    counts: Counter[float]
+
+
+def load_splits(data: DataSet, splits: Sequence[str], also_say: Sequence[str] = ()) -> dict[str, list[Tile]]:
+    """Check every file of ``splits``, and say what they hold. A data set without splits is dealt into them.
+
+    Args:
+        also_say: splits that are only described, and need not be there.
+    """
+    names = [split_named(split) for split in splits]
+    unsplit = data.entries(None)
+    listed = {"": unsplit} if unsplit else {name: data.entries(name) for name in names}
+    scans = _scan_all([entry for entries in listed.values() for entry in entries], data.reading)
+    values = set().union(*(scan.values for scan in scans.values()))
+    if reading := data.reading:
+        check_reading(reading, values)
+    else:
+        values_in = {entry.mask: scan.values for entry, scan in scans.items()}
+        reading = choose_reading(values_in, lambda: any(_signs_of_ignoring(data, scans, [*listed])))
+    log.info("Masks: %s.", reading.describe(values))
+    tiles = {name: [_tile(data, one, scans[one], reading) for one in own] for name, own in listed.items()}
+    if unsplit:
+        tiles = _dealt(tiles[""], data.root, names)
+    for name in also_say:
+        if not unsplit and (entries := data.entries_if_any(name)):
+            try:
+                tiles[name] = [_tile(data, *one, reading) for one in _scan_all(entries, data.reading).items()]
+            except InputError as error:
+                warn(f"The {name} split is not needed now, but cannot be used: {error}")
+    for name in [*names, *also_say]:
+        if not any(tile.pixels for tile in tiles.get(name, [])):
+            if name in names:
+                raise InputError(f"Every pixel of the {name} split is ignored or void. Add labelled tiles.")
+            continue
+        log.info("%s: %s.", name, described(tiles[name]))
+    for name, entries in listed.items():
+        if data.group_pattern and (alone := [one for one in entries if not data.named_group(one)]):
+            warn(
+                f"The group pattern {data.group_pattern!r} does not match {len(alone)} "
+                f"{name and f'{name} '}tiles, such as {alone[0].image.name}. Each counts as a group of its "
+                "own; data.group_pattern sets another."
+            )
+    return {split: tiles[name] for split, name in zip(splits, names, strict=True)}
+
+
+def described(tiles: Sequence[Tile]) -> str:
+    share = sum(tile.positive_pixels for tile in tiles) / sum(tile.pixels for tile in tiles)
+    return f"{len(tiles)} tiles in {len({tile.group for tile in tiles})} groups, {share:.2%} PV pixels"
+
+
+def _dealt(tiles: Sequence[Tile], root: Path, needed: Sequence[str]) -> dict[str, list[Tile]]:
+    with_pv = {tile.group for tile in tiles if tile.positive_pixels}
+    split_of = deal({tile.group: tile.group in with_pv for tile in tiles})
+    splits = {name: [tile for tile in tiles if split_of[tile.group] == name] for name in SPLITS}
+    if empty := [name for name in needed if not splits[name]]:
+        raise InputError(
+            f"{root} has no splits, and its {len(split_of)} group(s), {len(with_pv)} with PV, leave none for "
+            f"{empty[0]}. Add groups, or move tiles to {root / empty[0]}."
+        )
+    log.info(
+        "%s has no splits, so its %d groups are dealt into train, val and test, 3:1:1, by a seeded split "
+        "that every command repeats.",
+        root,
+        len(split_of),
+    )
+    if len(split_of) == len(tiles):
+        warn(
+            "Each tile counts as a group of its own. If some are neighbours, val and test flatter the model: "
+            "name their scenes with data.group_pattern."
+        )
+    return splits
+
+
+def _signs_of_ignoring(data: DataSet, scans: dict[Entry, _Scan], read: Sequence[str]) -> Iterator[bool]:
+    """The manifest says that 255 is ignored, or a mask of another split holds it beside 1."""
+    yield from (entry.ignores_255 for entry in scans)
+    for split in (name for name in SPLITS if name not in read):
+        for entry in data.entries_if_any(split):
+            with suppress(InputError):
+                values = read_values(entry.mask).data
+                yield bool((values == 1).any() and np.isin(values, (0, 1, 255)).all() and values.max() == 255)
+
+
+def _scan_all(entries: Sequence[Entry], reading: MaskReading | None) -> dict[Entry, _Scan]:
+    with tqdm(entries, desc="Checking tiles", unit="tile", leave=False, delay=2) as progress:
+        return {entry: _scan(entry, reading) for entry in progress}
+
+
+def _scan(entry: Entry, reading: MaskReading | None) -> _Scan:
+    raster, labels = describe(entry.image), read_values(entry.mask).data
+    if labels.shape != raster.shape:
+        raise InputError(
+            f"The mask {entry.mask} has {labels.shape[1]} × {labels.shape[0]} pixels and its image "
+            f"{raster.shape[1]} × {raster.shape[0]}. Export both at the same size."
+        )
+    _, valid = read_rgb(entry.image)
+    values, counts = np.unique(labels[valid & ~np.isnan(labels)], return_counts=True)
+    keys = reading.decode(values) if reading else values
+    totals = Counter({key: int(counts[keys == key].sum()) for key in (0.0, 1.0, 255.0)})
+    # More than 256 values are no class codes, and these are enough to say so.
+    return _Scan(raster, {*values[:256].tolist(), *values[-1:].tolist()}, totals)
+
+
+def _tile(data: DataSet, entry: Entry, scan: _Scan, reading: MaskReading) -> Tile:
+    pv = scan.counts[1 if data.reading else reading.positive_values[0]]
+    return Tile(
+        image=entry.image,
+        mask=entry.mask,
+        shape=scan.raster.shape,
+        pixel_size=_pixel_size(entry, scan.raster, data.gsd),
+        group=data.group(entry),
+        synthetic=scan.raster.synthetic,
+        reading=reading,
+        pixels=scan.counts[0] + pv,
+        positive_pixels=pv,
+    )
+
+
+def _pixel_size(entry: Entry, raster: Raster, gsd: float | None) -> PixelSize | None:
+    if entry.gsd:
+        stated = (entry.gsd, entry.gsd)
+    elif raster.transform and raster.crs:
+        stated = pixel_size_of(raster.transform, raster.crs, raster.shape)
+        check_gsd(mean_gsd(stated), f"The resolution of {entry.image}")
+    else:
+        return (gsd, gsd) if gsd else None
+    if gsd and not same_gsd(gsd, mean_gsd(stated)):
+        raise InputError(
+            f"The GSD is set to {gsd:g} m, but {entry.image} is stated to have {mean_gsd(stated):.3g} m. "
+            "Correct one, or leave out --gsd (data.gsd=null)."
+        )
+    return stated
