@@ -81,5 +81,6 @@ def trained(roofs, tmp_path_factory):
     """The output folder of a real, short training run."""
     out = tmp_path_factory.mktemp("trained") / "run ${x}, [Zürich]=1"
     settings = ["trainer.max_epochs=2", "data.group_pattern='^([^-]+)-'", "trainer.log_every_n_steps=1"]
+    settings += ["precision=32"]
     main(["train", str(roofs), str(out), "--gsd", "0.2", *SMALL_RUN, *settings])
     return out

@@ -1,17 +1,12 @@
 # @package _global_
-# 640 px tiles of the South Tyrol orthophoto, sized for two CPU cores.
+# 640 px tiles of the South Tyrol orthophoto.
 defaults:
-  - override /model: deeplabv3plus_resnet18
+  - cpu
+  - _self_
 
-model:
-  # A 160 px crop is 10 features wide. The outer taps of wider rates would stay untrained, and then
-  # add noise on whole tiles.
-  atrous_rates: [2, 3, 4]
 data:
   gsd: 0.137
   group_pattern: "^([^-]+)-"
-  crop_size: 160
-optimizer:
-  learning_rate: 1.0e-3
+  crop_size: 128
 trainer:
-  max_epochs: 10
+  max_epochs: 20

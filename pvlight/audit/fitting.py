@@ -67,7 +67,7 @@ def _fit_arrays(record: CalibrationRecord, logits: Spool, threshold: float) -> t
                 ways[cut] = Outlining(record.scaler(method), point, "traced")
     matched = match_arrays(logits, record.gsd, list(ways.values()))
     fits = [
-        ArrayFit.fit(cut, one.min_area, one.found, one.searched, one.pv)
+        ArrayFit.fit(cut, one.min_area, one.found, one.searched, one.pv, one.missed)
         for cut, one in zip(ways, matched, strict=True)
     ]
     return fits, matched[0]

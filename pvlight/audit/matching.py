@@ -1,7 +1,7 @@
 """A pass's arrays, outlined as ``vectorize`` does it and matched to the labels."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -50,12 +50,14 @@ class Matched:
         labelled: a row for each labelled array that is large enough to find.
         searched: by group, the area that is labelled as PV or background.
         pv: by group, the area that is labelled as PV.
+        missed: the area of the labelled arrays that no real outline overlaps.
     """
 
     found: NDArray[Any]
     labelled: NDArray[Any]
     searched: Floats
     pv: Floats
+    missed: float
     min_area: float
 
 
@@ -66,7 +68,7 @@ def match_arrays(
     min_area = _MIN_AREA_M2 / gsd**2 if gsd else _MIN_AREA_PX
     groups: dict[str, int] = {}
     found, labelled = ([[np.zeros(0, kind)] for _ in ways] for kind in (_FOUND, _LABELLED))
-    totals = []
+    totals, missed = [], np.zeros(len(ways))
     for tile, logits in fields:
         group, (_, target) = groups.setdefault(tile.group, len(groups)), tile.read(None)
         # From the mask's pixels to the model's, as (x, y).
@@ -76,18 +78,19 @@ def match_arrays(
         labels = shapely.transform(staircases(target == 1), scale.__mul__)
         label_areas = shapely.area(labels)
         totals.append((group, tile.pixels * scale.prod(), label_areas.sum()))
-        for way, own_found, own_labelled in zip(ways, found, labelled, strict=True):
+        for number, way in enumerate(ways):
             outlines, rows = _outlined(logits, ignored, way, min_area)
             rows["group"], rows["area_m2"] = group, rows["area"] * pixel_m2
-            rows["is_real"], is_found = _mostly_covered(outlines, labels)
-            own_found.append(rows)
+            rows["is_real"], is_found, is_missed = _match(outlines, labels)
+            found[number].append(rows)
+            missed[number] += label_areas[is_missed].sum()
             truths = np.fromiter(zip(label_areas * pixel_m2, is_found, strict=True), _LABELLED)
-            own_labelled.append(truths[label_areas >= min_area])
+            labelled[number].append(truths[label_areas >= min_area])
     owners, searched, pv = np.array(totals).T
     searched, pv = (np.bincount(owners.astype(int), column).astype(float) for column in (searched, pv))
     return [
-        Matched(np.concatenate(own_found), np.concatenate(own_labelled), searched, pv, min_area)
-        for own_found, own_labelled in zip(found, labelled, strict=True)
+        Matched(np.concatenate(own_found), np.concatenate(own_labelled), searched, pv, own_missed, min_area)
+        for own_found, own_labelled, own_missed in zip(found, labelled, missed.tolist(), strict=True)
     ]
 
 
@@ -107,11 +110,12 @@ def _outlined(
     return outlines[rows["area"] >= min_area], rows[rows["area"] >= min_area]
 
 
-def _mostly_covered(
-    outlines: NDArray[np.object_], labels: NDArray[np.object_]
-) -> Iterator[NDArray[np.bool_]]:
-    """For each of both, whether the others cover more than half of it."""
+def _match(outlines: NDArray[np.object_], labels: NDArray[np.object_]) -> tuple[NDArray[np.bool_], ...]:
+    """Which outlines are real and which labels found, by over half of their area, and which labels missed."""
     pairs = shapely.STRtree(labels).query(outlines, predicate="intersects")
     shared = shapely.area(shapely.intersection(outlines[pairs[0]], labels[pairs[1]]))
-    for shapes, owners in zip((outlines, labels), pairs, strict=True):
-        yield np.bincount(owners, shared, len(shapes)) > shapely.area(shapes) * (0.5 + 1e-9)
+    is_real, is_found = (
+        np.bincount(owners, shared, len(shapes)) > shapely.area(shapes) * (0.5 + 1e-9)
+        for shapes, owners in zip((outlines, labels), pairs, strict=True)
+    )
+    return is_real, is_found, np.bincount(pairs[1], shared * is_real[pairs[0]], len(labels)) == 0

@@ -30,11 +30,13 @@ class ArrayFit:
     capacity: Capacity | None
 
     @classmethod
-    def fit(cls, cut: float, min_area: float, found: NDArray[Any], searched: Floats, pv: Floats) -> Self:
+    def fit(
+        cls, cut: float, min_area: float, found: NDArray[Any], searched: Floats, pv: Floats, missed: float
+    ) -> Self:
         """``found`` has each array's ``group``, ``area``, ``is_real`` and ``features``."""
         existence, capacity = Existence.fit(found["features"], found["is_real"]), None
         if existence:
-            capacity = Capacity.fit(found, existence(found["features"]), searched, pv)
+            capacity = Capacity.fit(found, existence(found["features"]), searched, pv, missed)
         counts = len(found), int(found["is_real"].sum()), len(pv), int(np.count_nonzero(pv))
         return cls(cut, min_area, *counts, existence, capacity)
 
@@ -42,12 +44,13 @@ class ArrayFit:
     def from_dict(cls, stored: dict[str, Any]) -> Self:
         fields = stored | {"capacity": stored["existence"] and stored["capacity"]}
         if stored["existence"]:
-            capacity, spread = stored["capacity"], stored["capacity"]["spread"]
-            numbers = [stored["min_area"], capacity["scale"], capacity["density"], *(spread or {}).values()]
+            factors = dict(stored["capacity"])
+            spread = factors.pop("spread")
+            numbers = [stored["min_area"], *factors.values(), *(spread or {}).values()]
             if not all(0 <= number < np.inf for number in numbers):
                 raise ValueError("a capacity's factors must be finite and not negative")
             fields["existence"] = Existence(**stored["existence"])
-            fields["capacity"] = Capacity(capacity["scale"], capacity["density"], spread and Spread(**spread))
+            fields["capacity"] = Capacity(**factors, spread=spread and Spread(**spread))
         return cls(**fields)
 
     def model(self) -> "ArrayModel":

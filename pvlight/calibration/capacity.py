@@ -1,6 +1,6 @@
 """From found arrays to the PV area that is really there, give or take. Areas are in the model's pixels."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -30,7 +30,7 @@ class Spread:
 
     Attributes:
         per_pv: of the true area, for missed arrays and wrong outlines.
-        per_doubt: of Σ p (1 − p) area², for false arrays.
+        per_doubt: of Σ p (1 − p) worth², for false arrays.
         of_scale: of the squared total, for the error of the scale, which does not average out.
     """
 
@@ -49,13 +49,17 @@ class Spread:
 
 @dataclass(frozen=True)
 class Capacity:
-    """The PV area is ``scale`` × Σ chance × area. The scale makes up for missed arrays and biased outlines.
+    """The PV area is Σ chance × (``scale`` × area + ``missed``), over the arrays that were found.
 
     Attributes:
+        scale: makes up for biased outlines.
+        missed: the area of missed arrays, for each real one that is found. They are mostly small, so a
+            hall's array stands for no more of them than a house's.
         density: real arrays found per area searched, in the calibration.
     """
 
     scale: float
+    missed: float
     density: float
     spread: Spread | None
 
@@ -63,7 +67,8 @@ class Capacity:
         """The chances, given that false arrays grow with the area ``searched`` and real ones need not.
 
         Where real arrays are r times as dense as in the calibration, each one's odds are r times as high.
-        This takes the r at which the chances add up to that density, which is the most likely one.
+        The likeliest r is that at which the chances add up to that density. Near 1 it mostly shows that some
+        imagery is easier than other, so log r counts half at ``FAR_PV_SHARE``, and in full only far beyond.
         """
 
         def at(log_ratio: float) -> Floats:
@@ -74,31 +79,40 @@ class Capacity:
             due = np.exp(log_ratio) * (self.density * searched + _PRIOR_ARRAYS)
             return at(log_ratio).sum() + _PRIOR_ARRAYS - due
 
-        return at(brentq(excess, -40, 40))
+        likeliest = brentq(excess, -40, 40)
+        return at(likeliest**3 / (likeliest**2 + np.log(FAR_PV_SHARE) ** 2))
 
     def estimate(self, areas: Floats, adjusted: Floats) -> Estimate:
-        expected, doubt = self.scale * float(adjusted @ areas), float(adjusted * (1 - adjusted) @ areas**2)
+        worth = self.scale * areas + self.missed
+        expected, doubt = float(adjusted @ worth), float(adjusted * (1 - adjusted) @ worth**2)
         return Estimate(expected, self.spread.interval(expected, doubt) if self.spread else None)
 
     @classmethod
-    def fit(cls, found: NDArray[Any], chances: Floats, searched: Floats, pv: Floats) -> Self:
-        """``found`` has each array's ``group``, ``area`` and ``is_real``. The last two are by group."""
-        areas = found["area"]
-        weighted, real = (
-            np.bincount(found["group"], share * areas, len(pv)) for share in (chances, found["is_real"])
-        )
-        scale, density = float(pv.sum() / weighted.sum()), float(chances.sum() / searched.sum())
+    def fit(cls, found: NDArray[Any], chances: Floats, searched: Floats, pv: Floats, missed: float) -> Self:
+        """``found`` has each array's ``group``, ``area`` and ``is_real``.
+
+        ``searched`` and ``pv`` are areas by group, and ``missed`` is the part of all PV in missed arrays.
+        """
+        scale, density = (pv.sum() - missed) / (chances @ found["area"]), chances.sum() / searched.sum()
+        fit = cls(float(scale), float(missed / chances.sum()), float(density), None)
         if len(pv) < MIN_GROUPS or (with_pv := np.count_nonzero(pv)) < MIN_GROUPS_WITH_PV:
-            return cls(scale, density, None)
-        # A group pulls the scale towards itself, which hides that share of its own error.
-        hidden = (weighted / weighted.sum()).clip(max=0.9)
-        variance = ((pv - scale * weighted) ** 2 / (1 - hidden)).sum()
-        of_false, of_missed = ((scale * (real - weighted)) ** 2).sum(), ((pv - scale * real) ** 2).sum()
+            return fit
+        worth, doubts = fit.scale * found["area"] + fit.missed, chances * (1 - chances)
+        counts, expected, real = (
+            np.bincount(found["group"], each, len(pv))
+            for each in (chances, chances * worth, found["is_real"] * worth)
+        )
+        # A group pulls the fit towards itself, which hides that share of its own error.
+        hidden = (expected / pv.sum()).clip(max=0.9)
+        # Roughly what ``adjusted`` makes of a group's part in a map's density, where that counts half.
+        expected += (counts - density * searched) * (doubts @ worth) / (chances @ chances) / 2
+        variance = ((pv - expected) ** 2 / (1 - hidden)).sum()
+        of_false, of_missed = ((real - expected) ** 2).sum(), ((pv - real) ** 2).sum()
         false_share = of_false / (of_false + of_missed)
         spread = Spread(
             per_pv=float((1 - false_share) * variance / pv.sum()),
-            per_doubt=float(false_share * variance / (chances * (1 - chances) @ areas**2)),
+            per_doubt=float(false_share * variance / (doubts @ worth**2)),
             of_scale=float(variance / pv.sum() ** 2),
             quantile=float(stdtrit(with_pv - 1, (1 + LEVEL) / 2)),
         )
-        return cls(scale, density, spread)
+        return replace(fit, spread=spread)

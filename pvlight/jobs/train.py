@@ -34,7 +34,7 @@ from pvlight.jobs.prediction import Model, check_network_settings, threshold_for
 from pvlight.jobs.settings import DataSettings, JobSettings, typed
 from pvlight.jobs.trainer import build_trainer
 from pvlight.jobs.weights import ModelSettings, adopt
-from pvlight.models.devices import keep_freed_memory, memory_format
+from pvlight.models.devices import choose_dtype, keep_freed_memory, memory_format
 from pvlight.models.predictor import Predictor
 from pvlight.models.segmenter import Segmenter, segmenter_of
 from pvlight.reports.tables import closing_lines
@@ -103,7 +103,7 @@ def run(cfg: DictConfig) -> float:
     warn_each(*shared_groups(val, card.train_groups, "training"))
     say_resolution(train + val, card.gsd)
 
-    trainer = build_trainer(cfg, card.gsd, device, dtype)
+    trainer = build_trainer(cfg, card.gsd, device, choose_dtype(settings.precision, fastest_on=device))
     loss = instantiate(cfg.loss, ignore_index=IGNORE_INDEX)
     crop_size = settings.data.crop_size or card.tile_size
     noted = {

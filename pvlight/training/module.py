@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from lightning.pytorch import LightningModule
+from lightning.pytorch.callbacks import Timer
 from lightning.pytorch.utilities.types import OptimizerLRSchedulerConfig
 from torch import Tensor, nn
 
@@ -16,7 +17,7 @@ _WARMUP_SHARE = 0.1
 
 
 class SegmentationModule(LightningModule):
-    """AdamW, with a linear warm-up and then a cosine decay over the whole run."""
+    """AdamW, with a linear warm-up and a cosine decay that ends with the last step or the time limit."""
 
     def __init__(
         self,
@@ -53,15 +54,28 @@ class SegmentationModule(LightningModule):
         return {"logits": logits, "target": batch["mask"]}
 
     def configure_optimizers(self) -> OptimizerLRSchedulerConfig:
-        optimizer = torch.optim.AdamW(self.parameters(), self.learning_rate, weight_decay=self.weight_decay)
+        optimizer = torch.optim.AdamW(
+            self.parameters(),
+            self.learning_rate,
+            weight_decay=self.weight_decay,
+            fused=self.device.type == "cpu" or None,
+        )
         steps = max(1, self.trainer.estimated_stepping_batches)
-        warmup = max(1, _WARMUP_SHARE * steps)
 
         def factor(step: int) -> float:
-            return min(1, (step + 1) / warmup) * (1 + math.cos(math.pi * step / steps)) / 2
+            done = max(step / steps, self._share_of_time())
+            return min(1, (done + 1 / steps) / _WARMUP_SHARE) * (1 + math.cos(math.pi * done)) / 2
 
         scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, factor)
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}
+
+    def _share_of_time(self) -> float:
+        """How much of ``trainer.max_time`` has gone, by one clock for all ranks."""
+        for timer in self.trainer.callbacks:  # type: ignore[attr-defined]
+            if isinstance(timer, Timer) and (left := timer.time_remaining()) is not None:
+                gone = timer.time_elapsed()
+                return self.trainer.strategy.broadcast(gone / (gone + left) if left > 0 else 1.0)
+        return 0.0
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         self.card.store(checkpoint)

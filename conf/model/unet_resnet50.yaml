@@ -1,0 +1,5 @@
+defaults:
+  - deeplabv3plus_resnet50
+  - _self_
+
+name: unet
