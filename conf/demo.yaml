@@ -1,11 +1,11 @@
 defaults:
   - train
   - _self_
-  - override /model: deeplabv3plus_resnet18
+  - override /model: unet_resnet18
 
 model:
   pretrained: false
-  atrous_rates: [1, 2, 3]
+  atrous_rates: [1, 2, 3] # for a DeepLab in the U-Net's place
 data:
   root: ${out}/data
   gsd: 0.2

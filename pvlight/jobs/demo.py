@@ -27,7 +27,7 @@ from pvlight.reports.tables import closing_lines
 
 log = logging.getLogger(__name__)
 
-_VILLAGES = {"train": 20, "val": 4, "test": 4}
+_VILLAGES = {"train": 20, "val": 10, "test": 4}
 _TILE_SIZE = 128
 _SCENE_SHAPE = (440, 770)
 _SCENE_ORIGIN = (500_000, 5_400_000)

@@ -118,14 +118,17 @@ def test_every_format_holds_the_same_arrays_in_the_right_crs(from_mask, out):
         (1, 1),
         (2, 0),
     ]
+    assert [one.pop("existence_probability") for one in fields] == [None, None]
     for name in ("arrays.geojson", "arrays.gpkg"):
-        meta, _, wkb, values = pyogrio.raw.read(out / name)
+        meta, _, wkb, values = pyogrio.raw.read(out / name, columns=list(fields[0]))
+        assert len(pyogrio.raw.read(out / name, where="existence_probability IS NULL")[2]) == 2
         assert meta["crs"] == "EPSG:25833"
         assert shapely.equals_exact(shapely.from_wkb(wkb), polygons).all()
         assert [dict(zip(meta["fields"], row, strict=True)) for row in zip(*values, strict=True)] == fields
     with (out / "arrays.csv").open(newline="") as file:
         for row, polygon, expected in zip(csv.DictReader(file), polygons, fields, strict=True):
             assert {key: float(row[key]) for key in expected} == expected
+            assert row["existence_probability"] == ""
             assert shapely.from_wkt(row["WKT"]).equals(polygon)
             assert shapely.contains_xy(polygon, float(row["x"]), float(row["y"]))
 

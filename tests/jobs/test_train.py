@@ -1,8 +1,11 @@
+import shlex
 import shutil
 
+import numpy as np
 import pytest
 import torch
 from hydra import compose, initialize_config_module
+from lightning.pytorch.callbacks import Timer
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from pvlight import NotCalibratedError, load_calibration, load_segmenter
@@ -10,6 +13,7 @@ from pvlight.checkpoints.card import ModelCard
 from pvlight.data.loading import DataSet, load_splits
 from pvlight.jobs import train
 from pvlight.jobs.settings import typed
+from pvlight.training.module import SegmentationModule
 from tests.helpers import SMALL_RUN, read_json, save_tiles
 
 QUICK = [*SMALL_RUN, "--tta", "none"]
@@ -82,6 +86,50 @@ def test_init_starts_from_a_checkpoints_weights_architecture_and_gsd(pvlight, tr
     assert not all(map(torch.equal, before.buffers(), after.buffers()))  # It was in training mode.
     card = ModelCard.of(torch.load(tmp_path / "best.ckpt"))
     assert (card.gsd, card.synthetic) == (0.2, False)
+
+
+def test_the_learning_rate_decays_by_the_time_limit_if_that_comes_first(
+    pvlight, roofs, tmp_path, monkeypatch
+):
+    def a_minute_a_step(timer, stage=None):
+        return 60.0 * len(steps)
+
+    steps, step = [], SegmentationModule.training_step
+
+    def noted_step(module, *arguments):
+        steps.append(module.optimizers().param_groups[0]["lr"])
+        return step(module, *arguments)
+
+    monkeypatch.setattr(Timer, "time_elapsed", a_minute_a_step)
+    monkeypatch.setattr(SegmentationModule, "training_step", noted_step)
+    settings = [
+        "experiment=cpu",
+        "model.pretrained=false",
+        "data.crop_size=32",
+        "trainer.max_time='00:00:10:00'",
+    ]
+    pvlight("train", roofs, tmp_path, *settings, "--tta", "none", "--device", "cpu")
+    assert steps[1:] == pytest.approx(1e-3 * (1 + np.cos(np.pi * np.arange(1, 10) / 10)) / 2)
+    assert load_segmenter(tmp_path / "best.ckpt")(torch.rand(1, 3, 37, 50)).shape == (1, 1, 37, 50)
+
+
+def test_the_gpu_experiment_trains_a_resnet50(pvlight, roofs, tmp_path):
+    small = ["model.pretrained=false", "data.crop_size=32", "data.batch_size=2", "trainer.max_steps=1"]
+    pvlight("train", roofs, tmp_path, "experiment=resnet50_gpu", *small, "--tta", "none")
+    architecture = ModelCard.of(torch.load(tmp_path / "best.ckpt")).architecture
+    assert (architecture.name, architecture.encoder) == ("unet", "tu-resnet50.a1_in1k")
+
+
+def test_class_codes_and_a_suffix_train_and_the_next_command_reads_them_too(pvlight, refused, tmp_path):
+    data = save_tiles(tmp_path / "data", ("train", "val", "test"), pv_value=211)
+    for mask in list(data.glob("*/masks/*")):
+        mask.rename(mask.with_stem(f"{mask.stem}_label"))
+    command = ["train", data, tmp_path, *QUICK, "trainer.max_steps=1"]
+    assert "data.mask_suffix=_label" in refused(*command)
+    assert "0, 211" in refused(*command, "data.mask_suffix=_label")
+    printed = pvlight(*command, "data.mask_suffix=_label", "data.positive_values=[211]")
+    pvlight(*shlex.split(printed.split("Next\n")[1].splitlines()[0])[1:])
+    assert read_json(tmp_path / "evaluation/evaluation.json")["positive_pixels"] == 2 * 16 * 24
 
 
 def test_tiles_of_mixed_sizes_train_and_a_shared_group_warns(pvlight, tmp_path):

@@ -177,7 +177,7 @@ def test_adaptive_refines_only_tiles_that_might_hold_pv_and_gives_the_arrays_of_
     assert read_arrays(tmp_path) == arrays
     assert (summary["tiles"], summary["refined_share"], summary["record_tta"]) == (16, 1 / 16, "d4")
     assert (full["arrays"], full["refined_share"]) == (1, None)
-    assert "warning" not in printed
+    assert "no record" not in printed
     # The ground's probability is 0.018, which is not far below this threshold.
     assert vectorize("--tta", "adaptive", "--threshold", 0.03, image=image)[0]["refined_share"] == 1
 

@@ -44,7 +44,7 @@ def command(tmp_path):
 
 def rows(path):
     with path.open(encoding="utf-8-sig", newline="") as file:
-        return list(csv.reader(file))[1:]
+        return [row[:6] for row in csv.reader(file)][1:]  # A mask has no expected capacity.
 
 
 def test_each_array_counts_for_the_zone_that_holds_most_of_it_and_the_totals_add_up(

@@ -57,7 +57,8 @@ def test_the_command_line_trains_on_two_ranks_into_one_folder(tmp_path):
         "--tta",
         "none",
     ]
-    settings = [*SMALL_RUN, "trainer=ddp", "trainer.devices=2", "trainer.max_epochs=1"]
+    settings = [*SMALL_RUN, "trainer=ddp", "trainer.devices=2", "trainer.max_epochs=1", "precision=32"]
+    settings += ["trainer.max_time='00:01:00:00'"]
     subprocess.run([*command, *settings], cwd=tmp_path, check=True, timeout=300)
     assert sorted(path.name for path in tmp_path.iterdir()) == ["my ${tiles}, [a]=b", "out=put"]
     by_ranks, alone = (load_calibration(tmp_path / "out=put" / name) for name in ("last.ckpt", "best.ckpt"))
