@@ -25,8 +25,7 @@ def array_figures(matched: Matched, model: ArrayModel, fitted_here: bool) -> dic
     chances = model.existence(found["features"]) if model.existence else None
     expected = sets = None
     if model.capacity and chances is not None:
-        adjusted = model.capacity.adjusted(chances, matched.searched.sum())
-        expected = model.capacity.estimate(found["area"], adjusted).expected
+        expected = model.capacity.of_map(found["area"], chances, matched.searched.sum()).expected
         sets = _sets(matched, chances, model.capacity)
     pv = matched.pv.sum()
     return {
@@ -109,11 +108,8 @@ def _sets(matched: Matched, chances: Floats, capacity: Capacity) -> dict[str, An
         [np.sort(rng.choice(groups, _SET_GROUPS, replace=False)) for _ in range(_SETS)], axis=0
     ):
         arrays = np.concatenate([members[group] for group in own])
-        areas, adjusted = (
-            found["area"][arrays],
-            capacity.adjusted(chances[arrays], matched.searched[own].sum()),
-        )
-        expected, interval = capacity.estimate(areas, adjusted)
+        areas = found["area"][arrays]
+        expected, interval = capacity.of_map(areas, chances[arrays], matched.searched[own].sum())
         rows.append((matched.pv[own].sum(), areas.sum(), expected, *(interval or ())))
     pv, plain, expected, low, high = np.array(rows).T
 

@@ -63,7 +63,7 @@ class Capacity:
     density: float
     spread: Spread | None
 
-    def adjusted(self, chances: Floats, searched: float) -> Floats:
+    def _adjusted(self, chances: Floats, searched: float) -> Floats:
         """The chances, given that false arrays grow with the area ``searched`` and real ones need not.
 
         Where real arrays are r times as dense as in the calibration, each one's odds are r times as high.
@@ -79,11 +79,11 @@ class Capacity:
             due = np.exp(log_ratio) * (self.density * searched + _PRIOR_ARRAYS)
             return at(log_ratio).sum() + _PRIOR_ARRAYS - due
 
-        likeliest = brentq(excess, -40, 40)
+        likeliest = brentq(excess, -40, 40) if len(chances) else 0
         return at(likeliest**3 / (likeliest**2 + np.log(FAR_PV_SHARE) ** 2))
 
-    def estimate(self, areas: Floats, adjusted: Floats) -> Estimate:
-        worth = self.scale * areas + self.missed
+    def of_map(self, areas: Floats, chances: Floats, searched: float) -> Estimate:
+        worth, adjusted = self.scale * areas + self.missed, self._adjusted(chances, searched)
         expected, doubt = float(adjusted @ worth), float(adjusted * (1 - adjusted) @ worth**2)
         return Estimate(expected, self.spread.interval(expected, doubt) if self.spread else None)
 
@@ -104,7 +104,7 @@ class Capacity:
         )
         # A group pulls the fit towards itself, which hides that share of its own error.
         hidden = (expected / pv.sum()).clip(max=0.9)
-        # Roughly what ``adjusted`` makes of a group's part in a map's density, where that counts half.
+        # Roughly what ``_adjusted`` makes of a group's part in a map's density, where that counts half.
         expected += (counts - density * searched) * (doubts @ worth) / (chances @ chances) / 2
         variance = ((pv - expected) ** 2 / (1 - hidden)).sum()
         of_false, of_missed = ((real - expected) ** 2).sum(), ((pv - real) ** 2).sum()

@@ -13,15 +13,18 @@ import numpy as np
 from tqdm import tqdm
 
 from pvlight.data.listing import SPLITS, Entry, list_split, split_named
-from pvlight.data.masks import MaskReading, check_reading, choose_reading
+from pvlight.data.masks import MaskReading, check_reading, choose_reading, read_mask
 from pvlight.data.splitting import deal
 from pvlight.data.tiles import Tile
 from pvlight.errors import InputError, warn
 from pvlight.geo.colours import read_rgb
 from pvlight.geo.ground import PixelSize, check_gsd, mean_gsd, pixel_size_of, same_gsd
-from pvlight.geo.raster import Raster, describe, read_values
+from pvlight.geo.raster import Raster, describe
 
 log = logging.getLogger(__name__)
+
+# Of each split that a job does not read, so that a large train split costs an audit only seconds.
+_SAMPLED_MASKS = 1000
 
 
 @dataclass(frozen=True)
@@ -94,8 +97,7 @@ def load_splits(data: DataSet, splits: Sequence[str], also_say: Sequence[str] = 
     if reading := data.reading:
         check_reading(reading, values)
     else:
-        values_in = {entry.mask: scan.values for entry, scan in scans.items()}
-        reading = choose_reading(values_in, lambda: any(_signs_of_ignoring(data, scans, [*listed])))
+        reading = _reading_of(data, scans, [*listed])
     log.info("Masks: %s.", reading.describe(values))
     tiles = {name: [_tile(data, one, scans[one], reading) for one in own] for name, own in listed.items()}
     if unsplit:
@@ -103,7 +105,9 @@ def load_splits(data: DataSet, splits: Sequence[str], also_say: Sequence[str] = 
     for name in also_say:
         if not unsplit and (entries := data.entries_if_any(name)):
             try:
-                tiles[name] = [_tile(data, *one, reading) for one in _scan_all(entries, data.reading).items()]
+                own = _scan_all(entries, data.reading)
+                other = reading if data.reading else _reading_of(data, own, [name])
+                tiles[name] = [_tile(data, *one, other) for one in own.items()]
             except InputError as error:
                 warn(f"The {name} split is not needed now, but cannot be used: {error}")
     for name in [*names, *also_say]:
@@ -150,13 +154,19 @@ def _dealt(tiles: Sequence[Tile], root: Path, needed: Sequence[str]) -> dict[str
     return splits
 
 
+def _reading_of(data: DataSet, scans: dict[Entry, _Scan], read: Sequence[str]) -> MaskReading:
+    values_in = {entry.mask: scan.values for entry, scan in scans.items()}
+    return choose_reading(values_in, lambda: any(_signs_of_ignoring(data, scans, read)))
+
+
 def _signs_of_ignoring(data: DataSet, scans: dict[Entry, _Scan], read: Sequence[str]) -> Iterator[bool]:
     """The manifest says that 255 is ignored, or a mask of another split holds it beside 1."""
     yield from (entry.ignores_255 for entry in scans)
     for split in (name for name in SPLITS if name not in read):
-        for entry in data.entries_if_any(split):
+        entries = data.entries_if_any(split)
+        for entry in entries[:: 1 + len(entries) // _SAMPLED_MASKS]:
             with suppress(InputError):
-                values = read_values(entry.mask).data
+                values = read_mask(entry.mask)
                 yield bool((values == 1).any() and np.isin(values, (0, 1, 255)).all() and values.max() == 255)
 
 
@@ -166,7 +176,7 @@ def _scan_all(entries: Sequence[Entry], reading: MaskReading | None) -> dict[Ent
 
 
 def _scan(entry: Entry, reading: MaskReading | None) -> _Scan:
-    raster, labels = describe(entry.image), read_values(entry.mask).data
+    raster, labels = describe(entry.image), read_mask(entry.mask)
     if labels.shape != raster.shape:
         raise InputError(
             f"The mask {entry.mask} has {labels.shape[1]} × {labels.shape[0]} pixels and its image "

@@ -9,12 +9,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pvlight.checkpoints.card import MIN_TILE_SIZE
-from pvlight.data.masks import IGNORE_INDEX, MaskReading
+from pvlight.data.masks import IGNORE_INDEX, MaskReading, read_mask
 from pvlight.errors import InputError
 from pvlight.geo.colours import read_rgb
 from pvlight.geo.ground import PixelSize, mean_gsd, shape_at
 from pvlight.geo.parts import Part, Shape, part_at
-from pvlight.geo.raster import check_size, read_values
+from pvlight.geo.raster import check_size
 
 # Larger tiles are cut up unless --tile-size says otherwise: a batch of them would not fit most GPUs.
 _LARGEST_TYPICAL_TILE_SIZE = 640
@@ -49,8 +49,8 @@ class Tile:
             (2 * np.arange(span.start, span.stop) + 1) * old // (2 * new)
             for span, new, old in zip(part, shape, self.shape, strict=True)
         )
-        values = read_values(self.mask, (slice(rows[0], rows[-1] + 1), slice(columns[0], columns[-1] + 1)))
-        target = self.reading.decode(values.data)[rows - rows[0]][:, columns - columns[0]]
+        values = read_mask(self.mask, (slice(rows[0], rows[-1] + 1), slice(columns[0], columns[-1] + 1)))
+        target = self.reading.decode(values)[rows - rows[0]][:, columns - columns[0]]
         return rgb, np.where(valid, target, np.uint8(IGNORE_INDEX))
 
 

@@ -139,13 +139,18 @@ def read_values(path: Path, part: Part | None = None, band: int | None = None) -
             )
         # In a palette of black and white, the order of the entries is the encoder's whim. In one of
         # colours, the indices are the classes.
-        if (entries := palette(dataset)) is not None:
+        if (entries := palette(dataset)) is not None and not _has_third_class(entries[:, :3]):
             used = entries[np.unique(values.compressed()), :3]
             shown = np.concatenate([entries[:2, :3], used])  # A part of the file may use one entry only.
             is_plain = (shown == shown[:, :1]).all() and np.isin(shown, (0, 1, 255)).all()
             if is_plain and len(np.unique(used)) == len(used):
                 values = np.ma.array(entries[values.data, 0], mask=values.mask)
         return values
+
+
+def _has_third_class(colours: NDArray[np.uint8]) -> bool:
+    """Whether or not these pixels use it. Encoders pad a palette with black, or with the index as grey."""
+    return bool((colours[:1] != colours[1:2]).any() and (colours[2:3] > 2).any())
 
 
 def burn(area: Geometry, part: Part) -> NDArray[np.bool_]:

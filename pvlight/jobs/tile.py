@@ -11,7 +11,7 @@ import shapely
 from numpy.typing import NDArray
 from omegaconf import DictConfig
 
-from pvlight.calibration.capacity import MIN_GROUPS
+from pvlight.calibration.capacity import MIN_GROUPS, MIN_GROUPS_WITH_PV
 from pvlight.checkpoints.card import MAX_TILE_SIZE, MIN_TILE_SIZE
 from pvlight.data.listing import MANIFEST, SPLITS
 from pvlight.data.masks import IGNORE_INDEX
@@ -94,9 +94,13 @@ def run(cfg: DictConfig) -> None:
         (stage / MANIFEST).write_text("".join(f"{json.dumps(row)}\n" for row in rows), encoding="utf-8")
     print(f"Tiles of {size} px at {gsd:.3g} m per pixel, split by blocks of {side * size * gsd:.0f} m.")
     print(_table(cuts, groups, split_of, gsd))
-    if (count := list(split_of.values()).count("val")) < MIN_GROUPS:
-        print(f"\nA capacity's interval needs {MIN_GROUPS} groups in val, and there are {count}.")
-    print(closing_lines(written, ["pvlight", "train", out, out.parent / "run"]))
+    val = {group for group, split in split_of.items() if split == "val"}
+    if len(val) < MIN_GROUPS or len(val & with_pv) < MIN_GROUPS_WITH_PV:
+        print(
+            f"\nA capacity's interval needs {MIN_GROUPS} groups in val, {MIN_GROUPS_WITH_PV} with PV. "
+            f"There are {len(val)} and {len(val & with_pv)}: label a larger area for one."
+        )
+    print(closing_lines(written, ["pvlight", "train", out, out.parent / "run", "experiment=cpu"]))
 
 
 def _check_labels(labels: NDArray[np.object_], extent: Extent) -> None:

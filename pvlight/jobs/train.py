@@ -48,9 +48,10 @@ class TrainDataSettings(DataSettings):
     crop_size: int | None
     batch_size: int
     num_workers: int | None
-    crops_on_pv: float
-    crops_on_errors: float
-    scale_jitter: float
+    # For a config of the user's own that does not know these keys.
+    crops_on_pv: float = 0.5
+    crops_on_errors: float = 0.25
+    scale_jitter: float = 0.0
 
 
 @dataclass
@@ -174,7 +175,8 @@ def _calibrate_best(
     figures = audit_figures(counted, record, model.threshold, fitted_here=True)
     warn_each(*thin_evidence(figures))
     arrays = array_figures(matched, model.arrays, fitted_here=True)
-    print_audit({"fitted_here": True, "unreliable": record.unreliable, "arrays": arrays, **figures.to_dict()})
+    about = {"fitted_here": True, "tiles": len(val), "unreliable": record.unreliable}
+    print_audit({**about, "arrays": arrays, **figures.to_dict()})
     written = [best, last, *(Path(one.log_dir) for one in trainer.loggers if one.log_dir)]
     following = ["pvlight", "evaluate", settings.data.root, best, out / "evaluation"]
     print(closing_lines(written, [*following, *mask_overrides(settings.data)]))

@@ -81,10 +81,10 @@ def run(cfg: DictConfig) -> None:
         kept = found.columns["area_m2"] >= assumptions.min_area_m2
         if settings.min_existence:
             kept &= found.columns[EXISTENCE] >= settings.min_existence
-        expectation = Expectation(
-            found, chosen.arrays, sum(one.pixels for one in notes), pixel_m2, assumptions
-        )
         mapped = extent.footprint_without(faults) if faults else extent.footprint
+        # The pixels that were predicted leave out the void, but hold a margin around an area of interest.
+        searched = min(sum(one.pixels for one in notes), mapped.area)
+        expectation = Expectation(found, chosen.arrays, searched, pixel_m2, assumptions)
         totals = zones.totals(found, kept, expectation, assumptions, mapped) if zones else []
         arrays = found.where(kept)
         summary = _summary(settings, chosen, arrays, expectation, crs, notes, faults)

@@ -1,49 +1,59 @@
 """The capacity that is really there, in all and by zone."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
 from pvlight.arrays.metrics import Assumptions
 from pvlight.calibration.arrays import ArrayModel
-from pvlight.calibration.capacity import FAR_PV_SHARE
+from pvlight.calibration.capacity import FAR_PV_SHARE, Estimate
+from pvlight.calibration.existence import Floats
 from pvlight.mapping.arrays import EXISTENCE, Arrays
+
+Kwp = tuple[float | None, list[float] | None]
+"""An expected capacity and its interval."""
 
 
 class Expectation:
-    """From all ``arrays`` that were found in so many ``searched`` pixels, before any filter.
-
-    The chances are adjusted once, for the whole map, so that zones add up to it.
-    """
+    """From all ``arrays`` that were found in so many ``searched`` pixels, before any filter."""
 
     def __init__(
-        self, arrays: Arrays, model: ArrayModel, searched: int, pixel_m2: float, assumptions: Assumptions
+        self, arrays: Arrays, model: ArrayModel, searched: float, pixel_m2: float, assumptions: Assumptions
     ) -> None:
-        self._capacity, self._searched = model.capacity, searched
+        self._capacity, self._searched = model.capacity if searched else None, searched
         self._kwp_per_pixel = assumptions.kwp_per_m2 * pixel_m2
-        self._areas, self._chances = arrays.columns["area_m2"] / pixel_m2, np.zeros(len(arrays.outlines))
-        if model.capacity:
-            counts = self._areas >= model.min_area
-            self._chances[counts] = model.capacity.adjusted(arrays.columns[EXISTENCE][counts], searched)
+        self._areas = arrays.columns["area_m2"] / pixel_m2
+        self._chances = np.where(self._areas >= model.min_area, arrays.columns[EXISTENCE], 0)
+        self._whole = self._capacity and self._capacity.of_map(self._areas, self._chances, searched)
 
-    def kwp(self, members: NDArray[np.intp] | slice = slice(None)) -> tuple[float | None, list[float] | None]:
-        """The expected capacity and its interval, where these arrays were found."""
-        if not (self._capacity and self._searched):
-            return None, None
-        expected, interval = self._capacity.estimate(self._areas[members], self._chances[members])
-        kwp, *ends = (round(area * self._kwp_per_pixel, 2) for area in (expected, *(interval or ())))
+    def kwp(self) -> Kwp:
+        return self._in_kwp(self._whole) if self._whole else (None, None)
+
+    def by_zone(self, members: Sequence[NDArray[np.intp]], shares: Floats) -> list[Kwp]:
+        """For zones that hold those arrays, and those ``shares`` of the area searched.
+
+        Each has its own density of PV. They are then scaled alike, to add up to the whole.
+        """
+        if not (self._capacity and self._whole):
+            return [(None, None)] * len(members)
+        zones = [
+            self._capacity.of_map(self._areas[own], self._chances[own], share * self._searched)
+            for own, share in zip(members, shares, strict=True)
+        ]
+        total = sum(zone.expected for zone in zones)
+        return [self._in_kwp(zone, self._whole.expected / total if total else 1) for zone in zones]
+
+    def _in_kwp(self, estimate: Estimate, scale: float = 1) -> Kwp:
+        areas = estimate.expected, *(estimate.interval or ())
+        kwp, *ends = (round(area * scale * self._kwp_per_pixel, 2) for area in areas)
         return kwp, ends or None
 
     def density_cautions(self, fitted_share: float | None) -> Iterator[str]:
         """``fitted_share`` is the share of PV in the calibration's pixels."""
         if not (fitted_share and self._searched):
             return
-        area = (
-            self._capacity.estimate(self._areas, self._chances).expected
-            if self._capacity
-            else self._areas.sum()
-        )
+        area = self._whole.expected if self._whole else self._areas.sum()
         if not 1 / FAR_PV_SHARE <= (share := area / self._searched) / fitted_share <= FAR_PV_SHARE:
             yield (
                 f"The PV density here, about {share:.2%} of the ground, is far from the calibration's "

@@ -65,18 +65,19 @@ class Zones:
         mapped: Geometry,
     ) -> list[list[object]]:
         """A row of ``HEADER`` for each zone, and one for the arrays outside all, if there are any."""
-        shares = np.bincount(self.owners, shapely.area(clipped(self.polygons, mapped))) / self.areas
+        areas = np.bincount(self.owners, shapely.area(clipped(self.polygons, mapped)))
+        shares, searched = areas / self.areas, np.minimum(areas / mapped.area, 1)
         outside = len(self.numbers)
         owners = np.array([self.numbers.get(name, outside) for name in arrays.columns["zone"]], dtype=int)
         members = np.split(np.argsort(owners), np.cumsum(np.bincount(owners, minlength=outside + 1))[:-1])
-        rows = []
-        for name, share, own in zip(
-            [*self.numbers, _OUTSIDE], [*shares.tolist(), None], members, strict=True
+        rows, estimates = [], expectation.by_zone(members, np.r_[searched, max(0, 1 - searched.sum())])
+        for name, share, own, kwp in zip(
+            [*self.numbers, _OUTSIDE], [*shares.tolist(), None], members, estimates, strict=True
         ):
             area, modules = (
                 arrays.columns[key][own[kept[own]]].sum().item() for key in ("area_m2", "modules")
             )
-            expected, interval = expectation.kwp(own) if share != 0 else (None, None)
+            expected, interval = kwp if share != 0 else (None, None)
             if share is not None or kept[own].any() or expected:
                 found = int(kept[own].sum()), round(area, 3), modules, assumptions.kwp(modules)
                 estimate = expected, interval and str(interval), *(interval or (None, None))

@@ -40,6 +40,13 @@ def array_verdict(audit: Audit) -> Iterator[str]:
             f"In the median it is {sets['interval_width']:.0%} of that capacity wide, kwp is off by "
             f"{sets['kwp_error']:.1%} and kwp_expected by {sets['kwp_expected_error']:.1%}."
         )
+        if audit["groups"] < 20:
+            yield f"Sets of ten out of {audit['groups']} groups are much alike, so that share says little."
+        if audit["fitted_here"] and audit["groups"] == audit["tiles"]:
+            yield (
+                "Each tile counts as a group of its own. If neighbours err together, the interval is too "
+                "narrow: name their scenes with data.group_pattern, or in the manifest."
+            )
         yield OUTSIDE_THE_INTERVAL
     elif not arrays["no_interval_because"]:
         yield "The capacity's interval is not checked: that takes ten groups, and PV in them."

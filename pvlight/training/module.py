@@ -1,5 +1,6 @@
 """The LightningModule that trains the segmenter."""
 
+import logging
 import math
 from typing import Any
 
@@ -12,6 +13,8 @@ from torch import Tensor, nn
 from pvlight.checkpoints.card import ModelCard
 from pvlight.data.sampling import CellSampler
 from pvlight.models.segmenter import Segmenter
+
+log = logging.getLogger(__name__)
 
 _WARMUP_SHARE = 0.1
 
@@ -58,7 +61,8 @@ class SegmentationModule(LightningModule):
             self.parameters(),
             self.learning_rate,
             weight_decay=self.weight_decay,
-            fused=self.device.type == "cpu" or None,
+            # In mixed precision, Lightning cannot clip the gradients of a fused optimizer.
+            fused=(self.device.type == "cpu" and not self.trainer.gradient_clip_val) or None,
         )
         steps = max(1, self.trainer.estimated_stepping_batches)
 
@@ -76,6 +80,10 @@ class SegmentationModule(LightningModule):
                 gone = timer.time_elapsed()
                 return self.trainer.strategy.broadcast(gone / (gone + left) if left > 0 else 1.0)
         return 0.0
+
+    def on_train_end(self) -> None:
+        if self._share_of_time() == 1:
+            log.info("The run has used up trainer.max_time. A longer limit, or null, trains for longer.")
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         self.card.store(checkpoint)

@@ -40,8 +40,7 @@ def fitted(rng, groups=40):
 
 
 def estimate(fit, found, searched):
-    adjusted = fit.capacity.adjusted(fit.existence(found["features"]), searched.sum())
-    return fit.capacity.estimate(found["area"], adjusted)
+    return fit.capacity.of_map(found["area"], fit.existence(found["features"]), searched.sum())
 
 
 def test_the_chance_is_scikit_learns_regularized_regression_on_standardized_features():
@@ -80,7 +79,7 @@ def test_false_arrays_are_discounted_by_the_area_searched_where_pv_is_rare():
     rng = np.random.default_rng(2)
     fit = fitted(rng, 400)
     found, searched, pv, _ = survey(rng, 1000, real=0.8)
-    unadjusted = fit.capacity.estimate(found["area"], fit.existence(found["features"])).expected
+    unadjusted = fit.existence(found["features"]) @ (fit.capacity.scale * found["area"] + fit.capacity.missed)
     assert unadjusted > 1.5 * pv.sum()
     assert estimate(fit, found, searched).expected == pytest.approx(pv.sum(), rel=0.1)
 

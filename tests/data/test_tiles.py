@@ -190,6 +190,23 @@ def test_masks_with_a_suffix_are_read_once_it_is_given(root, folder, suffix):
     assert np.array_equal(target_of(root, mask_suffix=suffix), MASK)
 
 
+def test_a_palettes_classes_are_the_same_in_a_tile_that_lacks_one(root):
+    with_palette(MASK, [0, 0, 0, 255, 255, 255, 255, 0, 0]).save(root / "val/masks/val0-a.png")
+    assert np.array_equal(target_of(root, reading=stated_reading([1], None)), MASK)
+
+
+@pytest.mark.parametrize(
+    ("pv", "values", "threshold"), [(1, None, None), (211, [211], None), (211, None, 127)]
+)
+def test_a_masks_nodata_is_neither_background_nor_pv(root, pv, values, threshold):
+    (root / "val/masks/val0-a.png").unlink()
+    codes = np.where(np.eye(64), 65535, MASK.astype(np.uint16) * pv)
+    save_raster(root / "val/masks/val0-a.tif", codes, nodata=65535)
+    (tile,) = load(root, reading=stated_reading(values, threshold))
+    assert np.array_equal(tile.read(None)[1], np.where(np.eye(64), 255, MASK))
+    assert tile.pixels == 64 * 63
+
+
 def test_class_codes_are_listed_and_then_read_as_told(root):
     codes = np.where(np.arange(64) < 16, 211, 212) * MASK
     codes[-1], codes[-2] = 255, 7

@@ -122,12 +122,8 @@ def test_filters_drop_arrays_and_leave_the_expectation_which_follows_the_assumpt
 
 
 def test_zones_add_up_to_the_expectation_and_each_has_an_interval(pvlight, calibrate, town, tmp_path):
-    boxes = shapely.box(
-        680_000, [5_399_974.4, 5_399_923.2, 5_300_000], 680_040, [5_400_000, 5_399_974.4, 5_300_001]
-    )
-    names = {"name": np.array(["north", "south", "far"], object)}
-    write_geojson(tmp_path / "zones.geojson", boxes, names, parse_crs("EPSG:25832", "CRS"))
-    zones = ["--zones", tmp_path / "zones.geojson", "--zone-field", "name"]
+    boxes = (0, 0, 384, 256), (0, 256, 384, 768), (0, 9000, 384, 9100)
+    zones = ["--zones", save_boxes(tmp_path / "zones.geojson", *boxes), "--zone-field", "name"]
     pvlight("vectorize", town[0], tmp_path, *calibrate(12), *zones)
     with (tmp_path / "zones.csv").open(encoding="utf-8-sig") as file:
         *mapped, far = csv.DictReader(file)
@@ -137,6 +133,46 @@ def test_zones_add_up_to_the_expectation_and_each_has_an_interval(pvlight, calib
         low, high = json.loads(row["kwp_interval"])
         assert float(row["kwp_low"]) == low < mask.sum() / 100 * KWP_PER_M2 < high == float(row["kwp_high"])
     assert (far["kwp_expected"], far["kwp_interval"]) == ("", "")
+
+
+def save_boxes(path, *boxes):
+    """Each is its left, top, right and bottom in pixels."""
+    shapes = shapely.transform(
+        shapely.box(*np.transpose(boxes)), lambda xy: xy * (0.1, -0.1) + (680e3, 5400e3)
+    )
+    write_geojson(path, shapes, {"name": np.arange(len(shapes))}, parse_crs("EPSG:25832", "CRS"))
+    return path
+
+
+def test_the_same_doubtful_arrays_count_for_less_in_a_zone_that_is_otherwise_empty(
+    pvlight, calibrate, tmp_path
+):
+    photo = np.pad(
+        np.tile(street(np.random.default_rng(1))[0], (1, 2, 1)), [(0, 0), (0, 1000), (0, 0)], "maximum"
+    )
+    zones = ["--zones", save_boxes(tmp_path / "zones.geojson", (0, 0, 384, 64), (0, 64, 384, 1128))]
+    pvlight(
+        "vectorize",
+        save_raster(tmp_path / "a.tif", photo),
+        tmp_path,
+        *calibrate(12),
+        *zones,
+        "--zone-field",
+        "name",
+    )
+    with (tmp_path / "zones.csv").open(encoding="utf-8-sig") as file:
+        town, country = csv.DictReader(file)
+    assert town["kwp"] == country["kwp"]
+    assert float(country["kwp_expected"]) < 0.8 * float(town["kwp_expected"])
+
+
+def test_the_margin_around_an_area_of_interest_does_not_count_as_searched(pvlight, calibrate, tmp_path):
+    photo, flags, totals = street(np.random.default_rng(1))[0][:, :52], calibrate(12), []
+    aoi = ["--aoi", save_boxes(tmp_path / "aoi.geojson", (0, 0, 384, 52))]
+    for pixels, more in ((photo, []), (np.pad(photo, [(0, 0), (0, 99), (0, 99)], "maximum"), aoi)):
+        pvlight("vectorize", save_raster(tmp_path / "a.tif", pixels), tmp_path, *flags, *more)
+        totals.append(read_json(tmp_path / "summary.json")["kwp_expected"])
+    assert totals[0] == totals[1]
 
 
 @pytest.mark.parametrize(

@@ -108,9 +108,15 @@ def test_the_learning_rate_decays_by_the_time_limit_if_that_comes_first(
         "data.crop_size=32",
         "trainer.max_time='00:00:10:00'",
     ]
-    pvlight("train", roofs, tmp_path, *settings, "--tta", "none", "--device", "cpu")
+    assert "used up trainer.max_time" in pvlight("train", roofs, tmp_path, *settings, "--tta", "none")
     assert steps[1:] == pytest.approx(1e-3 * (1 + np.cos(np.pi * np.arange(1, 10) / 10)) / 2)
     assert load_segmenter(tmp_path / "best.ckpt")(torch.rand(1, 3, 37, 50)).shape == (1, 1, 37, 50)
+
+
+def test_gradients_can_be_clipped_in_mixed_precision(pvlight, roofs, tmp_path):
+    settings = ["trainer.max_steps=1", "+trainer.gradient_clip_val=1", "--precision", "bf16"]
+    pvlight("train", roofs, tmp_path, *QUICK, *settings)
+    assert torch.load(tmp_path / "last.ckpt")["global_step"] == 1
 
 
 def test_the_gpu_experiment_trains_a_resnet50(pvlight, roofs, tmp_path):
