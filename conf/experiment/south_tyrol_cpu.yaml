@@ -10,3 +10,4 @@ data:
   crop_size: 128
 trainer:
   max_epochs: 20
+  check_val_every_n_epoch: 2 # val has over half as many pixels as train

@@ -106,13 +106,16 @@ class Capacity:
         hidden = (expected / pv.sum()).clip(max=0.9)
         # Roughly what ``_adjusted`` makes of a group's part in a map's density, where that counts half.
         expected += (counts - density * searched) * (doubts @ worth) / (chances @ chances) / 2
-        variance = ((pv - expected) ** 2 / (1 - hidden)).sum()
+        squares = (pv - expected) ** 2 / (1 - hidden)
+        variance = squares.sum()
+        # A few groups hold most of the error, so the variance rests on fewer than there are.
+        freedom = min(with_pv - 1, variance**2 / (squares @ squares))
         of_false, of_missed = ((real - expected) ** 2).sum(), ((pv - real) ** 2).sum()
         false_share = of_false / (of_false + of_missed)
         spread = Spread(
             per_pv=float((1 - false_share) * variance / pv.sum()),
             per_doubt=float(false_share * variance / (doubts @ worth**2)),
             of_scale=float(variance / pv.sum() ** 2),
-            quantile=float(stdtrit(with_pv - 1, (1 + LEVEL) / 2)),
+            quantile=float(stdtrit(freedom, (1 + LEVEL) / 2)),
         )
         return replace(fit, spread=spread)
