@@ -87,6 +87,7 @@ def existence_diagram(arrays: Mapping[str, Any], title: str) -> Figure:
                 axes.annotate(
                     f"{one.pixels:,}", place, offset, textcoords="offset points", color=line.get_color()
                 )
+    axes.set_ylim(top=1.06)  # room for the top bin's count
     axes.set_title(title, parse_math=False)
     figure.legend(loc="outside lower center", frameon=False)
     return figure
