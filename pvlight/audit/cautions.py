@@ -11,6 +11,8 @@ from pvlight.data.tiles import Tile, typical_gsd
 _FEW_PV_PIXELS, _FEW_BIN_PIXELS = 10_000, 1_000
 # The ratio, either way, from which imagery is no longer like that of the calibration.
 _FAR_GSD = 1.25
+# Sets of ten out of fewer groups are too much alike to judge an interval by.
+_LOW_COVERAGE, _COVERAGE_GROUPS = 0.8, 20
 
 
 def shared_groups(tiles: Sequence[Tile], others: Collection[str], used_for: str) -> Iterator[str]:
@@ -35,6 +37,14 @@ def thin_evidence(figures: AuditFigures) -> Iterator[str]:
         yield (
             f"The MCE of {scores.mce:.1%} rests on a bin of only {worst.pixels:,} pixels, from "
             f"{worst.lower:.2f} to {worst.upper:.2f}. Go by the foreground ECE."
+        )
+
+
+def narrow_interval(coverage: float | None, groups: int) -> Iterator[str]:
+    if coverage is not None and coverage < _LOW_COVERAGE and groups >= _COVERAGE_GROUPS:
+        yield (
+            f"The capacity's 90% interval holds in only {coverage:.0%} of sets of ten groups, so it is too "
+            "narrow for tiles like these. Look at the worst groups, and calibrate on more like them."
         )
 
 

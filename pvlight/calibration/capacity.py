@@ -56,11 +56,13 @@ class Capacity:
         missed: the area of missed arrays, for each real one that is found. They are mostly small, so a
             hall's array stands for no more of them than a house's.
         density: real arrays found per area searched, in the calibration.
+        largest: the area of the largest array found there.
     """
 
     scale: float
     missed: float
     density: float
+    largest: float
     spread: Spread | None
 
     def _adjusted(self, chances: Floats, searched: float) -> Floats:
@@ -85,7 +87,11 @@ class Capacity:
     def of_map(self, areas: Floats, chances: Floats, searched: float) -> Estimate:
         worth, adjusted = self.scale * areas + self.missed, self._adjusted(chances, searched)
         expected, doubt = float(adjusted @ worth), float(adjusted * (1 - adjusted) @ worth**2)
-        return Estimate(expected, self.spread.interval(expected, doubt) if self.spread else None)
+        if not self.spread:
+            return Estimate(expected, None)
+        low, high = self.spread.interval(expected, doubt)
+        # No more can have been missed than would cover the ground.
+        return Estimate(expected, (low, min(high, expected + float(searched))))
 
     @classmethod
     def fit(cls, found: NDArray[Any], chances: Floats, searched: Floats, pv: Floats, missed: float) -> Self:
@@ -94,7 +100,9 @@ class Capacity:
         ``searched`` and ``pv`` are areas by group, and ``missed`` is the part of all PV in missed arrays.
         """
         scale, density = (pv.sum() - missed) / (chances @ found["area"]), chances.sum() / searched.sum()
-        fit = cls(float(scale), float(missed / chances.sum()), float(density), None)
+        fit = cls(
+            float(scale), float(missed / chances.sum()), float(density), float(found["area"].max()), None
+        )
         if len(pv) < MIN_GROUPS or (with_pv := np.count_nonzero(pv)) < MIN_GROUPS_WITH_PV:
             return fit
         worth, doubts = fit.scale * found["area"] + fit.missed, chances * (1 - chances)

@@ -142,7 +142,7 @@ def _dealt(tiles: Sequence[Tile], root: Path, needed: Sequence[str]) -> dict[str
         )
     log.info(
         "%s has no splits, so its %d groups are dealt into train, val and test, 3:1:1, by a seeded split "
-        "that every command repeats.",
+        "that repeats for the same groups.",
         root,
         len(split_of),
     )

@@ -135,7 +135,7 @@ def read_values(path: Path, part: Part | None = None, band: int | None = None) -
         ):
             raise InputError(
                 f"The bands of {path} differ, as a picture's do, and a mask has one value per pixel. "
-                "Save it in grey; with --mask, --bands N picks one."
+                "Save it in grey, or in vectorize --mask pick one with --bands N."
             )
         # In a palette of black and white, the order of the entries is the encoder's whim. In one of
         # colours, the indices are the classes.

@@ -118,8 +118,8 @@ def _read_polygons(path: Path, field: str | None) -> tuple[Polygons, str | None,
         layers = [name for name, kind in pyogrio.list_layers(path.absolute()) if kind]
         if wanted not in layers and (wanted or len(layers) > 1):
             raise InputError(
-                f"{path} has the layers {', '.join(layers)}. Name the one that is meant: "
-                f'"{path}|layername=NAME".'
+                f"{path} has the layers {', '.join(layers)}. Name the one that is meant, with no filter: "
+                f'"{path}|layername=NAME". If several are meant, merge them first.'
             )
         layer = wanted or (layers[0] if layers else None)
         if field is not None and field not in (fields := pyogrio.read_info(path.absolute(), layer)["fields"]):
@@ -141,10 +141,12 @@ def _read_polygons(path: Path, field: str | None) -> tuple[Polygons, str | None,
     shapes, parts = shapely.get_parts(shapes, return_index=True)
     is_polygon = shapely.get_dimensions(shapes) == 2
     if not is_polygon.any():
-        raise InputError(f"{path} holds no polygon. Draw areas as polygons, not as lines or points.")
+        cure = "Draw areas as polygons, not as lines or points" if len(shapes) else "Save the layer's edits"
+        raise InputError(f"{path} holds no polygon. {cure}.")
     if not is_polygon.all():
         warn(
-            f"{path} also holds {(~is_polygon).sum()} points or lines, which enclose nothing and are skipped."
+            f"{path} also holds {(~is_polygon).sum()} points or lines, which enclose nothing and are "
+            "skipped. If they stand for areas, redraw them as polygons."
         )
     names = [_text(value) for value in values[0][features[parts][is_polygon]].tolist()] if field else []
     return shapes[is_polygon], meta["crs"], names

@@ -7,7 +7,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 from pvlight.audit.array_figures import array_figures
-from pvlight.audit.cautions import shared_groups, thin_evidence
+from pvlight.audit.cautions import narrow_interval, shared_groups, thin_evidence
 from pvlight.audit.counting import Counted
 from pvlight.audit.figures import audit_figures
 from pvlight.audit.matching import Matched
@@ -42,6 +42,8 @@ def write_audit(
     record, predictor = model.record, model.predictor
     figures = audit_figures(counted, record, model.threshold, fitted_here=fitted_here)
     worst = worst_groups(counted.suspects, model.scaler, model.threshold)
+    arrays = array_figures(matched, model.arrays, fitted_here)
+    cautions = *thin_evidence(figures), *narrow_interval(arrays["interval_coverage"], len(matched.pv))
     audit = {
         "pvlight": version("pvlight"),
         "checkpoint_sha256": model.sha256,
@@ -56,10 +58,10 @@ def write_audit(
         "tile_size": predictor.tile_size,
         "gsd": model.card.gsd,
         "unreliable": record and record.unreliable,
-        "warnings": model.cautions + warn_each(*thin_evidence(figures)),
+        "warnings": model.cautions + warn_each(*cautions),
         "worst_groups": [asdict(group) for group, _ in worst],
         **figures.to_dict(),
-        "arrays": array_figures(matched, model.arrays, fitted_here),
+        "arrays": arrays,
     }
     write_json(path, audit)
 
@@ -73,8 +75,8 @@ def write_audit(
     }
     if held := {name: one.scores for name, one in figures.out_of_fold.items()}:
         charts["out_of_fold"] = reliability_diagram(held, "Out of fold")
-    if audit["arrays"]["found"]:
-        charts["arrays"] = existence_diagram(audit["arrays"], title)
+    if arrays["found"]:
+        charts["arrays"] = existence_diagram(arrays, title)
     charts["reliability"].savefig(path.with_name(DIAGRAM))
     page = report_page(audit, charts, [pictures for _, pictures in worst])
     path.with_name(PAGE).write_text(page, encoding="utf-8", errors="replace")

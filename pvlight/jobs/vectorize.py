@@ -155,7 +155,7 @@ def _summary(
         "min_existence": settings.min_existence,
         "assumptions": asdict(settings.assumptions),
         "note": OUTSIDE_THE_INTERVAL,
-        "warnings": [*chosen.cautions, *warn_each(*expectation.density_cautions(chosen.pv_share))],
+        "warnings": [*chosen.cautions, *warn_each(*expectation.cautions(chosen.pv_share))],
         "complete": not faults,
         "unreadable": sorted(faults),
         "aoi": settings.aoi and Path(settings.aoi).name,

@@ -14,6 +14,9 @@ from pvlight.mapping.arrays import EXISTENCE, Arrays
 Kwp = tuple[float | None, list[float] | None]
 """An expected capacity and its interval."""
 
+# The share of the found area from which arrays of an unseen size matter to a total.
+_UNSEEN_SHARE = 0.05
+
 
 class Expectation:
     """From all ``arrays`` that were found in so many ``searched`` pixels, before any filter."""
@@ -49,14 +52,24 @@ class Expectation:
         kwp, *ends = (round(area * scale * self._kwp_per_pixel, 2) for area in areas)
         return kwp, ends or None
 
-    def density_cautions(self, fitted_share: float | None) -> Iterator[str]:
+    def cautions(self, fitted_share: float | None) -> Iterator[str]:
         """``fitted_share`` is the share of PV in the calibration's pixels."""
         if not (fitted_share and self._searched):
             return
         area = self._whole.expected if self._whole else self._areas.sum()
         if not 1 / FAR_PV_SHARE <= (share := area / self._searched) / fitted_share <= FAR_PV_SHARE:
+            causes = "denser here, or many arrays are false"
+            if share < fitted_share:
+                causes = "sparser here, or many arrays are missed"
             yield (
-                f"The PV density here, about {share:.2%} of the ground, is far from the calibration's "
-                f"{fitted_share:.2%}, so probabilities read too {'low' if share > fitted_share else 'high'} "
-                "and an interval may not hold. Calibrate on tiles like this imagery."
+                f"The density of the PV found, about {share:.2%} of the ground, is far from the "
+                f"calibration's {fitted_share:.2%}: either PV is {causes}. Probabilities and an interval "
+                "may not hold. Calibrate on tiles like this imagery."
+            )
+        unseen = self._areas[self._areas > (self._capacity.largest if self._capacity else np.inf)]
+        if unseen.sum() > _UNSEEN_SHARE * self._areas.sum():
+            yield (
+                f"{unseen.sum() / self._areas.sum():.0%} of the area found is in {len(unseen):,} array(s) "
+                "larger than any in the calibration, so their chance of being real is extrapolated. "
+                "Check the largest arrays by eye."
             )

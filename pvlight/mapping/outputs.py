@@ -72,7 +72,7 @@ class Outputs:
             if summary["kwp_expected"] is not None:
                 caption += "; expected {kwp_expected:,.1f}".format(**summary)
                 caption += (
-                    " ({:,.1f} to {:,.1f})".format(*summary["kwp_interval"])
+                    " (90%: {:,.1f} to {:,.1f})".format(*summary["kwp_interval"])
                     if summary["kwp_interval"]
                     else ""
                 )

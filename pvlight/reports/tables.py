@@ -68,8 +68,10 @@ def totals_table(summary: Mapping[str, Any]) -> str:
         "Assuming modules of {module_length_m:g} × {module_width_m:g} m and {module_wp:g} Wp at a "
         "tilt of {tilt_deg:g}°, in arrays of at least {min_area_m2:g} m².".format(**summary["assumptions"])
     )
+    if summary["min_existence"]:
+        assumed += f" Arrays whose chance of being real is under {summary['min_existence']:g} are left out."
     if not summary["assumptions"]["tilt_deg"]:
-        assumed += " On 35° roofs that reads 18% low: see --tilt."
+        assumed += " On 35° roofs that tilt reads 18% low: see --tilt."
     table = Table(["arrays", "area (m²)", "modules", "kWp"], [totals], text_columns=0)
     return "\n".join([str(table), "", *_expected_lines(summary), assumed])
 

@@ -56,7 +56,7 @@ def verdict(audit: Audit) -> Iterator[str]:
     if intervals:
         yield f"The ranges in brackets are 95% intervals, from resampling {audit['groups']:,} groups."
     else:
-        yield f"There are no intervals, because {audit['no_intervals_because']}."
+        yield f"These figures have no intervals, because {audit['no_intervals_because']}."
 
 
 def _out_of_fold(held: Audit | None) -> str:

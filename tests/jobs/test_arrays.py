@@ -215,6 +215,33 @@ def test_imagery_with_far_less_pv_than_the_calibration_warns(pvlight, calibrate,
     assert warning in printed
 
 
+def test_an_array_larger_than_any_in_the_calibration_warns(pvlight, calibrate, tmp_path):
+    photo = np.tile(street(np.random.default_rng(1))[0], (1, 6, 1))
+    photo[:, 4:60, 4:140] = 25
+    pvlight("vectorize", save_raster(tmp_path / "a.tif", photo), tmp_path, *calibrate(12))
+    (warning,) = read_json(tmp_path / "summary.json")["warnings"]
+    assert "1 array(s) larger than any" in warning
+
+
+@pytest.mark.parametrize("is_alike", [True, False])
+def test_evaluate_warns_of_an_interval_that_seldom_holds(pvlight, calibrate, tmp_path, is_alike):
+    checkpoint, rng = calibrate(30)[1], np.random.default_rng(0)
+    streets = [street(rng) for _ in range(30)]
+    for _, mask in [] if is_alike else streets:
+        mask[52:] = 1
+    save_streets(tmp_path / "data", "test", streets)
+    pvlight("evaluate", tmp_path / "data", checkpoint, tmp_path)
+    warnings = read_json(tmp_path / "evaluation.json")["warnings"]
+    assert any("too narrow" in one for one in warnings) != is_alike
+
+
+def test_an_empty_zone_has_room_for_no_more_than_would_cover_it(pvlight, calibrate, town, tmp_path):
+    zones = ["--zones", save_boxes(tmp_path / "zones.geojson", (0, 0, 4, 5)), "--zone-field", "name"]
+    pvlight("vectorize", town[0], tmp_path, *calibrate(12), *zones)
+    with (tmp_path / "zones.csv").open(encoding="utf-8-sig") as file:
+        assert float(next(csv.DictReader(file))["kwp_high"]) == pytest.approx(0.2 * KWP_PER_M2, abs=0.005)
+
+
 def test_the_overlay_shades_doubtful_arrays_apart_from_sure_ones(pvlight, calibrate, town, tmp_path):
     command = ["vectorize", town[0], tmp_path, *calibrate(16, "--threshold", 0.2), "--threshold", 0.2]
 

@@ -42,9 +42,9 @@ def command(tmp_path):
     return with_zones
 
 
-def rows(path):
+def rows(path, columns=6):  # A mask has no expected capacity.
     with path.open(encoding="utf-8-sig", newline="") as file:
-        return [row[:6] for row in csv.reader(file)][1:]  # A mask has no expected capacity.
+        return [row[:columns] for row in csv.reader(file)][1:]
 
 
 def test_each_array_counts_for_the_zone_that_holds_most_of_it_and_the_totals_add_up(
@@ -81,7 +81,7 @@ def test_each_array_counts_for_the_zone_that_holds_most_of_it_and_the_totals_add
 def test_names_stay_text(pvlight, command, tmp_path, name, cell):
     pvlight(*command([(name, strip(0, 16)), (None, strip(16, 17))]))
     assert [row[0] for row in rows(tmp_path / "zones.csv")] == [cell, "(no name)"]
-    assert all(cell in row for row in rows(tmp_path / "arrays.csv"))
+    assert all(cell in row for row in rows(tmp_path / "arrays.csv", None))
     assert {one["zone"] for one in read_arrays(tmp_path)[1]} == {str(name)}
 
 
