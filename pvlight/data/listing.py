@@ -173,5 +173,7 @@ def _parse_row(row: object, folder: Path) -> tuple[str | None, Entry]:
         raise InputError(f'"gsd_m" is {gsd!r}. Give a number of metres, such as 0.2.') from None
     check_gsd(gsd, '"gsd_m"')
     image, mask = (folder / row[key].replace("\\", "/") for key in ("image", "mask"))
-    ignores_255 = row.get("ignore_value") == 255
+    ignores_255 = row.get("ignore_value") not in (None, "")
+    if ignores_255 and str(row["ignore_value"]).strip() not in ("255", "255.0"):
+        raise InputError(f'"ignore_value" is {row["ignore_value"]!r}, and only 255 can be ignored.')
     return _SPLIT_OF.get(split), Entry(image, mask, gsd, None if group is None else str(group), ignores_255)

@@ -141,8 +141,8 @@ def _read_polygons(path: Path, field: str | None) -> tuple[Polygons, str | None,
     shapes, parts = shapely.get_parts(shapes, return_index=True)
     is_polygon = shapely.get_dimensions(shapes) == 2
     if not is_polygon.any():
-        cure = "Draw areas as polygons, not as lines or points" if len(shapes) else "Save the layer's edits"
-        raise InputError(f"{path} holds no polygon. {cure}.")
+        cause = "Draw areas as polygons, not as lines or points" if len(shapes) else "It is empty or damaged"
+        raise InputError(f"{path} holds no polygon. {cause}.")
     if not is_polygon.all():
         warn(
             f"{path} also holds {(~is_polygon).sum()} points or lines, which enclose nothing and are "

@@ -120,6 +120,14 @@ def test_a_manifest_saved_on_windows_is_read(root):
         assert (tile.pixel_size, tile.group, tile.positive_pixels) == ((0.25, 0.25), "Zürich", 16 * 24)
 
 
+@pytest.mark.parametrize("value", [255, 255.0, "255"])
+def test_a_manifest_can_say_that_255_is_ignored(root, value):
+    save_picture(root / ROW["mask"], np.eye(64, dtype=np.uint8) * 255)
+    (root / "manifest.jsonl").write_text(json.dumps(ROW | {"ignore_value": value}))
+    (tile,) = load(root)
+    assert (tile.positive_pixels, tile.pixels) == (0, 63 * 64)
+
+
 @pytest.mark.parametrize(
     ("row", "message"),
     [
@@ -129,6 +137,7 @@ def test_a_manifest_saved_on_windows_is_read(root):
         (json.dumps(ROW | {"split": "dev"}), "'dev'"),
         (json.dumps(ROW | {"gsd_m": 20}), "20 cm"),
         (json.dumps(ROW | {"gsd_m": "0,2"}), "'0,2'"),
+        (json.dumps(ROW | {"ignore_value": 2}), "only 255"),
         (json.dumps(ROW | {"image": "b.png"}), r"no file .*b\.png"),
         (json.dumps(ROW | {"split": "train"}), "already listed on line 1"),
     ],
