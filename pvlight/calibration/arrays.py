@@ -15,11 +15,13 @@ class ArrayFit:
     """``existence`` and ``capacity`` are None if too few arrays were found.
 
     Attributes:
+        method: whose probabilities were outlined. It moves an outline within the pixels, and so its area.
         cut: the raw logit at which the arrays were outlined.
         min_area: of the arrays that count, in the model's pixels.
         found, real, groups, groups_with_pv: how many it was fitted to.
     """
 
+    method: str
     cut: float
     min_area: float
     found: int
@@ -31,14 +33,21 @@ class ArrayFit:
 
     @classmethod
     def fit(
-        cls, cut: float, min_area: float, found: NDArray[Any], searched: Floats, pv: Floats, missed: float
+        cls,
+        method: str,
+        cut: float,
+        min_area: float,
+        found: NDArray[Any],
+        searched: Floats,
+        pv: Floats,
+        missed: float,
     ) -> Self:
         """``found`` has each array's ``group``, ``area``, ``is_real`` and ``features``."""
         existence, capacity = Existence.fit(found["features"], found["is_real"]), None
         if existence:
             capacity = Capacity.fit(found, existence(found["features"]), searched, pv, missed)
         counts = len(found), int(found["is_real"].sum()), len(pv), int(np.count_nonzero(pv))
-        return cls(cut, min_area, *counts, existence, capacity)
+        return cls(method, cut, min_area, *counts, existence, capacity)
 
     @classmethod
     def from_dict(cls, stored: dict[str, Any]) -> Self:

@@ -94,7 +94,7 @@ class CalibrationRecord:
     def array_fit(self, threshold: float) -> ArrayFit | None:
         """The fit to the arrays that ``threshold`` gives by the method in use."""
         cut = self.cut(self.method, threshold)
-        near = (fit for fit in self.arrays if self.same_cut(fit.cut, cut))
+        near = (fit for fit in self.arrays if fit.method == self.method and self.same_cut(fit.cut, cut))
         return min(near, key=lambda fit: abs(fit.cut - cut), default=None)
 
     def to_dict(self) -> dict[str, Any]:

@@ -36,7 +36,7 @@ def survey(rng, groups, real=8.0, false=3.0, log_area=5.0):
 
 
 def fitted(rng, groups=40):
-    return ArrayFit.fit(0.0, 1.0, *survey(rng, groups))
+    return ArrayFit.fit("temperature", 0.0, 1.0, *survey(rng, groups))
 
 
 def estimate(fit, found, searched):
@@ -100,7 +100,7 @@ def test_finding_nothing_leaves_room_for_a_missed_array():
 def test_nine_groups_give_an_expectation_and_the_reason_for_no_interval():
     rng = np.random.default_rng(4)
     found, searched, pv, missed = survey(rng, 9)
-    fit = ArrayFit.fit(0.0, 1.0, found, searched, pv, missed)
+    fit = ArrayFit.fit("temperature", 0.0, 1.0, found, searched, pv, missed)
     assert estimate(fit, found, searched) == (pytest.approx(pv.sum()), None)
     assert "9 group(s)" in fit.model().no_interval_because
     assert fit.model().no_existence_because is None

@@ -207,6 +207,15 @@ def test_every_operating_point_and_method_has_its_fit(pvlight, calibrate, town, 
         assert low < town[1].sum() / 100 * KWP_PER_M2 < high
 
 
+def test_a_method_has_the_same_expectation_whichever_was_calibrated(pvlight, calibrate, town, tmp_path):
+    totals = []
+    for method in ("temperature", "isotonic"):
+        flags = calibrate(16, "--method", method)
+        pvlight("vectorize", town[0], tmp_path, *flags, "--method", "temperature")
+        totals.append(read_json(tmp_path / "summary.json")["kwp_expected"])
+    assert totals[0] == pytest.approx(totals[1], rel=0.003)
+
+
 def test_imagery_with_far_less_pv_than_the_calibration_warns(pvlight, calibrate, tmp_path):
     photo = np.pad(street(np.random.default_rng(1))[0], [(0, 0), (0, 400), (0, 0)], constant_values=200)
     printed = pvlight("vectorize", save_raster(tmp_path / "a.tif", photo), tmp_path, *calibrate(12))
