@@ -1,5 +1,5 @@
 # @package _global_
-# The best that two CPU cores train in 40 minutes, for imagery of 20 to 30 cm.
+# The best that two CPU cores train in about 40 minutes, for imagery of 20 to 30 cm.
 defaults:
   - override /model: unet_resnet18
 
@@ -11,4 +11,4 @@ data:
 optimizer:
   learning_rate: 1.0e-3
 trainer:
-  max_time: "00:00:35:00" # leaves five minutes for the last step
+  max_time: "00:00:35:00" # start-up and calibration come on top
