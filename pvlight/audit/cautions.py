@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterator, Sequence
 
 from pvlight.audit.figures import AuditFigures
-from pvlight.calibration.capacity import FAR_PV_SHARE
+from pvlight.calibration.capacity import COVERAGE_GROUPS, FAR_PV_SHARE
 from pvlight.calibration.record import CalibrationRecord
 from pvlight.data.tiles import Tile, typical_gsd
 
@@ -11,8 +11,7 @@ from pvlight.data.tiles import Tile, typical_gsd
 _FEW_PV_PIXELS, _FEW_BIN_PIXELS = 10_000, 1_000
 # The ratio, either way, from which imagery is no longer like that of the calibration.
 _FAR_GSD = 1.25
-# Sets of ten out of fewer groups are too much alike to judge an interval by.
-_LOW_COVERAGE, _COVERAGE_GROUPS = 0.8, 20
+_LOW_COVERAGE = 0.8
 
 
 def shared_groups(tiles: Sequence[Tile], others: Collection[str], used_for: str) -> Iterator[str]:
@@ -41,7 +40,7 @@ def thin_evidence(figures: AuditFigures) -> Iterator[str]:
 
 
 def narrow_interval(coverage: float | None, groups: int) -> Iterator[str]:
-    if coverage is not None and coverage < _LOW_COVERAGE and groups >= _COVERAGE_GROUPS:
+    if coverage is not None and coverage < _LOW_COVERAGE and groups >= COVERAGE_GROUPS:
         yield (
             f"The capacity's 90% interval holds in only {coverage:.0%} of sets of ten groups, so it is too "
             "narrow for tiles like these. Look at the worst groups, and calibrate on more like them."

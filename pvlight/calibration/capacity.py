@@ -13,6 +13,8 @@ from pvlight.calibration.existence import Floats
 LEVEL = 0.9
 MIN_GROUPS, MIN_GROUPS_WITH_PV = 10, 5
 """Fewer do not show how far groups differ."""
+COVERAGE_GROUPS = 20
+"""Sets of ten out of fewer groups are too much alike to judge an interval by."""
 FAR_PV_SHARE = 2
 """The ratio, either way, from which a share of PV is no longer like that of the calibration."""
 # Where only a few arrays are found, so many at the calibration's density steady the density.

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from pvlight.calibration.capacity import COVERAGE_GROUPS
 from pvlight.reports.tables import OUTSIDE_THE_INTERVAL, Audit, Table
 
 
@@ -40,7 +41,7 @@ def array_verdict(audit: Audit) -> Iterator[str]:
             f"In the median it is {sets['interval_width']:.0%} of that capacity wide, kwp is off by "
             f"{sets['kwp_error']:.1%} and kwp_expected by {sets['kwp_expected_error']:.1%}."
         )
-        if audit["groups"] < 20:
+        if audit["groups"] < COVERAGE_GROUPS:
             yield f"Sets of ten out of {audit['groups']} groups are much alike, so that share says little."
         if audit["fitted_here"] and audit["groups"] == audit["tiles"]:
             yield (
