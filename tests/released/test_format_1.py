@@ -1,0 +1,147 @@
+"""The files and the interface of the first release keep working.
+
+Commit a4046d2 wrote everything in ``format-1/``, with a tiny U-Net trained on synthetic roofs.
+Never write those files again: a later format gets a folder of its own.
+"""
+
+import inspect
+import json
+import shutil
+from pathlib import Path
+
+import geopandas
+import numpy as np
+import pytest
+import rasterio
+import torch
+from omegaconf import OmegaConf
+
+import pvlight as package
+from pvlight import CalibrationCallback, cli, load_calibration
+from pvlight.data.loading import DataSet, load_splits
+from pvlight.data.synthetic import write_tiles
+from tests.helpers import read_json
+from tests.training.toy import Toy, loader, trainer
+
+FILES = Path(__file__).with_name("format-1")
+INTERFACE = read_json(FILES / "interface.json")
+TRAINING = [
+    "model=unet_resnet18",
+    "model.encoder=tu-ghostnet_050",
+    "model.decoder_channels=[8,8,8]",
+    "data.gsd=0.2",
+    "data.group_pattern='^([^-]+)-'",
+    "precision=32",
+    "device=cpu",
+]
+
+
+def flattened(nested, prefix=""):
+    """The values of nested dicts, by dotted key."""
+    if not isinstance(nested, dict):
+        return {prefix[:-1]: nested}
+    return {k: v for key, value in nested.items() for k, v in flattened(value, f"{prefix}{key}.").items()}
+
+
+@pytest.fixture(scope="module")
+def data(tmp_path_factory):
+    """The tiles that the released model was trained, calibrated and evaluated on."""
+    root = tmp_path_factory.mktemp("released")
+    write_tiles(root, {"train": 10, "val": 12, "test": 2}, 64, seed=0)
+    return root
+
+
+@pytest.mark.parametrize(
+    "name", ["run/best.ckpt", "run/last.ckpt", "calibration/calibrated.ckpt", "callback.ckpt"]
+)
+def test_every_record_opens_whole(name):
+    records = torch.load(FILES / name)["pvlight_calibration"]["records"]
+    assert records
+    for tta, stored in records.items():
+        loaded = flattened(load_calibration(FILES / name, tta).to_dict())
+        assert loaded.items() >= (flattened(stored) | {"format": loaded["format"]}).items()
+
+
+def test_the_checkpoint_maps_to_the_stored_arrays(pvlight, tmp_path):
+    flags = ["--precision", 32, "--zones", FILES / "zones.geojson", "--zone-field", "name", "--probabilities"]
+    pvlight("vectorize", FILES / "scene.tif", tmp_path, "--checkpoint", FILES / "run/best.ckpt", *flags)
+    now, then = (geopandas.read_file(folder / "arrays.geojson") for folder in (tmp_path, FILES / "map"))
+    assert len(now) == len(then) == 5
+    assert now.hausdorff_distance(then).max() < 0.002
+    assert now.zone.tolist() == then.zone.tolist()
+    for name in then.columns.drop(["zone", "geometry"]):
+        assert now[name].tolist() == pytest.approx(then[name].tolist(), rel=1e-3, abs=0.011), name
+    summary, released = read_json(tmp_path / "summary.json"), read_json(FILES / "map/summary.json")
+    for key in released.keys() - {"format", "files", "dxf_crs", "note"}:
+        is_measured = key in ("area_m2", "kwp_expected", "kwp_interval")
+        assert summary[key] == (pytest.approx(released[key], rel=1e-3) if is_measured else released[key]), key
+    with (
+        rasterio.open(tmp_path / "probabilities.tif") as a,
+        rasterio.open(FILES / "map/probabilities.tif") as b,
+    ):
+        assert np.allclose(a.read(), b.read(), atol=1e-4)
+
+
+def test_the_checkpoint_evaluates_to_the_stored_figures(pvlight, data, tmp_path):
+    pvlight("evaluate", data, FILES / "run/best.ckpt", tmp_path)
+    now, then = (flattened(read_json(one / "evaluation.json")) for one in (tmp_path, FILES / "evaluation"))
+    assert now.keys() >= then.keys()
+    for key in (key for key, value in then.items() if isinstance(value, float) and not key.endswith("mce")):
+        assert now[key] == pytest.approx(then[key], abs=2e-3), key
+
+
+def test_calibrating_again_gives_the_stored_fields_and_fit(pvlight, data, tmp_path):
+    pvlight("calibrate", data, FILES / "run/best.ckpt", tmp_path, "--tta", "flips", "--method", "isotonic")
+    now, then = (flattened(read_json(one / "calibration.json")) for one in (tmp_path, FILES / "calibration"))
+    assert now.keys() >= then.keys()
+    for key in ("methods.temperature.temperature", "methods.platt.a", "threshold.iou", "arrays.kwp_error"):
+        assert now[key] == pytest.approx(then[key], abs=2e-3), key
+
+
+def test_the_training_resumes(pvlight, data, tmp_path):
+    shutil.copytree(FILES / "run", tmp_path / "run")
+    before = torch.load(tmp_path / "run/last.ckpt")
+    steps = f"trainer.max_steps={before['global_step'] + 2}"
+    pvlight("train", data, tmp_path / "run", "--resume", "--tta", "none", *TRAINING, steps)
+    after = torch.load(tmp_path / "run/last.ckpt")
+    assert after["global_step"] == before["global_step"] + 2
+    assert after["optimizer_states"][0]["state"][0]["step"] == after["global_step"]
+    assert load_calibration(tmp_path / "run/best.ckpt").temperature < 0.6  # Untrained weights give over 1.
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_a_callbacks_run_resumes_with_its_record(tmp_path):
+    resumed = trainer(tmp_path, CalibrationCallback())
+    resumed.fit(Toy(), loader(), loader(), ckpt_path=FILES / "callback.ckpt")
+    resumed.save_checkpoint(tmp_path / "a.ckpt")
+    assert load_calibration(tmp_path / "a.ckpt") == load_calibration(FILES / "callback.ckpt")
+
+
+def test_the_data_set_of_tile_opens():
+    rows = [json.loads(line) for line in (FILES / "tiles/manifest.jsonl").read_text().splitlines()]
+    splits = load_splits(DataSet(FILES / "tiles"), ["train", "val", "test"])
+    opened = {(tile.image.name, split, tile.group) for split, tiles in splits.items() for tile in tiles}
+    assert opened == {(Path(row["image"]).name, row["split"], row["spatial_group"]) for row in rows}
+
+
+@pytest.mark.parametrize("job", INTERFACE["flags"])
+def test_every_flag_and_config_key_is_still_there_with_its_default(pvlight, job):
+    flags = {name: options["dest"] for name, options in cli._COMMANDS[job][1].items()}
+    assert flags.items() >= INTERFACE["flags"][job].items()
+    positional = {name: key for name, key in INTERFACE["flags"][job].items() if name.isupper()}
+    config = flattened(OmegaConf.to_container(OmegaConf.create(pvlight(job, *positional, "--cfg", "job"))))
+    defaults = {
+        key: value for key, value in INTERFACE["config"][job].items() if key not in positional.values()
+    }
+    assert {key: config[key] for key in defaults} == defaults
+
+
+def test_every_config_group_is_still_there():
+    root = Path(__file__).parents[2] / "conf"
+    assert [name for name in INTERFACE["groups"] if not (root / f"{name}.yaml").is_file()] == []
+
+
+@pytest.mark.parametrize(("name", "arguments"), INTERFACE["signatures"].items())
+def test_every_public_name_still_takes_its_arguments_in_their_order(name, arguments):
+    now = list(inspect.signature(getattr(package, name)).parameters)
+    assert [one for one in now if one in arguments] == arguments
