@@ -26,7 +26,7 @@ from torchmetrics.classification import BinaryCalibrationError
 from benchmarks.stand_in import stand_in_pixels
 from pvlight import BinaryECE, LogitHistogram, PlattScaler, TemperatureScaler
 from pvlight.calibration.histogram import filled_cells
-from pvlight.calibration.scores import scaled, score
+from pvlight.calibration.scores import score
 
 BATCH = 8 * 320**2
 Batches = list[tuple[Tensor, Tensor]]
@@ -108,7 +108,7 @@ def main() -> None:
     counts = filled_cells(fed(LogitHistogram(), batches))
     temperature, platt = TemperatureScaler().fit(counts), PlattScaler().fit(counts)
     print(f"{counts.pixels:,} pixels; {temperature}; {platt}")
-    print(f"Histogram ECE {score(counts).ece:.6f}, scaled {score(scaled(counts, temperature)).ece:.6f}")
+    print(f"Histogram ECE {score(counts).ece:.6f}, scaled {score(counts.scaled(temperature.scaling)).ece:.6f}")
     for label, data in (("raw", batches), ("scaled", [(temperature(z), y) for z, y in batches])):
         exact = float64_ece(*(torch.cat(column).numpy() for column in zip(*data, strict=True)))
         ours, peer = (CONTENDERS[name](data) for name in ("ECE: pvlight", "ECE: torchmetrics"))

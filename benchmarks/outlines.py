@@ -26,8 +26,8 @@ from shapely.geometry import shape
 from tabulate import tabulate
 
 from benchmarks.shapes import SHAPES, field_of, placed
-from pvlight.arrays.outlines import outline_of
-from pvlight.arrays.tracing import trace
+from pvlight.outlines.outliner import outline_of
+from pvlight.outlines.tracing import trace
 
 RECTILINEAR = ["rectangle", "L-shape", "skylight"]
 

@@ -17,7 +17,7 @@ from rasterio.features import geometry_mask
 
 from pvlight import LogitHistogram, load_calibration
 from pvlight.calibration.histogram import filled_cells
-from pvlight.calibration.scores import scaled, score
+from pvlight.calibration.scores import score
 
 
 def main(checkpoint: Path, out: Path, labels: Path) -> None:
@@ -35,7 +35,7 @@ def main(checkpoint: Path, out: Path, labels: Path) -> None:
         )
     )
     for method in record.methods:
-        scores = score(scaled(counts, record.scaler(method)))
+        scores = score(counts.scaled(record.scaling(method)))
         print(f"{method:12} area ratio {scores.area_ratio:.2f}, foreground ECE {scores.foreground_ece:.1%}")
 
 

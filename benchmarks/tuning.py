@@ -25,7 +25,7 @@ from pvlight.cli import main
 from pvlight.geo.colours import read_rgb
 from pvlight.geo.ground import shape_at
 from pvlight.models.devices import choose_dtype
-from pvlight.models.predictor import Predictor
+from pvlight.inference.predictor import Predictor
 
 BAND_PX = 32
 
@@ -49,7 +49,7 @@ def overlap(checkpoint: Path, *scenes: Path) -> None:
             rows, masks = slice(top, top + size), {}
             for pixels in (size, 2, size // 40, size // 20, size // 10, size // 4):
                 half = size - pixels // 2
-                with patch("pvlight.models.tiling.least_overlap", return_value=min(pixels, size // 2)):
+                with patch("pvlight.inference.tiling.least_overlap", return_value=min(pixels, size // 2)):
                     logits = predictor.logits_by_mode(rgb[:, rows, x - half : x + half])["none"]
                 found = masks[pixels] = record.mask(logits[:, half - BAND_PX : half + BAND_PX]).numpy()
                 others = truth[rows, x - BAND_PX : x + BAND_PX], masks[size]

@@ -27,7 +27,7 @@ from pvlight import load_calibration, load_segmenter
 from pvlight.geo.colours import read_rgb
 from pvlight.geo.ground import shape_at
 from pvlight.models.devices import choose_dtype
-from pvlight.models.predictor import Predictor
+from pvlight.inference.predictor import Predictor
 
 # A small process starts the command, since a child's peak counts its parent's size at the fork.
 MEASURED = """

@@ -1,15 +1,28 @@
 """The errors and warnings that users are shown. Each message names the cause and the cure."""
 
 import warnings
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager
 
 
 class PvlightError(Exception):
-    """A fault that the user can mend. The command line prints it as one line."""
+    """The base class of every error that a user can mend. The command line prints it as one line.
+
+    Example:
+        >>> issubclass(InputError, PvlightError)
+        True
+    """
 
 
 class InputError(PvlightError, ValueError):
-    """A file, argument or setting cannot be used as given."""
+    """A file, an argument or a setting cannot be used as it was given.
+
+    Example:
+        >>> import pvlight
+        >>> pvlight.read_map("nowhere")
+        Traceback (most recent call last):
+        pvlight.errors.InputError: There is no map in nowhere...
+    """
 
 
 class UnreadableError(InputError):
@@ -17,29 +30,53 @@ class UnreadableError(InputError):
 
 
 class IncompleteError(PvlightError):
-    """The results are written, but leave out part of the input."""
+    """The results are written, but they leave out part of the input."""
 
 
 class NotCalibratedError(PvlightError):
-    """There is no calibration record for these weights. The message says why."""
+    """A checkpoint has no calibration record for its weights. The message says why.
+
+    Example:
+        >>> import pvlight
+        >>> pvlight.load_calibration("best.ckpt", tta="rot4")
+        Traceback (most recent call last):
+        pvlight.errors.NotCalibratedError: The checkpoint has no calibration record for tta='rot4'...
+    """
 
 
 class PvlightWarning(UserWarning):
-    """The work goes on, under an assumption that the user should check."""
+    """The work goes on, under an assumption that the user should check.
+
+    Example:
+        >>> import warnings, pvlight
+        >>> with warnings.catch_warnings(action="error", category=PvlightWarning):
+        ...     pvlight.load_model("best.ckpt", tta="rot4")
+        Traceback (most recent call last):
+        pvlight.errors.PvlightWarning: The checkpoint has no record for TTA rot4...
+    """
 
 
 def warn(message: str) -> None:
     warnings.warn(message, PvlightWarning, stacklevel=2)
 
 
-def warn_each(*messages: str) -> list[str]:
-    for message in messages:
+def warn_each(messages: Iterable[str]) -> list[str]:
+    """Issue a warning for each message, and return them all for a summary."""
+    issued = list(messages)
+    for message in issued:
         warn(message)
-    return list(messages)
+    return issued
+
+
+@contextmanager
+def own_warning_filters() -> Iterator[None]:
+    """Undo the warning filters that are set during a library call, so that the caller's stay as they were."""
+    with warnings.catch_warnings():
+        yield
 
 
 def listed(values: Collection[float]) -> str:
-    """The smallest few of ``values``, for a message."""
+    """Format the smallest few of ``values`` for a message."""
     return ", ".join(f"{value:g}" for value in sorted(values)[:8]) + (", …" if len(values) > 8 else "")
 
 
@@ -49,6 +86,8 @@ def check_choice(name: str, value: object, choices: Collection[str]) -> None:
 
 
 def check_range(name: str, value: float | None, low: float, high: float) -> None:
-    """Refuse NaN and values outside [low, high]. None stands for a setting left open."""
+    """Refuse NaN, text and values outside [low, high]. None stands for a setting that was left open."""
+    if isinstance(value, str):
+        raise InputError(f"{name} must be a number, not the text {value!r}.")
     if value is not None and not low <= value <= high:
         raise InputError(f"{name} must be from {low:g} to {high:g}, not {value:g}.")

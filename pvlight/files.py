@@ -1,18 +1,24 @@
-"""The one way in which results reach the disk: whole or not at all."""
+"""Writing results to disk whole or not at all."""
 
 import csv
 import json
 import os
 import tempfile
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from pvlight.errors import InputError
 
-FORMAT = 1
-"""Version of every JSON result and of pvlight's entries in a checkpoint."""
+if TYPE_CHECKING:
+    from pandas import DataFrame
+
+PathLike = str | os.PathLike[str]
+
+# A spreadsheet runs a cell as a formula if it starts like this. Apostrophes count too, so that the one
+# added on writing can be told from one that belongs to the text.
+_FORMULA_START = r"'*(?:\s*[=+\-@]|[\t\r])"
 
 
 def check_writable(folder: Path) -> None:
@@ -26,7 +32,7 @@ def check_writable(folder: Path) -> None:
         ) from error
 
 
-def check_spared(source: Path, outputs: Iterable[Path]) -> None:
+def check_not_overwritten(source: Path, outputs: Iterable[Path]) -> None:
     if any(path.exists() and source.exists() and path.samefile(source) for path in outputs):
         raise InputError(f"The results would replace the input {source}. Choose another output folder.")
 
@@ -35,8 +41,8 @@ def check_spared(source: Path, outputs: Iterable[Path]) -> None:
 def atomic_outputs(folder: Path, scratch: Path | None = None) -> Iterator[Path]:
     """Yield a staging folder whose files move into ``folder`` once all of them are written.
 
-    If the block fails, what ``folder`` held before stays as it was. The staging folder lies in
-    ``scratch``, on the same disk, or else in ``folder``.
+    If the block fails, ``folder`` stays as it was. The staging folder is made in ``scratch``, which must
+    be on the same disk, or else in ``folder`` itself.
     """
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=scratch or folder, prefix=".partial-") as name:
@@ -51,25 +57,34 @@ def atomic_outputs(folder: Path, scratch: Path | None = None) -> Iterator[Path]:
             path.replace(folder / path.name)
 
 
-def write_json(path: Path, content: dict[str, Any]) -> None:
-    text = json.dumps({"format": FORMAT, **content}, indent=2, allow_nan=False)
-    path.write_text(text + "\n", encoding="utf-8")
+def write_json(path: Path, content: Mapping[str, Any]) -> None:
+    path.write_text(json.dumps(content, indent=2, allow_nan=False) + "\n", encoding="utf-8")
 
 
-def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[object]], has_names: bool) -> None:
-    """Text that a spreadsheet would run as a formula gets an apostrophe before it.
+def write_csv(path: Path, table: "DataFrame", byte_order_mark: bool) -> None:
+    """Write a table so that a spreadsheet shows its text as text.
+
+    Text that would run as a formula gets an apostrophe before it. All text is quoted, so that a spreadsheet
+    that also splits at semicolons or tabs keeps it in one cell.
 
     Args:
-        has_names: start with the byte order mark, without which Excel misreads all but ASCII.
+        byte_order_mark: Start with the mark without which Excel misreads everything but ASCII.
     """
+    table = table.replace(f"^(?={_FORMULA_START})", "'", regex=True)
+    with path.open("w", newline="", encoding="utf-8-sig" if byte_order_mark else "utf-8") as file:
+        table.head(0).to_csv(file, index=False, lineterminator="\r\n")
+        table.to_csv(file, header=False, index=False, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\r\n")
 
-    def cell(value: object) -> object:
-        is_formula = isinstance(value, str) and (
-            value.lstrip()[:1] in set("=+-@") or value[:1] in set("\t\r")
-        )
-        return f"'{value}" if is_formula else value
 
-    with path.open("w", newline="", encoding="utf-8-sig" if has_names else "utf-8") as file:
-        csv.writer(file).writerow(header)
-        # In quotes, a name is not split by a spreadsheet that takes semicolons or tabs for separators too.
-        csv.writer(file, quoting=csv.QUOTE_NONNUMERIC).writerows(map(cell, row) for row in rows)
+def read_csv(path: Path, text_columns: Iterable[str]) -> "DataFrame":
+    """Read a table that :func:`write_csv` wrote, with its text as it was before."""
+    import pandas  # The callback imports this module too, and needs no pandas.
+
+    table = pandas.read_csv(
+        path,
+        dtype=dict.fromkeys(text_columns, str),
+        keep_default_na=False,
+        na_values=[""],
+        float_precision="round_trip",
+    )
+    return table.replace(f"^'(?={_FORMULA_START})", "", regex=True)

@@ -8,9 +8,9 @@ from numpy.typing import NDArray
 
 from pvlight.audit.folds import held_out_folds
 from pvlight.audit.matching import Matched
-from pvlight.calibration.arrays import ArrayModel
-from pvlight.calibration.capacity import Capacity
-from pvlight.calibration.existence import Existence, Floats
+from pvlight.capacity.array_fit import ArrayModel
+from pvlight.capacity.totals import Capacity
+from pvlight.capacity.existence import Existence, Floats
 from pvlight.calibration.scores import binned
 
 _BINS = 5

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterator, Sequence
 
 from pvlight.audit.figures import AuditFigures
-from pvlight.calibration.capacity import COVERAGE_GROUPS, FAR_PV_SHARE
+from pvlight.capacity.totals import COVERAGE_GROUPS, FAR_PV_SHARE
 from pvlight.calibration.record import CalibrationRecord
 from pvlight.data.tiles import Tile, typical_gsd
 

@@ -8,9 +8,9 @@ from matplotlib.figure import Figure
 from numpy.typing import ArrayLike
 from scipy.special import expit
 
-from pvlight.calibration.counting import check_shapes, class_codes
+from pvlight.calibration.tensors import check_shapes, class_codes
 from pvlight.calibration.histogram import LogitHistogram, filled_cells
-from pvlight.calibration.metrics import N_BINS
+from pvlight.calibration.scores import N_BINS
 from pvlight.calibration.scores import Bin, binned
 from pvlight.errors import InputError, check_range
 from pvlight.reports.reliability import comparison_chart
@@ -47,7 +47,7 @@ def plot_reliability(
 def _bins(model: LogitHistogram | tuple[ArrayLike, ArrayLike], n_bins: int) -> list[Bin]:
     if isinstance(model, LogitHistogram):
         counts = filled_cells(model)
-        return binned(expit(counts.logits), counts.background + counts.pv, counts.pv, n_bins)
+        return binned(expit(counts.logits), counts.negatives + counts.positives, counts.positives, n_bins)
     if len(model) != 2:
         raise InputError("Expected the pair (probabilities, labels), or a LogitHistogram.")
     values, target = (

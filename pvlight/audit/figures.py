@@ -3,9 +3,9 @@
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-from pvlight.audit.counting import Counted
+from pvlight.audit.predicting import Counted
 from pvlight.audit.folds import OutOfFold, cross_validate
-from pvlight.audit.resampling import (
+from pvlight.audit.bootstrap import (
     MIN_GROUPS,
     Intervals,
     clearly_better,
@@ -15,7 +15,7 @@ from pvlight.audit.resampling import (
 )
 from pvlight.calibration.record import CalibrationRecord
 from pvlight.calibration.scalers import Scaler
-from pvlight.calibration.scores import Scores, scaled, score
+from pvlight.calibration.scores import Scores, score
 from pvlight.calibration.thresholds import BEST, GRID, Point, near_best, points
 
 
@@ -61,8 +61,8 @@ def audit_figures(
     method = record.method if record else "raw"
     fitted = {name: record.scaler(name) for name in record.methods} if record else {}
     scalers = {"raw": Scaler(), **fitted}
-    scores = {name: score(scaled(counts, scaler)) for name, scaler in scalers.items()}
-    in_use = scaled(counts, scalers[method])
+    scores = {name: score(counts.scaled(scaler)) for name, scaler in scalers.items()}
+    in_use = counts.scaled(scalers[method])
     (point,) = points(in_use, [threshold])
     named = record.methods[method].thresholds if record else {}
 

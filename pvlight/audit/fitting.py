@@ -4,19 +4,20 @@ import logging
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from pvlight.audit.counting import Counted, count_logits
+from pvlight.audit.predicting import Counted, count_logits
 from pvlight.audit.folds import cross_validate
 from pvlight.audit.matching import Matched, Outlining, match_arrays
-from pvlight.audit.resampling import MIN_GROUPS, clearly_better
+from pvlight.audit.bootstrap import MIN_GROUPS, clearly_better
 from pvlight.audit.spool import Spool
-from pvlight.calibration.arrays import ArrayFit
+from pvlight.capacity.array_fit import ArrayFit
 from pvlight.calibration.groups import GroupCounts
-from pvlight.calibration.record import CalibrationRecord, fit_record
+from pvlight.calibration.fitting import fit_record
+from pvlight.calibration.record import CalibrationRecord
 from pvlight.checkpoints.io import Checkpoint, fingerprint
 from pvlight.checkpoints.records import store_records, stored_records
 from pvlight.data.tiles import Tile
 from pvlight.errors import NotCalibratedError
-from pvlight.models.predictor import Predictor
+from pvlight.inference.predictor import Predictor
 
 log = logging.getLogger(__name__)
 

@@ -5,11 +5,11 @@ from dataclasses import astuple, dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from pvlight.audit.resampling import pool_losses
+from pvlight.audit.bootstrap import pool_losses
 from pvlight.calibration.groups import GroupCounts
-from pvlight.calibration.histogram import LogitCounts
+from pvlight.calibration.counts import LogitCounts
 from pvlight.calibration.scalers import SCALERS, refit
-from pvlight.calibration.scores import Scores, scaled, score
+from pvlight.calibration.scores import Scores, score
 from pvlight.calibration.thresholds import BEST, confusion, search
 
 MAX_FOLDS = 10
@@ -45,8 +45,8 @@ def _out_of_fold(groups: GroupCounts, held_out: list[NDArray[np.bool_]], method:
     for held in held_out:
         rest = groups.total(~held)
         scaler = refit(method, rest)
-        parts.append(scaled(groups.total(held), scaler))
-        outcomes += confusion(parts[-1], search(scaled(rest, scaler))[BEST])
+        parts.append(groups.total(held).scaled(scaler))
+        outcomes += confusion(parts[-1], search(rest.scaled(scaler))[BEST])
         losses[held] = pool_losses(groups, scaler)[held]
     logits, background, pv = (np.concatenate(column) for column in zip(*map(astuple, parts), strict=True))
     order = np.argsort(logits)

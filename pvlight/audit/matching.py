@@ -11,9 +11,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from pvlight.arrays.outlines import outline_of, separate
-from pvlight.arrays.tracing import smallest_trace_px, trace
-from pvlight.calibration.existence import Floats, array_features
+from pvlight.outlines.outliner import outline_of, separate
+from pvlight.outlines.tracing import smallest_trace_px, trace
+from pvlight.capacity.existence import Floats, array_features
 from pvlight.calibration.scalers import Scaler
 from pvlight.data.masks import IGNORE_INDEX
 from pvlight.data.tiles import Tile

@@ -9,13 +9,13 @@ from numpy.typing import NDArray
 from PIL import Image
 from torch import Tensor
 
-from pvlight.calibration.histogram import LogitCounts
+from pvlight.calibration.counts import LogitCounts
 from pvlight.calibration.scalers import Scaler
-from pvlight.calibration.scores import scaled, score
+from pvlight.calibration.scores import score
 from pvlight.calibration.thresholds import confusion
 from pvlight.data.tiles import Tile
 from pvlight.geo.colours import read_rgb
-from pvlight.reports.tiles import error_picture
+from pvlight.reports.error_picture import error_picture
 
 # The threshold is not known during the pass, so many more are kept, by their errors at z = 0, than are shown.
 KEPT_GROUPS, KEPT_TILES = 64, 2
@@ -72,7 +72,7 @@ def worst_groups(
     """Those with the most wrong pixels at ``threshold``, each with the pictures of its worst tiles."""
     ranked = []
     for suspect in suspects:
-        counts = scaled(suspect.counts, scaler)
+        counts = suspect.counts.scaled(scaler)
         hits, false, missed = map(int, confusion(counts, threshold))
         if false + missed:
             iou, shown = hits / (hits + false + missed), [one.tile.image.name for one in suspect.glimpses]

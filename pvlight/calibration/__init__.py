@@ -1,1 +1,4 @@
-"""Histogram, metrics, scalers, thresholds and the record. Tensors in, numbers out."""
+"""Metrics, counts, scalers, thresholds and the record, for any binary classifier.
+
+Counting and fitting use torch. The record, the scores and the thresholds need only NumPy.
+"""

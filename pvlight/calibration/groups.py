@@ -7,7 +7,7 @@ from typing import Self
 import numpy as np
 from numpy.typing import NDArray
 
-from pvlight.calibration.histogram import LogitCounts
+from pvlight.calibration.counts import LogitCounts
 
 MAX_POOLS = 256
 """More groups than this are dealt into so many pools. Pools of independent groups are independent too."""
@@ -32,8 +32,10 @@ class GroupCounts:
         for group in groups:
             # Adding 0 turns −0 into +0, so that no two cells have the same logit.
             cells = (group.logits + 0).astype(np.float16).view(np.uint16) >> _DROPPED_BITS
-            counts[seen % MAX_POOLS] += [np.bincount(cells, n, _CELLS) for n in (group.background, group.pv)]
-            logit_sums += np.bincount(cells, group.logits * (group.background + group.pv), _CELLS)
+            counts[seen % MAX_POOLS] += [
+                np.bincount(cells, n, _CELLS) for n in (group.negatives, group.positives)
+            ]
+            logit_sums += np.bincount(cells, group.logits * (group.negatives + group.positives), _CELLS)
             seen += 1
         pixels = counts.sum(axis=(0, 1))
         logits = logit_sums / pixels.clip(min=1)

@@ -1,15 +1,14 @@
 """Counts of logits by class, from which every scaler, score and threshold follows."""
 
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 from torchmetrics import Metric
 
-from pvlight.calibration.counting import IGNORED, BadValuesError, chunks, count, finite_logits
+from pvlight.calibration.counts import LogitCounts
+from pvlight.calibration.tensors import IGNORED, BadValuesError, chunks, count, finite_logits
 from pvlight.errors import InputError
 
 _CELLS = 2**16
@@ -17,23 +16,6 @@ _LARGEST = torch.finfo(torch.float16).max
 # Cell i holds the logits whose float16 bit pattern, read as a signed integer, is i - 2¹⁵.
 _CELL_LOGITS = np.arange(-_CELLS // 2, _CELLS // 2, dtype=np.int16).view(np.float16)
 _ASCENDING = np.argsort(_CELL_LOGITS, kind="stable")
-
-
-@dataclass(frozen=True)
-class LogitCounts:
-    """The filled cells of a histogram, by ascending logit."""
-
-    logits: NDArray[np.float64]
-    background: NDArray[np.int64]
-    pv: NDArray[np.int64]
-
-    @property
-    def pixels(self) -> int:
-        return int(self.background.sum()) + self.positive_pixels
-
-    @property
-    def positive_pixels(self) -> int:
-        return int(self.pv.sum())
 
 
 class LogitHistogram(Metric):

@@ -6,10 +6,9 @@ import torch
 from torch import Tensor
 from torchmetrics import Metric
 
-from pvlight.calibration.counting import IGNORED, BadValuesError, chunks, finite_logits, widened
+from pvlight.calibration.scores import N_BINS
+from pvlight.calibration.tensors import IGNORED, BadValuesError, chunks, finite_logits, widened
 from pvlight.errors import InputError
-
-N_BINS = 15
 
 # Probabilities are summed as int64 multiples of 2⁻²⁶. Each is then off by under 1e-8, the sums do not
 # depend on their order, a bin holds 137 billion pixels, and no device needs float64.

@@ -9,7 +9,7 @@ from scipy.special import expit
 from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits
 
-from pvlight.calibration.histogram import LogitCounts
+from pvlight.calibration.counts import LogitCounts
 
 Floats = NDArray[np.float64]
 Solver = Callable[[Floats, Floats, Floats], Floats]
@@ -17,18 +17,18 @@ Solver = Callable[[Floats, Floats, Floats], Floats]
 
 
 def logistic_regression(features: Floats, counts: LogitCounts, solver: Solver) -> Floats:
-    pixels = counts.background + counts.pv
+    pixels = counts.negatives + counts.positives
     mass = pixels / pixels.sum()
     # Features of unit size let one set of tolerances serve logits of any scale.
     # Not a matrix product: NumPy's BLAS threads would go on spinning, and slow torch's down.
     scale = np.average(np.abs(features), axis=0, weights=mass).clip(min=1e-12)
-    return solver(features / scale, counts.pv / pixels, mass) / scale
+    return solver(features / scale, counts.positives / pixels, mass) / scale
 
 
 @torch.inference_mode(False)
 @torch.enable_grad()
-def lbfgs(features: Floats, pv_share: Floats, mass: Floats) -> Floats:
-    inputs, target, weight = map(torch.from_numpy, (features, pv_share, mass))
+def lbfgs(features: Floats, positive_share: Floats, mass: Floats) -> Floats:
+    inputs, target, weight = map(torch.from_numpy, (features, positive_share, mass))
     weights = torch.zeros(features.shape[1], dtype=torch.float64, device="cpu", requires_grad=True)
     optimizer = torch.optim.LBFGS(
         [weights], max_iter=200, tolerance_grad=1e-10, tolerance_change=1e-15, line_search_fn="strong_wolfe"
@@ -44,12 +44,12 @@ def lbfgs(features: Floats, pv_share: Floats, mass: Floats) -> Floats:
     return weights.detach().numpy()
 
 
-def newton(features: Floats, pv_share: Floats, mass: Floats) -> Floats:
+def newton(features: Floats, positive_share: Floats, mass: Floats) -> Floats:
     """The same optimum without autograd's overhead, for the audit's thousands of refits."""
     weights = np.zeros(features.shape[1])
     for _ in range(50):
         p = expit(features @ weights)
-        gradient = (mass * (p - pv_share)) @ features
+        gradient = (mass * (p - positive_share)) @ features
         step = np.linalg.lstsq(features.T * (mass * p * (1 - p)) @ features, gradient)[0]
         weights -= step
         if gradient @ step < 1e-12:

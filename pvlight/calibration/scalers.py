@@ -8,10 +8,12 @@ import torch
 from scipy.optimize import isotonic_regression
 from torch import Tensor, nn
 
-from pvlight.calibration.counting import finite_logits
-from pvlight.calibration.histogram import LogitCounts, LogitHistogram, filled_cells
+from pvlight.calibration.counts import LogitCounts
+from pvlight.calibration.histogram import LogitHistogram, filled_cells
 from pvlight.calibration.regression import Solver, lbfgs, logistic_regression, newton
-from pvlight.errors import InputError, warn
+from pvlight.calibration.scaling import Scaling
+from pvlight.calibration.tensors import finite_logits
+from pvlight.errors import warn
 
 # Bounds on 1/T and on Platt's a. Only degenerate data reach them: they keep its fit finite and rising.
 _MIN_SLOPE, _MAX_SLOPE = 1e-4, 1e3
@@ -23,13 +25,13 @@ _ISOTONIC_MARGIN = 1e-6
 
 def why_unreliable(counts: LogitCounts) -> str | None:
     """Why no scaler fitted to ``counts`` should be trusted, if that is so."""
-    if not counts.pv.any() or not counts.background.any():
+    if not counts.positives.any() or not counts.negatives.any():
         return "the pixels are all of one class"
-    background_below = np.cumsum(counts.background) - counts.background / 2
-    auc = np.average(background_below, weights=counts.pv) / counts.background.sum()
+    background_below = np.cumsum(counts.negatives) - counts.negatives / 2
+    auc = np.average(background_below, weights=counts.positives) / counts.negatives.sum()
     if auc < _MIN_AUC:
         return f"the logits hardly rank PV above background (area under the ROC curve {auc:.2f})"
-    if counts.logits[counts.pv > 0].min() >= counts.logits[counts.background > 0].max():
+    if counts.logits[counts.positives > 0].min() >= counts.logits[counts.negatives > 0].max():
         return "the logits separate the classes perfectly, so the best fit is infinitely sharp"
     if counts.logits[0] >= 0 and counts.logits[-1] <= 1:
         return "all logits lie from 0 to 1, as probabilities do; give them from before the sigmoid"
@@ -47,6 +49,7 @@ class Scaler(nn.Module):
         unreliable: after :meth:`fit`, why the fit should not be trusted, or None.
     """
 
+    method = "raw"
     unreliable: str | None = None
 
     def forward(self, logits: Tensor) -> Tensor:
@@ -77,6 +80,11 @@ class Scaler(nn.Module):
         """The keyword arguments that build this scaler again."""
         return {name.lstrip("_"): value.item() for name, value in self.named_parameters()}
 
+    @property
+    def scaling(self) -> Scaling:
+        """The same function as plain values, for NumPy arrays."""
+        return Scaling(self.method, self.arguments())
+
     def extra_repr(self) -> str:
         return ", ".join(f"{name}={value:.4g}" for name, value in self.arguments().items())
 
@@ -90,10 +98,11 @@ class TemperatureScaler(Scaler):
     tensor(0.7500)
     """
 
+    method = "temperature"
+
     def __init__(self, temperature: float = 1.0) -> None:
         super().__init__()
-        if not 0 < temperature < np.inf:
-            raise InputError(f"temperature must be positive and finite, not {temperature}.")
+        Scaling(self.method, {"temperature": temperature})  # It checks the value.
         self._temperature = _parameter(temperature)
 
     @property
@@ -116,10 +125,11 @@ class TemperatureScaler(Scaler):
 class PlattScaler(Scaler):
     """p = σ(a z + b), with a > 0. Through b it also learns the PV share of the data that it is fitted to."""
 
+    method = "platt"
+
     def __init__(self, a: float = 1.0, b: float = 0.0) -> None:
         super().__init__()
-        if not (0 < a < np.inf and np.isfinite(b)):
-            raise InputError(f"a must be positive, and a and b finite, not a={a} and b={b}.")
+        Scaling(self.method, {"a": a, "b": b})  # It checks the values.
         self._a, self._b = _parameter(a), _parameter(b)
 
     @property
@@ -134,7 +144,7 @@ class PlattScaler(Scaler):
         return finite_logits(logits) * self._a + self._b
 
     def _optimum(self, counts: LogitCounts, solver: Solver) -> list[float]:
-        centre = np.average(counts.logits, weights=counts.background + counts.pv)
+        centre = np.average(counts.logits, weights=counts.negatives + counts.positives)
         features = np.stack([counts.logits - centre, np.ones_like(counts.logits)], axis=1)
         slope, offset = logistic_regression(features, counts, solver)
         if slope < _MIN_SLOPE:  # No rising map beats the PV share itself.
@@ -151,6 +161,8 @@ class IsotonicScaler(Scaler):
             With none, logits stay as they are.
     """
 
+    method = "isotonic"
+
     def __init__(self, knots: Sequence[Sequence[float]] = ()) -> None:
         super().__init__()
         self.set_extra_state(knots)
@@ -160,11 +172,7 @@ class IsotonicScaler(Scaler):
 
     def set_extra_state(self, knots: Sequence[Sequence[float]]) -> None:
         self.knots = [[float(logit), float(probability)] for logit, probability in knots]
-        if self.knots:
-            z, p = np.transpose(self.knots)
-            rising = len(z) > 1 and np.diff(z).min() > 0 and np.diff(p).min() >= 0
-            if not (rising and np.isfinite(z).all() and p[0] > 0 and p[-1] < 1):
-                raise InputError("knots must be two or more rising pairs of a logit and a p inside (0, 1).")
+        Scaling(self.method, self.arguments())  # It checks the knots.
 
     def forward(self, logits: Tensor) -> Tensor:
         logits = finite_logits(logits)
@@ -177,8 +185,8 @@ class IsotonicScaler(Scaler):
 
     def _solve(self, counts: LogitCounts, solver: Solver) -> None:
         z, cell = np.unique(counts.logits, return_inverse=True)  # −0 and +0 have a cell each.
-        pixels = np.bincount(cell, counts.background + counts.pv)
-        fit = isotonic_regression(np.bincount(cell, counts.pv) / pixels, weights=pixels)
+        pixels = np.bincount(cell, counts.negatives + counts.positives)
+        fit = isotonic_regression(np.bincount(cell, counts.positives) / pixels, weights=pixels)
         # A level is often a simple fraction. Just below it, rounding cannot lift it over a threshold of
         # that very value.
         p = (fit.x - _ISOTONIC_MARGIN / 2).clip(_ISOTONIC_MARGIN, 1 - _ISOTONIC_MARGIN)
@@ -201,8 +209,8 @@ SCALERS: dict[str, type[Scaler]] = {
 }
 
 
-def refit(method: str, counts: LogitCounts) -> Scaler:
+def refit(method: str, counts: LogitCounts) -> Scaling:
     """The fit to a fold or a resample: quick, and with no warning."""
     scaler = SCALERS[method]()
     scaler._solve(counts, newton)
-    return scaler
+    return scaler.scaling

@@ -1,15 +1,14 @@
 """How true a set of counted probabilities is."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 from scipy.special import expit, log_expit
 
-from pvlight.calibration.histogram import LogitCounts
-from pvlight.calibration.metrics import N_BINS
-from pvlight.calibration.scalers import Scaler
+from pvlight.calibration.counts import LogitCounts
+
+N_BINS = 15
 
 
 @dataclass(frozen=True)
@@ -20,11 +19,11 @@ class Bin:
     upper: float
     pixels: int
     mean_probability: float | None
-    pv_share: float | None
+    positive_share: float | None
 
     @property
     def gap(self) -> float:
-        return abs((self.mean_probability or 0) - (self.pv_share or 0))
+        return abs((self.mean_probability or 0) - (self.positive_share or 0))
 
 
 @dataclass(frozen=True)
@@ -40,10 +39,6 @@ class Scores:
     bins: list[Bin]
 
 
-def scaled(counts: LogitCounts, scaler: Scaler) -> LogitCounts:
-    return replace(counts, logits=scaler(torch.from_numpy(counts.logits)).numpy())
-
-
 def binned(probabilities: NDArray, pixels: NDArray, pv: NDArray, n_bins: int = N_BINS) -> list[Bin]:
     """The bins of so many ``pixels``, of which so many are ``pv``, at each of ``probabilities``."""
     edges = (np.arange(n_bins + 1) / n_bins).tolist()
@@ -56,11 +51,13 @@ def binned(probabilities: NDArray, pixels: NDArray, pv: NDArray, n_bins: int = N
 
 
 def score(counts: LogitCounts) -> Scores:
-    probabilities, pixels = expit(counts.logits), counts.background + counts.pv
-    bins = binned(probabilities, pixels, counts.pv)
+    probabilities, pixels = expit(counts.logits), counts.negatives + counts.positives
+    bins = binned(probabilities, pixels, counts.positives)
     gaps, sizes = np.array([(one.gap, one.pixels) for one in bins]).T
-    log_likelihood = counts.pv @ log_expit(counts.logits) + counts.background @ log_expit(-counts.logits)
-    squared_error = counts.pv @ (1 - probabilities) ** 2 + counts.background @ probabilities**2
+    log_likelihood = counts.positives @ log_expit(counts.logits) + counts.negatives @ log_expit(
+        -counts.logits
+    )
+    squared_error = counts.positives @ (1 - probabilities) ** 2 + counts.negatives @ probabilities**2
     return Scores(
         ece=float(gaps @ sizes / sizes.sum()),
         mce=float(gaps.max()),

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from scipy.special import expit
 
-from pvlight.calibration.histogram import LogitCounts
+from pvlight.calibration.counts import LogitCounts
 
 BEST = "max-iou"
 OPERATING_POINTS = ("high-recall", "balanced", BEST, "high-precision", "clutter-rejection")
@@ -65,9 +65,9 @@ def confusion(counts: LogitCounts, thresholds: ArrayLike) -> tuple[NDArray, NDAr
     """True positives, false positives and false negatives at each threshold."""
     below = np.searchsorted(expit(counts.logits), thresholds, side="right")
     missed, rejected = (
-        np.concatenate([[0], np.cumsum(row)])[below] for row in (counts.pv, counts.background)
+        np.concatenate([[0], np.cumsum(row)])[below] for row in (counts.positives, counts.negatives)
     )
-    return counts.pv.sum() - missed, counts.background.sum() - rejected, missed
+    return counts.positives.sum() - missed, counts.negatives.sum() - rejected, missed
 
 
 def _share(right: NDArray, wrong: NDArray) -> NDArray[np.float64]:

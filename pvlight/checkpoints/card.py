@@ -1,12 +1,11 @@
 """What a checkpoint says of its own network, in plain values."""
 
 import re
-from dataclasses import asdict, dataclass, field
-from typing import Self
+from dataclasses import asdict, dataclass, field, fields
+from typing import Any, Self
 
-from pvlight.checkpoints.io import Checkpoint, check_format
+from pvlight import formats
 from pvlight.errors import InputError, check_choice, check_range
-from pvlight.files import FORMAT
 
 CARD_KEY = "pvlight_model"
 MIN_TILE_SIZE, MAX_TILE_SIZE = 32, 4096
@@ -69,24 +68,26 @@ class ModelCard:
     def __post_init__(self) -> None:
         check_range("The tile size", self.tile_size, MIN_TILE_SIZE, MAX_TILE_SIZE)
 
-    def store(self, checkpoint: Checkpoint) -> None:
-        checkpoint[CARD_KEY] = {"format": FORMAT, **asdict(self)}
+    def store(self, checkpoint: dict[str, Any]) -> None:
+        checkpoint[CARD_KEY] = formats.MODEL_CARD.stamp(asdict(self))
 
     @classmethod
-    def of(cls, checkpoint: Checkpoint) -> Self:
+    def of(cls, checkpoint: dict[str, Any]) -> Self:
         if CARD_KEY not in checkpoint:
             raise InputError(
                 "The checkpoint does not name its architecture. Make one that does with "
                 "`pvlight calibrate DATA CHECKPOINT OUT model=deeplabv3plus_resnet50`, or another model."
             )
-        stored = checkpoint[CARD_KEY]
         try:
-            check_format(stored)
-            fields = {name: stored[name] for name in cls.__dataclass_fields__}
-            fields["architecture"] = Architecture(**stored["architecture"])
-            return cls(**fields)
-        except (KeyError, TypeError, ValueError) as error:
+            stored = formats.MODEL_CARD.migrate(checkpoint[CARD_KEY])
+            architecture = Architecture(**_known_fields(Architecture, stored["architecture"]))
+            return cls(**_known_fields(cls, stored) | {"architecture": architecture})
+        except (AttributeError, KeyError, TypeError, ValueError) as error:
             raise InputError(
-                f"The checkpoint's description of its network cannot be read ({error}). "
-                "Upgrade pvlight, or copy the file again."
+                f"The checkpoint's description of its network cannot be read: {str(error).rstrip('.')}. "
+                "If the file is damaged, copy it again."
             ) from error
+
+
+def _known_fields(kind: type, stored: dict[str, Any]) -> dict[str, Any]:
+    return {one.name: stored[one.name] for one in fields(kind) if one.name in stored}

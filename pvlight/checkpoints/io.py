@@ -5,19 +5,18 @@ import io
 import pickle
 import re
 from collections.abc import Mapping
-from os import PathLike
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from pvlight.errors import InputError
-from pvlight.files import FORMAT
+from pvlight.files import PathLike
 
 Checkpoint = dict[str, Any]
 
 
-def read_checkpoint(path: str | PathLike[str], trust: bool = False) -> Checkpoint:
+def read_checkpoint(path: PathLike, trust: bool = False) -> Checkpoint:
     """Load onto the CPU. Only with ``trust`` may the file hold more than tensors and plain values."""
     if not Path(path).is_file():
         raise InputError(f"There is no checkpoint file {path}. Give the path of one, such as OUT/best.ckpt.")
@@ -40,16 +39,15 @@ def read_checkpoint(path: str | PathLike[str], trust: bool = False) -> Checkpoin
     return checkpoint
 
 
-def write_checkpoint(path: Path, checkpoint: Checkpoint) -> None:
-    # Through memory, so that a full disk is an OSError and not an assertion in torch's zip writer.
+def serialize(checkpoint: Checkpoint) -> bytes:
     buffer = io.BytesIO()
     torch.save(checkpoint, buffer)
-    path.write_bytes(buffer.getbuffer())
+    return buffer.getvalue()
 
 
-def check_format(entry: Mapping[str, Any]) -> None:
-    if entry["format"] != FORMAT:
-        raise InputError(f"it has format {entry['format']!r} and this pvlight reads format {FORMAT}")
+def write_checkpoint(path: Path, checkpoint: Checkpoint) -> None:
+    # Python writes the file, so that a full disk is an OSError and not an assertion in torch's zip writer.
+    path.write_bytes(serialize(checkpoint))
 
 
 def file_sha256(path: Path) -> str:

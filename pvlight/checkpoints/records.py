@@ -1,12 +1,12 @@
 """Calibration records inside a checkpoint, each bound to the weights that it was fitted to."""
 
 from collections.abc import Iterable
-from os import PathLike
 
+from pvlight import formats
 from pvlight.calibration.record import CalibrationRecord
-from pvlight.checkpoints.io import Checkpoint, check_format, fingerprint, read_checkpoint
+from pvlight.checkpoints.io import Checkpoint, fingerprint, read_checkpoint
 from pvlight.errors import InputError, NotCalibratedError
-from pvlight.files import FORMAT
+from pvlight.files import PathLike
 
 RECORDS_KEY = "pvlight_calibration"
 _CURE = (
@@ -23,16 +23,15 @@ def store_records(
     none_because: str | None = None,
 ) -> None:
     """Replace the checkpoint's records. ``tta`` is the mode that later jobs take by default."""
-    checkpoint[RECORDS_KEY] = {
-        "format": FORMAT,
-        "records": {record.tta: record.to_dict() for record in records},
-        "tta": tta,
-        "none_because": none_because,
-    }
+    by_mode = {record.tta: record.to_dict() for record in records}
+    checkpoint[RECORDS_KEY] = formats.RECORD_SET.stamp(
+        {"records": by_mode, "tta": tta, "none_because": none_because}
+    )
 
 
 def stored_tta(checkpoint: Checkpoint) -> str | None:
-    return checkpoint.get(RECORDS_KEY, {}).get("tta")
+    """Return the TTA mode that was calibrated last. Call it only once the records have been read."""
+    return checkpoint[RECORDS_KEY].get("tta")
 
 
 def stored_records(checkpoint: Checkpoint) -> dict[str, CalibrationRecord]:
@@ -41,23 +40,23 @@ def stored_records(checkpoint: Checkpoint) -> dict[str, CalibrationRecord]:
         if "pytorch-lightning_version" in checkpoint and "optimizer_states" not in checkpoint:
             raise _none("it was saved with weights only, which skips every callback")
         raise _none("it was not saved by a Trainer with a CalibrationCallback")
-    entry = checkpoint[RECORDS_KEY]
     try:
-        check_format(entry)
+        entry = formats.RECORD_SET.migrate(checkpoint[RECORDS_KEY])
         records = [CalibrationRecord.from_dict(stored) for stored in entry["records"].values()]
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise InputError(
-            f"The checkpoint's calibration cannot be read ({error}). Upgrade pvlight, or copy the file again."
+            f"The checkpoint's calibration cannot be read: {str(error).rstrip('.')}. "
+            "`pvlight calibrate DATA CHECKPOINT OUT` fits a new one."
         ) from error
     if not records:
-        raise _none(entry["none_because"])
+        raise _none(entry.get("none_because") or "none was fitted")
     weights = fingerprint(checkpoint.get("state_dict", {}))
     if current := {record.tta: record for record in records if record.fingerprint == weights}:
         return current
     raise _none("its weights were changed after the record was fitted")
 
 
-def load_calibration(path: str | PathLike[str], tta: str = "none", trust: bool = False) -> CalibrationRecord:
+def load_calibration(path: PathLike, tta: str = "none", trust: bool = False) -> CalibrationRecord:
     """The checkpoint's record for logits computed with the TTA mode ``tta``.
 
     Args:

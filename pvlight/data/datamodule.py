@@ -14,7 +14,7 @@ from pvlight.data.augment import augment
 from pvlight.data.masks import IGNORE_INDEX
 from pvlight.data.sampling import CellSampler, CropShares
 from pvlight.data.tiles import Labelled, Tile
-from pvlight.geo.parts import Part, Shape
+from pvlight.geo.windows import Window, Shape
 
 Sample = dict[str, Tensor]
 
@@ -22,7 +22,7 @@ Sample = dict[str, Tensor]
 _KEPT_PIXELS = 2**27
 
 
-def _part(corner: Sequence[int], size: int, shape: Shape) -> Part:
+def _part(corner: Sequence[int], size: int, shape: Shape) -> Window:
     rows, columns = (slice(start, min(start + size, end)) for start, end in zip(corner, shape, strict=True))
     return rows, columns
 

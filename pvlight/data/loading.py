@@ -14,7 +14,7 @@ from tqdm import tqdm
 
 from pvlight.data.listing import SPLITS, Entry, list_split, split_named
 from pvlight.data.masks import MaskReading, check_reading, choose_reading, read_mask
-from pvlight.data.splitting import deal
+from pvlight.data.splitting import assign_splits
 from pvlight.data.tiles import Tile
 from pvlight.errors import InputError, warn
 from pvlight.geo.colours import read_rgb
@@ -133,7 +133,7 @@ def described(tiles: Sequence[Tile]) -> str:
 
 def _dealt(tiles: Sequence[Tile], root: Path, needed: Sequence[str]) -> dict[str, list[Tile]]:
     with_pv = {tile.group for tile in tiles if tile.positive_pixels}
-    split_of = deal({tile.group: tile.group in with_pv for tile in tiles})
+    split_of = assign_splits({tile.group: tile.group in with_pv for tile in tiles})
     splits = {name: [tile for tile in tiles if split_of[tile.group] == name] for name in SPLITS}
     if empty := [name for name in needed if not splits[name]]:
         raise InputError(

@@ -9,14 +9,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pvlight.errors import InputError, listed, warn
-from pvlight.geo.parts import Part
+from pvlight.geo.windows import Window
 from pvlight.geo.raster import read_values
 
 IGNORE_INDEX = 255
 """In a decoded mask, the value of pixels that neither the loss nor any metric counts."""
 
 
-def read_mask(path: Path, part: Part | None = None) -> NDArray:
+def read_mask(path: Path, part: Window | None = None) -> NDArray:
     """Its values, with NaN for nodata. Not so for 0, 1 and 255: tools declare those out of habit."""
     values = read_values(path, part)
     void = np.ma.getmaskarray(values) & ~np.isin(values.data, (0, 1, 255))

@@ -7,7 +7,7 @@ HELD_OUT = 0.2
 """The share of the groups in val, and again in test."""
 
 
-def deal(has_pv: Mapping[str, bool], seed: int = 0) -> dict[str, str]:
+def assign_splits(has_pv: Mapping[str, bool], seed: int = 0) -> dict[str, str]:
     """Each group's split. Those with PV are dealt apart, so that train, val and test, in turn, get some.
 
     The order is that of a hash of the names: it is the same on any machine, and few groups change their

@@ -13,7 +13,7 @@ from pvlight.data.masks import IGNORE_INDEX, MaskReading, read_mask
 from pvlight.errors import InputError
 from pvlight.geo.colours import read_rgb
 from pvlight.geo.ground import PixelSize, mean_gsd, shape_at
-from pvlight.geo.parts import Part, Shape, part_at
+from pvlight.geo.windows import Window, Shape, window_at
 from pvlight.geo.raster import check_size
 
 # Larger tiles are cut up unless --tile-size says otherwise: a batch of them would not fit most GPUs.
@@ -40,10 +40,10 @@ class Tile:
         check_size(shape, f"At {gsd} m per pixel, {self.image}")
         return shape
 
-    def read(self, gsd: float | None, part: Part | None = None) -> Labelled:
+    def read(self, gsd: float | None, part: Window | None = None) -> Labelled:
         """The tile, or a ``part`` of it, at ``gsd``."""
         shape = self.shape_at(gsd)
-        part = part or part_at(0, 0, shape)
+        part = part or window_at(0, 0, shape)
         rgb, valid = read_rgb(self.image, shape, part)
         rows, columns = (
             (2 * np.arange(span.start, span.stop) + 1) * old // (2 * new)

@@ -11,7 +11,7 @@ from rasterio._err import CPLE_BaseError
 from rasterio.errors import RasterioError
 
 from pvlight.geo.georeference import Georeference
-from pvlight.geo.parts import Part, shape_of
+from pvlight.geo.windows import Window, shape_of
 from pvlight.geo.raster import GDAL_CACHE_BYTES, encoded
 
 MAX_COG_PIXELS = 200_000_000_000
@@ -21,7 +21,7 @@ def encoded_part(field: NDArray[np.float32]) -> bytes:
     return encoded(field[None], {}, driver="GTiff", tiled=True, compress="zstd", zstd_level=1, predictor=3)
 
 
-def write_cog(path: Path, parts: Iterable[tuple[Path, Part]], grid: Georeference, threshold: float) -> None:
+def write_cog(path: Path, parts: Iterable[tuple[Path, Window]], grid: Georeference, threshold: float) -> None:
     """NaN is nodata. ``parts`` are files of :func:`encoded_part`, and their places on ``grid``."""
     vrt = Element("VRTDataset", rasterYSize=str(grid.shape[0]), rasterXSize=str(grid.shape[1]))
     SubElement(vrt, "SRS").text = grid.crs.to_wkt()

@@ -11,12 +11,12 @@ import numpy as np
 from numpy.typing import NDArray
 from rasterio.enums import ColorInterp, MaskFlags
 from rasterio.io import DatasetReader
-from rasterio.windows import Window
+from rasterio import windows
 
 from pvlight.errors import InputError, UnreadableError
 from pvlight.geo.mosaic import Faults, Sheet, paste
-from pvlight.geo.parts import Part, Shape, part_at, shape_of
-from pvlight.geo.raster import check_bands, check_size, opened, palette
+from pvlight.geo.windows import Window, Shape, window_at, shape_of
+from pvlight.geo.raster import check_bands, check_size, open_raster, palette
 from pvlight.geo.resampling import Pixels, resampled
 
 # ImageNet's mean colour. A black void would look like the dark modules that the network is looking for.
@@ -39,31 +39,31 @@ class Colours:
             raise InputError(f"--value-range is the values of black and white, such as 0,65535, not {ends}.")
 
 
-def read_rgb(path: Path, shape: Shape | None = None, part: Part | None = None) -> Pixels:
+def read_rgb(path: Path, shape: Shape | None = None, part: Window | None = None) -> Pixels:
     """One file's colours. Void pixels get a neutral one.
 
     Args:
         shape: resample the whole raster to this many rows and columns.
         part: what to read of that grid.
     """
-    with opened(path) as dataset:
+    with open_raster(path) as dataset:
         shape = shape or dataset.shape
-        part = part or part_at(0, 0, shape)
+        part = part or window_at(0, 0, shape)
         check_size(shape_of(part), str(path))
-        read = partial(_read, dataset, path, Colours(), part_at(0, 0, dataset.shape))
+        read = partial(_read, dataset, path, Colours(), window_at(0, 0, dataset.shape))
         return _neutral_void(*resampled(read, dataset.shape, shape, part))
 
 
 def read_mosaic(
-    sheets: Sequence[Sheet], source: Shape, shape: Shape, part: Part, colours: Colours, faults: Faults
+    sheets: Sequence[Sheet], source: Shape, shape: Shape, part: Window, colours: Colours, faults: Faults
 ) -> Pixels:
     """:func:`read_rgb` for a mosaic of the shape ``source``. ``faults`` gains its unreadable sheets."""
 
-    def of_sheet(sheet: Sheet, own: Part) -> Pixels:
-        with opened(sheet.path) as dataset:
+    def of_sheet(sheet: Sheet, own: Window) -> Pixels:
+        with open_raster(sheet.path) as dataset:
             return _read(dataset, sheet.path, colours, sheet.part, own)
 
-    def read(around: Part) -> Pixels:
+    def read(around: Window) -> Pixels:
         rgb = np.zeros((3, *shape_of(around)), dtype=np.uint8)
         return rgb, paste(sheets, around, of_sheet, rgb, faults)
 
@@ -73,15 +73,15 @@ def read_mosaic(
 def check_colours(sheets: Sequence[Sheet], colours: Colours) -> None:
     """Refuse files whose colours are unclear, and a value range that does not suit a sample of them."""
     for path in dict.fromkeys(sheet.path for sheet in sheets):
-        with opened(path) as dataset:
+        with open_raster(path) as dataset:
             if palette(dataset) is None:
                 _bands(dataset, path, colours)
     if not (ends := colours.value_range):
         return
     samples = [np.empty((3, 0))]
     for sheet in sheets[:: math.ceil(len(sheets) / _SAMPLED_SHEETS)]:
-        with suppress(UnreadableError), opened(sheet.path) as dataset:
-            values = _sample(dataset, _bands(dataset, sheet.path, colours), Window.from_slices(*sheet.part))
+        with suppress(UnreadableError), open_raster(sheet.path) as dataset:
+            values = _sample(dataset, _bands(dataset, sheet.path, colours), windows.Window.from_slices(*sheet.part))
             samples.append(values.data[:, ~values.mask.all(axis=0) & np.isfinite(values.data).all(axis=0)])
     found = np.concatenate(samples, axis=1)
     rgb = _to_bytes(found, np.ones(found.shape[1], dtype=bool), ends)
@@ -98,9 +98,9 @@ def _neutral_void(rgb: NDArray[np.uint8], valid: NDArray[np.bool_]) -> Pixels:
     return rgb, valid
 
 
-def _read(dataset: DatasetReader, path: Path, colours: Colours, sheet: Part, part: Part) -> Pixels:
+def _read(dataset: DatasetReader, path: Path, colours: Colours, sheet: Window, part: Window) -> Pixels:
     """``part`` of the file, which lies in ``sheet``."""
-    window = Window.from_slices(*part)
+    window = windows.Window.from_slices(*part)
     if (entries := palette(dataset)) is not None:
         rgba = entries.T[:, dataset.read(1, window=window)]
         return rgba[:3], rgba[3] > 0
@@ -109,7 +109,7 @@ def _read(dataset: DatasetReader, path: Path, colours: Colours, sheet: Part, par
     values, valid = dataset.read(bands, window=window), np.ones(shape_of(part), dtype=bool)
     is_infrared = MaskFlags.alpha in flags and (
         dataset.count in bands
-        or _alpha_is_infrared(path, Window.from_slices(*sheet), path.stat().st_ctime_ns)
+        or _alpha_is_infrared(path, windows.Window.from_slices(*sheet), path.stat().st_ctime_ns)
     )
     if not is_infrared and MaskFlags.all_valid not in flags:
         valid = dataset.read_masks(bands[:1] if MaskFlags.per_dataset in flags else bands, window=window).any(
@@ -141,16 +141,16 @@ def _bands(dataset: DatasetReader, path: Path, colours: Colours) -> list[int]:
     return bands
 
 
-def _sample(dataset: DatasetReader, bands: list[int], window: Window) -> np.ma.MaskedArray:
+def _sample(dataset: DatasetReader, bands: list[int], window: windows.Window) -> np.ma.MaskedArray:
     size = min(window.height, _SAMPLE_PX), min(window.width, _SAMPLE_PX)
     values = dataset.read(bands, window=window, out_shape=size, masked=True)
     return np.ma.array(values, mask=np.ma.getmaskarray(values))
 
 
 @lru_cache(maxsize=4096)
-def _alpha_is_infrared(path: Path, sheet: Window, version: int) -> bool:
+def _alpha_is_infrared(path: Path, sheet: windows.Window, version: int) -> bool:
     """Survey offices tag infrared as alpha. True alpha is clear or opaque nearly everywhere."""
-    with opened(path) as dataset:
+    with open_raster(path) as dataset:
         return bool(np.isin(_sample(dataset, [dataset.count], sheet).data, (0, 255, 65535)).mean() <= 0.9)
 
 

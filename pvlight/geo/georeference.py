@@ -23,7 +23,7 @@ from pvlight.geo.ground import (
     same_gsd,
     transformer,
 )
-from pvlight.geo.parts import Part, Shape
+from pvlight.geo.windows import Window, Shape
 from pvlight.geo.raster import Raster
 
 DEFAULT_CRS = "EPSG:25832"
@@ -55,7 +55,7 @@ class Georeference:
         scale = Affine.scale(self.shape[1] / shape[1], self.shape[0] / shape[0])
         return replace(self, transform=self.transform * scale, shape=shape)
 
-    def cropped(self, part: Part) -> Self:
+    def cropped(self, part: Window) -> Self:
         rows, columns = part
         shape = (rows.stop - rows.start, columns.stop - columns.start)
         return replace(

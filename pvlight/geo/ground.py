@@ -10,7 +10,7 @@ from pyproj.exceptions import ProjError
 from rasterio import Affine
 
 from pvlight.errors import InputError
-from pvlight.geo.parts import Shape
+from pvlight.geo.windows import Shape
 
 MIN_GSD, MAX_GSD = 0.002, 2.0
 # Resolutions this close count as equal: map scale makes such differences, and networks ignore them.

@@ -13,7 +13,7 @@ from tqdm import tqdm
 from pvlight.errors import InputError, UnreadableError, warn
 from pvlight.geo.georeference import Georeference, locate, parse_crs
 from pvlight.geo.ground import mean_gsd
-from pvlight.geo.parts import Part, common, part_at, shape_of, within
+from pvlight.geo.windows import Window, common, window_at, shape_of, within
 from pvlight.geo.raster import Raster, describe
 from pvlight.geo.sheets import filled_parts, stamp, stamps
 
@@ -30,8 +30,8 @@ class Sheet:
 
     path: Path
     name: str
-    part: Part
-    place: Part
+    part: Window
+    place: Window
     stamp: str
 
 
@@ -75,14 +75,14 @@ def assemble(
         for sheet in _sheets(raster, row, column)
     ]
     first = replace(first, synthetic=all(one.synthetic for one in rasters))
-    return Mosaic(grid.cropped(part_at(top, left, (height, width))), sheets, first, unreadable)
+    return Mosaic(grid.cropped(window_at(top, left, (height, width))), sheets, first, unreadable)
 
 
 def _sheets(raster: Raster, top: int, left: int) -> list[Sheet]:
     sheets = []
     for source, part in filled_parts(raster):
         digest = hashlib.sha256(repr((stamp(raster.path), stamps(source))).encode()).hexdigest()
-        place = part_at(top + part[0].start, left + part[1].start, shape_of(part))
+        place = window_at(top + part[0].start, left + part[1].start, shape_of(part))
         sheets.append(Sheet(raster.path.absolute(), str(source), part, place, digest))
     return sheets
 
@@ -150,8 +150,8 @@ def _corners(
 
 def paste(
     sheets: Sequence[Sheet],
-    part: Part,
-    read: Callable[[Sheet, Part], tuple[NDArray, NDArray[np.bool_]]],
+    part: Window,
+    read: Callable[[Sheet, Window], tuple[NDArray, NDArray[np.bool_]]],
     out: NDArray,
     faults: Faults,
 ) -> NDArray[np.bool_]:
@@ -167,7 +167,7 @@ def paste(
     for sheet in sheets:
         if shared := common(sheet.place, part):
             rows, columns = within(shared, sheet.place)
-            own = part_at(
+            own = window_at(
                 sheet.part[0].start + rows.start, sheet.part[1].start + columns.start, shape_of(shared)
             )
             try:

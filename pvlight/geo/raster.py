@@ -16,12 +16,12 @@ from rasterio.enums import ColorInterp
 from rasterio.errors import NotGeoreferencedWarning, RasterioError
 from rasterio.features import geometry_mask, shapes
 from rasterio.io import DatasetReader, MemoryFile
-from rasterio.windows import Window
+from rasterio import windows
 from shapely import Geometry
 from shapely.geometry import shape as polygon_of
 
 from pvlight.errors import InputError, UnreadableError
-from pvlight.geo.parts import Part, Shape, shape_of
+from pvlight.geo.windows import Window, Shape, shape_of
 from pvlight.geo.sidecars import projection_file, world_file
 
 MAX_PIXELS = 250_000_000
@@ -56,7 +56,7 @@ def _allow_unplaced() -> None:
 
 
 @contextmanager
-def opened(path: Path) -> Iterator[DatasetReader]:
+def open_raster(path: Path) -> Iterator[DatasetReader]:
     if not path.is_file():
         raise UnreadableError(f"There is no image file {path}. Check the path.")
     # By default GDAL pads a truncated JPEG with grey, and its fast PNG decoder misses a truncation too.
@@ -87,7 +87,7 @@ def check_size(shape: Shape, what: str) -> None:
 
 
 def describe(path: Path) -> Raster:
-    with opened(path) as dataset:
+    with open_raster(path) as dataset:
         transform = None if dataset.transform.is_identity else dataset.transform
         return Raster(
             path=path,
@@ -115,13 +115,13 @@ def check_bands(dataset: DatasetReader, path: Path, bands: list[int]) -> None:
         raise InputError(f"--bands names {bands}, but the bands of {path} are numbered 1 to {dataset.count}.")
 
 
-def read_values(path: Path, part: Part | None = None, band: int | None = None) -> np.ma.MaskedArray:
+def read_values(path: Path, part: Window | None = None, band: int | None = None) -> np.ma.MaskedArray:
     """A mask's or probability raster's values (H, W), with its void masked.
 
     The values are the same whether the file is grey, 1-bit, palette or RGB.
     """
-    with opened(path) as dataset:
-        window = Window.from_slices(*part) if part else Window(0, 0, dataset.width, dataset.height)
+    with open_raster(path) as dataset:
+        window = windows.Window.from_slices(*part) if part else windows.Window(0, 0, dataset.width, dataset.height)
         check_size((window.height, window.width), str(path))
         check_bands(dataset, path, [1 if band is None else band])
         values = dataset.read(band or 1, window=window, masked=True)
@@ -153,7 +153,7 @@ def _has_third_class(colours: NDArray[np.uint8]) -> bool:
     return bool((colours[:1] != colours[1:2]).any() and (colours[2:3] > 2).any())
 
 
-def burn(area: Geometry, part: Part) -> NDArray[np.bool_]:
+def burn(area: Geometry, part: Window) -> NDArray[np.bool_]:
     """The pixels of ``part`` whose centres lie in ``area``, which is in pixel coordinates."""
     if area.is_empty:
         return np.zeros(shape_of(part), dtype=bool)

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.sparse import csr_array
 
-from pvlight.geo.parts import Part, Shape, shape_of, within
+from pvlight.geo.windows import Window, Shape, shape_of, within
 
 Pixels = tuple[NDArray[np.uint8], NDArray[np.bool_]]
 """Colours (3, H, W), and where they are valid (H, W)."""
@@ -23,7 +23,7 @@ _READ_PX, _STRIP_PX = 4096, 256
 _UNIT = 2**16
 
 
-def source_part(part: Part, shape: Shape, source: Shape) -> Part:
+def source_part(part: Window, shape: Shape, source: Shape) -> Window:
     """All that ``part`` of the grid ``shape`` needs of the grid ``source``."""
     if shape == source:
         return part
@@ -31,7 +31,7 @@ def source_part(part: Part, shape: Shape, source: Shape) -> Part:
     return rows, columns
 
 
-def resampled(read: Callable[[Part], Pixels], source: Shape, shape: Shape, part: Part) -> Pixels:
+def resampled(read: Callable[[Window], Pixels], source: Shape, shape: Shape, part: Window) -> Pixels:
     """``part`` of the raster that ``read`` reads, once that has ``shape``. The void has no weight."""
     if shape == source:
         return read(part)

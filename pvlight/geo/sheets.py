@@ -8,8 +8,8 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 from pvlight.errors import InputError
-from pvlight.geo.parts import Part, common, part_at
-from pvlight.geo.raster import Raster, opened
+from pvlight.geo.windows import Window, common, window_at
+from pvlight.geo.raster import Raster, open_raster
 
 log = logging.getLogger(__name__)
 
@@ -73,9 +73,9 @@ def _files(folder: Path, seen: set[Path]) -> Iterator[Path]:
             yield from _files(path, seen)
 
 
-def filled_parts(raster: Raster) -> list[tuple[Path, Part]]:
+def filled_parts(raster: Raster) -> list[tuple[Path, Window]]:
     """Where ``raster`` has pixels, and from which file: itself, or for a VRT each of its sources."""
-    whole, parts = part_at(0, 0, raster.shape), []
+    whole, parts = window_at(0, 0, raster.shape), []
     for source in map(ElementTree.fromstring, raster.sources):
         name, place = source.find("SourceFilename"), source.find("DstRect")
         if name is None or place is None:
@@ -108,6 +108,6 @@ def stamps(path: Path) -> list[object]:
             seen.add(file)
             found += stamp(file)
             if file.suffix.lower() == ".vrt" and file.is_file():
-                with opened(file) as dataset:
+                with open_raster(file) as dataset:
                     queue += map(Path, dataset.files)
     return found

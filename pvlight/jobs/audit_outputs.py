@@ -8,7 +8,7 @@ from pathlib import Path
 
 from pvlight.audit.array_figures import array_figures
 from pvlight.audit.cautions import narrow_interval, shared_groups, thin_evidence
-from pvlight.audit.counting import Counted
+from pvlight.audit.predicting import Counted
 from pvlight.audit.figures import audit_figures
 from pvlight.audit.matching import Matched
 from pvlight.audit.suspects import worst_groups
@@ -18,11 +18,11 @@ from pvlight.data.tiles import Tile
 from pvlight.errors import warn_each
 from pvlight.files import write_json
 from pvlight.jobs.prediction import Model, synthetic_on_real
-from pvlight.reports.arrays import array_verdict, arrays_table
+from pvlight.reports.array_findings import array_verdict, arrays_table
 from pvlight.reports.page import report_page
 from pvlight.reports.reliability import existence_diagram, reliability_diagram
 from pvlight.reports.tables import Audit, methods_table, out_of_fold_table, points_table
-from pvlight.reports.thresholds import threshold_curves
+from pvlight.reports.threshold_curves import threshold_curves
 from pvlight.reports.verdict import verdict
 
 DIAGRAM, PAGE = "reliability.png", "report.html"

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from omegaconf import DictConfig
 
-from pvlight.audit.counting import say_resolution
+from pvlight.audit.predicting import say_resolution
 from pvlight.audit.fitting import calibrate_checkpoint
 from pvlight.calibration.thresholds import OPERATING_POINTS
 from pvlight.checkpoints.card import ModelCard
@@ -16,14 +16,14 @@ from pvlight.checkpoints.records import RECORDS_KEY
 from pvlight.data.loading import load_splits
 from pvlight.data.tiles import check_both_classes, typical_gsd, typical_tile_size
 from pvlight.errors import warn_each
-from pvlight.files import atomic_outputs, check_spared, check_writable
+from pvlight.files import atomic_outputs, check_not_overwritten, check_writable
 from pvlight.jobs.audit_outputs import DIAGRAM, PAGE, data_cautions, print_audit, write_audit
 from pvlight.jobs.labelled import data_set, mask_overrides
 from pvlight.jobs.prediction import Model, check_network_settings, threshold_for
 from pvlight.jobs.settings import DataSettings, PredictionSettings, typed
 from pvlight.jobs.thresholds import parse_threshold
 from pvlight.jobs.weights import ModelSettings, adopt
-from pvlight.models.predictor import Predictor
+from pvlight.inference.predictor import Predictor
 from pvlight.models.segmenter import checkpoint_of
 from pvlight.reports.tables import closing_lines
 
@@ -48,7 +48,7 @@ def run(cfg: DictConfig) -> None:
     parse_threshold(settings.threshold, OPERATING_POINTS)
     model_gsd = settings.model.gsd if settings.model else None
     check_writable(out)
-    check_spared(source, [calibrated])
+    check_not_overwritten(source, [calibrated])
 
     original, sha256 = read_checkpoint(source, settings.trust_checkpoint), file_sha256(source)
     segmenter, architecture, own = adopt(original, settings.model)

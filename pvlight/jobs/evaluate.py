@@ -6,7 +6,7 @@ from pathlib import Path
 from omegaconf import DictConfig
 
 from pvlight.audit.cautions import shared_groups, unlike_the_record
-from pvlight.audit.counting import count_logits, say_resolution
+from pvlight.audit.predicting import count_logits, say_resolution
 from pvlight.audit.matching import Outlining, match_arrays
 from pvlight.data.loading import load_splits
 from pvlight.errors import warn_each

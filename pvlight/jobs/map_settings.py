@@ -5,8 +5,8 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from pvlight.arrays.metrics import Assumptions
-from pvlight.arrays.outlines import STYLES
+from pvlight.inventory.measuring import Assumptions
+from pvlight.outlines.outliner import STYLES
 from pvlight.errors import InputError, check_choice, check_range
 from pvlight.geo.exports import WRITERS
 from pvlight.jobs.settings import PredictionSettings

@@ -6,18 +6,18 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from pvlight.calibration.arrays import ArrayModel
+from pvlight.capacity.array_fit import ArrayModel
 from pvlight.errors import InputError, warn, warn_each
 from pvlight.geo.colours import Colours, check_colours
 from pvlight.geo.mosaic import Mosaic
 from pvlight.jobs.map_settings import VectorizeSettings
 from pvlight.jobs.thresholds import parse_threshold
 from pvlight.mapping.extent import Extent, plan_extent
-from pvlight.mapping.masks import MaskSource
+from pvlight.mapping.mask_source import MaskSource
 from pvlight.mapping.sources import Source
 
 if TYPE_CHECKING:
-    from pvlight.models.predictor import Predictor
+    from pvlight.inference.predictor import Predictor
 
 log = logging.getLogger(__name__)
 
@@ -70,7 +70,7 @@ def _network(settings: VectorizeSettings, mosaic: Mosaic, aoi: Path | None) -> C
     import torch
 
     from pvlight.jobs.prediction import load_model, synthetic_on_real
-    from pvlight.mapping.network import NetworkSource
+    from pvlight.mapping.network_source import NetworkSource
     from pvlight.models.devices import choose_device
     from pvlight.models.recipe import Recipe
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 from pvlight.audit.fitting import AUTO
-from pvlight.calibration.arrays import ArrayModel
+from pvlight.capacity.array_fit import ArrayModel
 from pvlight.calibration.record import CalibrationRecord
 from pvlight.calibration.scalers import SCALERS, Scaler
 from pvlight.calibration.thresholds import BEST, OPERATING_POINTS
@@ -19,9 +19,9 @@ from pvlight.errors import InputError, NotCalibratedError, check_choice, check_r
 from pvlight.jobs.settings import JobSettings, PredictionSettings
 from pvlight.jobs.thresholds import parse_threshold
 from pvlight.models.devices import choose_device, choose_dtype
-from pvlight.models.predictor import Predictor
+from pvlight.inference.predictor import Predictor
 from pvlight.models.segmenter import segmenter_of
-from pvlight.models.tta import ADAPTIVE, VIEWS
+from pvlight.inference.tta import ADAPTIVE, VIEWS
 
 # The probability, by the record of one view, at which adaptive TTA looks again. Tuned on the val scenes.
 _REAL_CHANCE = 0.2

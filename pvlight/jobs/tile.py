@@ -11,11 +11,11 @@ import shapely
 from numpy.typing import NDArray
 from omegaconf import DictConfig
 
-from pvlight.calibration.capacity import MIN_GROUPS, MIN_GROUPS_WITH_PV
+from pvlight.capacity.totals import MIN_GROUPS, MIN_GROUPS_WITH_PV
 from pvlight.checkpoints.card import MAX_TILE_SIZE, MIN_TILE_SIZE
 from pvlight.data.listing import MANIFEST, SPLITS
 from pvlight.data.masks import IGNORE_INDEX
-from pvlight.data.splitting import deal
+from pvlight.data.splitting import assign_splits
 from pvlight.errors import InputError, UnreadableError, check_range, warn
 from pvlight.files import atomic_outputs, check_writable
 from pvlight.geo.colours import Colours, check_colours
@@ -79,7 +79,7 @@ def run(cfg: DictConfig) -> None:
                 f"Only {len(with_pv)} tile(s) of {size} px hold labelled PV, and train and val each need "
                 "some. Label a larger area, or give a smaller --tile-size."
             )
-        split_of = deal({group: group in with_pv for group in groups}, settings.seed)
+        split_of = assign_splits({group: group in with_pv for group in groups}, settings.seed)
         rows = (
             {
                 "image": f"images/{cut.name}",

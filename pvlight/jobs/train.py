@@ -16,7 +16,7 @@ from omegaconf import DictConfig, OmegaConf
 
 from pvlight.audit.array_figures import array_figures
 from pvlight.audit.cautions import shared_groups, thin_evidence
-from pvlight.audit.counting import say_resolution
+from pvlight.audit.predicting import say_resolution
 from pvlight.audit.figures import audit_figures
 from pvlight.audit.fitting import calibrate_checkpoint
 from pvlight.checkpoints.card import MAX_TILE_SIZE, MIN_TILE_SIZE, Architecture, ModelCard
@@ -35,7 +35,7 @@ from pvlight.jobs.settings import DataSettings, JobSettings, typed
 from pvlight.jobs.trainer import build_trainer
 from pvlight.jobs.weights import ModelSettings, adopt
 from pvlight.models.devices import choose_dtype, keep_freed_memory, memory_format
-from pvlight.models.predictor import Predictor
+from pvlight.inference.predictor import Predictor
 from pvlight.models.segmenter import Segmenter, segmenter_of
 from pvlight.reports.tables import closing_lines
 from pvlight.training.module import SegmentationModule

@@ -11,28 +11,28 @@ from typing import Any
 
 from omegaconf import DictConfig
 
-from pvlight.arrays.tracing import smallest_trace_px
+from pvlight.outlines.tracing import smallest_trace_px
 from pvlight.errors import IncompleteError, InputError, UnreadableError, warn, warn_each
-from pvlight.files import check_spared, check_writable
+from pvlight.files import check_not_overwritten, check_writable
 from pvlight.geo.cog import MAX_COG_PIXELS
 from pvlight.geo.georeference import CRS, output_crs
 from pvlight.geo.ground import mean_gsd
 from pvlight.geo.mosaic import Faults, Mosaic, assemble
-from pvlight.geo.parts import shape_of
+from pvlight.geo.windows import shape_of
 from pvlight.geo.sheets import list_sheets
 from pvlight.jobs.map_settings import VectorizeSettings
 from pvlight.jobs.map_sources import Chosen, choose_source
 from pvlight.jobs.settings import typed
-from pvlight.mapping.arrays import EXISTENCE, Arrays, collect_arrays
+from pvlight.mapping.collecting import EXISTENCE, Arrays, collect_arrays
 from pvlight.mapping.blocks import Block, plan_blocks
-from pvlight.mapping.capacity import Expectation
-from pvlight.mapping.estimate import count_tiles, seconds_per_view, seconds_without_network
+from pvlight.capacity.expectation import Expectation
+from pvlight.mapping.workload import count_tiles, seconds_per_view, seconds_without_network
 from pvlight.mapping.outputs import Outputs
 from pvlight.mapping.running import Runner, complete, map_here
 from pvlight.mapping.sources import Notes
 from pvlight.mapping.store import open_store
 from pvlight.mapping.work import Plan
-from pvlight.mapping.zones import Zones
+from pvlight.inventory.zones import Zones
 from pvlight.reports.tables import OUTSIDE_THE_INTERVAL, closing_lines, totals_table
 
 
@@ -43,7 +43,7 @@ def run(cfg: DictConfig) -> None:
     check_writable(outputs.folder)
     paths = list_sheets(settings.images, outputs.possible_paths)
     for path in [*paths, *(Path(name) for name in (settings.aoi, settings.zones) if name)]:
-        check_spared(path, outputs.paths)
+        check_not_overwritten(path, outputs.paths)
     mosaic = assemble(paths, settings.gsd, settings.origin, settings.source_crs)
     for fault in mosaic.unreadable.values():
         warn(f"{fault} Mapping the other sheets.")
@@ -183,7 +183,7 @@ def _say_estimate(chosen: Chosen, plan: Plan, blocks: Sequence[Block]) -> None:
     )
     times = {"": seconds_without_network(plan, blocks, is_mask=not predictor)}
     if predictor:
-        from pvlight.models.tta import ADAPTIVE, VIEWS
+        from pvlight.inference.tta import ADAPTIVE, VIEWS
 
         tiles, views = count_tiles(extent, blocks, predictor.tile_size), len(VIEWS[predictor.tta])
         print(f"Tiles:  {tiles:,} of {predictor.tile_size} px, TTA {predictor.tta}")

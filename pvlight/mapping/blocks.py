@@ -12,10 +12,10 @@ from shapely import Geometry
 
 from pvlight.errors import InputError
 from pvlight.geo.mosaic import Sheet
-from pvlight.geo.parts import Part, box_of
+from pvlight.geo.windows import Window, box_of
 from pvlight.geo.raster import burn
 from pvlight.mapping.extent import AOI_MARGIN_PX, Extent
-from pvlight.models.tiling import Tiling
+from pvlight.inference.tiling import Tiling
 
 MIN_BLOCK_SIZE, MAX_BLOCK_SIZE = 16, 8192
 MAX_BLOCKS = 1_000_000
@@ -35,9 +35,9 @@ class Block:
     """
 
     index: tuple[int, int]
-    core: Part
-    field: Part
-    context: Part
+    core: Window
+    field: Window
+    context: Window
     sheets: list[Sheet]
     area: Geometry | None
     km2: float

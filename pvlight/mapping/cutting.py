@@ -13,7 +13,7 @@ from pvlight.data.masks import IGNORE_INDEX
 from pvlight.errors import InputError, UnreadableError
 from pvlight.geo.colours import Colours, read_mosaic
 from pvlight.geo.mosaic import Faults
-from pvlight.geo.parts import box_of
+from pvlight.geo.windows import box_of
 from pvlight.geo.raster import burn, write_raster
 from pvlight.mapping.blocks import MAX_BLOCKS, plan_blocks
 from pvlight.mapping.extent import Extent

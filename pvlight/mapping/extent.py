@@ -14,7 +14,7 @@ from pvlight.errors import InputError
 from pvlight.geo.georeference import Georeference
 from pvlight.geo.ground import mean_gsd, shape_at
 from pvlight.geo.mosaic import Mosaic
-from pvlight.geo.parts import Part, box_of, part_at
+from pvlight.geo.windows import Window, box_of, window_at
 from pvlight.geo.vectors import read_area
 
 log = logging.getLogger(__name__)
@@ -35,7 +35,7 @@ class Extent:
 
     mosaic: Mosaic
     grid: Georeference
-    window: Part
+    window: Window
     aoi: Geometry | None
     sheet_boxes: np.ndarray
 
@@ -71,7 +71,7 @@ def plan_extent(mosaic: Mosaic, gsd: float | None, aoi: Path | None) -> Extent:
     boxes = shapely.transform(
         np.array([box_of(sheet.place) for sheet in mosaic.sheets]), lambda xy: xy * scale
     )
-    window, area = part_at(0, 0, shape), None
+    window, area = window_at(0, 0, shape), None
     if aoi:
         area = read_area(aoi, grid)
         margins = np.repeat([-_SHOWN_MARGIN_PX, _SHOWN_MARGIN_PX], 2)

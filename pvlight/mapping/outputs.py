@@ -9,12 +9,12 @@ from pvlight.files import atomic_outputs, write_csv, write_json
 from pvlight.geo.cog import write_cog
 from pvlight.geo.exports import WRITERS
 from pvlight.geo.georeference import CRS, metric_crs
-from pvlight.geo.parts import within
-from pvlight.mapping.arrays import EXISTENCE, Arrays
+from pvlight.geo.windows import within
+from pvlight.mapping.collecting import EXISTENCE, Arrays
 from pvlight.mapping.extent import Extent
 from pvlight.mapping.picture import assembled
 from pvlight.mapping.store import Store
-from pvlight.mapping.zones import HEADER
+from pvlight.inventory.zones import HEADER
 from pvlight.reports.overlay import overlay
 
 _PROBABILITIES, _ZONES = "probabilities.tif", "zones.csv"

@@ -7,12 +7,12 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from pvlight.geo.parts import Part, shape_of, within
+from pvlight.geo.windows import Window, shape_of, within
 
 _MAX_SIDE = 2400
 
 
-def _place(core: Part, window: Part) -> Part:
+def _place(core: Window, window: Window) -> Window:
     """Where a block lies in the picture. It has a pixel at least."""
     scale = min(1, _MAX_SIDE / max(shape_of(window)))
     spans = []
@@ -27,8 +27,8 @@ def thumbnail(
     values: NDArray,
     valid: NDArray[np.bool_],
     colours: Callable[[NDArray], NDArray[np.uint8]],
-    core: Part,
-    window: Part,
+    core: Window,
+    window: Window,
 ) -> bytes:
     """The block's part of the picture, as RGBA."""
     height, width = shape_of(_place(core, window))
@@ -38,7 +38,7 @@ def thumbnail(
     return Image.fromarray(rgba).resize((width, height), Image.Resampling.BOX).tobytes()
 
 
-def assembled(thumbnails: Iterable[tuple[Part, bytes]], window: Part) -> NDArray[np.uint8]:
+def assembled(thumbnails: Iterable[tuple[Window, bytes]], window: Window) -> NDArray[np.uint8]:
     """RGBA (H, W, 4) from each block's core and thumbnail. Gaps are clear."""
     picture = np.zeros((*shape_of(_place(window, window)), 4), dtype=np.uint8)
     for core, pixels in thumbnails:

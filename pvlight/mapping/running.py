@@ -7,7 +7,7 @@ from tqdm import tqdm
 
 from pvlight.errors import InputError
 from pvlight.mapping.blocks import Block, in_squares
-from pvlight.mapping.masks import check_mask_values
+from pvlight.mapping.mask_source import check_mask_values
 from pvlight.mapping.sources import Advance, Notes
 from pvlight.mapping.store import Store
 from pvlight.mapping.work import BlockResult, Plan, map_blocks

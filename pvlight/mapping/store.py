@@ -11,7 +11,7 @@ from pathlib import Path
 import shapely
 from shapely import Polygon
 
-from pvlight.arrays.tracing import Trace
+from pvlight.outlines.tracing import Trace
 from pvlight.errors import InputError
 from pvlight.mapping.blocks import Block
 from pvlight.mapping.sources import Notes

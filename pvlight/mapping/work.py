@@ -9,10 +9,10 @@ import numpy as np
 from numpy.typing import NDArray
 from shapely import Polygon
 
-from pvlight.arrays.outlines import outline_of
-from pvlight.arrays.tracing import Span, Trace, trace
+from pvlight.outlines.outliner import outline_of
+from pvlight.outlines.tracing import Span, Trace, trace
 from pvlight.geo.cog import encoded_part
-from pvlight.geo.parts import Part, within
+from pvlight.geo.windows import Window, within
 from pvlight.mapping.blocks import Block
 from pvlight.mapping.picture import thumbnail
 from pvlight.mapping.sources import Advance, Field, Notes, Reading, Source
@@ -28,7 +28,7 @@ class Plan:
     """
 
     source: Source
-    window: Part
+    window: Window
     step: NDArray[np.float64]
     threshold: float
     min_area_px: float

@@ -8,7 +8,7 @@ from threading import Lock
 from pvlight.checkpoints.io import file_sha256, read_checkpoint
 from pvlight.errors import InputError
 from pvlight.models.devices import choose_device, choose_dtype
-from pvlight.models.predictor import Predictor
+from pvlight.inference.predictor import Predictor
 from pvlight.models.segmenter import segmenter_of
 
 _loading = Lock()

@@ -8,9 +8,9 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from matplotlib.figure import Figure
 from PIL import Image
 
-from pvlight.reports.arrays import array_verdict, arrays_table
+from pvlight.reports.array_findings import array_verdict, arrays_table
 from pvlight.reports.tables import Audit, methods_table, out_of_fold_table, points_table
-from pvlight.reports.tiles import OUTCOMES
+from pvlight.reports.error_picture import OUTCOMES
 from pvlight.reports.verdict import verdict
 
 

@@ -81,7 +81,7 @@ def existence_diagram(arrays: Mapping[str, Any], title: str) -> Figure:
             line = _curve(axes, bins, style, f"{name}: ECE {scores['ece']:.1%}, Brier {scores['brier']:.3f}")
             for one in bins if style < 2 else ():
                 place, offset = (
-                    (one.mean_probability or 0, one.pv_share or 0),
+                    (one.mean_probability or 0, one.positive_share or 0),
                     (-16, 5) if style else (5, -10),
                 )
                 axes.annotate(
@@ -100,6 +100,6 @@ def _frame(axes: Axes, share: str) -> None:
 
 
 def _curve(axes: Axes, bins: Sequence[Bin], style: int, label: str) -> Line2D:
-    x, y = np.transpose(np.array([(one.mean_probability, one.pv_share) for one in bins if one.pixels]))
+    x, y = np.transpose(np.array([(one.mean_probability, one.positive_share) for one in bins if one.pixels]))
     colour, marker = _COLOURS[style % len(_COLOURS)], _MARKERS[style % len(_MARKERS)]
     return axes.plot(x, y, color=colour, marker=marker, markersize=4, clip_on=False, label=label)[0]

@@ -8,7 +8,7 @@ from lightning.pytorch import Trainer
 from torch import Tensor
 from torch.utils.data import DistributedSampler
 
-from pvlight.calibration.counting import widened
+from pvlight.calibration.tensors import widened
 from pvlight.errors import InputError, warn
 
 

@@ -11,18 +11,20 @@ from lightning.pytorch.callbacks import WeightAveraging
 from torch import Tensor
 from torchmetrics import MetricCollection
 
-from pvlight.calibration.counting import BadValuesError, channel_difference, check_shapes
-from pvlight.calibration.histogram import LogitCounts, LogitHistogram, filled_cells
+from pvlight.calibration.counts import LogitCounts
+from pvlight.calibration.fitting import fit_record
+from pvlight.calibration.histogram import LogitHistogram, filled_cells
 from pvlight.calibration.metrics import BinaryECE, BinaryMCE
-from pvlight.calibration.record import CalibrationRecord, fit_record
+from pvlight.calibration.record import CalibrationRecord
 from pvlight.calibration.scalers import SCALERS
-from pvlight.calibration.scores import scaled, score
+from pvlight.calibration.scores import score
+from pvlight.calibration.tensors import BadValuesError, channel_difference, check_shapes
 from pvlight.calibration.thresholds import BEST, GRID, points
 from pvlight.checkpoints.io import fingerprint
 from pvlight.checkpoints.records import store_records
 from pvlight.errors import InputError, check_choice, check_range, warn
 from pvlight.reports.reliability import reliability_diagram
-from pvlight.reports.thresholds import threshold_curves
+from pvlight.reports.threshold_curves import threshold_curves
 from pvlight.training.batches import (
     from_outputs,
     head_channels,
@@ -204,7 +206,7 @@ class CalibrationCallback(Callback):
         temperature, threshold = 1.0, 0.5
         if record := self._record:
             temperature, threshold = record.temperature, record.methods[self.method].thresholds[BEST]
-            counts = scaled(counts, record.scaler(self.method))
+            counts = counts.scaled(record.scaling(self.method))
             scores[self.method] = score(counts)
         best, *grid = points(counts, [threshold, *GRID])
         if trainer.is_global_zero and trainer.loggers:

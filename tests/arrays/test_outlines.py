@@ -6,8 +6,8 @@ from scipy.special import expit
 from shapely import affinity
 
 from benchmarks.shapes import SHAPES, field_of, placed
-from pvlight.arrays.outlines import outline_of, separate
-from pvlight.arrays.tracing import trace
+from pvlight.outlines.outliner import outline_of, separate
+from pvlight.outlines.tracing import trace
 from tests.helpers import box_mask, iou
 
 

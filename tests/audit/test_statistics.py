@@ -10,13 +10,13 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import log_loss
 
 from benchmarks.intervals import TEMPERATURE, correlated_groups, pixel_interval, temperature_interval
-from pvlight.audit.counting import Counted
+from pvlight.audit.predicting import Counted
 from pvlight.audit.figures import audit_figures
 from pvlight.audit.fitting import choose_method
 from pvlight.audit.folds import cross_validate
-from pvlight.audit.resampling import interval, resamples
+from pvlight.audit.bootstrap import interval, resamples
 from pvlight.calibration.groups import GroupCounts
-from pvlight.calibration.record import fit_record
+from pvlight.calibration.fitting import fit_record
 from pvlight.calibration.scalers import SCALERS, refit
 from tests.helpers import counts_of, drawn
 

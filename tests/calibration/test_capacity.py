@@ -9,8 +9,8 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
-from pvlight.calibration.arrays import ArrayFit
-from pvlight.calibration.existence import Existence, array_features
+from pvlight.capacity.array_fit import ArrayFit
+from pvlight.capacity.existence import Existence, array_features
 
 GROUP_AREA = 1e5
 

@@ -7,7 +7,7 @@ from sklearn.metrics import brier_score_loss, log_loss
 from benchmarks.stand_in import stand_in_pixels
 from pvlight import BinaryECE, BinaryMCE, LogitHistogram, PlattScaler, TemperatureScaler
 from pvlight.calibration.histogram import filled_cells
-from pvlight.calibration.scores import scaled, score
+from pvlight.calibration.scores import score
 from tests.helpers import counts_of, drawn, histogram_of, reference_errors
 
 
@@ -20,7 +20,7 @@ def test_any_batching_order_and_merge_counts_what_numpy_counts(seed):
         (left, right)[number % 2].update(logits[batch], target[batch])
     left.merge_state(right)
     counts = filled_cells(left)
-    for label, row in enumerate((counts.background, counts.pv)):
+    for label, row in enumerate((counts.negatives, counts.positives)):
         expected = np.sort(logits[target == label].numpy().astype(np.float16))
         assert np.array_equal(counts.logits.repeat(row), expected)
 
@@ -41,12 +41,12 @@ def test_scores_equal_scikit_learns_and_the_definitions():
     assert scores.foreground_ece == pytest.approx(reference_errors(p[p > 1 / 15], y[p > 1 / 15])[0])
     assert scores.area_ratio == pytest.approx(p.sum() / y.sum())
     assert scores.bins[-1].pixels == (p > 14 / 15).sum()
-    assert scores.bins[-1].pv_share == pytest.approx(y[p > 14 / 15].mean())
+    assert scores.bins[-1].positive_share == pytest.approx(y[p > 14 / 15].mean())
 
 
 def test_a_score_that_no_pixel_supports_is_none():
     scores = score(counts_of([-9.0, -8.0], [0, 0]))
-    assert (scores.foreground_ece, scores.area_ratio, scores.bins[5].pv_share) == (None, None, None)
+    assert (scores.foreground_ece, scores.area_ratio, scores.bins[5].positive_share) == (None, None, None)
 
 
 def test_a_histogram_of_ignored_pixels_says_so():
@@ -67,5 +67,5 @@ def test_the_stand_in_pixels_give_the_published_audits_figures(real_data):
     assert score(counts).ece == pytest.approx(ece.compute().item(), abs=1e-4)
     assert score(counts).mce == pytest.approx(mce.compute().item(), abs=1e-4)
     assert temperature.temperature == pytest.approx(0.4075, abs=4e-4)
-    assert score(scaled(counts, temperature)).ece == pytest.approx(0.0045, abs=1e-4)
+    assert score(counts.scaled(temperature.scaling)).ece == pytest.approx(0.0045, abs=1e-4)
     assert (platt.a, platt.b) == pytest.approx((2.43, -0.17), abs=0.01)

@@ -4,8 +4,7 @@ import torch
 from sklearn.isotonic import IsotonicRegression
 
 from pvlight import IsotonicScaler
-from pvlight.calibration.record import fit_record
-from pvlight.calibration.scores import scaled
+from pvlight.calibration.fitting import fit_record
 from pvlight.calibration.thresholds import points
 from tests.helpers import counts_of, drawn, histogram_of
 
@@ -54,5 +53,5 @@ def test_the_mask_has_the_reported_iou_where_levels_are_simple_fractions(seed):
     counts = counts_of(logits, target)
     record = fit_record(counts, fingerprint="", tta="none", tile_size=None, gsd=None, method="isotonic")
     threshold, mask = record.methods["isotonic"].thresholds["max-iou"], record.mask(logits)
-    (reported,) = points(scaled(counts, record.scaler("isotonic")), [threshold])
+    (reported,) = points(counts.scaled(record.scaling("isotonic")), [threshold])
     assert reported.iou == pytest.approx((mask & target.bool()).sum() / (mask | target.bool()).sum())

@@ -7,7 +7,7 @@ from rasterio.enums import ColorInterp
 from pvlight.errors import InputError
 from pvlight.geo.colours import Colours, check_colours, read_mosaic, read_rgb
 from pvlight.geo.mosaic import assemble
-from pvlight.geo.parts import part_at
+from pvlight.geo.windows import window_at
 from pvlight.geo.raster import describe
 from tests.helpers import UTM, save_picture, save_raster
 
@@ -22,7 +22,7 @@ def read_as(path, **settings):
     mosaic, colours = assemble([path], None, None, None), Colours(**settings)
     check_colours(mosaic.sheets, colours)
     shape = mosaic.georeference.shape
-    return read_mosaic(mosaic.sheets, shape, shape, part_at(0, 0, shape), colours, {})
+    return read_mosaic(mosaic.sheets, shape, shape, window_at(0, 0, shape), colours, {})
 
 
 @pytest.mark.parametrize("shape", [(13, 17), (27, 41), (55, 83), (200, 61)])

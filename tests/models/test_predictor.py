@@ -7,9 +7,9 @@ from pvlight.errors import InputError
 from pvlight.models.devices import choose_device, choose_dtype
 from pvlight.models.folding import folded
 from pvlight.models.losses import FocalLovaszLoss
-from pvlight.models.predictor import Predictor
+from pvlight.inference.predictor import Predictor
 from pvlight.models.segmenter import Segmenter
-from pvlight.models.tta import VIEWS
+from pvlight.inference.tta import VIEWS
 from tests.helpers import RESNET18, Darkness, Wary, box_mask, drawn, photo_of
 
 CPU = torch.device("cpu")

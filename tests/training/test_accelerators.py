@@ -7,7 +7,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from pvlight import BinaryECE, CalibrationCallback, LogitHistogram, TemperatureScaler, load_calibration
-from pvlight.models.predictor import Predictor
+from pvlight.inference.predictor import Predictor
 from pvlight.models.segmenter import Segmenter
 from tests.helpers import RESNET18, SMALL_RUN, drawn, histogram_of, record_for
 from tests.training.toy import Toy, loader, trainer

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from pvlight import load_calibration
-from pvlight.calibration.record import fit_record
+from pvlight.calibration.fitting import fit_record
 from tests.helpers import SMALL_RUN, counts_of, histogram_of, reference_errors, save_tiles
 from tests.training.toy import loader
 

@@ -17,11 +17,12 @@ from tqdm import tqdm
 from pvlight.audit.spool import Spool
 from pvlight.audit.suspects import KEPT_GROUPS, KEPT_TILES, Glimpse, Suspect, glimpse
 from pvlight.calibration.groups import GroupCounts
-from pvlight.calibration.histogram import LogitCounts, LogitHistogram, filled_cells
+from pvlight.calibration.counts import LogitCounts
+from pvlight.calibration.histogram import LogitHistogram, filled_cells
 from pvlight.data.masks import IGNORE_INDEX
 from pvlight.data.tiles import Tile
 from pvlight.geo.colours import read_rgb
-from pvlight.models.predictor import Predictor
+from pvlight.inference.predictor import Predictor
 
 log = logging.getLogger(__name__)
 

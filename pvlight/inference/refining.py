@@ -4,7 +4,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import ndimage
 
-from pvlight.geo.parts import Part
+from pvlight.geo.windows import Window
 
 # Windows are whole cells, which keeps the network's strides in step and its input sizes few.
 _CELL_PX, _MARGIN_CELLS = 32, 2
@@ -12,7 +12,7 @@ _CELL_PX, _MARGIN_CELLS = 32, 2
 _MOST_WINDOWED = 0.7
 
 
-def windows_around(candidates: NDArray[np.bool_]) -> list[Part] | None:
+def windows_around(candidates: NDArray[np.bool_]) -> list[Window] | None:
     """Rectangles that do not overlap and hold ``candidates`` with a margin; None if the tile is as good."""
     rows, columns = (np.arange(0, length, _CELL_PX) for length in candidates.shape)
     cells = np.logical_or.reduceat(np.logical_or.reduceat(candidates, rows), columns, axis=1)

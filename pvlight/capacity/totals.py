@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from scipy.optimize import brentq
 from scipy.special import stdtrit
 
-from pvlight.calibration.existence import Floats
+from pvlight.capacity.existence import Floats
 
 LEVEL = 0.9
 MIN_GROUPS, MIN_GROUPS_WITH_PV = 10, 5

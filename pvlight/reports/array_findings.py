@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from pvlight.calibration.capacity import COVERAGE_GROUPS
+from pvlight.capacity.totals import COVERAGE_GROUPS
 from pvlight.reports.tables import OUTSIDE_THE_INTERVAL, Audit, Table
 
 

@@ -9,14 +9,14 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from pvlight.geo.parts import box_of
+from pvlight.geo.windows import box_of
 from pvlight.mapping.blocks import Block
 from pvlight.mapping.extent import Extent
 from pvlight.mapping.work import Plan, map_blocks
-from pvlight.models.tiling import Tiling
+from pvlight.inference.tiling import Tiling
 
 if TYPE_CHECKING:
-    from pvlight.models.predictor import Predictor
+    from pvlight.inference.predictor import Predictor
 
 
 def count_tiles(extent: Extent, blocks: Sequence[Block], tile_size: int) -> int:

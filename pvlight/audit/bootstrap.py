@@ -10,7 +10,7 @@ from scipy.special import log_expit, ndtr, stdtrit
 
 from pvlight.calibration.groups import GroupCounts
 from pvlight.calibration.scalers import Scaler, refit
-from pvlight.calibration.scores import Scores, scaled, score
+from pvlight.calibration.scores import Scores, score
 from pvlight.calibration.thresholds import BEST, Point, points, search
 
 MIN_GROUPS = 10
@@ -54,7 +54,7 @@ def figure_intervals(groups: GroupCounts, scaler: Scaler, scores: Scores, point:
     """How far ``scores`` and ``point`` would differ on other groups, with this scaler and threshold."""
     drawn, ious = [], []
     for weights in resamples(groups.pools):
-        counts = scaled(groups.total(weights), scaler)
+        counts = groups.total(weights).scaled(scaler)
         drawn.append(score(counts))
         ious.append(points(counts, [point.value])[0].iou)
     return Intervals(
@@ -78,7 +78,7 @@ def fit_intervals(
         counts = groups.total(weights)
         scalers = {name: refit(name, counts) for name in {"temperature", method}}
         temperatures.append(scalers["temperature"].arguments()["temperature"])
-        thresholds.append(search(scaled(counts, scalers[method]))[BEST])
+        thresholds.append(search(counts.scaled(scalers[method]))[BEST])
     return interval(temperatures, temperature, groups.pools), interval(thresholds, threshold, groups.pools)
 
 

@@ -5,11 +5,11 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from pvlight.arrays.metrics import Assumptions
-from pvlight.calibration.arrays import ArrayModel
-from pvlight.calibration.capacity import FAR_PV_SHARE, Estimate
-from pvlight.calibration.existence import Floats
-from pvlight.mapping.arrays import EXISTENCE, Arrays
+from pvlight.inventory.measuring import Assumptions
+from pvlight.capacity.array_fit import ArrayModel
+from pvlight.capacity.totals import FAR_PV_SHARE, Estimate
+from pvlight.capacity.existence import Floats
+from pvlight.mapping.collecting import EXISTENCE, Arrays
 
 Kwp = tuple[float | None, list[float] | None]
 """An expected capacity and its interval."""

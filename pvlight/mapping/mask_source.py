@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from pvlight.errors import InputError, listed
 from pvlight.geo.mosaic import Sheet, paste
-from pvlight.geo.parts import Part, shape_of
+from pvlight.geo.windows import Window, shape_of
 from pvlight.geo.raster import read_values
 from pvlight.mapping.blocks import Block
 from pvlight.mapping.sources import Advance, Field, Inference, Notes, Reading
@@ -24,7 +24,7 @@ class MaskSource:
     def read(self, block: Block) -> Reading:
         notes, field = Notes(), np.zeros(shape_of(block.context), dtype=np.float32)
 
-        def of_sheet(sheet: Sheet, part: Part) -> tuple[NDArray, NDArray[np.bool_]]:
+        def of_sheet(sheet: Sheet, part: Window) -> tuple[NDArray, NDArray[np.bool_]]:
             values = read_values(sheet.path, part, self.band)
             known = ~np.ma.getmaskarray(values)
             if np.issubdtype(values.dtype, np.floating):

@@ -13,9 +13,9 @@ from torch import Tensor, nn
 from pvlight.errors import InputError
 from pvlight.models.devices import keep_freed_memory, memory_format
 from pvlight.models.folding import folded
-from pvlight.models.refining import windows_around
-from pvlight.models.tiling import Tiling
-from pvlight.models.tta import VIEWS, View
+from pvlight.inference.refining import windows_around
+from pvlight.inference.tiling import Tiling
+from pvlight.inference.tta import VIEWS, View
 
 # Pixels per forward pass. Larger batches were no faster on a CPU; a GPU needs them to be kept busy.
 _BATCH_PIXELS = {"cpu": 2**18, "cuda": 2**22}

@@ -13,11 +13,11 @@ from torch import Tensor
 
 from pvlight.calibration.record import CalibrationRecord
 from pvlight.geo.colours import Colours, read_mosaic
-from pvlight.geo.parts import Part, Shape, common, part_at, shape_of, within
+from pvlight.geo.windows import Window, Shape, common, window_at, shape_of, within
 from pvlight.mapping.blocks import Block
 from pvlight.mapping.sources import Advance, Field, Inference, Notes, Reading
-from pvlight.models.predictor import Predictor
-from pvlight.models.tiling import Tiling
+from pvlight.inference.predictor import Predictor
+from pvlight.inference.tiling import Tiling
 
 Index = tuple[int, int]
 
@@ -49,11 +49,11 @@ class NetworkSource:
 class _Share(NamedTuple):
     """A tile's weighted logits on ``part`` of the grid."""
 
-    part: Part
+    part: Window
     logits: Tensor
     refined: float
 
-    def cut(self, part: Part) -> "_Share":
+    def cut(self, part: Window) -> "_Share":
         return _Share(part, self.logits[within(part, self.part)].clone(), self.refined)
 
 
@@ -80,7 +80,7 @@ class _Blender:
                 share = kept.get(tile) or self._predict(tile, part, block, reading)
                 field[within(own, block.field)] += share.logits[within(own, share.part)]
                 row, column = divmod(int(wanted.argmax()), wanted.shape[1])
-                if common(part_at(part[0].start + row, part[1].start + column, (1, 1)), block.core):
+                if common(window_at(part[0].start + row, part[1].start + column, (1, 1)), block.core):
                     notes.tiles, notes.refined_tiles = notes.tiles + 1, notes.refined_tiles + share.refined
             advance(block.km2 / len(tiles))
         notes.precision = str(self.predictor.dtype).removeprefix("torch.")
@@ -93,7 +93,7 @@ class _Blender:
         probabilities[~reading.wanted[within(block.field, block.context)]] = np.nan
         return Field(probabilities, raw)
 
-    def _predict(self, tile: Index, part: Part, block: Block, reading: Reading) -> _Share:
+    def _predict(self, tile: Index, part: Window, block: Block, reading: Reading) -> _Share:
         here = within(part, block.context)
         weights = self.predictor.weights(self.down.weights(tile[0]), self.across.weights(tile[1]))
         weights *= torch.from_numpy(reading.wanted[here]).to(weights.device)

@@ -8,10 +8,10 @@ import shapely
 from numpy.typing import NDArray
 from shapely import Polygon
 
-from pvlight.arrays.metrics import ArrayMetrics, Assumptions, measure
-from pvlight.arrays.outlines import separate
-from pvlight.arrays.tracing import Trace, joined
-from pvlight.calibration.existence import Existence, array_features
+from pvlight.inventory.measuring import ArrayMetrics, Assumptions, measure
+from pvlight.outlines.outliner import separate
+from pvlight.outlines.tracing import Trace, joined
+from pvlight.capacity.existence import Existence, array_features
 from pvlight.mapping.blocks import clipped
 from pvlight.mapping.extent import Extent
 from pvlight.mapping.store import Store

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from pvlight.calibration.capacity import MIN_GROUPS, MIN_GROUPS_WITH_PV, Capacity, Spread
-from pvlight.calibration.existence import MIN_ARRAYS, MIN_REAL_ARRAYS, Existence, Floats
+from pvlight.capacity.totals import MIN_GROUPS, MIN_GROUPS_WITH_PV, Capacity, Spread
+from pvlight.capacity.existence import MIN_ARRAYS, MIN_REAL_ARRAYS, Existence, Floats
 
 
 @dataclass(frozen=True)

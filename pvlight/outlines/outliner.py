@@ -8,8 +8,8 @@ import shapely
 from numpy.typing import NDArray
 from shapely import Polygon
 
-from pvlight.arrays.straightening import overlapping, straighten, with_area_of
-from pvlight.arrays.tracing import Trace
+from pvlight.outlines.straightening import overlapping, straighten, with_area_of
+from pvlight.outlines.tracing import Trace
 
 STYLES = ("straight", "traced")
 # An edge is placed no better than the distance over which the logit rises by this much, so finer detail is

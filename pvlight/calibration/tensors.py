@@ -5,10 +5,8 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from pvlight.calibration.scaling import INFINITE_LOGIT
 from pvlight.errors import InputError
-
-INFINITE_LOGIT = 16.0
-"""What ±∞ counts as. σ(16) is about the last probability that float32 tells from 1."""
 
 IGNORED = 2
 """Class code of pixels that are not counted. Background is 0 and PV is 1."""

@@ -8,12 +8,12 @@ import shapely
 from numpy.typing import NDArray
 from shapely import Geometry
 
-from pvlight.arrays.metrics import Assumptions
+from pvlight.inventory.measuring import Assumptions
 from pvlight.errors import warn
 from pvlight.geo.vectors import read_zones
-from pvlight.mapping.arrays import Arrays
+from pvlight.mapping.collecting import Arrays
 from pvlight.mapping.blocks import clipped
-from pvlight.mapping.capacity import Expectation
+from pvlight.capacity.expectation import Expectation
 from pvlight.mapping.extent import Extent
 
 HEADER = ["zone", "arrays", "area_m2", "modules", "kwp", "mapped_share"]

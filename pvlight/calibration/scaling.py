@@ -1,0 +1,64 @@
+"""A fitted calibration as plain values, applied in NumPy.
+
+The modules in ``scalers`` fit these values, and apply the same formulas to tensors.
+"""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy.special import expit, logit
+
+from pvlight.errors import InputError
+
+METHODS = ("temperature", "platt", "isotonic")
+INFINITE_LOGIT = 16.0
+"""An infinite logit counts as this. σ(16) is about the last probability that float32 tells from 1."""
+
+
+@dataclass(frozen=True)
+class Scaling:
+    """An increasing function from raw logits to calibrated ones.
+
+    Attributes:
+        method: One of ``METHODS``, or ``raw`` for the function that changes nothing.
+        parameters: The keyword arguments of that method's scaler.
+    """
+
+    method: str = "raw"
+    parameters: dict[str, Any] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        if self.method == "temperature" and not 0 < (temperature := self.parameters["temperature"]) < np.inf:
+            raise InputError(f"temperature must be positive and finite, not {temperature}.")
+        if self.method == "platt":
+            a, b = self.parameters["a"], self.parameters["b"]
+            if not (0 < a < np.inf and np.isfinite(b)):
+                raise InputError(f"a must be positive, and a and b finite, not a={a} and b={b}.")
+        if self.method == "isotonic" and self.parameters["knots"]:
+            z, p = np.transpose(self.parameters["knots"])
+            is_increasing = len(z) > 1 and np.diff(z).min() > 0 and np.diff(p).min() >= 0
+            if not (is_increasing and np.isfinite(z).all() and p[0] > 0 and p[-1] < 1):
+                raise InputError("knots must be two or more rising pairs of a logit and a p inside (0, 1).")
+
+    def logits(self, raw_logits: NDArray[Any]) -> NDArray[np.float64]:
+        """Return the calibrated logits, in float64."""
+        z = raw_logits.astype(np.float64)
+        np.copysign(INFINITE_LOGIT, z, out=z, where=np.isinf(z))
+        if self.method == "temperature":
+            return z / self.parameters["temperature"]
+        if self.method == "platt":
+            return z * self.parameters["a"] + self.parameters["b"]
+        if self.method == "isotonic" and self.parameters["knots"]:
+            return logit(np.interp(z, *np.transpose(self.parameters["knots"])))
+        return z
+
+    def probabilities(self, raw_logits: NDArray[Any]) -> NDArray[np.float32]:
+        """Return the calibrated probabilities. Only a small part of them is in float64 at any time."""
+        with np.nditer(
+            [raw_logits, None], ["external_loop", "buffered", "zerosize_ok"], op_dtypes=[None, np.float32]
+        ) as parts:
+            for raw, calibrated in parts:
+                calibrated[...] = expit(self.logits(raw))
+            return parts.operands[1]
