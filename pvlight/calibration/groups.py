@@ -1,4 +1,4 @@
-"""Counts per group of tiles, from which the audit takes folds and resamples."""
+"""Logit counts per group of tiles, from which the audit builds folds and bootstrap resamples."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from pvlight.calibration.counts import LogitCounts
 
 MAX_POOLS = 256
-"""More groups than this are dealt into so many pools. Pools of independent groups are independent too."""
+"""Groups beyond this number share pools. Pools of independent groups are independent too."""
 
 # Sixteen neighbouring float16 values make one cell, whose logits differ by at most 1.6%.
 _DROPPED_BITS = 4
@@ -19,7 +19,13 @@ _CELLS = 2 ** (16 - _DROPPED_BITS)
 
 @dataclass(frozen=True)
 class GroupCounts:
-    """``counts`` is (pools, 2, cells): background, then PV. A cell's logit is the mean of its pixels'."""
+    """Logit counts for each pool of groups. Up to ``MAX_POOLS`` groups, each group is its own pool.
+
+    Attributes:
+        groups: The number of groups.
+        logits: The mean logit of the pixels in each cell.
+        counts: Pixel counts of shape (pools, 2, cells): negative pixels, then positive ones.
+    """
 
     groups: int
     logits: NDArray[np.float64]
@@ -27,7 +33,7 @@ class GroupCounts:
 
     @classmethod
     def of(cls, groups: Iterable[LogitCounts]) -> Self:
-        """Holds one group at a time, and 17 MB however many there are."""
+        """Collect the counts one group at a time, in 17 MB however many groups there are."""
         counts, logit_sums, seen = np.zeros((MAX_POOLS, 2, _CELLS)), np.zeros(_CELLS), 0
         for group in groups:
             # Adding 0 turns −0 into +0, so that no two cells have the same logit.
@@ -48,7 +54,7 @@ class GroupCounts:
         return len(self.counts)
 
     def total(self, weights: NDArray) -> LogitCounts:
-        """The counts of all pools, each taken so many times."""
-        background, pv = np.tensordot(weights, self.counts, axes=1).astype(np.int64)
-        filled = background + pv > 0
-        return LogitCounts(self.logits[filled], background[filled], pv[filled])
+        """Sum the counts of all pools, taking each pool as many times as its weight says."""
+        negatives, positives = np.tensordot(weights, self.counts, axes=1).astype(np.int64)
+        filled = negatives + positives > 0
+        return LogitCounts(self.logits[filled], negatives[filled], positives[filled])

@@ -1,4 +1,4 @@
-"""Counts of logits by class, from which every scaler, score and threshold follows."""
+"""A histogram of logits by class, from which every scaler, score and threshold is computed."""
 
 from typing import Any
 
@@ -19,15 +19,26 @@ _ASCENDING = np.argsort(_CELL_LOGITS, kind="stable")
 
 
 class LogitHistogram(Metric):
-    """Counts of background and PV pixels over the float16 grid of logits, in 1 MB.
+    """A metric that counts negative and positive pixels by their logit, in a constant 1 MB of memory.
 
-    The grid widens with the logit, which it keeps to 0.05% up to ±65,504. ±∞ counts as ±16. The counts
+    Scalers are fitted to this histogram, so no logits have to be kept. It has one cell for each float16
+    value, which preserves a logit to within 0.05% up to ±65,504. An infinite logit counts as ±16. The counts
     are integers, so batches and ranks add up to the same result in any order.
 
-    >>> histogram = LogitHistogram(ignore_index=255)
-    >>> histogram.update(torch.tensor([-2.0, 3.0, 0.5]), torch.tensor([0, 1, 255]))
-    >>> histogram.compute().sum(dim=1).tolist()
-    [1, 1]
+    `update` takes logits and a target of the same shape, such as (N,) or (N, H, W). Either may also have a
+    channel axis of length 1. `compute` returns the int64 counts, of shape (2, 65536).
+
+    Args:
+        ignore_index: A label whose pixels are not counted. All other labels must be 0 or 1.
+        **kwargs: Passed on to `torchmetrics.Metric`.
+
+    Example:
+        >>> import torch
+        >>> from pvlight import LogitHistogram
+        >>> histogram = LogitHistogram(ignore_index=255)
+        >>> histogram.update(torch.tensor([-2.0, 3.0, 0.5]), torch.tensor([0, 1, 255]))
+        >>> histogram.compute().sum(dim=1).tolist()
+        [1, 1]
     """
 
     is_differentiable = False
@@ -40,23 +51,29 @@ class LogitHistogram(Metric):
         self.add_state("counts", torch.zeros(2, _CELLS, dtype=torch.int64), dist_reduce_fx="sum")
 
     def update(self, logits: Tensor, target: Tensor) -> None:
-        """Count ``logits`` against a ``target`` of the same shape, or one without the channel axis."""
-        # On a copy: a refused batch leaves no trace, and a state made under inference mode is read-only.
+        """Add a batch to the counts.
+
+        Args:
+            logits: Raw logits of any shape.
+            target: Labels of the same shape, apart from a channel axis of length 1 on either side.
+        """
+        # Work on a copy: a refused batch must change nothing, and inference mode makes states read-only.
         counts = self.counts.clone()
-        for part, codes in chunks(logits, target, self.ignore_index):
-            rounded = finite_logits(part).clamp_(-_LARGEST, _LARGEST).half()
+        for chunk, codes in chunks(logits, target, self.ignore_index):
+            rounded = finite_logits(chunk).clamp_(-_LARGEST, _LARGEST).half()
             cells = rounded.view(torch.int16).int().add_(_CELLS // 2).add_(codes, alpha=_CELLS)
             counts += count(cells, (IGNORED + 1) * _CELLS).view(-1, _CELLS)[:IGNORED].to(counts.device)
         self.counts = counts
 
     def compute(self) -> Tensor:
-        """The counts of all ranks, of shape (2, 65536): background, then PV."""
-        if missing := self.counts.cpu().numpy()[:, np.isnan(_CELL_LOGITS)].sum():
-            raise BadValuesError(f"{missing:,} logits are NaN. Check whether the network has diverged.")
+        """Return the counts of all ranks, of shape (2, 65536): negative pixels, then positive ones."""
+        if nan_count := self.counts.cpu().numpy()[:, np.isnan(_CELL_LOGITS)].sum():
+            raise BadValuesError(f"{nan_count:,} logits are NaN. Check whether the network has diverged.")
         return self.counts
 
 
 def filled_cells(histogram: LogitHistogram | LogitCounts) -> LogitCounts:
+    """Return the counts of the cells that are not empty, in ascending order of their logits."""
     if isinstance(histogram, LogitCounts):
         return histogram
     if not isinstance(histogram, LogitHistogram):
@@ -66,5 +83,5 @@ def filled_cells(histogram: LogitHistogram | LogitCounts) -> LogitCounts:
     counts = histogram.compute().cpu().numpy()
     cells = _ASCENDING[(counts[0] + counts[1])[_ASCENDING] > 0]
     if not cells.size:
-        raise BadValuesError("No pixel was counted: there were none, or every one is ignored.")
+        raise BadValuesError("No pixels were counted: either there were none, or all of them are ignored.")
     return LogitCounts(_CELL_LOGITS[cells].astype(np.float64), counts[0, cells], counts[1, cells])

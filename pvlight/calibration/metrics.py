@@ -10,12 +10,14 @@ from pvlight.calibration.scores import N_BINS
 from pvlight.calibration.tensors import IGNORED, BadValuesError, chunks, finite_logits, widened
 from pvlight.errors import InputError
 
-# Probabilities are summed as int64 multiples of 2⁻²⁶. Each is then off by under 1e-8, the sums do not
-# depend on their order, a bin holds 137 billion pixels, and no device needs float64.
+# Probabilities are summed as int64 multiples of 2⁻²⁶, so the order does not matter and no device needs
+# float64. The rounding error is under 1e-8 per pixel, and a bin can hold 137 billion pixels.
 _UNIT = 2**26
 
 
 class _BinnedCalibrationError(Metric):
+    """The state that ECE and MCE share: pixel counts by class and bin, and summed probabilities by bin."""
+
     is_differentiable = False
     higher_is_better = False
     full_state_update = False
@@ -38,13 +40,18 @@ class _BinnedCalibrationError(Metric):
         self.add_state("probability_sums", torch.zeros(n_bins, dtype=torch.int64), dist_reduce_fx="sum")
 
     def update(self, preds: Tensor, target: Tensor) -> None:
-        """Add predictions against a ``target`` of the same shape, or one without the channel axis."""
-        # MPS cannot scatter int64, so every device leaves the two sums to the CPU.
+        """Add a batch.
+
+        Args:
+            preds: Probabilities of any shape, or logits if `from_logits` is set.
+            target: Labels of the same shape, apart from a channel axis of length 1 on either side.
+        """
+        # MPS cannot scatter int64, so both sums are computed on the CPU, whatever the device.
         pixels, sums = torch.zeros(2, IGNORED + 1, self.n_bins, dtype=torch.int64, device="cpu")
-        for part, codes in chunks(preds, target, self.ignore_index):
-            probabilities = self._probabilities(part, codes)
-            # By the nearest edge: ceil(p × n) would lift some probabilities that lie on an edge over it.
-            # The divisor is a tensor, since a GPU multiplies by the reciprocal of a plain number.
+        for chunk, codes in chunks(preds, target, self.ignore_index):
+            probabilities = self._probabilities(chunk, codes)
+            # Compare with the nearest edge, since ceil(p × n) puts some values on an edge in the next bin.
+            # Divide by a tensor: given a plain number, a GPU multiplies by its inexact reciprocal.
             edge = (probabilities * self.n_bins).round_()
             above = probabilities > edge / edge.new_full((), self.n_bins)
             bins = edge.int().add_(above).sub_(1).clamp_(min=0)
@@ -71,33 +78,46 @@ class _BinnedCalibrationError(Metric):
         return probabilities
 
     def compute(self) -> Tensor:
-        """The error as a float32 scalar; NaN if no pixel was counted."""
-        background, pv = self.pixels.cpu()
-        pixels = background + pv
+        """Return the error as a float32 scalar, or NaN if no pixel was counted."""
+        negatives, positives = self.pixels.cpu()
+        pixels = negatives + positives
         filled = pixels > 0
         if not filled.any():
             return torch.tensor(torch.nan, device=self.pixels.device)
-        excess = (self.probability_sums.cpu() - pv * _UNIT).abs().double() / _UNIT
+        excess = (self.probability_sums.cpu() - positives * _UNIT).abs().double() / _UNIT
         return self._reduce(excess[filled], pixels[filled]).float().to(self.pixels.device)
 
     def _reduce(self, excess: Tensor, pixels: Tensor) -> Tensor:
-        """The error, from each filled bin's |Σp − PV pixels| and its pixel count."""
+        """Return the error, given |Σp − positive pixels| and the pixel count of each filled bin."""
         raise NotImplementedError
 
     def plot(self, val: Any = None, ax: Any = None) -> Any:
-        """Plot one value or a sequence of them; by default the current one."""
+        """Plot one value or a sequence of values. The default is the current value."""
         return self._plot(val, ax)
 
 
 class BinaryECE(_BinnedCalibrationError):
-    """Expected calibration error: Σ over bins of (share of pixels) × |mean p − share of positives|.
+    """The expected calibration error (ECE) of binary predictions, as a torchmetrics metric.
 
-    The ``n_bins`` bins are of equal width and closed on the right; p = 0 joins the first. Predictions are
-    probabilities unless ``from_logits`` is set. Targets are 0, 1 or ``ignore_index``. Both have any one
-    shape, such as (N,) or (N, H, W), and either may have a channel axis of length 1.
+        ECE = Σ over bins of (share of all pixels) × |mean probability − share of positives|
 
-    >>> BinaryECE(n_bins=10)(torch.tensor([0.95, 1.0]), torch.tensor([1, 0]))
-    tensor(0.4750)
+    The bins have equal width and are closed on the right. A probability of 0 belongs to the first bin. The
+    metric keeps only sums per bin, so its memory does not grow with the data.
+
+    Predictions and target have the same shape, such as (N,) or (N, H, W). Either may also have a channel axis
+    of length 1. The result is a float32 scalar, which is NaN if no pixel was counted.
+
+    Args:
+        n_bins: The number of bins, 15 by default.
+        from_logits: Whether the predictions are logits. By default they are probabilities.
+        ignore_index: A label whose pixels are not counted. All other labels must be 0 or 1.
+        **kwargs: Passed on to `torchmetrics.Metric`.
+
+    Example:
+        >>> import torch
+        >>> from pvlight import BinaryECE
+        >>> BinaryECE(n_bins=10)(torch.tensor([0.95, 1.0]), torch.tensor([1, 0]))
+        tensor(0.4750)
     """
 
     def _reduce(self, excess: Tensor, pixels: Tensor) -> Tensor:
@@ -105,12 +125,26 @@ class BinaryECE(_BinnedCalibrationError):
 
 
 class BinaryMCE(_BinnedCalibrationError):
-    """Maximum calibration error: the largest |mean p − share of positives| of a bin that has pixels.
+    """The maximum calibration error (MCE) of binary predictions, as a torchmetrics metric.
 
-    Bins, arguments and shapes are those of :class:`BinaryECE`.
+        MCE = max over bins of |mean probability − share of positives|
 
-    >>> BinaryMCE(n_bins=10)(torch.tensor([0.25, 0.95]), torch.tensor([0, 1]))
-    tensor(0.2500)
+    The bins are those of `BinaryECE`, and empty ones are skipped.
+
+    Predictions and target have the same shape, such as (N,) or (N, H, W). Either may also have a channel axis
+    of length 1. The result is a float32 scalar, which is NaN if no pixel was counted.
+
+    Args:
+        n_bins: The number of bins, 15 by default.
+        from_logits: Whether the predictions are logits. By default they are probabilities.
+        ignore_index: A label whose pixels are not counted. All other labels must be 0 or 1.
+        **kwargs: Passed on to `torchmetrics.Metric`.
+
+    Example:
+        >>> import torch
+        >>> from pvlight import BinaryMCE
+        >>> BinaryMCE(n_bins=10)(torch.tensor([0.25, 0.95]), torch.tensor([0, 1]))
+        tensor(0.2500)
     """
 
     def _reduce(self, excess: Tensor, pixels: Tensor) -> Tensor:

@@ -13,14 +13,15 @@ from pvlight.calibration.counts import LogitCounts
 
 Floats = NDArray[np.float64]
 Solver = Callable[[Floats, Floats, Floats], Floats]
-"""From each cell's features, PV share and share of all pixels to the weights."""
+"""A function that returns the weights, given each cell's features, share of positives and share of pixels."""
 
 
 def logistic_regression(features: Floats, counts: LogitCounts, solver: Solver) -> Floats:
+    """Return the fitted weights. ``features`` has one row for each cell of ``counts``."""
     pixels = counts.negatives + counts.positives
     mass = pixels / pixels.sum()
-    # Features of unit size let one set of tolerances serve logits of any scale.
-    # Not a matrix product: NumPy's BLAS threads would go on spinning, and slow torch's down.
+    # Features are normalized, so that the same tolerances work for logits of any scale.
+    # A matrix product is avoided here: NumPy's BLAS threads would keep spinning and slow down torch.
     scale = np.average(np.abs(features), axis=0, weights=mass).clip(min=1e-12)
     return solver(features / scale, counts.positives / pixels, mass) / scale
 
@@ -28,6 +29,7 @@ def logistic_regression(features: Floats, counts: LogitCounts, solver: Solver) -
 @torch.inference_mode(False)
 @torch.enable_grad()
 def lbfgs(features: Floats, positive_share: Floats, mass: Floats) -> Floats:
+    """Find the weights with torch's L-BFGS, in float64 on the CPU."""
     inputs, target, weight = map(torch.from_numpy, (features, positive_share, mass))
     weights = torch.zeros(features.shape[1], dtype=torch.float64, device="cpu", requires_grad=True)
     optimizer = torch.optim.LBFGS(
@@ -45,7 +47,7 @@ def lbfgs(features: Floats, positive_share: Floats, mass: Floats) -> Floats:
 
 
 def newton(features: Floats, positive_share: Floats, mass: Floats) -> Floats:
-    """The same optimum without autograd's overhead, for the audit's thousands of refits."""
+    """Find the same weights by Newton's method, which is faster for the audit's thousands of refits."""
     weights = np.zeros(features.shape[1])
     for _ in range(50):
         p = expit(features @ weights)

@@ -1,4 +1,4 @@
-"""Maps from raw logits to calibrated ones, fitted to the NLL."""
+"""Scalers: functions from raw to calibrated logits, fitted by minimizing the negative log-likelihood."""
 
 from collections.abc import Sequence
 from typing import Any, Self
@@ -15,26 +15,26 @@ from pvlight.calibration.scaling import Scaling
 from pvlight.calibration.tensors import finite_logits
 from pvlight.errors import warn
 
-# Bounds on 1/T and on Platt's a. Only degenerate data reach them: they keep its fit finite and rising.
+# These bounds on 1/T and on Platt's a keep the fit finite and increasing. Only degenerate data reach them.
 _MIN_SLOPE, _MAX_SLOPE = 1e-4, 1e3
-# The area under the ROC curve below which logits are taken to say nothing. Chance is 0.5.
+# Below this area under the ROC curve, logits count as uninformative. Random guessing scores 0.5.
 _MIN_AUC = 0.55
-# How near an isotonic probability comes to 0 and to 1, where one wrong pixel would make the NLL infinite.
+# Isotonic probabilities stay this far from 0 and 1, where one wrong pixel would make the NLL infinite.
 _ISOTONIC_MARGIN = 1e-6
 
 
 def why_unreliable(counts: LogitCounts) -> str | None:
-    """Why no scaler fitted to ``counts`` should be trusted, if that is so."""
+    """Return the reason not to trust a scaler fitted to ``counts``, or None if there is none."""
     if not counts.positives.any() or not counts.negatives.any():
-        return "the pixels are all of one class"
-    background_below = np.cumsum(counts.negatives) - counts.negatives / 2
-    auc = np.average(background_below, weights=counts.positives) / counts.negatives.sum()
+        return "all pixels belong to one class"
+    negatives_below = np.cumsum(counts.negatives) - counts.negatives / 2
+    auc = np.average(negatives_below, weights=counts.positives) / counts.negatives.sum()
     if auc < _MIN_AUC:
-        return f"the logits hardly rank PV above background (area under the ROC curve {auc:.2f})"
+        return f"the logits hardly rank positives above negatives (area under the ROC curve {auc:.2f})"
     if counts.logits[counts.positives > 0].min() >= counts.logits[counts.negatives > 0].max():
         return "the logits separate the classes perfectly, so the best fit is infinitely sharp"
     if counts.logits[0] >= 0 and counts.logits[-1] <= 1:
-        return "all logits lie from 0 to 1, as probabilities do; give them from before the sigmoid"
+        return "all logits lie between 0 and 1, like probabilities; pass the values from before the sigmoid"
     return None
 
 
@@ -43,10 +43,10 @@ def _parameter(value: float) -> nn.Parameter:
 
 
 class Scaler(nn.Module):
-    """A rising map from logits to logits. This base class leaves them as they are.
+    """An increasing function from raw logits to calibrated logits. This base class is the identity.
 
     Attributes:
-        unreliable: after :meth:`fit`, why the fit should not be trusted, or None.
+        unreliable: After `fit`, the reason not to trust the fit, or None.
     """
 
     method = "raw"
@@ -56,28 +56,35 @@ class Scaler(nn.Module):
         return finite_logits(logits)
 
     def fit(self, histogram: LogitHistogram | LogitCounts) -> Self:
-        """Fit to the counted pixels, in float64 on the CPU. Warns if the fit is unreliable."""
+        """Fit the scaler to the counted pixels, in float64 on the CPU, and return it.
+
+        If the fit is unreliable, this warns and stores the reason in `unreliable`.
+
+        Args:
+            histogram: A `LogitHistogram` that has counted the validation logits.
+        """
         counts = filled_cells(histogram)
         self._solve(counts, lbfgs)
-        self.unreliable = why_unreliable(counts) or self._why_cut_short()
+        self.unreliable = why_unreliable(counts) or self._why_at_bound()
         if self.unreliable:
             warn(f"The calibration is unreliable: {self.unreliable}.")
         return self
 
     def _solve(self, counts: LogitCounts, solver: Solver) -> None:
         optimum = self._optimum(counts, solver)
-        with torch.inference_mode():  # The only mode in which parameters made in any mode can be set.
+        with torch.inference_mode():  # Only this mode can set parameters that were made in any mode.
             for parameter, value in zip(self.parameters(), optimum, strict=True):
                 parameter.fill_(value)
 
     def _optimum(self, counts: LogitCounts, solver: Solver) -> list[float]:
         return []
 
-    def _why_cut_short(self) -> str | None:
+    def _why_at_bound(self) -> str | None:
+        """Return a reason if the fit stopped at a bound of its parameters, or else None."""
         return None
 
     def arguments(self) -> dict[str, Any]:
-        """The keyword arguments that build this scaler again."""
+        """Return the keyword arguments that rebuild this scaler."""
         return {name.lstrip("_"): value.item() for name, value in self.named_parameters()}
 
     @property
@@ -90,12 +97,26 @@ class Scaler(nn.Module):
 
 
 class TemperatureScaler(Scaler):
-    """p = σ(z / T). It keeps the ranking of pixels, and the decision at z = 0.
+    """Temperature scaling: a module that divides logits by one fitted number.
 
-    >>> histogram = LogitHistogram()
-    >>> histogram.update(torch.tensor([1.0] * 4 + [-1.0] * 4), torch.tensor([1, 1, 1, 0, 0, 0, 0, 1]))
-    >>> TemperatureScaler().fit(histogram)(torch.tensor(1.0)).sigmoid()
-    tensor(0.7500)
+        p = σ(z / T)
+
+    It changes neither the ranking of pixels nor the decision at z = 0. Calling it maps raw logits of any
+    shape to calibrated logits of the same shape. Apply a sigmoid to get probabilities.
+
+    Args:
+        temperature: T, which must be positive. `fit` replaces it.
+
+    Example:
+        >>> import torch
+        >>> from pvlight import LogitHistogram, TemperatureScaler
+        >>> histogram = LogitHistogram()
+        >>> histogram.update(torch.tensor([1.0] * 4 + [-1.0] * 4), torch.tensor([1, 1, 1, 0, 0, 0, 0, 1]))
+        >>> scaler = TemperatureScaler().fit(histogram)
+        >>> round(scaler.temperature, 2)
+        0.91
+        >>> scaler(torch.tensor(1.0)).sigmoid()
+        tensor(0.7500)
     """
 
     method = "temperature"
@@ -107,6 +128,7 @@ class TemperatureScaler(Scaler):
 
     @property
     def temperature(self) -> float:
+        """The temperature T."""
         return self._temperature.item()
 
     def forward(self, logits: Tensor) -> Tensor:
@@ -116,14 +138,32 @@ class TemperatureScaler(Scaler):
         (slope,) = logistic_regression(counts.logits[:, None], counts, solver)
         return [1 / float(slope.clip(_MIN_SLOPE, _MAX_SLOPE))]
 
-    def _why_cut_short(self) -> str | None:
+    def _why_at_bound(self) -> str | None:
         if _MIN_SLOPE * 1.001 < 1 / self.temperature < _MAX_SLOPE / 1.001:
             return None
-        return f"no temperature from {1 / _MAX_SLOPE:g} to {1 / _MIN_SLOPE:g} suits these logits"
+        return f"no temperature from {1 / _MAX_SLOPE:g} to {1 / _MIN_SLOPE:g} fits these logits"
 
 
 class PlattScaler(Scaler):
-    """p = σ(a z + b), with a > 0. Through b it also learns the PV share of the data that it is fitted to."""
+    """Platt scaling: a module that applies a fitted slope and offset to logits.
+
+        p = σ(a z + b)
+
+    Through b, it also learns the share of positives in the data that it is fitted to. Calling it maps raw
+    logits of any shape to calibrated logits of the same shape. Apply a sigmoid to get probabilities.
+
+    Args:
+        a: The slope, which must be positive. `fit` replaces it.
+        b: The offset. `fit` replaces it.
+
+    Example:
+        >>> import torch
+        >>> from pvlight import LogitHistogram, PlattScaler
+        >>> histogram = LogitHistogram()
+        >>> histogram.update(torch.tensor([1.0] * 4 + [-1.0] * 4), torch.tensor([1, 1, 0, 0, 0, 0, 0, 1]))
+        >>> PlattScaler().fit(histogram)(torch.tensor([-1.0, 1.0])).sigmoid()
+        tensor([0.2500, 0.5000])
+    """
 
     method = "platt"
 
@@ -134,10 +174,12 @@ class PlattScaler(Scaler):
 
     @property
     def a(self) -> float:
+        """The slope."""
         return self._a.item()
 
     @property
     def b(self) -> float:
+        """The offset."""
         return self._b.item()
 
     def forward(self, logits: Tensor) -> Tensor:
@@ -147,18 +189,30 @@ class PlattScaler(Scaler):
         centre = np.average(counts.logits, weights=counts.negatives + counts.positives)
         features = np.stack([counts.logits - centre, np.ones_like(counts.logits)], axis=1)
         slope, offset = logistic_regression(features, counts, solver)
-        if slope < _MIN_SLOPE:  # No rising map beats the PV share itself.
+        if slope < _MIN_SLOPE:  # No increasing function beats a constant, so only the offset is fitted.
             slope, (offset,) = _MIN_SLOPE, logistic_regression(features[:, 1:], counts, solver)
         shrink = min(1.0, _MAX_SLOPE / slope)
         return [float(slope * shrink), float((offset - slope * centre) * shrink)]
 
 
 class IsotonicScaler(Scaler):
-    """The rising curve of any shape that fits best. Like Platt, it learns the PV share of its data.
+    """Isotonic regression: a module that applies the best-fitting non-decreasing curve of any shape.
 
-    Attributes:
-        knots: pairs of a logit and its probability. The curve is straight between them and level beyond.
-            With none, logits stay as they are.
+    The probability is interpolated linearly between the knots, and is constant beyond the first and the last.
+    Like `PlattScaler`, it learns the share of positives in the data that it is fitted to. Calling it maps raw
+    logits of any shape to calibrated logits of the same shape. Apply a sigmoid to get probabilities.
+
+    Args:
+        knots: Pairs of a raw logit and its probability, in ascending order. Without knots, logits are not
+            changed. `fit` replaces them.
+
+    Example:
+        >>> import torch
+        >>> from pvlight import IsotonicScaler, LogitHistogram
+        >>> histogram = LogitHistogram()
+        >>> histogram.update(torch.tensor([1.0] * 4 + [-1.0] * 4), torch.tensor([1, 1, 1, 0, 0, 0, 0, 1]))
+        >>> IsotonicScaler().fit(histogram)(torch.tensor([-1.0, 0.0, 5.0])).sigmoid()
+        tensor([0.2500, 0.5000, 0.7500])
     """
 
     method = "isotonic"
@@ -187,8 +241,8 @@ class IsotonicScaler(Scaler):
         z, cell = np.unique(counts.logits, return_inverse=True)  # −0 and +0 have a cell each.
         pixels = np.bincount(cell, counts.negatives + counts.positives)
         fit = isotonic_regression(np.bincount(cell, counts.positives) / pixels, weights=pixels)
-        # A level is often a simple fraction. Just below it, rounding cannot lift it over a threshold of
-        # that very value.
+        # A fitted level is often a simple fraction, and may equal a threshold. It is lowered slightly, so
+        # that rounding cannot lift it over that threshold.
         p = (fit.x - _ISOTONIC_MARGIN / 2).clip(_ISOTONIC_MARGIN, 1 - _ISOTONIC_MARGIN)
         ends = np.union1d(fit.blocks[:-1], fit.blocks[1:] - 1)
         self.knots = np.c_[z[ends], p[ends]].tolist()
@@ -210,7 +264,7 @@ SCALERS: dict[str, type[Scaler]] = {
 
 
 def refit(method: str, counts: LogitCounts) -> Scaling:
-    """The fit to a fold or a resample: quick, and with no warning."""
+    """Fit ``method`` to a fold or a bootstrap resample, with the faster solver and without warnings."""
     scaler = SCALERS[method]()
     scaler._solve(counts, newton)
     return scaler.scaling

@@ -1,4 +1,4 @@
-"""How true a set of counted probabilities is."""
+"""Calibration scores of counted pixels: ECE, MCE, NLL, the Brier score and the reliability bins."""
 
 from dataclasses import dataclass
 
@@ -13,7 +13,7 @@ N_BINS = 15
 
 @dataclass(frozen=True)
 class Bin:
-    """One bin of a reliability diagram. An empty bin has no means."""
+    """One bin of a reliability diagram. In an empty bin, both means are None."""
 
     lower: float
     upper: float
@@ -28,7 +28,13 @@ class Bin:
 
 @dataclass(frozen=True)
 class Scores:
-    """``foreground_ece`` is None if all pixels are in the first bin, ``area_ratio`` if none is PV."""
+    """The calibration scores of one set of probabilities.
+
+    Attributes:
+        foreground_ece: The ECE without the first bin, or None if all pixels are in that bin.
+        area_ratio: The summed probability divided by the number of positive pixels, or None if there are
+            none.
+    """
 
     ece: float
     mce: float
@@ -39,11 +45,11 @@ class Scores:
     bins: list[Bin]
 
 
-def binned(probabilities: NDArray, pixels: NDArray, pv: NDArray, n_bins: int = N_BINS) -> list[Bin]:
-    """The bins of so many ``pixels``, of which so many are ``pv``, at each of ``probabilities``."""
+def binned(probabilities: NDArray, pixels: NDArray, positives: NDArray, n_bins: int = N_BINS) -> list[Bin]:
+    """Sort pixels into bins, given the number of ``pixels`` and of ``positives`` at each probability."""
     edges = (np.arange(n_bins + 1) / n_bins).tolist()
     index = np.searchsorted(edges[1:-1], probabilities)
-    sums = (np.bincount(index, w, n_bins).tolist() for w in (pixels, pixels * probabilities, pv))
+    sums = (np.bincount(index, w, n_bins).tolist() for w in (pixels, pixels * probabilities, positives))
     return [
         Bin(edges[i], edges[i + 1], int(n), _ratio(expected, n), _ratio(found, n))
         for i, (n, expected, found) in enumerate(zip(*sums, strict=True))
@@ -51,12 +57,12 @@ def binned(probabilities: NDArray, pixels: NDArray, pv: NDArray, n_bins: int = N
 
 
 def score(counts: LogitCounts) -> Scores:
+    """Score the probabilities σ(logit) of the counted pixels against their labels."""
     probabilities, pixels = expit(counts.logits), counts.negatives + counts.positives
     bins = binned(probabilities, pixels, counts.positives)
     gaps, sizes = np.array([(one.gap, one.pixels) for one in bins]).T
-    log_likelihood = counts.positives @ log_expit(counts.logits) + counts.negatives @ log_expit(
-        -counts.logits
-    )
+    log_p, log_not_p = log_expit(counts.logits), log_expit(-counts.logits)
+    log_likelihood = counts.positives @ log_p + counts.negatives @ log_not_p
     squared_error = counts.positives @ (1 - probabilities) ** 2 + counts.negatives @ probabilities**2
     return Scores(
         ece=float(gaps @ sizes / sizes.sum()),
@@ -69,5 +75,5 @@ def score(counts: LogitCounts) -> Scores:
     )
 
 
-def _ratio(part: float, whole: float) -> float | None:
-    return float(part / whole) if whole else None
+def _ratio(numerator: float, denominator: float) -> float | None:
+    return float(numerator / denominator) if denominator else None

@@ -1,4 +1,4 @@
-"""What the metrics and the histogram share: input checks, and integer counting on any device."""
+"""Input checks and integer counting on any device, shared by the metrics and the histogram."""
 
 from collections.abc import Iterator
 
@@ -9,7 +9,7 @@ from pvlight.calibration.scaling import INFINITE_LOGIT
 from pvlight.errors import InputError
 
 IGNORED = 2
-"""Class code of pixels that are not counted. Background is 0 and PV is 1."""
+"""The class code of pixels that are not counted. Negative pixels have 0, and positive ones 1."""
 
 # On a CPU, temporaries of this size stay in the cache, and memory does not grow with the batch.
 _CPU_CHUNK = 2**18
@@ -20,22 +20,22 @@ class BadValuesError(InputError):
 
 
 def widened(values: Tensor) -> Tensor:
-    """``values`` in at least float32. Float64 stays, and is never made."""
+    """Return ``values`` as float32, unless they are float64 already."""
     return values if values.dtype == torch.float64 else values.float()
 
 
 def finite_logits(logits: Tensor) -> Tensor:
-    """A widened copy with ±∞ as ±16. NaN stays NaN."""
+    """Return a copy in at least float32, with ±∞ replaced by ±16. NaN stays NaN."""
     return widened(logits).nan_to_num(nan=torch.nan, posinf=INFINITE_LOGIT, neginf=-INFINITE_LOGIT)
 
 
 def channel_difference(logits: Tensor) -> Tensor:
-    """The logit of a head with two channels: the second less the first."""
+    """Return the binary logit of a two-channel head: the second channel minus the first."""
     return widened(logits[:, 1]) - widened(logits[:, 0])
 
 
 def chunks(values: Tensor, target: Tensor, ignore_index: int | None) -> Iterator[tuple[Tensor, Tensor]]:
-    """Flat parts of ``values``, each with its int32 class codes: 0, 1 or ``IGNORED``."""
+    """Yield flat chunks of ``values``, each with its int32 class codes: 0, 1 or ``IGNORED``."""
     check_shapes(values, target)
     values, target = values.detach().reshape(-1), target.detach().reshape(-1)
     size = _CPU_CHUNK if values.device.type == "cpu" else 2**30
@@ -44,7 +44,7 @@ def chunks(values: Tensor, target: Tensor, ignore_index: int | None) -> Iterator
 
 
 def check_shapes(values: Tensor, target: Tensor) -> None:
-    """The shapes must be equal, but for a channel axis of length 1 on either side."""
+    """Raise unless the shapes are equal, apart from a channel axis of length 1 on either side."""
 
     def without_channel(shape: torch.Size) -> torch.Size:
         return shape[:1] + shape[2:] if shape[1:2] == (1,) else shape
@@ -59,10 +59,11 @@ def check_shapes(values: Tensor, target: Tensor) -> None:
 
 
 def class_codes(target: Tensor, ignore_index: int | None) -> Tensor:
+    """Convert labels to int32 class codes, and raise if a label is not 0, 1 or ``ignore_index``."""
     if target.is_floating_point():
         target = widened(target)
     elif target.dtype != torch.int64:
-        # Compared in a narrower type, an ignore_index of -1 would wrap around to 255.
+        # In a uint8 comparison, an ignore_index of -1 would wrap around to 255.
         target = target.int()
     if not target.is_floating_point() and ignore_index not in (0, 1):
         low, high = target.aminmax()
@@ -83,7 +84,7 @@ def class_codes(target: Tensor, ignore_index: int | None) -> Tensor:
 
 
 def count(cells: Tensor, size: int) -> Tensor:
-    """How often each of ``range(size)`` occurs in ``cells``, as int64."""
+    """Count how often each value of ``range(size)`` occurs in ``cells``, as int64."""
     if cells.device.type == "cpu":
         return torch.bincount(cells, minlength=size)
     # bincount has been slow or missing on MPS, where only 32-bit integers add atomically.

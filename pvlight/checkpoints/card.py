@@ -1,4 +1,4 @@
-"""What a checkpoint says of its own network, in plain values."""
+"""The model card: a checkpoint's description of its own network, in plain values."""
 
 import re
 from dataclasses import asdict, dataclass, field, fields
@@ -14,11 +14,13 @@ _NETWORKS = ("deeplabv3plus", "deeplabv3", "fpn", "linknet", "manet", "segformer
 
 @dataclass(frozen=True)
 class Architecture:
-    """All that is needed, beside the weights, to compute the same logits again.
+    """Everything besides the weights that is needed to rebuild a network and get the same logits.
 
-    ``output_stride`` and ``atrous_rates`` concern only the two DeepLabs. With two ``classes``, the logit is
-    the second channel less the first. ``decoder_channels`` are a U-Net's, deepest first; it uses as many
-    stages of the encoder as there are of them.
+    Attributes:
+        output_stride: Used only by the two DeepLab networks.
+        atrous_rates: Used only by the two DeepLab networks.
+        classes: The number of output channels. With two, the logit is the second minus the first.
+        decoder_channels: A U-Net's decoder widths, deepest first. It uses one encoder stage for each.
     """
 
     name: str
@@ -33,7 +35,7 @@ class Architecture:
     def __post_init__(self) -> None:
         check_choice("model.name", self.name, _NETWORKS)
         check_choice("model.classes", str(self.classes), ["1", "2"])
-        # timm takes a name with a colon or a slash as the address of a config to fetch.
+        # timm would treat a name with a colon or a slash as the address of a config to download.
         if not re.fullmatch(r"[\w.-]+", self.encoder):
             raise InputError(f"model.encoder must be an smp encoder's name, not {self.encoder!r}.")
         check_choice("model.output_stride", str(self.output_stride), ["8", "16"])
@@ -43,19 +45,17 @@ class Architecture:
         if widths is not None and not (3 <= len(widths) <= 5 and 1 <= min(widths) <= max(widths) <= 1024):
             raise InputError(f"model.decoder_channels must be 3 to 5 numbers from 1 to 1024, not {widths}.")
         if len(self.mean) != 3 or len(self.std) != 3 or min(self.std) <= 0 or max(*self.mean, *self.std) > 1:
-            raise InputError(
-                "model.mean and model.std each need three values, for RGB in 0..1, and std above 0."
-            )
+            raise InputError("model.mean and model.std each need three RGB values in 0..1, with std above 0.")
 
 
 @dataclass(frozen=True)
 class ModelCard:
-    """The network, and the imagery that it expects.
+    """A description of the network and of the imagery that it expects.
 
     Attributes:
-        gsd: metres per pixel of the training tiles, if they stated it.
-        synthetic: whether it has only ever seen the demo's synthetic roofs.
-        train_groups: the names of the groups that it was trained on, as far as they are known.
+        gsd: The resolution of the training tiles in metres per pixel, if they stated one.
+        synthetic: Whether the network was trained only on the demo's synthetic roofs.
+        train_groups: The names of the groups that it was trained on, as far as they are known.
     """
 
     architecture: Architecture
@@ -73,6 +73,7 @@ class ModelCard:
 
     @classmethod
     def of(cls, checkpoint: dict[str, Any]) -> Self:
+        """Read the card from a checkpoint, migrating it if it has an earlier format."""
         if CARD_KEY not in checkpoint:
             raise InputError(
                 "The checkpoint does not name its architecture. Make one that does with "

@@ -1,4 +1,4 @@
-"""The one checkpoint reader and the one writer. A checkpoint is data: reading it runs no code."""
+"""Reading, writing and fingerprinting checkpoints. Reading one runs no code unless it is trusted."""
 
 import hashlib
 import io
@@ -17,22 +17,21 @@ Checkpoint = dict[str, Any]
 
 
 def read_checkpoint(path: PathLike, trust: bool = False) -> Checkpoint:
-    """Load onto the CPU. Only with ``trust`` may the file hold more than tensors and plain values."""
+    """Load a checkpoint onto the CPU. Without ``trust``, it may hold only tensors and plain values."""
     if not Path(path).is_file():
         raise InputError(f"There is no checkpoint file {path}. Give the path of one, such as OUT/best.ckpt.")
     with Path(path).open("rb") as file:
         try:
             checkpoint = torch.load(file, map_location="cpu", weights_only=not trust)
         except Exception as error:  # torch raises many unrelated types for a damaged file.
-            if isinstance(error, pickle.UnpicklingError) and (
-                found := re.search(r"GLOBAL (\S+)", str(error))
-            ):
+            pickled = re.search(r"GLOBAL (\S+)", str(error))
+            if pickled and isinstance(error, pickle.UnpicklingError):
                 raise InputError(
-                    f"{path} holds pickled objects ({found[1]}), which can run code when opened. "
+                    f"{path} holds pickled objects ({pickled[1]}), which can run code when opened. "
                     "If you trust its source, pass --trust-checkpoint, or trust=True in Python."
                 ) from error
             raise InputError(
-                f"{path} is truncated, damaged or no PyTorch checkpoint. Copy or download it again."
+                f"{path} is truncated, damaged or not a PyTorch checkpoint. Copy or download it again."
             ) from error
     if not isinstance(checkpoint, dict):
         raise InputError(f"{path} holds a {type(checkpoint).__name__}, not a checkpoint. Save a state dict.")
@@ -56,9 +55,9 @@ def file_sha256(path: Path) -> str:
 
 
 def fingerprint(state_dict: Mapping[str, Any]) -> str:
-    """SHA-256 over the name, type, shape and bytes of every parameter and buffer.
+    """Return the SHA-256 of the name, type, shape and bytes of every parameter and buffer.
 
-    It is the same on every device and memory layout, with or without ``torch.compile``.
+    The result is the same on every device and in every memory layout, with or without ``torch.compile``.
     """
     tensors = {
         name.replace("_orig_mod.", ""): value for name, value in state_dict.items() if torch.is_tensor(value)

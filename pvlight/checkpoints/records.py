@@ -22,7 +22,12 @@ def store_records(
     tta: str | None = None,
     none_because: str | None = None,
 ) -> None:
-    """Replace the checkpoint's records. ``tta`` is the mode that later jobs take by default."""
+    """Replace the checkpoint's records.
+
+    Args:
+        tta: The TTA mode that later jobs use by default.
+        none_because: The reason to report to the user if there are no records.
+    """
     by_mode = {record.tta: record.to_dict() for record in records}
     checkpoint[RECORDS_KEY] = formats.RECORD_SET.stamp(
         {"records": by_mode, "tta": tta, "none_because": none_because}
@@ -30,16 +35,16 @@ def store_records(
 
 
 def stored_tta(checkpoint: Checkpoint) -> str | None:
-    """Return the TTA mode that was calibrated last. Call it only once the records have been read."""
+    """Return the TTA mode that was calibrated last. Call this only after ``stored_records`` has succeeded."""
     return checkpoint[RECORDS_KEY].get("tta")
 
 
 def stored_records(checkpoint: Checkpoint) -> dict[str, CalibrationRecord]:
-    """The records that belong to the checkpoint's weights, by TTA mode. There is at least one."""
+    """Return the records that match the checkpoint's weights, by TTA mode. Raise if there are none."""
     if RECORDS_KEY not in checkpoint:
         if "pytorch-lightning_version" in checkpoint and "optimizer_states" not in checkpoint:
-            raise _none("it was saved with weights only, which skips every callback")
-        raise _none("it was not saved by a Trainer with a CalibrationCallback")
+            raise _not_calibrated("it was saved with weights only, which skips every callback")
+        raise _not_calibrated("it was not saved by a Trainer with a CalibrationCallback")
     try:
         entry = formats.RECORD_SET.migrate(checkpoint[RECORDS_KEY])
         records = [CalibrationRecord.from_dict(stored) for stored in entry["records"].values()]
@@ -49,21 +54,39 @@ def stored_records(checkpoint: Checkpoint) -> dict[str, CalibrationRecord]:
             "`pvlight calibrate DATA CHECKPOINT OUT` fits a new one."
         ) from error
     if not records:
-        raise _none(entry.get("none_because") or "none was fitted")
+        raise _not_calibrated(entry.get("none_because") or "none was fitted")
     weights = fingerprint(checkpoint.get("state_dict", {}))
     if current := {record.tta: record for record in records if record.fingerprint == weights}:
         return current
-    raise _none("its weights were changed after the record was fitted")
+    raise _not_calibrated("its weights were changed after the record was fitted")
 
 
 def load_calibration(path: PathLike, tta: str = "none", trust: bool = False) -> CalibrationRecord:
-    """The checkpoint's record for logits computed with the TTA mode ``tta``.
+    """Read the calibration record from a checkpoint.
+
+    A record is returned only if it was fitted to exactly the weights that the checkpoint holds.
 
     Args:
-        trust: also open a file that holds pickled objects, which can run code.
+        path: A checkpoint that was saved with a `CalibrationCallback`, or by `pvlight calibrate`.
+        tta: The test-time augmentation that your logits are computed with: `none`, `flips`, `rot4` or `d4`.
+            Each mode has its own record, and the callback's is `none`.
+        trust: Whether to open a file that holds pickled objects, which can run code.
+
+    Returns:
+        The record, whose `probabilities` and `mask` apply the calibration to raw logits of any shape.
 
     Raises:
-        NotCalibratedError: if there is none for these weights and this mode. The message says why.
+        NotCalibratedError: If there is no record for these weights and this mode. The message says why.
+        InputError: If the file is missing or damaged, or holds pickled objects and is not trusted.
+
+    Example:
+        >>> import torch
+        >>> from pvlight import load_calibration
+        >>> record = load_calibration("best.ckpt", tta="d4")
+        >>> record.tta, record.tile_size
+        ('d4', 64)
+        >>> record.probabilities(torch.zeros(2, 64, 64)).shape
+        torch.Size([2, 64, 64])
     """
     records = stored_records(read_checkpoint(path, trust))
     if tta not in records:
@@ -74,5 +97,5 @@ def load_calibration(path: PathLike, tta: str = "none", trust: bool = False) -> 
     return records[tta]
 
 
-def _none(reason: str) -> NotCalibratedError:
+def _not_calibrated(reason: str) -> NotCalibratedError:
     return NotCalibratedError(f"The checkpoint has no calibration record, because {reason}. {_CURE}")

@@ -1,4 +1,4 @@
-"""A copy of a network that predicts the same with fewer passes over memory."""
+"""Batch norm folding, which gives the same predictions with fewer passes over memory."""
 
 from copy import deepcopy
 from itertools import pairwise
@@ -10,10 +10,10 @@ from torch.nn.utils.fusion import fuse_conv_bn_eval
 
 @torch.no_grad()
 def folded(network: nn.Module) -> nn.Module:
-    """In eval mode on the CPU, with each batch norm folded into the convolution before it.
+    """Return a copy in eval mode on the CPU, with each batch norm folded into the convolution before it.
 
-    "Before" is by the order of the modules. In a few encoders that is not the order of the work, which a
-    trial shows; those stay as they are.
+    The pairs are found by the order in which the modules are registered. A few encoders run their modules in
+    another order. A trial input detects this, and the copy is then returned without folding.
     """
     plain = deepcopy(network).cpu().eval()
     fast = deepcopy(plain)

@@ -5,7 +5,7 @@ from torch import Tensor, nn
 
 
 class FocalLovaszLoss(nn.Module):
-    """Focal loss plus Lovász hinge loss over the batch's pixels that are not ``ignore_index``."""
+    """A weighted sum of focal loss and Lovász hinge loss, over all pixels that are not ``ignore_index``."""
 
     def __init__(self, ignore_index: int, gamma: float, focal_weight: float, lovasz_weight: float) -> None:
         super().__init__()
@@ -19,6 +19,5 @@ class FocalLovaszLoss(nn.Module):
         logits, target = logits.reshape(-1)[counted].float(), target.reshape(-1)[counted].float()
         if not target.numel():  # The mean over no pixels would be NaN.
             return logits.sum()
-        return self.focal_weight * self.focal(logits, target) + self.lovasz_weight * self.lovasz(
-            logits, target
-        )
+        focal, lovasz = self.focal(logits, target), self.lovasz(logits, target)
+        return self.focal_weight * focal + self.lovasz_weight * lovasz

@@ -1,4 +1,4 @@
-"""Getting one logit and one label per pixel out of anyone's validation batch."""
+"""Extracting one logit and one label per pixel from the validation batch of any LightningModule."""
 
 import math
 from collections.abc import Mapping
@@ -13,53 +13,58 @@ from pvlight.errors import InputError, warn
 
 
 def from_outputs(outputs: Any, logits_key: str, target_key: str) -> tuple[Any, Any]:
+    """Return the logits and the target from the dict that ``validation_step`` returned."""
     if isinstance(outputs, Mapping) and logits_key in outputs and target_key in outputs:
         return outputs[logits_key], outputs[target_key]
-    came = f"the keys {list(outputs)}" if isinstance(outputs, Mapping) else type(outputs).__name__
+    received = f"the keys {list(outputs)}" if isinstance(outputs, Mapping) else type(outputs).__name__
     raise InputError(
         f"CalibrationCallback needs validation_step to return a dict with {logits_key!r} and {target_key!r}, "
-        f"but it returned {came}. Return them, set logits_key and target_key, or pass extract=."
+        f"but it returned {received}. Return them, set logits_key and target_key, or pass extract=."
     )
 
 
 def tensor_pair(pair: Any) -> tuple[Tensor, Tensor]:
-    parts = list(pair) if isinstance(pair, tuple | list) else [pair]
-    if len(parts) != 2 or not all(isinstance(part, Tensor) for part in parts):
-        came = ", ".join(type(part).__name__ for part in parts[:4])
+    """Return ``pair`` as the logits and the target, or raise if it is not two tensors."""
+    items = list(pair) if isinstance(pair, tuple | list) else [pair]
+    if len(items) != 2 or not all(isinstance(item, Tensor) for item in items):
+        received = ", ".join(type(item).__name__ for item in items[:4])
         raise InputError(
-            f"CalibrationCallback needs the logits and the target as two tensors, but got: {came}. "
+            f"CalibrationCallback needs the logits and the target as two tensors, but got: {received}. "
             "Pass an extract= that returns that pair."
         )
-    return parts[0], parts[1]
+    return items[0], items[1]
 
 
 def head_channels(logits: Tensor, target: Tensor) -> int:
-    """1 or 2. Logits without a channel axis have 1."""
+    """Return the number of channels of the logits, 1 or 2. Logits without a channel axis have 1."""
     if logits.shape == target.shape and (
         target.shape[1:2] == (2,) or (target.ndim > 3 and target.shape[1] > 1)
     ):
         raise InputError(
-            f"The target has {target.shape[1]} channels (shape {tuple(target.shape)}), as a one-hot one "
-            "does. Give one label per pixel, such as target[:, 1]."
+            f"The target has {target.shape[1]} channels (shape {tuple(target.shape)}), so it seems to be "
+            "one-hot. Give one label per pixel, such as target[:, 1]."
         )
     has_channels = logits.ndim > 1 and (
         logits.ndim == target.ndim + 1 or (logits.ndim == target.ndim and target.shape[1] == 1)
     )
     if has_channels and logits.shape[1] > 2:
         raise InputError(
-            f"The logits have {logits.shape[1]} channels (shape {tuple(logits.shape)}), and calibration is "
-            "binary. Give one or two, or pass extract= to set one class against the rest."
+            f"The logits have {logits.shape[1]} channels (shape {tuple(logits.shape)}), but calibration is "
+            "binary. Give one or two channels, or pass extract= to set one class against the rest."
         )
     return logits.shape[1] if has_channels else 1
 
 
 def warn_if_softmax(two_channels: Tensor) -> None:
     if (two_channels >= 0).all() and ((widened(two_channels).sum(dim=1) - 1).abs() < 0.01).all():
-        warn("The two channels add up to 1, as probabilities do. Give the logits, from before the softmax.")
+        warn("The two channels add up to 1, like probabilities. Pass the logits from before the softmax.")
 
 
 def names_logged_in_steps(trainer: Trainer) -> set[str]:
-    """Those that a monitor sees as they are. ``callback_metrics`` does not tell whose a name is."""
+    """Return the names that ``validation_step`` logged and that a monitor sees without a loader suffix.
+
+    This reads the Trainer's private results, because ``callback_metrics`` does not say who logged a name.
+    """
     return {
         meta.name
         for meta in (metric.meta for metric in (trainer._results or {}).values())
@@ -68,18 +73,21 @@ def names_logged_in_steps(trainer: Trainer) -> set[str]:
 
 
 def validation_loaders(trainer: Trainer) -> list[Any]:
-    """Those of the running loop. ``trainer.val_dataloaders`` stays with an earlier ``fit``'s."""
+    """Return the validation loaders of the running loop.
+
+    ``trainer.val_dataloaders`` cannot be used, because it keeps the loaders of an earlier ``fit``.
+    """
     loop = trainer.fit_loop.epoch_loop.val_loop if trainer.state.fn == "fit" else trainer.validate_loop
     return loop._combined_loader.flattened if loop._combined_loader else []
 
 
 def without_padding(logits: Tensor, target: Tensor, loader: Any, batch_idx: int) -> tuple[Tensor, Tensor]:
-    """Drop the sample that a DistributedSampler repeats so that every rank gets as many."""
+    """Drop the sample that a DistributedSampler repeats to give every rank the same number of samples."""
     batches = getattr(loader, "batch_sampler", None)
     sampler = getattr(loader if batches is None else batches, "sampler", None)
     if not isinstance(sampler, DistributedSampler):
         return logits, target
-    # The sampler deals its indices out in turn, so a rank's one repeat, if it has one, is its last sample.
+    # The sampler assigns indices to ranks in turn, so only a rank's last sample can be a repeat.
     genuine = len(range(sampler.rank, len(sampler.dataset), sampler.num_replicas))  # type: ignore[arg-type]
     if genuine >= len(sampler) or batch_idx < len(loader) - 1:
         return logits, target
@@ -91,7 +99,7 @@ def without_padding(logits: Tensor, target: Tensor, loader: Any, batch_idx: int)
     if len(logits) == samples:
         return logits[:-1], target[:-1]
     warn(
-        "A validation sample that DistributedSampler repeats is counted twice, because it cannot be told "
-        "from the rest of its batch. Return logits whose first axis is the batch, in batches of one size."
+        "A validation sample that DistributedSampler repeats is counted twice, because it cannot be "
+        "located in its batch. Return logits whose first axis is the batch, in batches of one size."
     )
     return logits, target

@@ -37,26 +37,52 @@ from pvlight.training.batches import (
 from pvlight.training.dashboards import log_figure, prepare_tensorboard
 
 _SCORES = ("ece", "mce", "nll", "brier")
-_FIGURES = (*_SCORES, *(f"{name}_calibrated" for name in _SCORES), "temperature", "threshold", "iou")
+_METRICS = (*_SCORES, *(f"{name}_calibrated" for name in _SCORES), "temperature", "threshold", "iou")
 
 
 class CalibrationCallback(Callback):
-    """After each validation: measure ECE and MCE, fit T* and τ*, and keep them for the checkpoint.
+    """A Lightning callback that calibrates a binary network after each validation.
 
-    It logs ``val/ece``, ``val/mce``, ``val/nll`` and ``val/brier``, each also with the suffix
-    ``_calibrated``, and ``val/temperature``, ``val/threshold`` and ``val/iou``. A checkpoint gets the
-    record only if it holds exactly the validated weights; :func:`pvlight.load_calibration` reads it.
+    It counts the validation logits, measures their calibration, and fits the temperature T* and the threshold
+    τ*. T* minimizes the negative log-likelihood of σ(z / T), and τ* maximizes the IoU of the calibrated
+    probabilities. The fit is stored in each checkpoint that holds exactly the validated weights, and
+    `load_calibration` reads it from there.
+
+    The callback logs `val/ece`, `val/mce`, `val/nll` and `val/brier`, each also with the suffix
+    `_calibrated`, as well as `val/temperature`, `val/threshold` and `val/iou`.
+
+    The target has one label per pixel or sample, in a shape such as (N, H, W) or (N,). The logits have the
+    same shape, or an additional channel axis of length 1 or 2.
 
     Args:
-        logits_key: where the dict that ``validation_step`` returns holds the logits: shaped like the
-            target, or with a channel axis of length 1 or 2.
-        target_key: where it holds the labels, 0 and 1.
-        ignore_index: a label whose pixels are not counted.
-        method: ``temperature``, ``platt`` or ``isotonic``. All are fitted; this one is put to use.
-        extract: ``(module, outputs, batch) -> (logits, target)``, in place of the two keys.
-        dataloader_idx: which of several validation loaders to calibrate on.
-        gsd: metres per pixel of the validation images, to be noted in the record.
-        prefix: of the names that it logs, for a module that logs a ``val/iou`` of its own.
+        logits_key: The key of the logits in the dict that `validation_step` returns.
+        target_key: The key of the labels, 0 and 1, in that dict.
+        ignore_index: A label whose pixels are not counted.
+        method: The scaler to use: `temperature`, `platt` or `isotonic`. All three are fitted and stored.
+        extract: A function `(module, outputs, batch) -> (logits, target)` that replaces the two keys.
+        dataloader_idx: The validation loader to calibrate on, if there are several.
+        gsd: The resolution of the validation images in metres per pixel, to be stored in the record.
+        prefix: The prefix of the logged names. Change it if your module logs its own `val/iou`.
+
+    Example:
+        >>> import torch
+        >>> from lightning.pytorch import LightningModule, Trainer
+        >>> from torch.utils.data import DataLoader, TensorDataset
+        >>> from pvlight import CalibrationCallback, load_calibration
+        >>> class Overconfident(LightningModule):
+        ...     def validation_step(self, batch, batch_idx):
+        ...         inputs, target = batch
+        ...         return {"logits": 4 * inputs, "target": target}
+        >>> data = TensorDataset(torch.tensor([1.0] * 4 + [-1.0] * 4), torch.tensor([1, 1, 1, 0, 0, 0, 0, 1]))
+        >>> trainer = Trainer(
+        ...     callbacks=[CalibrationCallback()], accelerator="cpu", logger=False, enable_progress_bar=False
+        ... )
+        >>> (scores,) = trainer.validate(Overconfident(), DataLoader(data, batch_size=4), verbose=False)
+        >>> round(scores["val/ece"], 2), round(scores["val/ece_calibrated"], 2)
+        (0.23, 0.0)
+        >>> trainer.save_checkpoint("calibrated.ckpt")
+        >>> round(load_calibration("calibrated.ckpt").temperature, 2)
+        3.64
     """
 
     def __init__(
@@ -83,7 +109,7 @@ class CalibrationCallback(Callback):
 
     @property
     def state_key(self) -> str:
-        """A resumed run takes up the stored record only if it calibrates the same thing in the same way."""
+        """The key of the saved state. A resumed run restores the record only if these settings match."""
         return self._generate_state_key(
             logits_key=self.logits_key,
             target_key=self.target_key,
@@ -102,7 +128,7 @@ class CalibrationCallback(Callback):
             **getattr(getattr(trainer, "datamodule", None), "hparams", {}),
             **pl_module.hparams,
         }
-        prepare_tensorboard(trainer, hyperparameters, self.prefix, _SCORES, _FIGURES)
+        prepare_tensorboard(trainer, hyperparameters, self.prefix, _SCORES, _METRICS)
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if not 0 <= self.dataloader_idx < (count := len(validation_loaders(trainer))):
@@ -130,7 +156,7 @@ class CalibrationCallback(Callback):
     ) -> None:
         if dataloader_idx != self.dataloader_idx:
             return
-        # Also in the sanity check, so that wrong wiring shows before the first epoch and not after it.
+        # These checks also run in the sanity check, so that a wrong setup fails before the first epoch.
         if self.extract:
             with trainer.precision_plugin.val_step_context():
                 pair = self.extract(pl_module, outputs, batch)
@@ -145,7 +171,7 @@ class CalibrationCallback(Callback):
         check_shapes(logits, target)
         if trainer.sanity_checking:
             return
-        # Taken between batches: weight averaging swaps its weights in and out in the hooks around them.
+        # Fingerprint here, because weight averaging swaps the weights in the hooks around the batches.
         self._fingerprint = self._fingerprint or fingerprint(pl_module.state_dict())
         if logits.ndim > 2:
             self._tile_size = max(self._tile_size or 0, *logits.shape[-2:])
@@ -163,24 +189,26 @@ class CalibrationCallback(Callback):
         self._record = None
         try:
             if trainer.strategy.reduce_boolean_decision(self._fault is not None, all=False):
-                raise BadValuesError(self._fault or "Another rank met values that cannot be counted.")
+                raise BadValuesError(self._fault or "Another rank found values that cannot be counted.")
             counts = filled_cells(self._histogram)
             errors = {name: float(value) for name, value in self._errors.compute().items()}
         except BadValuesError as error:
-            self._go_without(error)
-            # Logged all the same, or a monitor would miss its figure or read a stale one.
-            figures = dict.fromkeys(_FIGURES, math.nan)
+            self._skip_calibration(error)
+            # Log NaN, since a monitor would otherwise find no value or a stale one.
+            metrics = dict.fromkeys(_METRICS, math.nan)
         else:
             self._fit(counts)
-            figures = self._report(trainer, counts) | errors
+            metrics = self._report(trainer, counts) | errors
         taken = names_logged_in_steps(trainer)
-        for figure, value in figures.items():
-            if (name := self.prefix + figure) in taken:
-                warn(f"{name} stays the module's own. For the callback's too, pass it prefix='calibration/'.")
+        for metric, value in metrics.items():
+            if (name := self.prefix + metric) in taken:
+                warn(
+                    f"The module logs {name}, so the callback skips it. For both, set prefix='calibration/'."
+                )
                 continue
-            # Every rank holds the same figures, which the maximum leaves as they are.
+            # All ranks hold the same values, so reducing by the maximum does not change them.
             logged = torch.tensor(value, dtype=torch.float32, device=pl_module.device)
-            pl_module.log(name, logged, prog_bar=figure == "iou", sync_dist=True, reduce_fx="max")
+            pl_module.log(name, logged, prog_bar=metric == "iou", sync_dist=True, reduce_fx="max")
 
     def _fit(self, counts: LogitCounts) -> None:
         try:
@@ -193,15 +221,15 @@ class CalibrationCallback(Callback):
                 method=str(self.method),
             )
             self._record = replace(record, channels=self._channels)
-        except Exception as error:  # No failure of the fit is worth the training run.
-            self._go_without(error)
+        except Exception as error:  # A failed fit must not end the training run.
+            self._skip_calibration(error)
 
-    def _go_without(self, error: Exception) -> None:
+    def _skip_calibration(self, error: Exception) -> None:
         self._none_because = f"the last validation could not be calibrated ({str(error).rstrip('.')})"
-        warn(f"This validation gives no calibration. {error}")
+        warn(f"This validation could not be calibrated. {error}")
 
     def _report(self, trainer: Trainer, counts: LogitCounts) -> dict[str, float]:
-        """Draw the diagrams, and return the figures. Without a record they are the raw ones, at 0.5."""
+        """Log the diagrams and return the metrics. Without a record, these use raw probabilities and 0.5."""
         scores = {"raw": score(counts)}
         temperature, threshold = 1.0, 0.5
         if record := self._record:
@@ -228,7 +256,7 @@ class CalibrationCallback(Callback):
         if self._record is None:
             store_records(checkpoint, [], none_because=self._none_because)
             return
-        # Weight averaging puts its weights into the checkpoint in this same hook, and may come after us.
+        # Weight averaging writes its weights to the checkpoint in this same hook, and may run later.
         saved = checkpoint["state_dict"]
         callbacks = trainer.callbacks  # type: ignore[attr-defined]
         for later in callbacks[callbacks.index(self) + 1 :]:

@@ -1,4 +1,4 @@
-"""Lightning's checkpoints through pvlight's own reader and atomic write."""
+"""A Lightning plugin that reads checkpoints with pvlight's reader and writes them atomically."""
 
 from pathlib import Path
 from typing import Any
@@ -10,7 +10,10 @@ from pvlight.files import atomic_outputs
 
 
 class AtomicCheckpointIO(TorchCheckpointIO):
-    """Lightning stages a checkpoint in the system's temporary folder, from where a move can be cut short."""
+    """Stages each checkpoint in its destination folder, so that saving it is atomic.
+
+    Lightning stages it in the system's temporary folder, and a move from there can be interrupted.
+    """
 
     def save_checkpoint(self, checkpoint: Checkpoint, path: str | Path, storage_options: Any = None) -> None:
         with atomic_outputs(Path(path).parent) as stage:

@@ -1,4 +1,4 @@
-"""Getting the callback's figures to whichever loggers a Trainer has."""
+"""Sending the callback's charts to whichever loggers a Trainer has."""
 
 import re
 from collections.abc import Iterable, Mapping
@@ -24,9 +24,11 @@ def prepare_tensorboard(
     scores: Iterable[str],
     figures: Iterable[str],
 ) -> None:
-    """Set each raw score beside its calibrated twin, and the hyperparameters beside the latest ``figures``.
+    """Set up TensorBoard's custom charts and its table of hyperparameters.
 
-    TensorBoard keeps a run's first list of such tags, so this must come before Lightning logs its own.
+    Each of ``scores`` gets a chart of its raw and its calibrated value. The table shows the latest values of
+    the metrics named in ``figures``. TensorBoard keeps only the first list of such metrics in a run, so this
+    must be called before Lightning logs its own.
     """
     tag = re.escape(prefix)  # A chart's tags are regular expressions.
     charts = {name: ["Multiline", [f"^{tag}{name}$", f"^{tag}{name}_calibrated$"]] for name in scores}
@@ -36,20 +38,21 @@ def prepare_tensorboard(
     for logger in trainer.loggers:
         if isinstance(logger, TensorBoardLogger) and trainer.is_global_zero:
             logger.experiment.add_custom_scalars({"Raw and calibrated": charts})
-            # Unlike log_hyperparams, this needs no made-up first value for each tag.
+            # Unlike log_hyperparams, this logs no placeholder value for each tag.
             for summary in hparams(plain, {prefix + name: 0 for name in figures}):
                 logger.experiment.file_writer.add_summary(summary)
 
 
 def log_figure(trainer: Trainer, name: str, figure: Figure) -> None:
+    """Log ``figure`` as an image to every logger, or save it as a PNG for loggers that take no images."""
     canvas = FigureCanvasAgg(figure)
     canvas.draw()
     image = Image.fromarray(np.asarray(canvas.buffer_rgba())).convert("RGB")
     for logger in trainer.loggers:
         try:
             _log_image(trainer, logger, name, image)
-        except Exception as error:  # A dashboard that is out of reach must not end a training run.
-            warn(f"{type(logger).__name__} did not take the {name} diagram: {error}")
+        except Exception as error:  # An unreachable dashboard must not end a training run.
+            warn(f"{type(logger).__name__} could not log the {name} diagram: {error}")
 
 
 def _log_image(trainer: Trainer, logger: Logger, name: str, image: Image.Image) -> None:

@@ -20,7 +20,14 @@ _WARMUP_SHARE = 0.1
 
 
 class SegmentationModule(LightningModule):
-    """AdamW, with a linear warm-up and a cosine decay that ends with the last step or the time limit."""
+    """Trains a segmenter with AdamW, a linear warm-up and a cosine decay.
+
+    The decay ends at the last step or at the time limit, whichever comes first.
+
+    Args:
+        noted: Further plain values to show in the loggers' tables of hyperparameters.
+        sampler: The crop sampler, which is told after each step where the false positives were.
+    """
 
     def __init__(
         self,
@@ -32,10 +39,6 @@ class SegmentationModule(LightningModule):
         noted: dict[str, Any],
         sampler: CellSampler,
     ) -> None:
-        """``noted`` are further plain values for the loggers' tables of hyperparameters.
-
-        ``sampler`` is told where the network sees PV that is not there.
-        """
         super().__init__()
         self.save_hyperparameters({"learning_rate": learning_rate, "weight_decay": weight_decay, **noted})
         self.segmenter, self.card, self.loss, self.sampler = segmenter, card, loss, sampler
@@ -67,23 +70,23 @@ class SegmentationModule(LightningModule):
         steps = max(1, self.trainer.estimated_stepping_batches)
 
         def factor(step: int) -> float:
-            done = max(step / steps, self._share_of_time())
-            return min(1, (done + 1 / steps) / _WARMUP_SHARE) * (1 + math.cos(math.pi * done)) / 2
+            progress = max(step / steps, self._share_of_time())
+            return min(1, (progress + 1 / steps) / _WARMUP_SHARE) * (1 + math.cos(math.pi * progress)) / 2
 
         scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, factor)
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}
 
     def _share_of_time(self) -> float:
-        """How much of ``trainer.max_time`` has gone, by one clock for all ranks."""
+        """Return the share of ``trainer.max_time`` that has elapsed. All ranks use the clock of rank 0."""
         for timer in self.trainer.callbacks:  # type: ignore[attr-defined]
             if isinstance(timer, Timer) and (left := timer.time_remaining()) is not None:
-                gone = timer.time_elapsed()
-                return self.trainer.strategy.broadcast(gone / (gone + left) if left > 0 else 1.0)
+                elapsed = timer.time_elapsed()
+                return self.trainer.strategy.broadcast(elapsed / (elapsed + left) if left > 0 else 1.0)
         return 0.0
 
     def on_train_end(self) -> None:
         if self._share_of_time() == 1:
-            log.info("The run has used up trainer.max_time. A longer limit, or null, trains for longer.")
+            log.info("Training stopped at trainer.max_time. To train for longer, raise it or set it to null.")
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         self.card.store(checkpoint)
