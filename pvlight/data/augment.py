@@ -17,7 +17,10 @@ _PHOTOMETRIC = v2.Compose(
 
 
 def augment(image: Tensor, mask: Tensor, size: int) -> tuple[Tensor, Tensor]:
-    """``image`` is (3, S, S) in 0..1 and ``mask`` is (S, S). Both come back ``size`` wide."""
+    """Augment an image and its mask at random, and resize both to ``size`` × ``size``.
+
+    ``image`` is (3, S, S) with values in 0..1, and ``mask`` is (S, S).
+    """
     if len(mask) != size:
         planes = torch.cat([image, (mask == 1)[None], (mask == IGNORE_INDEX)[None]])
         planes = interpolate(planes[None], (size, size), mode="bilinear")[0]

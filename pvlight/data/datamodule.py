@@ -14,45 +14,49 @@ from pvlight.data.augment import augment
 from pvlight.data.masks import IGNORE_INDEX
 from pvlight.data.sampling import CellSampler, CropShares
 from pvlight.data.tiles import Labelled, Tile
-from pvlight.geo.windows import Window, Shape
+from pvlight.geo.windows import Shape, Window
 
 Sample = dict[str, Tensor]
 
-# Up to this, at four bytes each, tiles are decoded once. Opening files took a quarter of a CPU's step.
+# Up to this many pixels, at 4 bytes each, tiles are cached. Reading files costs a quarter of a CPU step.
 _KEPT_PIXELS = 2**27
 
 
-def _part(corner: Sequence[int], size: int, shape: Shape) -> Window:
+def _crop_window(corner: Sequence[int], size: int, shape: Shape) -> Window:
     rows, columns = (slice(start, min(start + size, end)) for start, end in zip(corner, shape, strict=True))
     return rows, columns
 
 
-def _square(pixels: Labelled, size: int) -> tuple[Tensor, Tensor]:
-    """What lies outside the tile is mirrored, and ignored."""
+def _padded_square(pixels: Labelled, size: int) -> tuple[Tensor, Tensor]:
+    """Pad a crop to ``size`` × ``size``. The image is mirrored, and the mask's padding is ignored."""
     rgb, target = pixels
     padding = [(0, size - length) for length in target.shape]
-    image, mask = (
-        np.pad(rgb, [(0, 0), *padding], "symmetric"),
-        np.pad(target, padding, constant_values=IGNORE_INDEX),
-    )
+    image = np.pad(rgb, [(0, 0), *padding], "symmetric")
+    mask = np.pad(target, padding, constant_values=IGNORE_INDEX)
     return torch.from_numpy(image).float() / 255, torch.from_numpy(mask)
 
 
 class RandomCrops(Dataset[Sample]):
-    """An augmented crop around each cell of the tiles. A cell is half as wide as a crop.
+    """Augmented random crops, one around each cell of the tiles. A cell is half as wide as a crop.
 
     Args:
-        scale_jitter: crops are enlarged or shrunk by up to 1 plus this.
+        scale_jitter: Crops are enlarged or shrunk by a factor of up to ``1 + scale_jitter``.
+
+    Attributes:
+        cells: The tile number, top row and left column of each cell.
+        labelled: The number of labelled pixels in each cell.
+        pv: The number of PV pixels in each cell.
     """
 
     def __init__(self, tiles: Sequence[Tile], size: int, gsd: float | None, scale_jitter: float) -> None:
         self.tiles, self.size, self.gsd, self.scale_jitter = tiles, size, gsd, scale_jitter
         self.areas = [math.prod(tile.shape_at(gsd)) for tile in tiles]
-        self._kept: list[Labelled] = []
-        cells, keep = [], sum(self.areas) <= _KEPT_PIXELS
+        self._cache: list[Labelled] = []
+        cells, use_cache = [], sum(self.areas) <= _KEPT_PIXELS
         for number, tile in enumerate(tiles):
             rgb, target = tile.read(gsd)
-            self._kept += [(rgb, target)] * keep
+            if use_cache:
+                self._cache.append((rgb, target))
             rows, columns = (np.arange(0, length, size // 2) for length in target.shape)
             counts = (
                 np.add.reduceat(np.add.reduceat(which, rows, dtype=np.int32), columns, axis=1)
@@ -71,18 +75,18 @@ class RandomCrops(Dataset[Sample]):
         shape = self.tiles[number].shape_at(self.gsd)
         side = round(self.size * (1 + self.scale_jitter) ** (2 * torch.rand(()).item() - 1))
         corner = torch.tensor(cell) - torch.randint(max(1, side - self.size // 2 + 1), (2,))
-        part = _part(corner.minimum(torch.tensor(shape) - side).clamp(min=0).tolist(), side, shape)
-        if self._kept:
-            rgb, target = self._kept[number]
-            pixels = rgb[:, *part], target[part]
+        window = _crop_window(corner.minimum(torch.tensor(shape) - side).clamp(min=0).tolist(), side, shape)
+        if self._cache:
+            rgb, target = self._cache[number]
+            pixels = rgb[:, *window], target[window]
         else:
-            pixels = self.tiles[number].read(self.gsd, part)
-        image, mask = augment(*_square(pixels, side), self.size)
+            pixels = self.tiles[number].read(self.gsd, window)
+        image, mask = augment(*_padded_square(pixels, side), self.size)
         return {"image": image, "mask": mask, "cell": torch.tensor(index)}
 
 
 class GridCrops(Dataset[Sample]):
-    """Crops that hold every labelled pixel exactly once."""
+    """Crops on a regular grid, which together hold every labelled pixel exactly once."""
 
     def __init__(self, tiles: Sequence[Tile], size: int, gsd: float | None) -> None:
         self.size, self.gsd = size, gsd
@@ -97,14 +101,16 @@ class GridCrops(Dataset[Sample]):
 
     def __getitem__(self, index: int) -> Sample:
         tile, corner = self.crops[index]
-        image, mask = _square(
-            tile.read(self.gsd, _part(corner, self.size, tile.shape_at(self.gsd))), self.size
-        )
+        window = _crop_window(corner, self.size, tile.shape_at(self.gsd))
+        image, mask = _padded_square(tile.read(self.gsd, window), self.size)
         return {"image": image, "mask": mask}
 
 
 class TileDataModule(LightningDataModule):
-    """Trains on crops of ``crop_size``, and validates on squares of ``tile_size``, as prediction will."""
+    """Random crops of ``crop_size`` for training, and squares of ``tile_size`` for validation.
+
+    Validation uses the tile size that prediction will use.
+    """
 
     def __init__(
         self,
@@ -123,18 +129,18 @@ class TileDataModule(LightningDataModule):
         self.val_tiles, self.gsd, self.tile_size = val, gsd, tile_size
         self.batch_size, self.num_workers = batch_size, num_workers
         self.crops = RandomCrops(train, crop_size, gsd, scale_jitter)
-        # An epoch has as many crops as would cover the tiles.
+        # An epoch has as many crops as it takes to cover the area of the tiles.
         length = sum(max(1, round(area / crop_size**2)) for area in self.crops.areas)
         self.sampler = CellSampler(self.crops.labelled, self.crops.pv, shares, length)
 
     def train_dataloader(self) -> DataLoader[Sample]:
-        # Only whole batches: DeepLabV3+ normalizes its pooled features over the batch, so needs several.
+        # Batches must be full: DeepLabV3+ batch-normalizes its pooled features, which needs several crops.
         ranks = self.trainer.world_size if self.trainer else 1
         self.sampler.length = max(self.sampler.length, self.batch_size * ranks)
         return self._loader(self.crops, self.batch_size, self.sampler)
 
     def val_dataloader(self) -> DataLoader[Sample]:
-        # As many pixels to a batch as in training, so that what trains also validates.
+        # A batch has as many pixels as in training, so that validation fits in memory if training does.
         batch_size = max(1, self.batch_size * self.crops.size**2 // self.tile_size**2)
         return self._loader(GridCrops(self.val_tiles, self.tile_size, self.gsd), batch_size, None)
 

@@ -18,7 +18,7 @@ MANIFEST = "manifest.jsonl"
 
 @dataclass(frozen=True)
 class Entry:
-    """A tile as it is listed, before any pixel is read."""
+    """A tile's files and what the manifest says about them, before any pixel is read."""
 
     image: Path
     mask: Path
@@ -33,9 +33,12 @@ def split_named(name: str) -> str:
 
 
 def list_split(root: Path, split: str | None, mask_suffix: str = "") -> list[Entry]:
-    """``root`` is a manifest, a folder with one, or a folder of splits.
+    """List the tiles of one split.
 
-    With None for ``split``: the tiles of a data set that has no splits, and none of one that has.
+    Args:
+        root: A manifest, a folder that holds one, or a folder of splits.
+        split: The split's name. None lists all tiles of a data set without splits, and no tiles of a data set
+            with splits.
     """
     if not root.exists():
         raise InputError(f"There is no data folder {root}. Check the path.")
@@ -44,12 +47,12 @@ def list_split(root: Path, split: str | None, mask_suffix: str = "") -> list[Ent
         return _from_manifest(manifest, split)
     if split:
         return _from_folder(_subfolder(root, SPLITS[split]), mask_suffix)
-    is_whole = not _subfolders(root, _SPLIT_OF) and (_subfolders(root, ["images"]) or _has_pictures(root))
-    return _from_folder(root, mask_suffix) if is_whole else []
+    is_unsplit = not _subfolders(root, _SPLIT_OF) and (_subfolders(root, ["images"]) or _has_pictures(root))
+    return _from_folder(root, mask_suffix) if is_unsplit else []
 
 
 def _from_folder(folder: Path, suffix: str) -> list[Entry]:
-    """Masks lie in a folder of their own or, with a suffix, beside their images."""
+    """Pair images with masks, which are in their own folder or, with a suffix, beside the images."""
     if Path(f"a{suffix}").suffix.lower() in _SUFFIXES:
         suffix = Path(f"a{suffix}").stem[1:]
     image_folder = folder
@@ -58,30 +61,29 @@ def _from_folder(folder: Path, suffix: str) -> list[Entry]:
     if not (images := _by_stem(image_folder)):
         raise InputError(f"{image_folder} holds no images. Add tiles as PNG, JPEG or TIFF.")
     if suffix and not _subfolders(folder, _MASK_FOLDERS):
-        mask_folder, named = (
-            image_folder,
-            {stem: path for stem, path in images.items() if stem.endswith(suffix)},
-        )
-        images = {stem: path for stem, path in images.items() if stem not in named}
+        mask_folder = image_folder
+        mask_files = {stem: path for stem, path in images.items() if stem.endswith(suffix)}
+        images = {stem: path for stem, path in images.items() if stem not in mask_files}
     else:
         if not _subfolders(folder, _MASK_FOLDERS):
             _suggest_suffix(images, images)
-        named = _by_stem(mask_folder := _subfolder(folder, _MASK_FOLDERS))
-    masks = {stem.removesuffix(suffix): path for stem, path in named.items() if stem.endswith(suffix)}
+        mask_files = _by_stem(mask_folder := _subfolder(folder, _MASK_FOLDERS))
+    masks = {stem.removesuffix(suffix): path for stem, path in mask_files.items() if stem.endswith(suffix)}
     if images.keys() - masks.keys():
-        _suggest_suffix(images, named or images, suffix)
+        _suggest_suffix(images, mask_files or images, suffix)
+    mask_name = f"the same name plus {suffix}" if suffix else "the same name"
     for files, others, what, where in (
-        (images, masks, f"mask of the same name{suffix and f' and {suffix}'}", mask_folder),
+        (images, masks, f"mask of {mask_name}", mask_folder),
         (masks, images, "image of the same name", image_folder),
     ):
         if unpaired := [path for stem, path in files.items() if stem not in others]:
-            more = f" (nor have {len(unpaired) - 1} more files)" if len(unpaired) > 1 else ""
+            more = f" (nor do {len(unpaired) - 1} more files)" if len(unpaired) > 1 else ""
             raise InputError(f"{unpaired[0]} has no {what} in {where}{more}. Add it, or remove the file.")
     return [Entry(image, masks[stem]) for stem, image in images.items()]
 
 
 def _suggest_suffix(images: dict[str, Path], masks: dict[str, Path], given: str = "") -> None:
-    """Raise, if most masks are named as an image with one ending."""
+    """Raise an error that names the right suffix, if most masks are named as an image plus one suffix."""
     endings = Counter(stem[n:] for stem in masks for n in range(1, len(stem) + 1) if stem[:n] in images)
     if masks is images:
         del endings[""]
@@ -104,7 +106,7 @@ def _subfolder(parent: Path, names: Sequence[str]) -> Path:
             f"{MANIFEST}. `pvlight tile` cuts them from an orthophoto and polygons."
         )
     if len(found) > 1:
-        raise InputError(f"Both {found[0]} and {found[1]} could be meant. Rename or merge one.")
+        raise InputError(f"It is unclear whether to use {found[0]} or {found[1]}. Rename or merge them.")
     return found[0]
 
 
@@ -139,12 +141,12 @@ def _from_manifest(manifest: Path, split: str | None) -> list[Entry]:
             has_split.add(bool(row_split))
             if len(has_split) > 1:
                 raise InputError(
-                    '"split" is missing in some rows. Give it in all, or in none for a seeded split.'
+                    '"split" is missing in some rows. Give it in every row, or in none for a seeded split.'
                 )
             if row_split == split:
                 for path in (entry.image, entry.mask):
                     if not path.is_file():
-                        raise InputError(f"there is no file {path}. Paths start at the manifest's folder.")
+                        raise InputError(f"there is no file {path}. Paths are relative to the manifest.")
                 entries.append(entry)
         except InputError as error:
             raise InputError(f"{manifest}, line {number}: {error}") from error
@@ -175,5 +177,5 @@ def _parse_row(row: object, folder: Path) -> tuple[str | None, Entry]:
     image, mask = (folder / row[key].replace("\\", "/") for key in ("image", "mask"))
     ignores_255 = row.get("ignore_value") not in (None, "")
     if ignores_255 and str(row["ignore_value"]).strip() not in ("255", "255.0"):
-        raise InputError(f'"ignore_value" is {row["ignore_value"]!r}, and only 255 can be ignored.')
+        raise InputError(f'"ignore_value" is {row["ignore_value"]!r}, but only 255 can be ignored.')
     return _SPLIT_OF.get(split), Entry(image, mask, gsd, None if group is None else str(group), ignores_255)

@@ -1,4 +1,4 @@
-"""A data set's tiles, each read once and checked before any long work starts."""
+"""Loading a data set's tiles. Each is read once and checked before any long work starts."""
 
 import logging
 import re
@@ -23,19 +23,19 @@ from pvlight.geo.raster import Raster, describe
 
 log = logging.getLogger(__name__)
 
-# Of each split that a job does not read, so that a large train split costs an audit only seconds.
+# Only this many masks are sampled from an unused split, so a large train split costs an audit only seconds.
 _SAMPLED_MASKS = 1000
 
 
 @dataclass(frozen=True)
 class DataSet:
-    """Where labelled tiles are, and what their files leave open.
+    """The location of labelled tiles, and the settings that their files do not state.
 
     Attributes:
-        gsd: metres per pixel of the tiles that do not state it. The others must agree.
-        group_pattern: a regular expression. Its first group, or else its match, in a file's name is the
-            tile's group, unless the manifest names one.
-        reading: None leaves it to the masks' values.
+        gsd: The resolution in metres per pixel of tiles that do not state one. The others must agree with it.
+        group_pattern: A regular expression that finds a tile's group in its file name: the first capture
+            group, or else the whole match. A group in the manifest takes precedence.
+        reading: Which mask values mean PV. With None, this is inferred from the values in the masks.
     """
 
     root: Path
@@ -50,33 +50,39 @@ class DataSet:
             re.compile(self.group_pattern or "")
         except re.error as error:
             raise InputError(
-                f"data.group_pattern {self.group_pattern!r} is no regular expression: {error}."
+                f"data.group_pattern {self.group_pattern!r} is not a regular expression: {error}."
             ) from error
 
     def entries(self, split: str | None) -> list[Entry]:
         return list_split(self.root, split, self.mask_suffix)
 
     def entries_if_any(self, split: str) -> list[Entry]:
-        """For a split that the job does not need: none if it is absent or in disorder."""
+        """List a split that the job does not need. The list is empty if the split is missing or invalid."""
         try:
             return self.entries(split)
         except InputError:
             return []
 
     def named_group(self, entry: Entry) -> str | None:
+        """Return the group that the manifest or the pattern gives the tile, or None."""
         pattern, image = self.group_pattern, entry.image
         match = pattern and (re.search(pattern, image.stem) or re.search(pattern, image.name))
         return entry.group or (match[min(1, match.re.groups)] if match else None)
 
     def group(self, entry: Entry) -> str:
-        """A tile that is in no group is its own, under its path in the data set."""
+        """Return the tile's group. A tile without one forms its own, named by its path in the data set."""
         folder = self.root.parent if self.root.is_file() else self.root
-        alone = entry.image.relative_to(folder) if entry.image.is_relative_to(folder) else entry.image
-        return self.named_group(entry) or alone.as_posix()
+        path = entry.image.relative_to(folder) if entry.image.is_relative_to(folder) else entry.image
+        return self.named_group(entry) or path.as_posix()
 
 
 class _Scan(NamedTuple):
-    """Where the image is valid: some of the mask's ``values``, and their counts after a stated reading."""
+    """What one tile's mask holds where its image is valid.
+
+    Attributes:
+        values: The distinct mask values, or a selection if there are very many.
+        counts: The number of pixels with 0, 1 and 255, after decoding if the user stated a reading.
+    """
 
     raster: Raster
     values: set[float]
@@ -84,10 +90,12 @@ class _Scan(NamedTuple):
 
 
 def load_splits(data: DataSet, splits: Sequence[str], also_say: Sequence[str] = ()) -> dict[str, list[Tile]]:
-    """Check every file of ``splits``, and say what they hold. A data set without splits is dealt into them.
+    """Load and check every file of ``splits``, and log what they hold.
+
+    If the data set has no splits, its groups are assigned to splits here.
 
     Args:
-        also_say: splits that are only described, and need not be there.
+        also_say: Further splits to describe in the log. They may be missing.
     """
     names = [split_named(split) for split in splits]
     unsplit = data.entries(None)
@@ -101,7 +109,7 @@ def load_splits(data: DataSet, splits: Sequence[str], also_say: Sequence[str] = 
     log.info("Masks: %s.", reading.describe(values))
     tiles = {name: [_tile(data, one, scans[one], reading) for one in own] for name, own in listed.items()}
     if unsplit:
-        tiles = _dealt(tiles[""], data.root, names)
+        tiles = _split_by_group(tiles[""], data.root, names)
     for name in also_say:
         if not unsplit and (entries := data.entries_if_any(name)):
             try:
@@ -109,19 +117,20 @@ def load_splits(data: DataSet, splits: Sequence[str], also_say: Sequence[str] = 
                 other = reading if data.reading else _reading_of(data, own, [name])
                 tiles[name] = [_tile(data, *one, other) for one in own.items()]
             except InputError as error:
-                warn(f"The {name} split is not needed now, but cannot be used: {error}")
+                warn(f"The {name} split is not needed now, but it has a problem: {error}")
     for name in [*names, *also_say]:
         if not any(tile.pixels for tile in tiles.get(name, [])):
             if name in names:
-                raise InputError(f"Every pixel of the {name} split is ignored or void. Add labelled tiles.")
+                raise InputError(f"Every pixel of the {name} split is ignored or nodata. Add labelled tiles.")
             continue
         log.info("%s: %s.", name, described(tiles[name]))
     for name, entries in listed.items():
-        if data.group_pattern and (alone := [one for one in entries if not data.named_group(one)]):
+        if data.group_pattern and (ungrouped := [one for one in entries if not data.named_group(one)]):
+            what = f"{name} tiles" if name else "tiles"
             warn(
-                f"The group pattern {data.group_pattern!r} does not match {len(alone)} "
-                f"{name and f'{name} '}tiles, such as {alone[0].image.name}. Each counts as a group of its "
-                "own; data.group_pattern sets another."
+                f"The group pattern {data.group_pattern!r} does not match {len(ungrouped)} {what}, such as "
+                f"{ungrouped[0].image.name}. Each counts as a group of its own. To group them, change "
+                "data.group_pattern."
             )
     return {split: tiles[name] for split, name in zip(splits, names, strict=True)}
 
@@ -131,25 +140,25 @@ def described(tiles: Sequence[Tile]) -> str:
     return f"{len(tiles)} tiles in {len({tile.group for tile in tiles})} groups, {share:.2%} PV pixels"
 
 
-def _dealt(tiles: Sequence[Tile], root: Path, needed: Sequence[str]) -> dict[str, list[Tile]]:
+def _split_by_group(tiles: Sequence[Tile], root: Path, needed: Sequence[str]) -> dict[str, list[Tile]]:
     with_pv = {tile.group for tile in tiles if tile.positive_pixels}
     split_of = assign_splits({tile.group: tile.group in with_pv for tile in tiles})
     splits = {name: [tile for tile in tiles if split_of[tile.group] == name] for name in SPLITS}
     if empty := [name for name in needed if not splits[name]]:
         raise InputError(
-            f"{root} has no splits, and its {len(split_of)} group(s), {len(with_pv)} with PV, leave none for "
-            f"{empty[0]}. Add groups, or move tiles to {root / empty[0]}."
+            f"{root} has no splits, and too few groups to fill {empty[0]}: {len(split_of)}, of which "
+            f"{len(with_pv)} with PV. Add groups, or move tiles to {root / empty[0]}."
         )
     log.info(
-        "%s has no splits, so its %d groups are dealt into train, val and test, 3:1:1, by a seeded split "
-        "that repeats for the same groups.",
+        "%s has no splits, so its %d groups are assigned to train, val and test in the ratio 3:1:1. "
+        "This seeded split is always the same for the same groups.",
         root,
         len(split_of),
     )
     if len(split_of) == len(tiles):
         warn(
-            "Each tile counts as a group of its own. If some are neighbours, val and test flatter the model: "
-            "name their scenes with data.group_pattern."
+            "Each tile counts as a group of its own. If some are neighbours, the val and test scores are too "
+            "optimistic. Name their scenes with data.group_pattern."
         )
     return splits
 
@@ -160,7 +169,10 @@ def _reading_of(data: DataSet, scans: dict[Entry, _Scan], read: Sequence[str]) -
 
 
 def _signs_of_ignoring(data: DataSet, scans: dict[Entry, _Scan], read: Sequence[str]) -> Iterator[bool]:
-    """The manifest says that 255 is ignored, or a mask of another split holds it beside 1."""
+    """Yield True for each sign that 255 means "ignore".
+
+    The manifest may say so, or a mask of another split may hold both 1 and 255.
+    """
     yield from (entry.ignores_255 for entry in scans)
     for split in (name for name in SPLITS if name not in read):
         entries = data.entries_if_any(split)
@@ -186,7 +198,7 @@ def _scan(entry: Entry, reading: MaskReading | None) -> _Scan:
     values, counts = np.unique(labels[valid & ~np.isnan(labels)], return_counts=True)
     keys = reading.decode(values) if reading else values
     totals = Counter({key: int(counts[keys == key].sum()) for key in (0.0, 1.0, 255.0)})
-    # More than 256 values are no class codes, and these are enough to say so.
+    # More than 256 distinct values cannot be class codes, so the first 256 and the largest are enough.
     return _Scan(raster, {*values[:256].tolist(), *values[-1:].tolist()}, totals)
 
 
@@ -215,7 +227,7 @@ def _pixel_size(entry: Entry, raster: Raster, gsd: float | None) -> PixelSize | 
         return (gsd, gsd) if gsd else None
     if gsd and not same_gsd(gsd, mean_gsd(stated)):
         raise InputError(
-            f"The GSD is set to {gsd:g} m, but {entry.image} is stated to have {mean_gsd(stated):.3g} m. "
+            f"The GSD is set to {gsd:g} m, but {entry.image} has a stated GSD of {mean_gsd(stated):.3g} m. "
             "Correct one, or leave out --gsd (data.gsd=null)."
         )
     return stated

@@ -1,4 +1,4 @@
-"""Which mask values mean PV. That is decided once for a data set, never per tile."""
+"""Deciding which mask values mean PV. This is done once for a data set, never per tile."""
 
 import math
 from collections.abc import Callable, Mapping, Set
@@ -9,23 +9,30 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pvlight.errors import InputError, listed, warn
-from pvlight.geo.windows import Window
 from pvlight.geo.raster import read_values
+from pvlight.geo.windows import Window
 
 IGNORE_INDEX = 255
 """In a decoded mask, the value of pixels that neither the loss nor any metric counts."""
 
 
-def read_mask(path: Path, part: Window | None = None) -> NDArray:
-    """Its values, with NaN for nodata. Not so for 0, 1 and 255: tools declare those out of habit."""
-    values = read_values(path, part)
-    void = np.ma.getmaskarray(values) & ~np.isin(values.data, (0, 1, 255))
-    return np.where(void, np.nan, values.data) if void.any() else values.data
+def read_mask(path: Path, window: Window | None = None) -> NDArray:
+    """Read a mask's values, with NaN for nodata.
+
+    The values 0, 1 and 255 are kept even if they are declared as nodata, which many tools do by default.
+    """
+    values = read_values(path, window)
+    nodata = np.ma.getmaskarray(values) & ~np.isin(values.data, (0, 1, 255))
+    return np.where(nodata, np.nan, values.data) if nodata.any() else values.data
 
 
 @dataclass(frozen=True)
 class MaskReading:
-    """PV is above ``threshold`` if there is one, else among ``positive_values``. NaN is always ignored."""
+    """The rule that turns mask values into background, PV and ignored pixels.
+
+    A pixel is PV if its value is above ``threshold`` or, without a threshold, among ``positive_values``. NaN
+    is always ignored.
+    """
 
     positive_values: tuple[float, ...] = ()
     threshold: float | None = None
@@ -37,7 +44,7 @@ class MaskReading:
         return np.where(ignored, np.uint8(IGNORE_INDEX), is_pv)
 
     def describe(self, values: Set[float]) -> str:
-        """For masks that hold ``values``."""
+        """Describe in words how masks that hold ``values`` are read."""
         if self.threshold is not None:
             return f"values up to {self.threshold:g} are background, those above are PV"
         ignored = values & {255} if self.ignores_255 else set()
@@ -52,8 +59,9 @@ class MaskReading:
 
 
 def stated_reading(positive_values: list[float] | None, threshold: float | None) -> MaskReading | None:
+    """Return the reading that the user's settings state, or None if they state none."""
     if positive_values is not None and threshold is not None:
-        raise InputError("data.positive_values and data.mask_threshold each say what is PV. Give only one.")
+        raise InputError("data.positive_values and data.mask_threshold both define PV. Give only one.")
     if positive_values == [] or not all(map(math.isfinite, [*(positive_values or []), threshold or 0])):
         raise InputError("data.positive_values and data.mask_threshold need numbers: [211,212], or 127.")
     if positive_values:
@@ -62,7 +70,7 @@ def stated_reading(positive_values: list[float] | None, threshold: float | None)
 
 
 def check_reading(reading: MaskReading, values: Set[float]) -> None:
-    """Warn where a stated reading does not suit the ``values`` that the masks hold."""
+    """Warn if a stated reading does not suit the ``values`` that the masks hold."""
     is_blurred = len(values) > 32
     if absent := set(reading.positive_values) - values:
         warn(f"data.positive_values names {listed(absent)}, which no mask holds. They hold {listed(values)}.")
@@ -72,21 +80,23 @@ def check_reading(reading: MaskReading, values: Set[float]) -> None:
         )
     elif is_blurred and not 0.1 <= (reading.threshold or 0) / (max(values) or 1) <= 0.9:
         warn(
-            f"data.mask_threshold is {reading.threshold:g}, in masks whose values run to {max(values):g}. "
-            f"Blurred and JPEG masks keep their area only when cut halfway, at {max(values) / 2:g}."
+            f"data.mask_threshold is {reading.threshold:g}, but the mask values go up to {max(values):g}. "
+            f"Blurred and JPEG masks keep their area only with a threshold halfway, at {max(values) / 2:g}."
         )
 
 
 def choose_reading(values_in: Mapping[Path, Set[float]], ignores_255: Callable[[], bool]) -> MaskReading:
-    """The reading of masks that hold these values.
+    """Infer the reading from the values that each mask holds.
 
     Args:
-        ignores_255: what the rest of the data set says, if these masks hold 255 but no 1.
+        ignores_255: A function that says whether the rest of the data set shows that 255 is ignored. It is
+            called only if these masks leave that open.
     """
     if odd := [path for path, values in values_in.items() if not values <= {0, 1, 255}]:
         found = set().union(*values_in.values())
+        up_to = f" up to {max(found):g}" if len(found) > 8 else ""
         raise InputError(
-            f"The masks hold the values {listed(found)}{f' up to {max(found):g}' * (len(found) > 8)}, first "
+            f"The masks hold the values {listed(found)}{up_to}, first "
             f"in {odd[0]}. Say which are PV: for class codes with data.positive_values=[A,B], and for JPEG "
             "or anti-aliased masks with data.mask_threshold=VALUE, halfway between background and PV."
         )

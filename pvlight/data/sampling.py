@@ -1,4 +1,4 @@
-"""Where training crops are drawn: on PV, where the network saw PV that is not there, and anywhere."""
+"""Sampling training crops: on PV, on the network's false positives, and uniformly."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ from pvlight.errors import check_range
 
 @dataclass(frozen=True)
 class CropShares:
-    """The shares of the crops that lie ``on_pv`` and ``on_errors``. The others lie anywhere."""
+    """The shares of crops that are drawn on PV and on false positives. The rest are drawn uniformly."""
 
     on_pv: float
     on_errors: float
@@ -24,23 +24,23 @@ class CropShares:
 
 
 class CellSampler(Sampler[int]):
-    """Draws ``length`` cells in each epoch, given each one's ``labelled`` and ``pv`` pixels.
+    """Draws ``length`` cells in each epoch, given the number of ``labelled`` and ``pv`` pixels in each cell.
 
-    PV and errors weigh by the square root of their pixels, so that one solar farm, or one large array that
-    the labels miss, does not take most of the crops.
+    PV and false positives are weighted by the square root of their pixel counts. Otherwise one solar farm, or
+    one large array that the labels miss, would get most of the crops.
     """
 
     def __init__(self, labelled: Tensor, pv: Tensor, shares: CropShares, length: int) -> None:
-        self.labelled, self.pv, self.shares, self.length = (
-            labelled.double(),
-            pv.double().sqrt(),
-            shares,
-            length,
-        )
+        self.labelled = labelled.double()
+        self.pv = pv.double().sqrt()
+        self.shares, self.length = shares, length
         self.errors = torch.zeros_like(self.labelled)
 
     def note(self, cells: Tensor, false_pixels: Tensor) -> None:
-        """Crops of one cell differ, so a clean one only halves what earlier ones showed."""
+        """Record the number of false positive pixels in the latest crops of ``cells``.
+
+        Crops of the same cell differ, so a crop without errors only halves the cell's earlier weight.
+        """
         cells = cells.cpu()
         self.errors[cells] = torch.maximum(self.errors[cells] / 2, false_pixels.cpu().double().sqrt())
 
@@ -51,7 +51,7 @@ class CellSampler(Sampler[int]):
         on_pv, on_errors = self.shares.on_pv, self.shares.on_errors
         pools = [(on_pv, self.pv), (on_errors, self.errors), (1 - on_pv - on_errors, self.labelled)]
         pools = [(share, pool if pool.any() else self.labelled) for share, pool in pools]
-        steps = torch.stack([share * pool / pool.sum() for share, pool in pools]).sum(dim=0).cumsum(dim=0)
-        # Evenly spaced draws give each cell its due to within one crop.
+        cdf = torch.stack([share * pool / pool.sum() for share, pool in pools]).sum(dim=0).cumsum(dim=0)
+        # Systematic sampling gives each cell its expected number of crops, to within one.
         draws = (torch.randperm(self.length) + torch.rand((), dtype=torch.float64)).double() / self.length
-        yield from torch.searchsorted(steps, draws * steps[-1], right=True).clamp(max=len(steps) - 1).tolist()
+        yield from torch.searchsorted(cdf, draws * cdf[-1], right=True).clamp(max=len(cdf) - 1).tolist()

@@ -1,26 +1,28 @@
-"""Dealing groups into train, val and test."""
+"""Assigning groups to the train, val and test splits."""
 
 import hashlib
 from collections.abc import Mapping
 
 HELD_OUT = 0.2
-"""The share of the groups in val, and again in test."""
+"""The share of the groups that goes to val. The same share goes to test."""
 
 
 def assign_splits(has_pv: Mapping[str, bool], seed: int = 0) -> dict[str, str]:
-    """Each group's split. Those with PV are dealt apart, so that train, val and test, in turn, get some.
+    """Return the split of each group.
 
-    The order is that of a hash of the names: it is the same on any machine, and few groups change their
-    split when more are added.
+    Groups with PV are assigned separately from the others, so that train, then val, then test gets at least
+    one. Groups are ordered by a hash of their names. The result is therefore the same on every machine, and
+    few groups change their split when more are added.
     """
     splits: dict[str, str] = {}
-    for kind in (True, False):
+    for with_pv in (True, False):
         names = sorted(
-            (name for name, own in has_pv.items() if own == kind),
+            (name for name, own in has_pv.items() if own == with_pv),
             key=lambda name: hashlib.sha256(f"{seed} {name!a}".encode()).digest(),
         )
-        due = round(HELD_OUT * len(names))
-        val, test = (max(due, kind and len(names) > needed) for needed in (1, 2))
+        val = test = round(HELD_OUT * len(names))
+        if with_pv and len(names) == 2:  # Rounding would leave val without PV.
+            val = 1
         order = ["val"] * val + ["train"] * (len(names) - val - test) + ["test"] * test
         splits |= dict(zip(names, order, strict=True))
     return splits

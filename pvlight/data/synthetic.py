@@ -24,7 +24,7 @@ _ROOF_COLOURS = [(168, 84, 62), (140, 72, 58), (188, 122, 88), (128, 126, 124), 
 
 @dataclass(frozen=True)
 class Village:
-    """``arrays`` are in metres east and south of the top left corner."""
+    """A synthetic image, its mask, and its ``arrays`` in metres east and south of the top left corner."""
 
     rgb: NDArray[np.uint8]
     mask: NDArray[np.uint8]
@@ -44,7 +44,7 @@ class _Canvas:
 
 
 def village(height: int, width: int, rng: np.random.Generator) -> Village:
-    """Houses, roads, trees and pools, ``height`` by ``width`` pixels of ``GSD`` metres."""
+    """Draw houses, roads, trees and pools on ``height`` × ``width`` pixels of ``GSD`` metres."""
     patches = gaussian_filter(rng.normal(size=(height, width)), 14) * 400
     grass = np.array([98, 120, 72]) + rng.normal(0, 6, 3) + patches[..., None] * [1.3, 0.9, 0.7]
     canvas = _Canvas((grass + rng.normal(0, 5, (height, width, 1))).clip(0, 255).astype(np.uint8))
@@ -54,9 +54,8 @@ def village(height: int, width: int, rng: np.random.Generator) -> Village:
     for corner in product(np.arange(0, width * GSD, _PLOT_M), np.arange(0, height * GSD, _PLOT_M)):
         centre = np.add(corner, _PLOT_M / 2) + rng.uniform(-1.5, 1.5, 2)
         for _ in range(rng.integers(3)):
-            crown = shapely.Point(centre + rng.choice([-7, 7], 2) + rng.uniform(-1, 1, 2)).buffer(
-                rng.uniform(1, 2.5)
-            )
+            trunk = shapely.Point(centre + rng.choice([-7, 7], 2) + rng.uniform(-1, 1, 2))
+            crown = trunk.buffer(rng.uniform(1, 2.5))
             canvas.fill(affinity.translate(crown, 0.8, -0.8), (10, 16, 10), 0.4)
             canvas.fill(crown, np.array([52, 84, 46]) * rng.uniform(0.8, 1.2))
         arrays += _house(canvas, centre, rng)
@@ -83,8 +82,8 @@ def _house(canvas: _Canvas, centre: NDArray, rng: np.random.Generator) -> list[P
     colour = np.array(_ROOF_COLOURS[rng.integers(len(_ROOF_COLOURS))]) + rng.normal(0, 5, 3)
     canvas.fill(roof, colour * 0.8)
     canvas.fill(placed(-half_length, 0, half_length, half_depth), colour)
-    window = rng.uniform(1 - half_length, half_length - 2)
-    canvas.fill(placed(window, -2.6, window + 0.8, -1.4), (170, 190, 205))
+    skylight = rng.uniform(1 - half_length, half_length - 2)
+    canvas.fill(placed(skylight, -2.6, skylight + 0.8, -1.4), (170, 190, 205))
     if rng.random() < 0.3:
         return []
     across, down = _MODULE_M
@@ -100,7 +99,7 @@ def _house(canvas: _Canvas, centre: NDArray, rng: np.random.Generator) -> list[P
 
 
 def write_tiles(root: Path, villages: Mapping[str, int], tile_size: int, seed: int) -> None:
-    """Write so many villages per split, each cut into 3 × 3 tiles named ``<village>-<tile>.png``."""
+    """Write the given number of villages per split, each as 3 × 3 tiles named ``<village>-<tile>.png``."""
     rng = np.random.default_rng(seed)
     for split, count in villages.items():
         with (
@@ -110,11 +109,8 @@ def write_tiles(root: Path, villages: Mapping[str, int], tile_size: int, seed: i
             for number in range(count):
                 drawn = village(3 * tile_size, 3 * tile_size, rng)
                 for row, column in product(range(3), repeat=2):
-                    part = np.s_[
-                        :,
-                        row * tile_size : (row + 1) * tile_size,
-                        column * tile_size : (column + 1) * tile_size,
-                    ]
+                    rows = slice(row * tile_size, (row + 1) * tile_size)
+                    columns = slice(column * tile_size, (column + 1) * tile_size)
                     name = f"{split}{number:02}-{row}{column}.png"
-                    write_raster(images / name, drawn.rgb[part], synthetic=True)
-                    write_raster(masks / name, drawn.mask[None][part] * 255, synthetic=True)
+                    write_raster(images / name, drawn.rgb[:, rows, columns], synthetic=True)
+                    write_raster(masks / name, drawn.mask[None, rows, columns] * 255, synthetic=True)

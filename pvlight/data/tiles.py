@@ -1,4 +1,4 @@
-"""A labelled tile, and what is typical of many."""
+"""A labelled tile, and the typical size and resolution of a set of tiles."""
 
 import statistics
 from collections.abc import Sequence
@@ -13,14 +13,14 @@ from pvlight.data.masks import IGNORE_INDEX, MaskReading, read_mask
 from pvlight.errors import InputError
 from pvlight.geo.colours import read_rgb
 from pvlight.geo.ground import PixelSize, mean_gsd, shape_at
-from pvlight.geo.windows import Window, Shape, window_at
 from pvlight.geo.raster import check_size
+from pvlight.geo.windows import Shape, Window, window_at
 
 # Larger tiles are cut up unless --tile-size says otherwise: a batch of them would not fit most GPUs.
 _LARGEST_TYPICAL_TILE_SIZE = 640
 
 Labelled = tuple[NDArray[np.uint8], NDArray[np.uint8]]
-"""Colours (3, H, W), and the mask (H, W) as 0, 1 and ``IGNORE_INDEX``, which the void has too."""
+"""RGB (3, H, W) and a mask (H, W) of 0, 1 and ``IGNORE_INDEX``. Nodata pixels have ``IGNORE_INDEX``."""
 
 
 @dataclass(frozen=True)
@@ -40,14 +40,14 @@ class Tile:
         check_size(shape, f"At {gsd} m per pixel, {self.image}")
         return shape
 
-    def read(self, gsd: float | None, part: Window | None = None) -> Labelled:
-        """The tile, or a ``part`` of it, at ``gsd``."""
+    def read(self, gsd: float | None, window: Window | None = None) -> Labelled:
+        """Read the tile, or a ``window`` of it, resampled to ``gsd``."""
         shape = self.shape_at(gsd)
-        part = part or window_at(0, 0, shape)
-        rgb, valid = read_rgb(self.image, shape, part)
+        window = window or window_at(0, 0, shape)
+        rgb, valid = read_rgb(self.image, shape, window)
         rows, columns = (
             (2 * np.arange(span.start, span.stop) + 1) * old // (2 * new)
-            for span, new, old in zip(part, shape, self.shape, strict=True)
+            for span, new, old in zip(window, shape, self.shape, strict=True)
         )
         values = read_mask(self.mask, (slice(rows[0], rows[-1] + 1), slice(columns[0], columns[-1] + 1)))
         target = self.reading.decode(values)[rows - rows[0]][:, columns - columns[0]]
@@ -64,12 +64,12 @@ def check_both_classes(split: str, tiles: Sequence[Tile]) -> None:
 
 
 def typical_tile_size(tiles: Sequence[Tile], gsd: float | None) -> int:
-    """The median tile's longer side at ``gsd``, within what a network's input should be."""
+    """Return the median of the tiles' longer sides at ``gsd``, limited to a practical input size."""
     side = statistics.median_high(max(tile.shape_at(gsd)) for tile in tiles)
     return max(MIN_TILE_SIZE, min(side, _LARGEST_TYPICAL_TILE_SIZE))
 
 
 def typical_gsd(tiles: Sequence[Tile]) -> float | None:
-    """The median resolution of the tiles that state one."""
+    """Return the median resolution of the tiles that state one."""
     stated = sorted(mean_gsd(tile.pixel_size) for tile in tiles if tile.pixel_size)
     return stated[len(stated) // 2] if stated else None

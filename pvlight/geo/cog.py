@@ -1,4 +1,4 @@
-"""A probability field of any size as one Cloud Optimized GeoTIFF, from files that each hold a part."""
+"""Writing a probability field of any size as one Cloud Optimized GeoTIFF, from one file per window."""
 
 from collections.abc import Iterable
 from pathlib import Path
@@ -11,28 +11,33 @@ from rasterio._err import CPLE_BaseError
 from rasterio.errors import RasterioError
 
 from pvlight.geo.georeference import Georeference
-from pvlight.geo.windows import Window, shape_of
 from pvlight.geo.raster import GDAL_CACHE_BYTES, encoded
+from pvlight.geo.windows import Window, shape_of
 
 MAX_COG_PIXELS = 200_000_000_000
 
 
 def encoded_part(field: NDArray[np.float32]) -> bytes:
+    """Encode one window of the field as a GeoTIFF, for ``write_cog``."""
     return encoded(field[None], {}, driver="GTiff", tiled=True, compress="zstd", zstd_level=1, predictor=3)
 
 
 def write_cog(path: Path, parts: Iterable[tuple[Path, Window]], grid: Georeference, threshold: float) -> None:
-    """NaN is nodata. ``parts`` are files of :func:`encoded_part`, and their places on ``grid``."""
+    """Merge files into one Cloud Optimized GeoTIFF, with NaN as nodata.
+
+    Args:
+        parts: Files that hold the output of ``encoded_part``, each with its window on ``grid``.
+    """
     vrt = Element("VRTDataset", rasterYSize=str(grid.shape[0]), rasterXSize=str(grid.shape[1]))
     SubElement(vrt, "SRS").text = grid.crs.to_wkt()
     SubElement(vrt, "GeoTransform").text = ",".join(map(str, grid.transform.to_gdal()))
     SubElement(SubElement(vrt, "Metadata"), "MDI", key="THRESHOLD").text = str(threshold)
     band = SubElement(vrt, "VRTRasterBand", dataType="Float32", band="1")
     SubElement(band, "NoDataValue").text = "nan"
-    for file, part in parts:
-        source, (height, width) = SubElement(band, "SimpleSource"), map(str, shape_of(part))
+    for file, window in parts:
+        source, (height, width) = SubElement(band, "SimpleSource"), map(str, shape_of(window))
         SubElement(source, "SourceFilename").text = str(file.absolute())
-        for name, y, x in (("SrcRect", 0, 0), ("DstRect", part[0].start, part[1].start)):
+        for name, y, x in (("SrcRect", 0, 0), ("DstRect", window[0].start, window[1].start)):
             SubElement(source, name, xOff=str(x), yOff=str(y), xSize=width, ySize=height)
     options = {
         "compress": "deflate",
@@ -43,7 +48,7 @@ def write_cog(path: Path, parts: Iterable[tuple[Path, Window]], grid: Georeferen
     try:
         with rasterio.Env(GDAL_PAM_ENABLED=False, GDAL_CACHEMAX=GDAL_CACHE_BYTES):
             rasterio.shutil.copy(tostring(vrt, "unicode"), path.absolute(), "COG", **options)
-            # GDAL only logs a write that fails on closing. The last pixels are the last that it writes.
+            # If a write fails on closing, GDAL only logs it. So read back the pixel that it writes last.
             with rasterio.open(path.absolute()) as written:
                 written.read(window=((grid.shape[0] - 1, grid.shape[0]), (grid.shape[1] - 1, grid.shape[1])))
     except (RasterioError, CPLE_BaseError) as error:

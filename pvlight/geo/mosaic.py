@@ -1,4 +1,4 @@
-"""Sheets as one surface."""
+"""Placing many image files, called sheets, on one pixel grid."""
 
 import hashlib
 from collections.abc import Callable, Sequence
@@ -13,20 +13,27 @@ from tqdm import tqdm
 from pvlight.errors import InputError, UnreadableError, warn
 from pvlight.geo.georeference import Georeference, locate, parse_crs
 from pvlight.geo.ground import mean_gsd
-from pvlight.geo.windows import Window, common, window_at, shape_of, within
 from pvlight.geo.raster import Raster, describe
 from pvlight.geo.sheets import filled_parts, stamp, stamps
+from pvlight.geo.windows import Window, common, shape_of, window_at, within
 
 MAX_SIDE_PX = 10_000_000
 _UNNOTICED_SHIFT_PX = 0.05
 
 Faults = dict[str, str]
-"""Why a sheet could not be read, by its name."""
+"""The error message of each sheet that could not be read, by the sheet's name."""
 
 
 @dataclass(frozen=True)
 class Sheet:
-    """``part`` of the file ``path`` is ``place`` in the mosaic. For a VRT, ``name`` is that part's source."""
+    """A window of a file, and its place in the mosaic.
+
+    Attributes:
+        name: The name to use in messages. For a VRT, it is the source file of this window.
+        part: The window in the file ``path``.
+        place: The same pixels as a window in the mosaic.
+        stamp: A hash that changes whenever the sheet's files do.
+    """
 
     path: Path
     name: str
@@ -37,7 +44,7 @@ class Sheet:
 
 @dataclass(frozen=True)
 class Mosaic:
-    """``first`` is the header of one sheet, with which all others agree."""
+    """Sheets on a common grid. ``first`` is the header of one sheet, with which all others agree."""
 
     georeference: Georeference
     sheets: list[Sheet]
@@ -48,7 +55,7 @@ class Mosaic:
 def assemble(
     paths: Sequence[Path], gsd: float | None, origin: Sequence[float] | None, source_crs: str | None
 ) -> Mosaic:
-    """Place the sheets on the grid of the first, and refuse any that do not belong on it."""
+    """Place the sheets on the grid of the first one, and raise if any do not fit that grid."""
     rasters, unreadable = [], {}
     for path in tqdm(paths, "Reading headers", unit="sheet", delay=2):
         try:
@@ -80,14 +87,15 @@ def assemble(
 
 def _sheets(raster: Raster, top: int, left: int) -> list[Sheet]:
     sheets = []
-    for source, part in filled_parts(raster):
+    for source, window in filled_parts(raster):
         digest = hashlib.sha256(repr((stamp(raster.path), stamps(source))).encode()).hexdigest()
-        place = window_at(top + part[0].start, left + part[1].start, shape_of(part))
-        sheets.append(Sheet(raster.path.absolute(), str(source), part, place, digest))
+        place = window_at(top + window[0].start, left + window[1].start, shape_of(window))
+        sheets.append(Sheet(raster.path.absolute(), str(source), window, place, digest))
     return sheets
 
 
 def _refuse(fault: str, rasters: Sequence[Raster], cure: str = "") -> None:
+    """Raise an error that names ``rasters`` and their ``fault``, unless there are none."""
     if rasters:
         names = ", ".join(str(one.path) for one in rasters[:5]) + (", …" if len(rasters) > 5 else "")
         cure = cure or "Leave them out, or give them world files"
@@ -96,21 +104,21 @@ def _refuse(fault: str, rasters: Sequence[Raster], cure: str = "") -> None:
 
 @lru_cache
 def _same_crs(one: str, other: str) -> bool:
-    a, b = (parse_crs(text, "What a sheet names") for text in (one, other))
+    a, b = (parse_crs(text, "A sheet's CRS") for text in (one, other))
     return a.equals(b, ignore_axis_order=True) or (a.to_epsg() or 0) == b.to_epsg()
 
 
 def _corners(
     rasters: Sequence[Raster], first: Raster, grid: Georeference, source_crs: str | None
 ) -> NDArray[np.int64]:
-    """Each sheet's first row and column on ``grid``."""
-    warp = "Map them apart, or bring them to one grid with gdalwarp"
+    """Return each sheet's first row and column on ``grid``."""
+    warp = "Map them separately, or bring them to one grid with gdalwarp"
     if first.crs:
         others = [
             one for one in rasters if one.crs and one.crs != first.crs and not _same_crs(one.crs, first.crs)
         ]
         if others:
-            theirs, ours = (parse_crs(one.crs or "", "What a sheet names").name for one in (others[0], first))
+            theirs, ours = (parse_crs(one.crs or "", "A sheet's CRS").name for one in (others[0], first))
             _refuse(
                 f"are in another coordinate system (CRS) than {first.path} ({theirs}, not {ours})",
                 others,
@@ -118,13 +126,10 @@ def _corners(
             )
         if not source_crs:
             unnamed = [one for one in rasters if not one.crs]
-            _refuse("name no coordinate system (CRS)", unnamed, "If all have the same, give --source-crs")
+            _refuse("name no coordinate system (CRS)", unnamed, "If all share one, give --source-crs")
     others = [one for one in rasters if one.dtype != first.dtype]
-    _refuse(
-        f"have other pixels than the {first.dtype} of {first.path}",
-        others,
-        "Convert them with gdal_translate",
-    )
+    fault = f"have another data type than {first.path} ({first.dtype})"
+    _refuse(fault, others, "Convert them with gdal_translate")
 
     relative = np.array([~grid.transform * one.transform for one in rasters]).reshape(-1, 3, 3)[:, :2]
     sizes = np.array([one.shape[::-1] for one in rasters])
@@ -141,40 +146,40 @@ def _corners(
     corners = relative[:, ::-1, 2]
     if (shifts := np.abs(corners - corners.round()).max(axis=1)).max() > _UNNOTICED_SHIFT_PX:
         warn(
-            f"{(shifts > _UNNOTICED_SHIFT_PX).sum()} of the sheets lie between the pixels of {first.path}, "
-            f"and are moved onto them, {rasters[shifts.argmax()].path} by {shifts.max():.2f} px. gdalwarp "
-            "-tap avoids that."
+            f"{(shifts > _UNNOTICED_SHIFT_PX).sum()} of the sheets are not aligned with the pixels of "
+            f"{first.path}, and are shifted onto them. The largest shift is {shifts.max():.2f} px, for "
+            f"{rasters[shifts.argmax()].path}. To avoid this, align them with gdalwarp -tap."
         )
     return corners.round().astype(int)
 
 
 def paste(
     sheets: Sequence[Sheet],
-    part: Window,
+    window: Window,
     read: Callable[[Sheet, Window], tuple[NDArray, NDArray[np.bool_]]],
     out: NDArray,
     faults: Faults,
 ) -> NDArray[np.bool_]:
-    """Fill ``out`` with ``part`` of the mosaic, and return where it is valid.
+    """Fill ``out`` with a ``window`` of the mosaic, and return the mask of its valid pixels.
 
-    Later sheets cover earlier ones, except with their void.
+    Later sheets cover earlier ones, except where they are nodata.
 
     Args:
-        read: the values of a part of a sheet's file, and where they are valid.
-        faults: gains the sheets that cannot be read. They stay void.
+        read: A function that reads a window of a sheet's file, and returns the values and their valid mask.
+        faults: Sheets that cannot be read are added to this. Their pixels stay nodata.
     """
-    valid = np.zeros(shape_of(part), dtype=bool)
+    valid = np.zeros(shape_of(window), dtype=bool)
     for sheet in sheets:
-        if shared := common(sheet.place, part):
+        if shared := common(sheet.place, window):
             rows, columns = within(shared, sheet.place)
-            own = window_at(
+            in_file = window_at(
                 sheet.part[0].start + rows.start, sheet.part[1].start + columns.start, shape_of(shared)
             )
             try:
-                values, known = read(sheet, own)
+                values, known = read(sheet, in_file)
             except UnreadableError as error:
                 faults[sheet.name] = str(error)
                 continue
-            np.copyto(out[..., *within(shared, part)], values, where=known)
-            valid[within(shared, part)] |= known
+            np.copyto(out[..., *within(shared, window)], values, where=known)
+            valid[within(shared, window)] |= known
     return valid

@@ -10,33 +10,35 @@ from typing import Any
 import numpy as np
 import rasterio
 from numpy.typing import NDArray
-from rasterio import Affine
+from rasterio import Affine, windows
 from rasterio._err import CPLE_BaseError
 from rasterio.enums import ColorInterp
 from rasterio.errors import NotGeoreferencedWarning, RasterioError
 from rasterio.features import geometry_mask, shapes
 from rasterio.io import DatasetReader, MemoryFile
-from rasterio import windows
 from shapely import Geometry
 from shapely.geometry import shape as polygon_of
 
 from pvlight.errors import InputError, UnreadableError
-from pvlight.geo.windows import Window, Shape, shape_of
 from pvlight.geo.sidecars import projection_file, world_file
+from pvlight.geo.windows import Shape, Window, shape_of, window_at
 
 MAX_PIXELS = 250_000_000
-"""Of what is read at once: a labelled tile, or a block of a mosaic."""
+"""The most pixels that are read at once, as a labelled tile or as a block of a mosaic."""
 GDAL_CACHE_BYTES = 64 * 2**20
-"""In place of GDAL's 5% of the machine's memory."""
+"""The size of GDAL's block cache, which by default would take 5% of the machine's memory."""
 
 _SYNTHETIC_TAG = "PVLIGHT_SYNTHETIC"
 
 
 @dataclass(frozen=True)
 class Raster:
-    """What a file's header says. ``transform`` maps pixel corners to the coordinates of ``crs``.
+    """The header of a raster file.
 
-    ``sources`` are a VRT's, each as XML. ``threshold`` is the one that pvlight noted in its probabilities.
+    Attributes:
+        transform: The transform from pixel corners to the coordinates of ``crs``.
+        sources: For a VRT, the XML of each of its sources.
+        threshold: The threshold that pvlight stored in a probability raster that it wrote.
     """
 
     path: Path
@@ -51,7 +53,7 @@ class Raster:
 
 
 def _allow_unplaced() -> None:
-    # For good, since `catch_warnings` is not safe in threads.
+    # The filter is permanent, because `catch_warnings` is not thread-safe.
     warnings.filterwarnings("ignore", category=NotGeoreferencedWarning)
 
 
@@ -67,13 +69,11 @@ def open_raster(path: Path) -> Iterator[DatasetReader]:
     try:
         with strict, rasterio.open(path.absolute()) as dataset:
             if not dataset.count:
-                raise InputError(
-                    f"{path} has no bands of its own. Export the one raster that is meant as GeoTIFF."
-                )
+                raise InputError(f"{path} has no bands of its own. Export the raster you need as a GeoTIFF.")
             yield dataset
     except (RasterioError, CPLE_BaseError) as error:
         raise UnreadableError(
-            f"{path} is truncated, damaged or no image ({error.__cause__ or error}). "
+            f"{path} is truncated, damaged or not an image ({error.__cause__ or error}). "
             "Copy it again, or save it as GeoTIFF, PNG or JPEG."
         ) from error
 
@@ -87,6 +87,7 @@ def check_size(shape: Shape, what: str) -> None:
 
 
 def describe(path: Path) -> Raster:
+    """Read a raster's header, together with its world file and ``.prj`` if it has them."""
     with open_raster(path) as dataset:
         transform = None if dataset.transform.is_identity else dataset.transform
         return Raster(
@@ -103,7 +104,7 @@ def describe(path: Path) -> Raster:
 
 
 def palette(dataset: DatasetReader) -> NDArray[np.uint8] | None:
-    """RGBA by index, for a raster that has a palette."""
+    """Return the RGBA colour of each palette index, or None if the raster has no palette."""
     if dataset.colorinterp[0] != ColorInterp.palette:
         return None
     entries = np.array(list(dataset.colormap(1).values()), dtype=np.uint8)
@@ -115,33 +116,29 @@ def check_bands(dataset: DatasetReader, path: Path, bands: list[int]) -> None:
         raise InputError(f"--bands names {bands}, but the bands of {path} are numbered 1 to {dataset.count}.")
 
 
-def read_values(path: Path, part: Window | None = None, band: int | None = None) -> np.ma.MaskedArray:
-    """A mask's or probability raster's values (H, W), with its void masked.
+def read_values(path: Path, window: Window | None = None, band: int | None = None) -> np.ma.MaskedArray:
+    """Read the values (H, W) of a mask or a probability raster, with nodata masked.
 
     The values are the same whether the file is grey, 1-bit, palette or RGB.
     """
     with open_raster(path) as dataset:
-        window = windows.Window.from_slices(*part) if part else windows.Window(0, 0, dataset.width, dataset.height)
-        check_size((window.height, window.width), str(path))
+        region = windows.Window.from_slices(*(window or window_at(0, 0, dataset.shape)))
+        check_size((region.height, region.width), str(path))
         check_bands(dataset, path, [1 if band is None else band])
-        values = dataset.read(band or 1, window=window, masked=True)
-        others = (
-            []
-            if band
-            else [i + 1 for i, kind in enumerate(dataset.colorinterp) if i and kind != ColorInterp.alpha]
-        )
-        if not all(
-            np.array_equal(dataset.read(i, window=window), values.data, equal_nan=True) for i in others
+        values = dataset.read(band or 1, window=region, masked=True)
+        others = [i + 1 for i, kind in enumerate(dataset.colorinterp) if i and kind != ColorInterp.alpha]
+        if not band and not all(
+            np.array_equal(dataset.read(i, window=region), values.data, equal_nan=True) for i in others
         ):
             raise InputError(
-                f"The bands of {path} differ, as a picture's do, and a mask has one value per pixel. "
-                "Save it in grey, or in vectorize --mask pick one with --bands N."
+                f"The bands of {path} differ, as in a colour image, but a mask has one value per pixel. "
+                "Save it in greyscale or, with vectorize --mask, choose a band with --bands N."
             )
-        # In a palette of black and white, the order of the entries is the encoder's whim. In one of
-        # colours, the indices are the classes.
+        # The order of a black and white palette is arbitrary, so its grey levels are the values. In a
+        # colour palette, the indices are the classes.
         if (entries := palette(dataset)) is not None and not _has_third_class(entries[:, :3]):
             used = entries[np.unique(values.compressed()), :3]
-            shown = np.concatenate([entries[:2, :3], used])  # A part of the file may use one entry only.
+            shown = np.concatenate([entries[:2, :3], used])  # A window may use only one entry.
             is_plain = (shown == shown[:, :1]).all() and np.isin(shown, (0, 1, 255)).all()
             if is_plain and len(np.unique(used)) == len(used):
                 values = np.ma.array(entries[values.data, 0], mask=values.mask)
@@ -149,28 +146,33 @@ def read_values(path: Path, part: Window | None = None, band: int | None = None)
 
 
 def _has_third_class(colours: NDArray[np.uint8]) -> bool:
-    """Whether or not these pixels use it. Encoders pad a palette with black, or with the index as grey."""
+    """Return whether the palette defines a third class, even if no pixel uses it.
+
+    Padding does not count: encoders pad a palette with black, or with the index as a grey level.
+    """
     return bool((colours[:1] != colours[1:2]).any() and (colours[2:3] > 2).any())
 
 
-def burn(area: Geometry, part: Window) -> NDArray[np.bool_]:
-    """The pixels of ``part`` whose centres lie in ``area``, which is in pixel coordinates."""
+def burn(area: Geometry, window: Window) -> NDArray[np.bool_]:
+    """Return which pixels of ``window`` have their centres in ``area``, which is in pixel coordinates."""
     if area.is_empty:
-        return np.zeros(shape_of(part), dtype=bool)
+        return np.zeros(shape_of(window), dtype=bool)
     _allow_unplaced()
-    return geometry_mask(
-        [area], shape_of(part), Affine.translation(part[1].start, part[0].start), invert=True
-    )
+    transform = Affine.translation(window[1].start, window[0].start)
+    return geometry_mask([area], shape_of(window), transform, invert=True)
 
 
 def staircases(mask: NDArray[np.bool_]) -> NDArray[np.object_]:
-    """A polygon along the pixels' edges for each region of ``mask`` whose pixels share edges."""
+    """Return a polygon along the pixel edges for each 4-connected region of ``mask``."""
     _allow_unplaced()
     return np.array([polygon_of(one) for one, _ in shapes(mask.view(np.uint8), mask)], dtype=object)
 
 
 def encoded(pixels: NDArray, tags: dict[str, str], **profile: Any) -> bytes:
-    """A file's bytes, for Python to write: GDAL only logs a write that fails on closing."""
+    """Encode a raster in memory, and return the bytes of the file.
+
+    Python should write them to disk, because GDAL only logs a write that fails on closing.
+    """
     count, height, width = pixels.shape
     _allow_unplaced()
     with rasterio.Env(GDAL_PAM_ENABLED=False), MemoryFile() as memory:
@@ -181,7 +183,7 @@ def encoded(pixels: NDArray, tags: dict[str, str], **profile: Any) -> bytes:
 
 
 def write_raster(path: Path, pixels: NDArray[np.uint8], synthetic: bool, **georeference: Any) -> None:
-    """Write (bands, H, W) as PNG or GeoTIFF. A ``synthetic`` one is tagged, for :func:`describe`."""
+    """Write (bands, H, W) as PNG or GeoTIFF. A ``synthetic`` raster gets a tag that ``describe`` reads."""
     options = (
         {"driver": "PNG", "write_metadata_as_text": "YES"}
         if path.suffix == ".png"

@@ -1,4 +1,4 @@
-"""The files behind a folder or a VRT, and whether they have changed."""
+"""Listing the files behind a folder or a VRT, and detecting when they change."""
 
 import logging
 import math
@@ -8,8 +8,8 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 from pvlight.errors import InputError
-from pvlight.geo.windows import Window, common, window_at
 from pvlight.geo.raster import Raster, open_raster
+from pvlight.geo.windows import Window, common, window_at
 
 log = logging.getLogger(__name__)
 
@@ -31,7 +31,10 @@ _SUFFIXES = {
 
 
 def list_sheets(inputs: Iterable[Path], outputs: Iterable[Path]) -> list[Path]:
-    """Each file once, sorted by path. In a folder of results, those named like ``outputs`` are no sheets."""
+    """List each image file once, sorted by path.
+
+    In a folder that holds a map's results, files that are named like ``outputs`` are skipped.
+    """
     found: dict[Path, Path] = {}
     result_names = {path.name for path in outputs}
     for path in inputs:
@@ -40,7 +43,7 @@ def list_sheets(inputs: Iterable[Path], outputs: Iterable[Path]) -> list[Path]:
         files = _sheets_in(path, result_names) if path.is_dir() else [path]
         found |= {file.resolve(): file for file in files}
         if len(found) > MAX_SHEETS:
-            raise InputError(f"There are over {MAX_SHEETS:,} sheets, which is the limit. Map them in parts.")
+            raise InputError(f"There are more than the limit of {MAX_SHEETS:,} sheets. Map them in parts.")
     return sorted(found.values(), key=Path.absolute)
 
 
@@ -50,19 +53,20 @@ def _sheets_in(folder: Path, result_names: set[str]) -> list[Path]:
         for file in _files(folder, set())
         if not (file.name in result_names and file.with_name("summary.json").exists())
     ]
-    # A VRT beside its sheets adds nothing to them.
+    # A VRT beside its sheets would only repeat them, so VRTs are used only if there is nothing else.
     sheets = [file for file in files if file.suffix.lower() in _SUFFIXES]
     sheets = sheets or [file for file in files if file.suffix.lower() == ".vrt"]
     if not sheets:
         raise InputError(f"{folder} holds no GeoTIFF, JPEG 2000, PNG, JPEG or VRT. Unpack any archives.")
     others = Counter(file.suffix.lower() or file.name for file in set(files) - set(sheets))
     skipped = ", ".join(f"{count:,} {suffix}" for suffix, count in sorted(others.items()))
-    log.info("%s holds %d sheet(s).%s", folder, len(sheets), skipped and f" Not mapped as sheets: {skipped}.")
+    note = f" Not mapped as sheets: {skipped}." if skipped else ""
+    log.info("%s holds %d sheet(s).%s", folder, len(sheets), note)
     return sheets
 
 
 def _files(folder: Path, seen: set[Path]) -> Iterator[Path]:
-    """Subfolders and links are followed, but not what is hidden."""
+    """Yield the files in ``folder``, following subfolders and links and skipping hidden names."""
     seen.add(folder.resolve())
     for path in folder.iterdir():
         if path.name.startswith("."):
@@ -74,24 +78,26 @@ def _files(folder: Path, seen: set[Path]) -> Iterator[Path]:
 
 
 def filled_parts(raster: Raster) -> list[tuple[Path, Window]]:
-    """Where ``raster`` has pixels, and from which file: itself, or for a VRT each of its sources."""
-    whole, parts = window_at(0, 0, raster.shape), []
+    """Return the windows in which ``raster`` has pixels, each with the file that they come from.
+
+    A VRT has one window for each source. Any other raster has a single window.
+    """
+    whole, filled = window_at(0, 0, raster.shape), []
     for source in map(ElementTree.fromstring, raster.sources):
         name, place = source.find("SourceFilename"), source.find("DstRect")
         if name is None or place is None:
             return [(raster.path, whole)]
         x, y, width, height = (float(place.attrib[key]) for key in ("xOff", "yOff", "xSize", "ySize"))
-        rows, columns = (
-            slice(math.floor(a + 0.5), math.floor(a + n + 0.5)) for a, n in ((y, height), (x, width))
-        )
+        rows = slice(math.floor(y + 0.5), math.floor(y + height + 0.5))
+        columns = slice(math.floor(x + 0.5), math.floor(x + width + 0.5))
         folder = raster.path.parent if name.get("relativeToVRT") == "1" else Path()
-        if part := common((rows, columns), whole):
-            parts.append((folder / (name.text or ""), part))
-    return parts or [(raster.path, whole)]
+        if window := common((rows, columns), whole):
+            filled.append((folder / (name.text or ""), window))
+    return filled or [(raster.path, whole)]
 
 
 def stamp(path: Path) -> list[object]:
-    """What changes whenever the file does, or a file that GDAL reads beside it."""
+    """Return values that change whenever the file changes, or a sidecar file that GDAL reads with it."""
     stats = [
         file.stat()
         for file in (path, *(Path(f"{path}{suffix}") for suffix in (".msk", ".aux.xml")))
@@ -101,7 +107,7 @@ def stamp(path: Path) -> list[object]:
 
 
 def stamps(path: Path) -> list[object]:
-    """:func:`stamp`, and for a VRT that of every file behind it."""
+    """Return the ``stamp`` of the file and, for a VRT, of every file behind it."""
     found, seen, queue = [], set(), [path]
     while queue:
         if (file := queue.pop().resolve()) not in seen:

@@ -1,4 +1,4 @@
-"""The small text files that place a picture: its world file and its ``.prj``."""
+"""The sidecar files that georeference an image: its world file and its ``.prj``."""
 
 import math
 from collections.abc import Iterable
@@ -17,17 +17,19 @@ def _beside(image: Path, suffixes: Iterable[str]) -> Path | None:
 
 
 def projection_file(image: Path) -> str | None:
-    """GDAL does not read the ``.prj`` that GIS programs write beside a picture."""
+    """Return the text of the ``.prj`` that GIS programs write beside an image, which GDAL does not read."""
     path = _beside(image, [".prj"])
     return path.read_text("utf-8-sig", "replace").strip() if path else None
 
 
 def world_file(image: Path, placed_by: Iterable[str] | None) -> Affine | None:
-    """The transform of pixel corners. GDAL passes over a world file that it cannot read, or reads it in part.
+    """Return the transform of pixel corners from the image's world file, or None if none applies.
+
+    The file is parsed here because GDAL silently skips a malformed world file, or reads only a part of it.
 
     Args:
-        placed_by: the files from which GDAL took a position, if it found one. A world file that is not
-            among them has lost to a position inside the image.
+        placed_by: The files that GDAL used, if it found a position. A world file that is not among them is
+            overridden by a position inside the image.
     """
     kind = image.suffix[1:] or "tif"
     path = _beside(image, [f".{kind[0]}{kind[-1]}w", f".{kind}w", ".wld"])
@@ -42,7 +44,7 @@ def world_file(image: Path, placed_by: Iterable[str] | None) -> Affine | None:
         numbers = [math.nan]
     if not all(map(math.isfinite, numbers)) or a * e == b * d:
         raise InputError(
-            f"The world file {path} is not six plain numbers in UTF-8 text that give a pixel a size. "
+            f"The world file {path} must hold six plain numbers in UTF-8, with a pixel size other than 0. "
             "Write one per line: pixel width, 0, 0, minus the pixel height, "
             "and x and y of the first pixel's centre."
         )

@@ -1,4 +1,4 @@
-"""Cutting the work into blocks that each can be done alone, anywhere."""
+"""Splitting a map into blocks that can be processed independently, on any worker."""
 
 import hashlib
 from collections.abc import Sequence
@@ -12,10 +12,10 @@ from shapely import Geometry
 
 from pvlight.errors import InputError
 from pvlight.geo.mosaic import Sheet
-from pvlight.geo.windows import Window, box_of
 from pvlight.geo.raster import burn
-from pvlight.mapping.extent import AOI_MARGIN_PX, Extent
+from pvlight.geo.windows import Window, box_of
 from pvlight.inference.tiling import Tiling
+from pvlight.mapping.extent import AOI_MARGIN_PX, Extent
 
 MIN_BLOCK_SIZE, MAX_BLOCK_SIZE = 16, 8192
 MAX_BLOCKS = 1_000_000
@@ -23,15 +23,15 @@ MAX_BLOCKS = 1_000_000
 
 @dataclass(frozen=True)
 class Block:
-    """Parts are on the extent's grid.
+    """One unit of mapping work. Its windows are on the extent's grid.
 
     Attributes:
-        index: its row and column among the blocks.
-        core: the pixels that it alone accounts for.
-        field: those, and the last row and column of the blocks before it, where outlines are joined.
-        context: all that is read for it: the field and every tile that touches the field.
-        sheets: those under the context.
-        area: the area of interest with its margin, in the context.
+        index: Its row and column among the blocks.
+        core: The pixels that belong to this block alone.
+        field: The core plus the last row and column of the preceding blocks, where outlines are joined.
+        context: All pixels that are read for it: the field, and every tile that touches the field.
+        sheets: The sheets that overlap the context.
+        area: The area of interest with its margin, clipped to the context. None means all of the context.
     """
 
     index: tuple[int, int]
@@ -43,19 +43,21 @@ class Block:
     km2: float
 
     def wanted(self, valid: NDArray[np.bool_]) -> NDArray[np.bool_]:
-        """Of the context's ``valid`` pixels, those that need a probability."""
+        """Return which of the context's ``valid`` pixels need a probability."""
         return valid if self.area is None else valid & burn(self.area, self.context)
 
     def key(self, settings: str) -> str:
-        """It differs whenever the block's result could."""
+        """Return a hash that changes whenever the block's result could change."""
         sheets = [(sheet.stamp, sheet.part, sheet.place) for sheet in self.sheets]
-        return hashlib.sha256(
-            repr((settings, self.core, sheets, self.area and self.area.wkb)).encode()
-        ).hexdigest()
+        inputs = (settings, self.core, sheets, self.area and self.area.wkb)
+        return hashlib.sha256(repr(inputs).encode()).hexdigest()
 
 
 class _Axis:
-    """Blocks start where tiles do, so a block needs only the overlap of the tiles before it."""
+    """The edges of the blocks along one axis.
+
+    Blocks start where tiles start, so a block needs only the overlap of the tiles before it.
+    """
 
     def __init__(self, length: int, window: slice, block_size: int, tile_size: int | None) -> None:
         self.tiling = Tiling(length, tile_size) if tile_size else None
@@ -71,9 +73,9 @@ class _Axis:
         return range(max(first - 1, 0), min(last, len(self.edges) - 1))
 
     def spans(self, block: int) -> tuple[slice, slice, slice]:
-        """Its core, field and context."""
+        """Return the block's core, field and context along this axis."""
         start, stop = self.edges[block : block + 2].tolist()
-        context = field = slice(start - bool(block), stop)
+        context = field = slice(start - 1 if block > 0 else start, stop)
         if self.tiling:
             tiles = self.tiling.touching(field)
             context = slice(self.tiling.span(tiles[0]).start, self.tiling.span(tiles[-1]).stop)
@@ -81,7 +83,7 @@ class _Axis:
 
 
 def plan_blocks(extent: Extent, block_size: int, tile_size: int | None) -> list[Block]:
-    """Those that have something to map, by rows."""
+    """Return the blocks that have something to map, row by row."""
     down, across = (
         _Axis(*axis, block_size, tile_size) for axis in zip(extent.grid.shape, extent.window, strict=True)
     )
@@ -90,14 +92,14 @@ def plan_blocks(extent: Extent, block_size: int, tile_size: int | None) -> list[
         rows, columns = down.near(top, bottom), across.near(left, right)
         if max(len(indices), len(rows) * len(columns)) > MAX_BLOCKS:
             raise InputError(
-                f"The imagery makes over {MAX_BLOCKS:,} blocks, the limit. Raise --block-size, or map it in "
-                "parts."
+                f"The imagery needs more than the limit of {MAX_BLOCKS:,} blocks. Raise --block-size, or map "
+                "it in parts."
             )
         indices.update(product(rows, columns))
     sheets = shapely.STRtree(extent.sheet_boxes)
     wanted = extent.aoi and extent.aoi.buffer(AOI_MARGIN_PX)
     shapely.prepare(wanted)
-    # Resampling reaches a pixel of the coarser grid beyond the context.
+    # Resampling reads one pixel of the coarser grid beyond the context.
     reach = 2 * max(1, *np.divide(extent.grid.shape, extent.mosaic.georeference.shape))
     blocks = []
     for index in sorted(indices):
@@ -113,13 +115,16 @@ def plan_blocks(extent: Extent, block_size: int, tile_size: int | None) -> list[
 
 
 def clipped(shapes: NDArray[np.object_], area: Geometry | NDArray[np.object_]) -> NDArray[np.object_]:
-    """Their intersections with ``area``, or each with its own. Those inside stay as they are, cheaply."""
+    """Intersect ``shapes`` with ``area``, which is one geometry or one per shape.
+
+    Shapes that lie entirely inside are returned as they are, which is much cheaper.
+    """
     shapely.prepare(area)
     return shapely.intersection(shapes, area, out=shapes.copy(), where=~shapely.contains(area, shapes))
 
 
 def in_squares(blocks: Sequence[Block], side: int) -> list[list[Block]]:
-    """Neighbours together, ``side`` by ``side`` of them. Within a square, no tile is predicted twice."""
+    """Group neighbouring blocks into squares of ``side`` × ``side``, in which no tile is predicted twice."""
 
     def square(block: Block) -> tuple[int, int]:
         return block.index[0] // side, block.index[1] // side

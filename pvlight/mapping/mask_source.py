@@ -1,4 +1,4 @@
-"""The probability field of a mask or probability raster from another tool."""
+"""Reading a mask or a probability raster from another tool as a probability field."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
@@ -8,12 +8,12 @@ from numpy.typing import NDArray
 
 from pvlight.errors import InputError, listed
 from pvlight.geo.mosaic import Sheet, paste
-from pvlight.geo.windows import Window, shape_of
 from pvlight.geo.raster import read_values
+from pvlight.geo.windows import Window, shape_of
 from pvlight.mapping.blocks import Block
 from pvlight.mapping.sources import Advance, Field, Inference, Notes, Reading
 
-# Resampling and half precision take probabilities this far out of [0, 1].
+# Resampling and half precision can push probabilities this far outside [0, 1].
 _OVERSHOOT = 1e-3
 
 
@@ -24,8 +24,8 @@ class MaskSource:
     def read(self, block: Block) -> Reading:
         notes, field = Notes(), np.zeros(shape_of(block.context), dtype=np.float32)
 
-        def of_sheet(sheet: Sheet, part: Window) -> tuple[NDArray, NDArray[np.bool_]]:
-            values = read_values(sheet.path, part, self.band)
+        def read_sheet(sheet: Sheet, window: Window) -> tuple[NDArray, NDArray[np.bool_]]:
+            values = read_values(sheet.path, window, self.band)
             known = ~np.ma.getmaskarray(values)
             if np.issubdtype(values.dtype, np.floating):
                 return _probabilities(values.data, known, sheet.name)
@@ -35,7 +35,7 @@ class MaskSource:
             notes.pv_values += found
             return is_pv, known
 
-        valid = paste(block.sheets, block.context, of_sheet, field, notes.faults)
+        valid = paste(block.sheets, block.context, read_sheet, field, notes.faults)
         return Reading(field, valid, block.wanted(valid), notes)
 
     def start(self, blocks: Sequence[Block]) -> Inference:
@@ -46,7 +46,7 @@ class MaskSource:
         return infer
 
     def colours(self, values: NDArray) -> NDArray[np.uint8]:
-        """From dark grey for 0 to blue for 1."""
+        """Colour the probabilities, from dark grey for 0 to blue for 1."""
         return np.stack([(values * rise + 50).astype(np.uint8) for rise in (20, 90, 190)])
 
 
@@ -54,7 +54,7 @@ def check_mask_values(pv_values: Collection[int], name: str) -> None:
     if set(pv_values) not in (set(), {1}, {255}):
         raise InputError(
             f"{name} holds the integers {listed({0, *pv_values})}. A mask holds 0/1 or 0/255. Save "
-            "probabilities as floats from 0 to 1, or declare the value that means neither as nodata."
+            "probabilities as floats from 0 to 1, or declare the extra value as nodata."
         )
 
 
@@ -63,7 +63,7 @@ def _probabilities(values: NDArray, known: NDArray[np.bool_], name: str) -> tupl
     low, high = values.min(where=known, initial=1), values.max(where=known, initial=0)
     if low < -_OVERSHOOT or high > 1 + _OVERSHOOT:
         raise InputError(
-            f"{name} holds floats from {low:g} to {high:g}, which are no probabilities. Scale them "
+            f"{name} holds floats from {low:g} to {high:g}, which are not probabilities. Scale them "
             "to 0..1, with a sigmoid if they are logits, and declare any fill value as nodata."
         )
     return values.clip(0, 1, out=values), known

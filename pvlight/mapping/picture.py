@@ -1,4 +1,4 @@
-"""The overlay's background, put together from a thumbnail of each block."""
+"""The overlay's background picture, assembled from a thumbnail of each block."""
 
 import math
 from collections.abc import Callable, Iterable
@@ -13,7 +13,7 @@ _MAX_SIDE = 2400
 
 
 def _place(core: Window, window: Window) -> Window:
-    """Where a block lies in the picture. It has a pixel at least."""
+    """Return a block's window in the picture, which is at least one pixel in size."""
     scale = min(1, _MAX_SIDE / max(shape_of(window)))
     spans = []
     for span, length in zip(within(core, window), shape_of(window), strict=True):
@@ -30,16 +30,16 @@ def thumbnail(
     core: Window,
     window: Window,
 ) -> bytes:
-    """The block's part of the picture, as RGBA."""
+    """Return the block's thumbnail as RGBA bytes."""
     height, width = shape_of(_place(core, window))
-    # Two samples a side to each pixel are enough against flicker.
+    # Sampling 2 × 2 values for each thumbnail pixel is enough to avoid aliasing.
     sampled = np.s_[..., :: max(1, len(valid) // height // 2), :: max(1, valid.shape[1] // width // 2)]
     rgba = np.dstack([*colours(values[sampled]), valid[sampled] * np.uint8(255)])
     return Image.fromarray(rgba).resize((width, height), Image.Resampling.BOX).tobytes()
 
 
 def assembled(thumbnails: Iterable[tuple[Window, bytes]], window: Window) -> NDArray[np.uint8]:
-    """RGBA (H, W, 4) from each block's core and thumbnail. Gaps are clear."""
+    """Assemble the RGBA picture (H, W, 4) from each block's core and thumbnail. Gaps are transparent."""
     picture = np.zeros((*shape_of(_place(window, window)), 4), dtype=np.uint8)
     for core, pixels in thumbnails:
         place = _place(core, window)

@@ -1,9 +1,11 @@
-"""Straight edges and sharp corners from a traced outline.
+"""Giving a traced outline straight edges and sharp corners.
 
-Each ring is split into runs by dynamic programming, on squared distance to a line plus a cost per edge.
-Lines that the data allow are turned onto the array's axes, curves keep their form, and neighbouring lines
-are intersected. Points are complex numbers, and lengths are in units of the finest real detail: pixels,
-where the probabilities are sharp.
+Dynamic programming splits each ring into runs of points, minimizing the squared distance to a line plus a
+cost per edge. Lines are snapped to the array's axes where the data allow it, curves keep their shape, and
+neighbouring lines are intersected to give the corners.
+
+Points are complex numbers. Lengths are in units of the finest real detail, which is one pixel where the
+probabilities are sharp.
 """
 
 import math
@@ -14,17 +16,17 @@ import shapely
 from numpy.typing import NDArray
 from shapely import Polygon
 
-_SPACING = 0.5  # Of the points that a ring is resampled to.
+_SPACING = 0.5  # The distance between the points that a ring is resampled to.
 # Costs are squared distance summed along the ring, in px³. A network's rounded corner costs about 2, and
 # a missing module at 20 cm per pixel at least 12.
 _EDGE_COST = 8.0
 _SLANT_COST = 8.0
 _SLANT_EVIDENCE = 1.5
 _ROUNDING = 2.5  # How far from a corner blur bends an edge.
-_SMALLEST_STEP = 1.5  # Between two edges of one direction.
+_SMALLEST_STEP = 1.5  # The smallest offset that keeps two parallel edges separate.
 _CURVE_SAGITTA = 0.2  # How far the pieces of a curve may stray from it.
 _SMALLEST_CURVED_RING = 40.0  # Below this perimeter, blur makes any shape round.
-_MAX_SPAN = 256  # Candidate corners that one run may pass, which keeps the work linear in the perimeter.
+_MAX_SPAN = 256  # One run may skip this many candidate corners, which keeps the work linear in the perimeter.
 _MAX_AREA_CHANGE = 0.01
 _MIN_IOU = 0.8
 
@@ -33,7 +35,7 @@ Points = NDArray[np.complex128]
 
 
 class _Lines(NamedTuple):
-    """Moments of runs of points z about their ``mean``: ``spread`` is ∫|z|² and ``moment`` is ∫z²."""
+    """The moments of runs of points z about their ``mean``: ``spread`` is ∫|z|², and ``moment`` is ∫z²."""
 
     mean: Points
     spread: NDArray[np.float64]
@@ -41,16 +43,16 @@ class _Lines(NamedTuple):
 
     @property
     def error(self) -> NDArray[np.float64]:
-        """Squared distance to the best line."""
+        """The squared distance to the best-fitting line, summed along each run."""
         return (self.spread - np.abs(self.moment)) / 2
 
     def slant(self, axis: complex) -> NDArray[np.float64]:
-        """How much that grows if the line must run along or across ``axis``."""
+        """Return how much ``error`` grows if the line must be parallel or perpendicular to ``axis``."""
         return (np.abs(self.moment) - np.abs((self.moment / axis**2).real)) / 2
 
 
 class _Ring:
-    """Evenly spaced points from the sharpest corner round to it again, and their split into edges."""
+    """A closed ring of evenly spaced points that starts at its sharpest corner, and its split into edges."""
 
     def __init__(self, xy: NDArray[np.float64]) -> None:
         closed = xy[:, 0] + 1j * xy[:, 1]
@@ -74,7 +76,7 @@ class _Ring:
         )
 
     def split(self, axis: complex) -> None:
-        """Set ``breaks``, the indices at which edges meet, and ``curved``, which edges lie on a curve."""
+        """Set ``breaks`` to the indices at which edges meet, and ``curved`` to which edges lie on a curve."""
         self.breaks = self._without_false_corners(self._cheapest_breaks(axis))
         bends = self._bends()
         chords = np.diff(self.points[self.breaks])
@@ -98,7 +100,7 @@ class _Ring:
         kept = shapely.simplify(numbered, min(0.15, self.length / 400), preserve_topology=False)
         candidates = shapely.get_coordinates(kept, include_z=True)[:, 2].astype(int)
         span = min(_MAX_SPAN, len(candidates) - 1)
-        # Small rings must still afford four edges.
+        # Edges cost less in a small ring, so that it still gets four of them.
         discount = min(1.0, (self.length / _SMALLEST_CURVED_RING) ** 3 / 2)
         best, before = np.zeros(span + len(candidates)), [0]
         best[:span] = np.inf
@@ -118,7 +120,7 @@ class _Ring:
         return candidates[path[::-1]]
 
     def _without_false_corners(self, breaks: Indices) -> Indices:
-        """Join edges that differ by no more than the steps of a mask's pixels, or a network's wobble."""
+        """Merge edges that differ by no more than a mask's pixel steps or a network's noise."""
         while len(breaks) > 4:
             chords = np.diff(self.points[breaks])
             joined = self.lines(breaks[:-2], breaks[2:])
@@ -130,18 +132,18 @@ class _Ring:
         return breaks
 
     def _bends(self) -> NDArray[np.float64]:
-        """The angle through which each edge would turn if all of it were curved like its middle."""
+        """Return the angle through which each edge would turn if all of it were curved like its middle."""
         at = self.breaks[:-1] + np.array([[0.2], [0.5], [0.8]]) * np.diff(self.breaks)
         first, second = np.diff(self.points[at.round().astype(int)], axis=0)
         return np.angle(second * first.conj()) / 0.3
 
     def edge_lines(self) -> _Lines:
-        """Each edge's line, fitted without the ends that blur has bent."""
+        """Fit a line to each edge, leaving out the ends that blur has bent."""
         trim = np.minimum(round(_ROUNDING / self.step), np.diff(self.breaks) * 3 // 10) * ~self.curved
         return self.lines(self.breaks[:-1] + trim, self.breaks[1:] - trim)
 
     def corners(self, lines: _Lines, axis: complex) -> list[complex]:
-        # The end of a curved row is square to the row, not to the axis.
+        # The end of a curved row is perpendicular to the row, not to the axis.
         beside_curves = np.roll(self.curved, 1) & np.roll(self.curved, -1)
         aligned = _is_aligned(lines, axis) & ~self.curved & ~beside_curves
         nearest_axis = np.where((lines.moment / axis**2).real > 0, axis, 1j * axis)
@@ -159,11 +161,11 @@ class _Ring:
 
 
 _Edge = tuple[complex, complex, bool, float]
-"""A point on it, its direction, whether that is an axis, and its length."""
+"""A point on the edge, its direction, whether that direction is an axis, and its length."""
 
 
 def _merged(one: _Edge, other: _Edge) -> _Edge | None:
-    """One edge for two that were turned onto the same axis, with no real step between them."""
+    """Merge two edges that are snapped to the same axis with no real step between them, or return None."""
     (p, u, p_aligned, p_length), (q, v, q_aligned, q_length) = one, other
     if p_aligned and q_aligned and u == v and abs(((q - p) / u).imag) < _SMALLEST_STEP:
         return (p * p_length + q * q_length) / (p_length + q_length), u, True, p_length + q_length
@@ -171,7 +173,7 @@ def _merged(one: _Edge, other: _Edge) -> _Edge | None:
 
 
 def _join(joint: complex, one: _Edge, other: _Edge) -> list[complex]:
-    """The corner at which two edges meet near ``joint``, or two corners where a short edge must link them."""
+    """Return the corner where two edges meet near ``joint``, or two corners if an edge must link them."""
     (p, u, p_aligned, p_length), (q, v, q_aligned, q_length) = one, other
     if abs(sine := (u.conjugate() * v).imag) > 0.3:
         crossing = p + u * ((q - p).conjugate() * v).imag / sine
@@ -184,12 +186,12 @@ def _join(joint: complex, one: _Edge, other: _Edge) -> list[complex]:
 
 
 def _is_aligned(lines: _Lines, axis: complex) -> NDArray[np.bool_]:
-    """An edge keeps a slant only if that stands out from its own scatter."""
+    """Return which edges to snap to the axes: those whose slant does not stand out from their scatter."""
     return lines.slant(axis) < _SLANT_EVIDENCE + 2 * lines.error
 
 
 def _commonest_axis(chords: Points) -> complex:
-    """The mode of the directions modulo 90°. Their mean would be pulled aside by slanted edges."""
+    """Return the mode of the directions modulo 90°. Slanted edges would bias their mean."""
     folded = np.exp(4j * np.angle(chords))
     trials = np.exp(1j * np.linspace(0, math.tau, 36, endpoint=False))
     weights = np.exp(6 * (trials[:, None] * folded.conj()).real)
@@ -197,7 +199,7 @@ def _commonest_axis(chords: Points) -> complex:
 
 
 def _fitted_axis(lines: _Lines, axis: complex) -> complex:
-    """The least-squares axis of the edges that lie along or across it."""
+    """Refine ``axis`` by least squares on the edges that are parallel or perpendicular to it."""
     chosen = np.abs(np.angle((lines.moment / axis**2) ** 2)) < 4 * math.radians(8)
     for _ in range(3):
         if not chosen.any():
@@ -205,18 +207,20 @@ def _fitted_axis(lines: _Lines, axis: complex) -> complex:
         moments = lines.moment[chosen]
         axis = complex(np.exp(0.5j * np.angle(moments @ np.sign((moments / axis**2).real))))
         chosen = _is_aligned(lines, axis)
-        chosen[np.abs(lines.moment).argmax()] |= not chosen.any()
+        if not chosen.any():
+            chosen[np.abs(lines.moment).argmax()] = True
     return axis
 
 
 def straighten(trace: Polygon, unit: float) -> Polygon | None:
-    """``trace`` with straight edges, or None where they would not be a valid, close copy of it.
+    """Return ``trace`` with straight edges, or None if the result would be invalid or differ too much.
 
-    Coordinates are in pixels that are square on the ground, and near the origin. ``unit`` is the finest
-    detail to keep, in pixels.
+    Args:
+        trace: An outline near the origin, in pixels that are square on the ground.
+        unit: The size of the finest detail to keep, in pixels.
     """
     traced = shapely.polygons(shapely.get_rings(trace))
-    # Even the smallest array or hole spans a few details.
+    # Small rings get a smaller unit, so that even the smallest array or hole spans a few units.
     units = (shapely.area(traced) ** 0.5 / 4).clip(1, unit)
     rings = [_Ring(shapely.get_coordinates(one) / own) for one, own in zip(traced, units, strict=True)]
     axis = _commonest_axis(np.concatenate([ring.chords for ring in rings]))
@@ -232,17 +236,17 @@ def straighten(trace: Polygon, unit: float) -> Polygon | None:
     if shell is None:
         return None
     if holes:
-        # One awkward hole need not cost a large array its straight edges.
+        # A hole that does not fit is only simplified, so that the array still gets straight edges.
         fitted = np.array(holes, dtype=object)
-        awkward = ~shapely.contains_properly(shell, fitted)
-        awkward[overlapping(fitted)] = True
-        fitted[awkward] = shapely.simplify(traced[1:][awkward], 0.5)
+        misfits = ~shapely.contains_properly(shell, fitted)
+        misfits[overlapping(fitted)] = True
+        fitted[misfits] = shapely.simplify(traced[1:][misfits], 0.5)
         shell = Polygon(shell.exterior, shapely.get_exterior_ring(fitted).tolist())
     return with_area_of(trace, shell)
 
 
 def _untangled(corners: Points) -> Polygon | None:
-    """The ring's polygon, without the loops that short edges can make where they cross."""
+    """Return the ring's polygon, without the loops that short edges can make where they cross."""
     if len(corners) < 3:
         return None
     polygon = Polygon(np.c_[corners.real, corners.imag])
@@ -254,14 +258,16 @@ def _untangled(corners: Points) -> Polygon | None:
 
 
 def overlapping(polygons: NDArray[np.object_]) -> NDArray[np.intp]:
+    """Return the indices of the polygons that intersect another."""
     one, other = shapely.STRtree(polygons).query(polygons, predicate="intersects")
     return np.unique(one[one != other])
 
 
 def with_area_of(trace: Polygon, polygon: Polygon) -> Polygon | None:
-    """``polygon``, its edges moved until its area is nearly the trace's. None unless that is a close copy.
+    """Offset the edges of ``polygon`` until its area is nearly that of ``trace``.
 
-    Sharp corners add area. A little of that is what blur took; the rest would inflate the capacity.
+    Sharp corners add area. A little of it restores what blur removed, but the rest would inflate the
+    capacity. Returns None if the result is not close to ``trace``.
     """
     allowed = _MAX_AREA_CHANGE * trace.area + 0.5
     for _ in range(4):

@@ -1,7 +1,8 @@
-"""Outlines of the regions where a probability field is above a threshold.
+"""Tracing the outlines of the regions where a probability field is above a threshold.
 
-A field may be traced in parts that share their outermost pixels. A region that runs from one into the next is
-cut along the centres of those pixels, and joining its pieces gives the very trace of the whole field.
+A field may be traced in windows that share their outermost pixels. A region that crosses from one window into
+the next is cut along the centres of those pixels. Joining its pieces gives exactly the same outline as
+tracing the whole field.
 """
 
 from collections.abc import Iterator, Sequence
@@ -21,13 +22,15 @@ from shapely import Polygon
 
 @dataclass(frozen=True)
 class Trace:
-    """A region, or if ``is_cut`` a piece of one.
+    """A traced region, or a piece of one if ``is_cut`` is set.
 
     Attributes:
-        contour: in pixel coordinates, where (0, 0) is the outer corner of the first pixel. Its z is the step
-            in the logit between the two pixels that a point lies between, and 0 at the field's edge.
-        probability_sum: over its ``pixels``.
-        logit_sum, peak_logit: of the network's raw logits there; 0 without a network.
+        contour: The outline in pixel coordinates, where (0, 0) is the outer corner of the first pixel. A
+            point's z is the difference in logit between the two pixels that it lies between, or 0 at the edge
+            of the field.
+        probability_sum: The sum of the probabilities of its ``pixels``.
+        logit_sum: The sum of the network's raw logits there, or 0 without a network.
+        peak_logit: The largest of those logits, or 0 without a network.
     """
 
     contour: Polygon
@@ -49,13 +52,13 @@ class Trace:
 
     @property
     def steepness(self) -> float:
-        """The typical step in the logit from a pixel just outside to its neighbour inside."""
+        """The median difference in logit between a pixel just outside and its neighbour inside."""
         steps = shapely.get_coordinates(self.contour.normalize(), include_z=True)[:, 2]
         return float(np.median(steps[steps > 0])) if (steps > 0).any() else np.inf
 
 
 class Span(NamedTuple):
-    """Where a field starts along one axis, and whether another shares its first pixel, and its last."""
+    """Where a window starts along one axis, and whether it shares its first and last pixel with another."""
 
     start: int = 0
     shares_first: bool = False
@@ -66,7 +69,11 @@ _ALONE = Span()
 
 
 def smallest_trace_px(min_area_px: float) -> float:
-    """Straightening may add a little area, so the limit itself is applied to the final outline."""
+    """Return the area below which a trace can be dropped before straightening.
+
+    It is below ``min_area_px`` because straightening may add a little area. The limit itself is applied to
+    the final outline.
+    """
     return 0.9 * min_area_px - 1
 
 
@@ -78,10 +85,10 @@ def trace(
     across: Span = _ALONE,
     logits: NDArray[np.floating] | None = None,
 ) -> Iterator[Trace]:
-    """One valid polygon, with its holes, for each region of pixels that share edges, from the top down.
+    """Yield one valid polygon, with its holes, for each 4-connected region, from the top down.
 
-    The outline is the level ``threshold`` of the field, interpolated between pixel centres. Whole regions
-    under ``min_area_px`` are skipped. NaN counts as 0.
+    The outline is the contour of the field at ``threshold``, interpolated between pixel centres. Uncut
+    regions smaller than ``min_area_px`` are skipped. NaN counts as 0.
     """
     if not (above := probabilities > threshold).any():
         return
@@ -94,7 +101,7 @@ def trace(
         (row_index, y), (column_index, x) = _around(rows, height, down), _around(columns, width, across)
         window = np.ix_(row_index, column_index)
         contour = _contour(labels[window] == label, probabilities[window], threshold, x, y)
-        # A shared pixel counts for the field that it ends.
+        # A shared pixel is counted in the window in which it comes last.
         own = (
             slice(max(rows.start, down.shares_first), rows.stop),
             slice(max(columns.start, across.shares_first), columns.stop),
@@ -113,9 +120,9 @@ def _is_cut(region: slice, length: int, span: Span) -> bool:
 
 
 def _around(region: slice, length: int, span: Span) -> tuple[NDArray[np.intp], NDArray[np.float64]]:
-    """The region's pixels and one more on each side, with their centres.
+    """Return the indices and centres of the region's pixels, plus one more pixel on each side.
 
-    Past the edge of the whole field, that one repeats the last and lies on the edge.
+    Beyond the edge of the whole field, the extra pixel repeats the last one, and its centre is on the edge.
     """
     index = np.arange(
         max(region.start - 1, span.shares_first - 1), min(region.stop, length - span.shares_last) + 1
@@ -126,14 +133,14 @@ def _around(region: slice, length: int, span: Span) -> tuple[NDArray[np.intp], N
 def _contour(
     inside: NDArray[np.bool_], field: NDArray[np.floating], threshold: float, x: NDArray, y: NDArray
 ) -> Polygon:
-    # The mask alone decides which pixels the outline passes between. At this level it parts those that
-    # touch at a corner. The field then places each point, by the same sums in whichever part it lies.
+    # The mask decides which pixels the outline passes between, and the level 0.75 separates pixels that
+    # touch only at a corner. The field then positions each point, identically in whichever window it lies.
     contours: Any = contourpy.contour_generator(z=inside, fill_type="OuterOffset")
     (points,), (offsets,) = contours.filled(0.75, np.inf)
     (left, top), (right, bottom) = np.floor(points).astype(int).T, np.ceil(points).astype(int).T
     is_inside = np.stack([inside[top, left], inside[bottom, right]])
     ends = np.nan_to_num(np.stack([field[top, left], field[bottom, right]]).astype(np.float64))
-    # No level may pass through a pixel's centre, where rings would touch.
+    # The contour must not pass through a pixel's centre, where rings would touch.
     first, last = ends = np.where(is_inside, ends.clip(min=threshold + 1e-4), ends.clip(max=threshold - 1e-4))
     along = np.divide(threshold - first, last - first, out=np.zeros_like(first), where=first != last)
     (steps,) = np.abs(np.diff(logit(ends.clip(1e-6, 1 - 1e-6)), axis=0))
@@ -143,7 +150,7 @@ def _contour(
 
 
 def joined(pieces: Sequence[Trace], min_area_px: float) -> Iterator[Trace]:
-    """The whole regions that cut ``pieces`` make."""
+    """Join cut ``pieces`` into whole regions."""
     if not pieces:
         return
     contours = np.array([piece.contour for piece in pieces], dtype=object)
@@ -155,7 +162,7 @@ def joined(pieces: Sequence[Trace], min_area_px: float) -> Iterator[Trace]:
         own = [pieces[i] for i in members]
         total, pixels = sum(one.probability_sum for one in own), sum(one.pixels for one in own)
         logit_sum, peak = sum(one.logit_sum for one in own), max(one.peak_logit for one in own)
-        # There are several parts only where a sheet was readable in some blocks and not in others.
+        # The union has several polygons only if a sheet was readable in some blocks and not in others.
         for contour in shapely.get_parts(shapely.union_all(contours[members])):
             if contour.area >= min_area_px:
                 yield Trace(contour, total, pixels, logit_sum, peak)
