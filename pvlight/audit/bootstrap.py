@@ -1,4 +1,4 @@
-"""95% intervals from resampling whole groups. Pixels of one scene are far from independent."""
+"""95% bootstrap intervals. Whole groups are resampled, because the pixels of a scene are correlated."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -21,7 +21,10 @@ Interval = tuple[float, float]
 
 @dataclass(frozen=True)
 class Intervals:
-    """Of the method in use. ``pv_share`` has one per bin. Each is None where its figure is undefined."""
+    """The bootstrap intervals of the method in use. Each is None where its figure is undefined.
+
+    The share of PV has one interval for each bin.
+    """
 
     ece: Interval | None
     foreground_ece: Interval | None
@@ -33,14 +36,15 @@ class Intervals:
 
 
 def resamples(pools: int) -> NDArray[np.int64]:
-    """How often each resample draws each pool. Seeded, so that an audit can be repeated."""
+    """Return how often each resample draws each pool. The seed is fixed, so that audits are repeatable."""
     return np.random.default_rng(0).multinomial(pools, np.full(pools, 1 / pools), RESAMPLES)
 
 
 def interval(values: Iterable[float | None], estimate: float | None, pools: int) -> Interval | None:
-    """Percentiles of ``values``, stretched to hold ``estimate``: resampling noise only ever raises an ECE.
+    """Return the percentile interval of the bootstrap ``values``, extended to include ``estimate``.
 
-    Plain percentiles are too narrow for few groups. These lie as far out as Student's t would put them.
+    The extension is needed because resampling noise biases an ECE upwards. Plain percentiles are too narrow
+    when there are few groups, so they are moved out as far as Student's t requires.
     """
     drawn = np.array(list(values), dtype=np.float64)
     if estimate is None or np.isnan(drawn).mean() > 0.025:
@@ -51,7 +55,7 @@ def interval(values: Iterable[float | None], estimate: float | None, pools: int)
 
 
 def figure_intervals(groups: GroupCounts, scaler: Scaler, scores: Scores, point: Point) -> Intervals:
-    """How far ``scores`` and ``point`` would differ on other groups, with this scaler and threshold."""
+    """Bootstrap ``scores`` and the IoU of ``point``, with the scaler and the threshold held fixed."""
     drawn, ious = [], []
     for weights in resamples(groups.pools):
         counts = groups.total(weights).scaled(scaler)
@@ -72,7 +76,7 @@ def figure_intervals(groups: GroupCounts, scaler: Scaler, scores: Scores, point:
 def fit_intervals(
     groups: GroupCounts, method: str, temperature: float, threshold: float
 ) -> tuple[Interval | None, Interval | None]:
-    """How far T*, and the τ* of ``method``, would differ if they were fitted to other groups."""
+    """Bootstrap T*, and the τ* of ``method``, by fitting them again to each resample."""
     temperatures, thresholds = [], []
     for weights in resamples(groups.pools):
         counts = groups.total(weights)
@@ -83,13 +87,16 @@ def fit_intervals(
 
 
 def pool_losses(groups: GroupCounts, scaler: Scaler) -> NDArray[np.float64]:
-    """Each pool's NLL, summed over its pixels."""
+    """Return the NLL of each pool, summed over its pixels."""
     logits = scaler(torch.from_numpy(groups.logits)).numpy()
     return -(groups.counts[:, 0] @ log_expit(-logits) + groups.counts[:, 1] @ log_expit(logits))
 
 
 def clearly_better(losses: Mapping[str, NDArray[np.float64]], than: str) -> str | None:
-    """The method with the lowest loss among those whose paired interval lies below that of ``than``."""
+    """Return the method with the lowest loss among those that clearly beat ``than``, or None.
+
+    A method clearly beats another if the paired bootstrap interval of its gain lies above 0.
+    """
     if than not in losses or (pools := len(losses[than])) < MIN_GROUPS:
         return None
     gains = {name: losses[than] - own for name, own in losses.items()}

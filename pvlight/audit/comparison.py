@@ -1,4 +1,4 @@
-"""Several models' reliability on one chart."""
+"""A reliability diagram that compares several models."""
 
 from collections.abc import Mapping
 
@@ -8,10 +8,9 @@ from matplotlib.figure import Figure
 from numpy.typing import ArrayLike
 from scipy.special import expit
 
-from pvlight.calibration.tensors import check_shapes, class_codes
 from pvlight.calibration.histogram import LogitHistogram, filled_cells
-from pvlight.calibration.scores import N_BINS
-from pvlight.calibration.scores import Bin, binned
+from pvlight.calibration.scores import N_BINS, Bin, binned
+from pvlight.calibration.tensors import check_shapes, class_codes
 from pvlight.errors import InputError, check_range
 from pvlight.reports.reliability import comparison_chart
 
@@ -21,15 +20,25 @@ _MAX_MODELS = 20
 def plot_reliability(
     models: Mapping[str, LogitHistogram | tuple[ArrayLike, ArrayLike]], n_bins: int = N_BINS
 ) -> Figure:
-    """Each model's reliability curve on one chart, and its histogram of probabilities below.
+    """Draw the reliability curves of several models on one chart, with their histograms below.
+
+    A curve shows the share of positives against the mean predicted probability in each bin. A perfectly
+    calibrated model lies on the diagonal.
 
     Args:
-        models: by name, ``(probabilities, labels)`` as arrays or tensors, or a :class:`LogitHistogram`.
-        n_bins: how many bins of equal width. They are closed on the right, as those of :class:`BinaryECE`.
+        models: Up to 20 models by name. Each is a `LogitHistogram`, or a pair `(probabilities, labels)` of
+            arrays or tensors. The two have the same shape, apart from a channel axis of length 1, and the
+            labels are 0 or 1.
+        n_bins: The number of bins. They have equal width and are closed on the right, as in `BinaryECE`.
 
-    >>> figure = plot_reliability({"mine": ([0.1, 0.3, 0.8, 1.0], [0, 1, 1, 1])}, n_bins=2)
-    >>> figure.axes[0].lines[-1].get_xydata().tolist()
-    [[0.2, 0.5], [0.9, 1.0]]
+    Returns:
+        A matplotlib figure, which you can save with `savefig`.
+
+    Example:
+        >>> from pvlight import plot_reliability
+        >>> figure = plot_reliability({"mine": ([0.1, 0.3, 0.8, 1.0], [0, 1, 1, 1])}, n_bins=2)
+        >>> figure.axes[0].lines[-1].get_xydata().tolist()
+        [[0.2, 0.5], [0.9, 1.0]]
     """
     if not isinstance(models, Mapping):
         raise InputError("Expected a dict of models by name, such as {'mine': (probabilities, labels)}.")

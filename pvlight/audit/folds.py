@@ -1,4 +1,4 @@
-"""Cross-validation over groups: each method scored on pixels that it was not fitted to."""
+"""Cross-validation over groups, which scores each method on pixels that it was not fitted to."""
 
 from dataclasses import astuple, dataclass
 
@@ -6,8 +6,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pvlight.audit.bootstrap import pool_losses
-from pvlight.calibration.groups import GroupCounts
 from pvlight.calibration.counts import LogitCounts
+from pvlight.calibration.groups import GroupCounts
 from pvlight.calibration.scalers import SCALERS, refit
 from pvlight.calibration.scores import Scores, score
 from pvlight.calibration.thresholds import BEST, confusion, search
@@ -17,7 +17,12 @@ MAX_FOLDS = 10
 
 @dataclass(frozen=True)
 class OutOfFold:
-    """``iou`` is at each fold's own τ*. ``losses`` is the summed NLL of each pool."""
+    """The cross-validated scores of one method.
+
+    Attributes:
+        iou: The IoU over all folds, each at the τ* that was fitted without it.
+        losses: The summed NLL of each pool.
+    """
 
     folds: int
     scores: Scores
@@ -26,14 +31,14 @@ class OutOfFold:
 
 
 def held_out_folds(groups: int) -> list[NDArray[np.bool_]]:
-    """Which of so many groups each fold leaves out."""
+    """Return, for each fold, a mask of the groups that it holds out."""
     folds = min(MAX_FOLDS, groups)
     fold_of = np.random.default_rng(0).permutation(groups) % folds
     return [fold_of == fold for fold in range(folds)]
 
 
 def cross_validate(groups: GroupCounts) -> dict[str, OutOfFold]:
-    """By method. Empty unless every fold leaves both PV and background to fit to."""
+    """Cross-validate each method. The result is empty if any fold leaves only one class to fit to."""
     held_out = held_out_folds(groups.pools)
     if not all(groups.counts[~held].sum(axis=(0, 2)).all() for held in held_out):
         return {}
@@ -41,14 +46,16 @@ def cross_validate(groups: GroupCounts) -> dict[str, OutOfFold]:
 
 
 def _out_of_fold(groups: GroupCounts, held_out: list[NDArray[np.bool_]], method: str) -> OutOfFold:
-    parts, outcomes, losses = [], np.zeros(3), np.zeros(groups.pools)
+    fold_counts, outcomes, losses = [], np.zeros(3), np.zeros(groups.pools)
     for held in held_out:
         rest = groups.total(~held)
         scaler = refit(method, rest)
-        parts.append(groups.total(held).scaled(scaler))
-        outcomes += confusion(parts[-1], search(rest.scaled(scaler))[BEST])
+        fold_counts.append(groups.total(held).scaled(scaler))
+        outcomes += confusion(fold_counts[-1], search(rest.scaled(scaler))[BEST])
         losses[held] = pool_losses(groups, scaler)[held]
-    logits, background, pv = (np.concatenate(column) for column in zip(*map(astuple, parts), strict=True))
+    logits, negatives, positives = (
+        np.concatenate(column) for column in zip(*map(astuple, fold_counts), strict=True)
+    )
     order = np.argsort(logits)
-    scores = score(LogitCounts(logits[order], background[order], pv[order]))
+    scores = score(LogitCounts(logits[order], negatives[order], positives[order]))
     return OutOfFold(len(held_out), scores, float(outcomes[0] / outcomes.sum()), losses)

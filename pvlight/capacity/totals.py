@@ -1,4 +1,7 @@
-"""From found arrays to the PV area that is really there, give or take. Areas are in the model's pixels."""
+"""The expected PV area behind a set of found arrays, with an interval.
+
+All areas are in the model's pixels.
+"""
 
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self
@@ -12,12 +15,12 @@ from pvlight.capacity.existence import Floats
 
 LEVEL = 0.9
 MIN_GROUPS, MIN_GROUPS_WITH_PV = 10, 5
-"""Fewer do not show how far groups differ."""
+"""An interval needs this many groups. Fewer do not show how much the groups vary."""
 COVERAGE_GROUPS = 20
-"""Sets of ten out of fewer groups are too much alike to judge an interval by."""
+"""Checking an interval's coverage needs this many groups. With fewer, sets of ten overlap too much."""
 FAR_PV_SHARE = 2
-"""The ratio, either way, from which a share of PV is no longer like that of the calibration."""
-# Where only a few arrays are found, so many at the calibration's density steady the density.
+"""A share of PV that differs from the calibration's by this factor, up or down, counts as unlike it."""
+# A prior of this many arrays at the calibration's density steadies the estimate where few are found.
 _PRIOR_ARRAYS = 2.0
 
 
@@ -28,12 +31,15 @@ class Estimate(NamedTuple):
 
 @dataclass(frozen=True)
 class Spread:
-    """The variance of a total, as three factors, and the t ``quantile`` for the groups that they come from.
+    """The variance of a total area, as three coefficients.
 
     Attributes:
-        per_pv: of the true area, for missed arrays and wrong outlines.
-        per_doubt: of Σ p (1 − p) worth², for false arrays.
-        of_scale: of the squared total, for the error of the scale, which does not average out.
+        per_pv: The variance per unit of true area, from missed arrays and wrong outlines.
+        per_doubt: The variance per unit of Σ p (1 − p) a², from false arrays. Here p is an array's existence
+            probability, and a its corrected area.
+        of_scale: The variance per unit of squared total, from the error of the scale. This part does not
+            average out.
+        quantile: The quantile of Student's t for the groups that the coefficients were estimated from.
     """
 
     per_pv: float
@@ -42,7 +48,11 @@ class Spread:
     quantile: float
 
     def interval(self, expected: float, doubt: float) -> tuple[float, float]:
-        """The true areas from which ``expected`` is within the quantile. So finding nothing proves little."""
+        """Return the range of true areas that lie within ``quantile`` standard deviations of ``expected``.
+
+        Part of the variance grows with the true area, so the upper end is above 0 even if nothing was found.
+        ``doubt`` is Σ p (1 − p) a².
+        """
         shift = self.quantile**2 * self.per_pv / 2
         variance = self.per_pv * expected + self.per_doubt * doubt + self.of_scale * expected**2
         half = float(np.sqrt(self.quantile**2 * variance + shift**2))
@@ -51,14 +61,17 @@ class Spread:
 
 @dataclass(frozen=True)
 class Capacity:
-    """The PV area is Σ chance × (``scale`` × area + ``missed``), over the arrays that were found.
+    """An estimator of the true PV area from the arrays that were found.
+
+        PV area = Σ existence probability × (scale × area + missed)
 
     Attributes:
-        scale: makes up for biased outlines.
-        missed: the area of missed arrays, for each real one that is found. They are mostly small, so a
-            hall's array stands for no more of them than a house's.
-        density: real arrays found per area searched, in the calibration.
-        largest: the area of the largest array found there.
+        scale: The factor that corrects the bias of the outlines.
+        missed: The area of missed arrays per real array found. Missed arrays are mostly small, so this does
+            not grow with the size of the found array.
+        density: The number of real arrays found per area searched, in the calibration data.
+        largest: The area of the largest array found in the calibration data.
+        spread: The variance of a total, or None if there were too few groups to estimate it.
     """
 
     scale: float
@@ -67,65 +80,75 @@ class Capacity:
     largest: float
     spread: Spread | None
 
-    def _adjusted(self, chances: Floats, searched: float) -> Floats:
-        """The chances, given that false arrays grow with the area ``searched`` and real ones need not.
+    def _adjusted(self, existence: Floats, searched: float) -> Floats:
+        """Adjust the existence probabilities to the density of arrays on this map.
 
-        Where real arrays are r times as dense as in the calibration, each one's odds are r times as high.
-        The likeliest r is that at which the chances add up to that density. Near 1 it mostly shows that some
-        imagery is easier than other, so log r counts half at ``FAR_PV_SHARE``, and in full only far beyond.
+        The number of false arrays grows with the area ``searched``, but that of real ones need not. If real
+        arrays are r times as dense as in the calibration, the odds of each array are r times as high. The
+        most likely r solves
+
+            Σ r p / (r p + 1 − p) + prior = r × (density × searched + prior)
+
+        An r near 1 mostly shows that some imagery is easier than other imagery. So log r is shrunk: it counts
+        half at ``FAR_PV_SHARE``, and in full only far beyond that.
         """
 
-        def at(log_ratio: float) -> Floats:
-            weighted = np.exp(log_ratio) * chances
-            return weighted / (weighted + (1 - chances))
+        def adjusted_by(log_ratio: float) -> Floats:
+            weighted = np.exp(log_ratio) * existence
+            return weighted / (weighted + (1 - existence))
 
         def excess(log_ratio: float) -> float:
-            due = np.exp(log_ratio) * (self.density * searched + _PRIOR_ARRAYS)
-            return at(log_ratio).sum() + _PRIOR_ARRAYS - due
+            assumed_count = np.exp(log_ratio) * (self.density * searched + _PRIOR_ARRAYS)
+            return adjusted_by(log_ratio).sum() + _PRIOR_ARRAYS - assumed_count
 
-        likeliest = brentq(excess, -40, 40) if len(chances) else 0
-        return at(likeliest**3 / (likeliest**2 + np.log(FAR_PV_SHARE) ** 2))
+        likeliest = brentq(excess, -40, 40) if len(existence) else 0
+        return adjusted_by(likeliest**3 / (likeliest**2 + np.log(FAR_PV_SHARE) ** 2))
 
-    def of_map(self, areas: Floats, chances: Floats, searched: float) -> Estimate:
-        worth, adjusted = self.scale * areas + self.missed, self._adjusted(chances, searched)
-        expected, doubt = float(adjusted @ worth), float(adjusted * (1 - adjusted) @ worth**2)
+    def of_map(self, areas: Floats, existence: Floats, searched: float) -> Estimate:
+        """Estimate a map's PV area from its arrays' areas and existence probabilities."""
+        corrected, adjusted = self.scale * areas + self.missed, self._adjusted(existence, searched)
+        expected, doubt = float(adjusted @ corrected), float(adjusted * (1 - adjusted) @ corrected**2)
         if not self.spread:
             return Estimate(expected, None)
         low, high = self.spread.interval(expected, doubt)
-        # No more can have been missed than would cover the ground.
+        # The missed area cannot exceed the area that was searched.
         return Estimate(expected, (low, min(high, expected + float(searched))))
 
     @classmethod
-    def fit(cls, found: NDArray[Any], chances: Floats, searched: Floats, pv: Floats, missed: float) -> Self:
-        """``found`` has each array's ``group``, ``area`` and ``is_real``.
+    def fit(cls, found: NDArray[Any], existence: Floats, searched: Floats, pv: Floats, missed: float) -> Self:
+        """Fit the estimator to labelled groups.
 
-        ``searched`` and ``pv`` are areas by group, and ``missed`` is the part of all PV in missed arrays.
+        Args:
+            found: The ``group``, ``area`` and ``is_real`` of each found array.
+            existence: The existence probability of each found array.
+            searched: The area searched in each group.
+            pv: The labelled PV area in each group.
+            missed: The total PV area of the arrays that were missed.
         """
-        scale, density = (pv.sum() - missed) / (chances @ found["area"]), chances.sum() / searched.sum()
-        fit = cls(
-            float(scale), float(missed / chances.sum()), float(density), float(found["area"].max()), None
-        )
+        scale = float((pv.sum() - missed) / (existence @ found["area"]))
+        density = float(existence.sum() / searched.sum())
+        fit = cls(scale, float(missed / existence.sum()), density, float(found["area"].max()), spread=None)
         if len(pv) < MIN_GROUPS or (with_pv := np.count_nonzero(pv)) < MIN_GROUPS_WITH_PV:
             return fit
-        worth, doubts = fit.scale * found["area"] + fit.missed, chances * (1 - chances)
-        counts, expected, real = (
-            np.bincount(found["group"], each, len(pv))
-            for each in (chances, chances * worth, found["is_real"] * worth)
-        )
-        # A group pulls the fit towards itself, which hides that share of its own error.
-        hidden = (expected / pv.sum()).clip(max=0.9)
-        # Roughly what ``_adjusted`` makes of a group's part in a map's density, where that counts half.
-        expected += (counts - density * searched) * (doubts @ worth) / (chances @ chances) / 2
-        squares = (pv - expected) ** 2 / (1 - hidden)
+        corrected = fit.scale * found["area"] + fit.missed
+        variances = existence * (1 - existence)
+        counts = np.bincount(found["group"], existence, len(pv))
+        expected = np.bincount(found["group"], existence * corrected, len(pv))
+        real = np.bincount(found["group"], found["is_real"] * corrected, len(pv))
+        # Each group pulls the fit towards itself, which hides this share of its own error.
+        leverage = (expected / pv.sum()).clip(max=0.9)
+        # Approximate the effect of ``_adjusted`` on each group, at the point where log r counts half.
+        expected += (counts - density * searched) * (variances @ corrected) / (existence @ existence) / 2
+        squares = (pv - expected) ** 2 / (1 - leverage)
         variance = squares.sum()
-        # A few groups hold most of the error, so the variance rests on fewer than there are.
-        freedom = min(with_pv - 1, variance**2 / (squares @ squares))
-        of_false, of_missed = ((real - expected) ** 2).sum(), ((pv - real) ** 2).sum()
-        false_share = of_false / (of_false + of_missed)
+        # A few groups hold most of the error, which lowers the effective degrees of freedom.
+        degrees_of_freedom = min(with_pv - 1, variance**2 / (squares @ squares))
+        false_error, missed_error = ((real - expected) ** 2).sum(), ((pv - real) ** 2).sum()
+        false_share = false_error / (false_error + missed_error)
         spread = Spread(
             per_pv=float((1 - false_share) * variance / pv.sum()),
-            per_doubt=float(false_share * variance / (doubts @ worth**2)),
+            per_doubt=float(false_share * variance / (variances @ corrected**2)),
             of_scale=float(variance / pv.sum() ** 2),
-            quantile=float(stdtrit(freedom, (1 + LEVEL) / 2)),
+            quantile=float(stdtrit(degrees_of_freedom, (1 + LEVEL) / 2)),
         )
         return replace(fit, spread=spread)

@@ -1,4 +1,4 @@
-"""An audit's arrays, as a table and in plain sentences."""
+"""An audit's findings about whole arrays, as a table and in plain sentences."""
 
 from collections.abc import Iterator
 
@@ -19,37 +19,39 @@ def arrays_table(arrays: Audit) -> Table:
 
 
 def array_verdict(audit: Audit) -> Iterator[str]:
+    """Yield the sentences that summarize the existence probabilities and the capacity."""
     arrays = audit["arrays"]
     if because := arrays["no_existence_because"]:
-        yield f"Arrays have no chance of being real and no expected capacity, because {because}."
+        yield f"Existence probabilities and the expected capacity are not available, because {because}."
     elif arrays["found"]:
         yield (
-            f"An array's chance of being real is off by {arrays['ece']:.1%} (ECE). Its Brier score is "
-            f"{arrays['brier']:.3f}, against {arrays['brier_base_rate']:.3f} for one chance for all and "
-            f"{arrays['mean_probability']['brier']:.3f} for the mean pixel probability."
+            f"The existence probabilities are off by {arrays['ece']:.1%} (ECE). Their Brier score (lower is "
+            f"better) is {arrays['brier']:.3f}, compared with {arrays['brier_base_rate']:.3f} for a constant "
+            f"guess and {arrays['mean_probability']['brier']:.3f} for the mean pixel probability."
         )
     if held := arrays["out_of_fold"]:
-        yield "On groups left out of that fit, the ECE is {ece:.1%} and Brier {brier:.3f}.".format(**held)
+        yield f"On held-out groups, the ECE is {held['ece']:.1%} and the Brier score {held['brier']:.3f}."
     if arrays["kwp_error"] is not None:
         error = None if audit["fitted_here"] else arrays["kwp_expected_error"]
         expected = "" if error is None else f", and kwp_expected by {error:+.1%}"
-        yield f"In all, kwp misses the labelled capacity by {arrays['kwp_error']:+.1%}{expected}."
+        yield f"In total, kwp differs from the labelled capacity by {arrays['kwp_error']:+.1%}{expected}."
     if (sets := arrays["sets_of_ten"]) and sets["interval_width"] is not None:
+        fitted = ", which it was fitted to" if audit["fitted_here"] else ""
         yield (
-            f"The 90% interval holds the labelled capacity in {arrays['interval_coverage']:.0%} of "
-            f"{sets['sets']:,} random sets of ten groups{', which it was fitted to' * audit['fitted_here']}. "
-            f"In the median it is {sets['interval_width']:.0%} of that capacity wide, kwp is off by "
-            f"{sets['kwp_error']:.1%} and kwp_expected by {sets['kwp_expected_error']:.1%}."
+            f"The 90% interval covers the labelled capacity in {arrays['interval_coverage']:.0%} of "
+            f"{sets['sets']:,} random sets of ten groups{fitted}. Its median width is "
+            f"{sets['interval_width']:.0%} of that capacity. The median error of kwp is "
+            f"{sets['kwp_error']:.1%}, and that of kwp_expected is {sets['kwp_expected_error']:.1%}."
         )
         if audit["groups"] < COVERAGE_GROUPS:
-            yield f"Sets of ten out of {audit['groups']} groups are much alike, so that share says little."
+            yield f"With only {audit['groups']} groups, the sets overlap heavily, so that share says little."
         if audit["fitted_here"] and audit["groups"] == audit["tiles"]:
             yield (
-                "Each tile counts as a group of its own. If neighbours err together, the interval is too "
-                "narrow: name their scenes with data.group_pattern, or in the manifest."
+                "Each tile counts as a group of its own. If neighbouring tiles have similar errors, the "
+                "interval is too narrow. Name their scenes with data.group_pattern, or in the manifest."
             )
         yield OUTSIDE_THE_INTERVAL
     elif not arrays["no_interval_because"]:
-        yield "The capacity's interval is not checked: that takes ten groups, and PV in them."
+        yield "The capacity's interval is not checked, because that needs ten groups and some PV."
     elif not because:
-        yield f"A capacity has no interval, because {arrays['no_interval_because']}."
+        yield f"The capacity has no interval, because {arrays['no_interval_because']}."

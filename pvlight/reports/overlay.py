@@ -1,4 +1,4 @@
-"""The arrays' outlines over the orthophoto."""
+"""A picture of the arrays' outlines over the orthophoto."""
 
 import math
 
@@ -16,9 +16,9 @@ from numpy.typing import NDArray
 from PIL import Image
 
 _MAP_INCHES = 10
-# From doubtful to sure. Roofs and plants have neither colour, and they differ in lightness too.
-_SHADES = LinearSegmentedColormap.from_list("chance", ["#FF00E6", "#FF8A73", "#FFE600"])
-# An array of under a millimetre on the page would vanish, so it gets a ring. Close ones share a ring.
+# Low probabilities are magenta and high ones yellow. They differ in lightness, and from roofs and plants.
+_SHADES = LinearSegmentedColormap.from_list("existence", ["#FF00E6", "#FF8A73", "#FFE600"])
+# An array of under a millimetre on the page would vanish, so it gets a ring. Close arrays share a ring.
 _RINGED_INCHES, _RING_INCHES = 0.03, 0.09
 
 
@@ -26,17 +26,17 @@ def overlay(
     picture: NDArray[np.uint8],
     bounds: tuple[int, int, int, int],
     outlines: NDArray[np.object_],
-    chances: NDArray[np.float64] | None,
+    existence: NDArray[np.float64] | None,
     step: NDArray[np.float64],
     caption: str,
 ) -> Image.Image:
-    """A map with north up and a scale bar.
+    """Draw the outlines on a map with north up and a scale bar.
 
     Args:
-        picture: RGBA (H, W, 4), at any resolution.
-        bounds: the left, top, right and bottom of the picture, on the grid that ``outlines`` are on.
-        chances: that each array is real, by which it is shaded.
-        step: the 2 × 2 matrix from a step on that grid to metres east and north.
+        picture: The background as RGBA (H, W, 4), at any resolution.
+        bounds: The left, top, right and bottom of the picture, on the grid of ``outlines``.
+        existence: Each array's existence probability, which sets its colour.
+        step: The 2 × 2 matrix from a step on that grid to metres east and north.
     """
     left, top, right, bottom = bounds
     corners = np.array([[left, top], [right, top], [right, bottom], [left, bottom]]) @ step.T
@@ -44,7 +44,7 @@ def overlay(
     inches_per_metre = _MAP_INCHES / (high - low).max()
     inches = np.maximum((high - low) * inches_per_metre, (6, 1))
     dpi = max(100, max(picture.shape) // _MAP_INCHES)
-    foot = 0 if chances is None else 0.7
+    foot = 0 if existence is None else 0.7
     height = inches[1] + 0.6 + foot
     figure = Figure(figsize=(inches[0], height), dpi=dpi, facecolor="none")
     axes = figure.add_axes((0, foot / height, 1, inches[1] / height))
@@ -52,7 +52,7 @@ def overlay(
 
     pixel_inches = np.sqrt(abs(np.linalg.det(step))) * inches_per_metre
     page_inches = np.sqrt(shapely.area(outlines)) * pixel_inches
-    shades = np.ones(len(outlines)) if chances is None else chances
+    shades = np.ones(len(outlines)) if existence is None else existence
     shown = page_inches * dpi > 2
     rings, owners = shapely.get_rings(outlines[shown], return_index=True)
     corners_of = [shapely.get_coordinates(ring) for ring in rings]
@@ -61,8 +61,8 @@ def overlay(
         lines = LineCollection(corners_of, colors=colour, linewidths=line_width, transform=to_page)
         lines.set_joinstyle("round")
         axes.add_collection(lines, autolim=False)
-    if chances is not None:
-        # The more doubtful, the more it is filled.
+    if existence is not None:
+        # The lower an array's probability, the more opaque its fill.
         fills = np.c_[colours[:, :3], 0.5 * (1 - shades[shown][owners]) * (np.diff(owners, prepend=-1) > 0)]
         axes.add_collection(
             PolyCollection(corners_of, facecolors=fills, linewidths=0, transform=to_page), autolim=False
@@ -71,8 +71,8 @@ def overlay(
         figure.colorbar(
             ScalarMappable(cmap=_SHADES), bar, orientation="horizontal", format=PercentFormatter(1)
         )
-        bar.set_xlabel("Chance that an array is real", labelpad=2)
-    # A shared ring has the shade of its most doubtful array.
+        bar.set_xlabel("Existence probability", labelpad=2)
+    # A shared ring has the colour of its least probable array.
     small = np.flatnonzero(page_inches < _RINGED_INCHES)
     small = small[np.argsort(shades[small], kind="stable")]
     middles = shapely.bounds(outlines[small]).reshape(-1, 2, 2).mean(axis=1)
@@ -93,7 +93,7 @@ def overlay(
     axes.set_axis_off()
     figure.text(0.5, 1 - 0.3 / height, caption, ha="center", va="center", parse_math=False)
 
-    # Pillow lays the picture under the drawing: matplotlib would take twenty times its memory.
+    # Pillow puts the picture under the drawing, since matplotlib would need twenty times the picture's size.
     canvas = FigureCanvasAgg(figure)
     canvas.draw()
     drawing = Image.fromarray(np.asarray(canvas.buffer_rgba()))

@@ -11,17 +11,17 @@ from matplotlib.lines import Line2D
 
 from pvlight.calibration.scores import Bin, Scores
 
-# Okabe and Ito's colours, which stay apart for colour-blind readers.
+# Okabe and Ito's palette, whose colours colour-blind readers can tell apart.
 _COLOURS = ("#D55E00", "#0072B2", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
 _MARKERS = "os^Dv"
 _METHODS = ("raw", "temperature", "platt", "isotonic")
 
 Band = tuple[str, Sequence[tuple[float, float] | None]]
-"""A method, and the interval of the PV share in each of its bins."""
+"""A method's name, and the interval of the share of positives in each of its bins."""
 
 
 def reliability_diagram(methods: Mapping[str, Scores], title: str, band: Band | None = None) -> Figure:
-    """Each method's share of PV against its mean probability per bin, with the pixel counts below."""
+    """Plot each method's share of positives against its mean probability per bin, above the pixel counts."""
     figure = Figure(figsize=(5.6, 7), dpi=110, layout="constrained")
     curves, counts = figure.subplots(2, sharex=True, height_ratios=(3, 1))
     _frame(curves, "Share of pixels that are PV")
@@ -43,7 +43,7 @@ def reliability_diagram(methods: Mapping[str, Scores], title: str, band: Band | 
 
 
 def comparison_chart(models: Mapping[str, Sequence[Bin]]) -> Figure:
-    """Every model's curve on one chart, and a histogram of its probabilities for each below that."""
+    """Plot all models' reliability curves on one chart, above a histogram of each model's probabilities."""
     rows, columns = math.ceil(len(models) / 2), min(2, len(models))
     figure = Figure(figsize=(7.5, 6 + 1.7 * rows), dpi=110, layout="constrained")
     grid = figure.add_gridspec(1 + rows, columns, height_ratios=[4.5] + [1] * rows)
@@ -55,11 +55,11 @@ def comparison_chart(models: Mapping[str, Sequence[Bin]]) -> Figure:
             grid[columns + position], xlim=(0, 1), xlabel="Probability", ylabel="Count"
         )
         sizes = [one.pixels for one in bins]
-        # Where one bin holds nearly all, as a segmenter's first does, only a log scale shows the others.
+        # A segmenter's first bin holds nearly all pixels. Only a log scale then shows the other bins.
         counts.bar([one.lower for one in bins], sizes, 1 / len(bins), align="edge", color=colour)
         counts.set_yscale("log" if max(sizes) > 0.8 * sum(sizes) else "linear")
         counts.set_title(name, fontsize="medium", parse_math=False)
-    # Given by hand, since matplotlib leaves out a name that starts with an underscore.
+    # The labels are passed explicitly, since matplotlib otherwise skips those that start with an underscore.
     legend = curves.legend(curves.lines, [str(line.get_label()) for line in curves.lines], loc="upper left")
     for text in legend.get_texts():
         text.set_parse_math(False)
@@ -67,9 +67,9 @@ def comparison_chart(models: Mapping[str, Sequence[Bin]]) -> Figure:
 
 
 def existence_diagram(arrays: Mapping[str, Any], title: str) -> Figure:
-    """The share of real arrays in each bin of their chance, and of their mean pixel probability."""
+    """Plot the share of real arrays against their existence probability and mean pixel probability."""
     figure = Figure(figsize=(5.6, 5.8), dpi=110, layout="constrained")
-    axes = figure.add_subplot(xlabel="Stated chance")
+    axes = figure.add_subplot(xlabel="Predicted probability")
     _frame(axes, "Share of arrays that are real")
     curves = {
         "mean_probability": arrays["mean_probability"],
@@ -79,23 +79,23 @@ def existence_diagram(arrays: Mapping[str, Any], title: str) -> Figure:
     for style, (name, scores) in enumerate(curves.items()):
         if bins := [Bin(*one.values()) for one in (scores["bins"] if scores else []) if one["arrays"]]:
             line = _curve(axes, bins, style, f"{name}: ECE {scores['ece']:.1%}, Brier {scores['brier']:.3f}")
-            for one in bins if style < 2 else ():
-                place, offset = (
-                    (one.mean_probability or 0, one.positive_share or 0),
-                    (-16, 5) if style else (5, -10),
-                )
+            if name.endswith("out of fold"):
+                continue
+            offset = (5, -10) if name == "mean_probability" else (-16, 5)
+            for one in bins:
+                place = (one.mean_probability or 0, one.positive_share or 0)
                 axes.annotate(
                     f"{one.pixels:,}", place, offset, textcoords="offset points", color=line.get_color()
                 )
-    axes.set_ylim(top=1.06)  # room for the top bin's count
+    axes.set_ylim(top=1.06)  # Leave room for the top bin's count.
     axes.set_title(title, parse_math=False)
     figure.legend(loc="outside lower center", frameon=False)
     return figure
 
 
-def _frame(axes: Axes, share: str) -> None:
-    axes.plot([0, 1], [0, 1], "--", color="0.5", linewidth=1, label="true probabilities")
-    axes.set(xlim=(0, 1), ylim=(0, 1), ylabel=share)
+def _frame(axes: Axes, ylabel: str) -> None:
+    axes.plot([0, 1], [0, 1], "--", color="0.5", linewidth=1, label="perfectly calibrated")
+    axes.set(xlim=(0, 1), ylim=(0, 1), ylabel=ylabel)
     axes.grid(alpha=0.25)
 
 

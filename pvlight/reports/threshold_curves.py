@@ -1,4 +1,4 @@
-"""What each threshold achieves."""
+"""A chart of IoU, precision and recall against the threshold."""
 
 from collections.abc import Sequence
 
@@ -10,6 +10,7 @@ from pvlight.calibration.thresholds import Point
 def threshold_curves(
     grid: Sequence[Point], chosen: Point, title: str, near_best: tuple[float, float] | None = None
 ) -> Figure:
+    """Plot the scores on ``grid``, with a line at ``chosen`` and the range ``near_best`` shaded."""
     figure = Figure(figsize=(5.6, 4), dpi=110)
     figure.subplots_adjust(left=0.08, right=0.96, bottom=0.2, top=0.92)
     axes = figure.subplots()
@@ -18,7 +19,7 @@ def threshold_curves(
         ("precision", "#009E73", "--"),
         ("recall", "#D55E00", "-."),
     ):
-        # Where nothing is found, there is no precision.
+        # Precision is left out at thresholds where no positive pixel is found.
         shown = [point for point in grid if point.recall or label != "precision"]
         values = [getattr(point, label.lower()) for point in shown]
         axes.plot([point.value for point in shown], values, style, color=colour, label=label)
