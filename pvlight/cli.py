@@ -124,7 +124,7 @@ _ARRAYS = {
     "--outline": _argument("outline", "straight (default) or traced"),
     "--min-area": _argument("min_area_m2", "smallest array to keep, in m²", metavar="M2", type=float),
     "--min-existence": _argument(
-        "min_existence", "keep only arrays with at least this chance of being real", metavar="P", type=float
+        "min_existence", "keep only arrays with at least this existence probability", metavar="P", type=float
     ),
     "--tilt": _argument("tilt_deg", "the modules' tilt from the horizontal", metavar="DEGREES", type=float),
     "--module-size": _argument(

@@ -1,6 +1,7 @@
 """Writing results to disk whole or not at all."""
 
 import csv
+import hashlib
 import json
 import os
 import tempfile
@@ -55,6 +56,11 @@ def atomic_outputs(folder: Path, scratch: Path | None = None) -> Iterator[Path]:
                 )
         for path in staged:
             path.replace(folder / path.name)
+
+
+def file_sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def write_json(path: Path, content: Mapping[str, Any]) -> None:

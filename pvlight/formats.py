@@ -1,7 +1,7 @@
 """The format number of each kind of file, and the migrations that bring older files up to date."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any
 
 from pvlight.errors import InputError
@@ -44,6 +44,11 @@ class Format:
         for migration in self.migrations[int(stored["format"]) - 1 :]:
             content = migration(content)
         return content | {"format": self.number}
+
+
+def known_fields(kind: type, stored: Mapping[str, Any]) -> Content:
+    """Return the entries of ``stored`` that are fields of the dataclass ``kind``."""
+    return {one.name: stored[one.name] for one in fields(kind) if one.name in stored}
 
 
 MODEL_CARD = Format("model card")

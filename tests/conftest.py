@@ -7,7 +7,7 @@ import torch
 
 from pvlight.cli import main
 from pvlight.data.synthetic import write_tiles
-from tests.helpers import SMALL_RUN, Darkness, Wary, save_stub_checkpoint
+from tests.helpers import SMALL_RUN, Wary
 
 
 def pytest_runtest_setup(item):
@@ -25,7 +25,7 @@ def real_data():
 
 
 @pytest.fixture
-def pvlight(capsys):
+def command_line(capsys):
     """Runs the command line, and returns all that it printed."""
 
     def run(*arguments):
@@ -37,12 +37,12 @@ def pvlight(capsys):
 
 
 @pytest.fixture
-def refused(pvlight, capsys):
+def refused(command_line, capsys):
     """Runs a command that must fail, and returns its one line."""
 
     def run(*arguments):
         with pytest.raises(SystemExit) as stop:
-            pvlight(*arguments)
+            command_line(*arguments)
         assert stop.value.code
         line = stop.value.code if isinstance(stop.value.code, str) else capsys.readouterr().err.strip()
         assert line.startswith("error: ")
@@ -53,20 +53,11 @@ def refused(pvlight, capsys):
 
 
 @pytest.fixture
-def darkness(tmp_path, monkeypatch):
-    """A checkpoint with T = 0.5 and τ = 0.5 whose network is `Darkness`."""
-    monkeypatch.setattr("pvlight.jobs.prediction.segmenter_of", lambda checkpoint: Darkness())
-    return save_stub_checkpoint(tmp_path / "stub.ckpt")
-
-
-@pytest.fixture
-def wary(darkness, monkeypatch):
-    """That checkpoint with a `Wary` network. Its `calls` are the sizes of its batches."""
-    calls = []
-    network = Wary()
+def wary():
+    """A `Wary` network, and as its `calls` the sizes of the batches that it is given."""
+    calls, network = [], Wary()
     network.register_forward_hook(lambda module, inputs, output: calls.append(len(output)))
-    monkeypatch.setattr("pvlight.jobs.prediction.segmenter_of", lambda checkpoint: network)
-    return SimpleNamespace(flags=["--checkpoint", darkness], checkpoint=darkness, calls=calls)
+    return SimpleNamespace(network=network, calls=calls)
 
 
 @pytest.fixture(scope="session")

@@ -3,6 +3,7 @@
 import json
 import warnings
 from itertools import product
+from pathlib import Path
 
 import numpy as np
 import rasterio
@@ -13,14 +14,17 @@ from rasterio import Affine
 from scipy.ndimage import gaussian_filter
 from scipy.special import expit
 
-from pvlight import LogitHistogram
+from pvlight import LogitHistogram, Model, NotCalibratedError
 from pvlight.calibration.histogram import filled_cells
 from pvlight.calibration.record import CalibrationRecord, MethodFit
 from pvlight.calibration.thresholds import OPERATING_POINTS
 from pvlight.checkpoints.card import Architecture, ModelCard
 from pvlight.checkpoints.io import fingerprint
 from pvlight.checkpoints.records import store_records
+from pvlight.inference.torch_backend import TorchNetwork
 
+RELEASED = Path(__file__).parent / "released" / "format-1"
+"""Its run/best.ckpt is a real, tiny network, which finds the five arrays of its scene.tif."""
 IMAGENET = {"mean": [0.485, 0.456, 0.406], "std": [0.229, 0.224, 0.225]}
 RESNET18 = Architecture("deeplabv3plus", "tu-resnet18.a1_in1k", 16, [12, 24, 36], **IMAGENET)
 SMALL_RUN = ["model=deeplabv3plus_resnet18", "model.pretrained=false", "data.batch_size=2", "device=cpu"]
@@ -118,8 +122,17 @@ def record_for(weights, tta="none", temperature=0.5, threshold=0.5, gsd=0.1):
     return CalibrationRecord(fingerprint(weights), tta, 64, gsd, "temperature", methods, 100, 10, None)
 
 
+def fake_model(network=None, modes=("none", "d4"), gsd=0.1, synthetic=False, **record):
+    """A Model in tiles of 64 px whose network is `Darkness` by default, with T = 0.5 and τ = 0.5."""
+    network = TorchNetwork(network or Darkness())
+    weights = network.module.state_dict(prefix="segmenter.")
+    records = {tta: record_for(weights, tta, gsd=gsd, **record) for tta in modes}
+    missing = None if records else NotCalibratedError("It was never validated.")
+    return Model(network, ModelCard(RESNET18, 64, gsd, None, synthetic), records, no_records_because=missing)
+
+
 def save_stub_checkpoint(path, modes=("none", "d4"), gsd=0.1, synthetic=False, **record):
-    """All of a checkpoint but the network, for use with the `darkness` fixture."""
+    """All of a checkpoint but the network, for tests of its records and its card."""
     checkpoint = {"state_dict": {"weight": torch.ones(2)}}
     ModelCard(RESNET18, 64, gsd, None, synthetic).store(checkpoint)
     records = [record_for(checkpoint["state_dict"], tta, gsd=gsd, **record) for tta in modes]

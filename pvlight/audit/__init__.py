@@ -1,1 +1,1 @@
-"""A pass over labelled data, and the figures that come from it."""
+"""From labelled tiles and a Model to an Audit."""

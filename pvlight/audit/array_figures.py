@@ -1,5 +1,6 @@
-"""How well arrays are found, how true their chances are, and how often the interval holds."""
+"""How well arrays are found, how true their existence probabilities are, and how often the interval holds."""
 
+from dataclasses import astuple
 from itertools import pairwise
 from typing import Any
 
@@ -8,25 +9,26 @@ from numpy.typing import NDArray
 
 from pvlight.audit.folds import held_out_folds
 from pvlight.audit.matching import Matched
-from pvlight.capacity.array_fit import ArrayModel
-from pvlight.capacity.totals import Capacity
-from pvlight.capacity.existence import Existence, Floats
 from pvlight.calibration.scores import binned
+from pvlight.capacity.array_fit import ArrayCalibration
+from pvlight.capacity.existence import Existence, Floats
+from pvlight.capacity.totals import Capacity
 
 _BINS = 5
-# A water heater or two modules, a house's array, a large house's or a barn's, and a hall's.
+_BIN_FIELDS = ("lower", "upper", "arrays", "mean_probability", "real_share")
+# The size classes hold roughly a water heater, a house's array, a barn's array and a hall's array.
 _SIZES_M2 = (0, 10, 30, 100, None)
 _SETS, _SET_GROUPS = 2000, 10
 
 
-def array_figures(matched: Matched, model: ArrayModel, fitted_here: bool) -> dict[str, Any]:
-    """The ``arrays`` of an audit. Errors and widths are shares of the labelled capacity."""
+def array_figures(matched: Matched, model: ArrayCalibration, fitted_here: bool) -> dict[str, Any]:
+    """Return the ``arrays`` of an audit. Errors and widths are shares of the labelled capacity."""
     found, labelled, is_real = matched.found, matched.labelled, matched.found["is_real"]
-    chances = model.existence(found["features"]) if model.existence else None
+    probabilities = model.existence(found["features"]) if model.existence else None
     expected = sets = None
-    if model.capacity and chances is not None:
-        expected = model.capacity.of_map(found["area"], chances, matched.searched.sum()).expected
-        sets = _sets(matched, chances, model.capacity)
+    if model.capacity and probabilities is not None:
+        expected = model.capacity.of_map(found["area"], probabilities, matched.searched.sum()).expected
+        sets = _sets(matched, probabilities, model.capacity)
     pv = matched.pv.sum()
     return {
         **_counts(found, labelled),
@@ -39,7 +41,7 @@ def array_figures(matched: Matched, model: ArrayModel, fitted_here: bool) -> dic
             for low, high in pairwise(_SIZES_M2)
             if not any(np.isnan(rows["area_m2"]).any() for rows in (found, labelled))
         ],
-        **_scores(chances, is_real),
+        **_scores(probabilities, is_real),
         "brier_base_rate": float(is_real.var()) if len(found) else None,
         "mean_probability": _scores(found["mean_probability"], is_real),
         "out_of_fold": _out_of_fold(matched) if fitted_here and model.existence else None,
@@ -65,39 +67,30 @@ def _counts(found: NDArray[Any], labelled: NDArray[Any]) -> dict[str, Any]:
     return {"found": len(found), "labelled": len(labelled), "precision": precision, "recall": recall}
 
 
-def _scores(chances: Floats | None, is_real: NDArray[np.bool_]) -> dict[str, Any]:
-    if chances is None or not len(chances):
+def _scores(probabilities: Floats | None, is_real: NDArray[np.bool_]) -> dict[str, Any]:
+    if probabilities is None or not len(probabilities):
         return {"ece": None, "brier": None, "bins": []}
-    bins = binned(chances, np.ones(len(chances)), is_real, _BINS)
+    bins = binned(probabilities, np.ones(len(probabilities)), is_real, _BINS)
     return {
-        "ece": sum(one.gap * one.pixels for one in bins) / len(chances),
-        "brier": _mean((chances - is_real) ** 2),
-        "bins": [
-            dict(
-                zip(
-                    ("lower", "upper", "arrays", "mean_probability", "real_share"),
-                    vars(one).values(),
-                    strict=True,
-                )
-            )
-            for one in bins
-        ],
+        "ece": sum(one.gap * one.pixels for one in bins) / len(probabilities),
+        "brier": _mean((probabilities - is_real) ** 2),
+        "bins": [dict(zip(_BIN_FIELDS, astuple(one), strict=True)) for one in bins],
     }
 
 
 def _out_of_fold(matched: Matched) -> dict[str, Any] | None:
-    """None unless every fold leaves enough arrays to fit to."""
-    found, chances = matched.found, np.zeros(len(matched.found))
+    """Cross-validate the existence probabilities. Return None if a fold leaves too few arrays to fit to."""
+    found, probabilities = matched.found, np.zeros(len(matched.found))
     for groups in held_out_folds(len(matched.pv)):
         held = groups[found["group"]]
         if not (existence := Existence.fit(found["features"][~held], found["is_real"][~held])):
             return None
-        chances[held] = existence(found["features"][held])
-    return _scores(chances, found["is_real"])
+        probabilities[held] = existence(found["features"][held])
+    return _scores(probabilities, found["is_real"])
 
 
-def _sets(matched: Matched, chances: Floats, capacity: Capacity) -> dict[str, Any] | None:
-    """Over distinct random sets of ten groups, each as a map of its own. Errors and width are medians."""
+def _sets(matched: Matched, probabilities: Floats, capacity: Capacity) -> dict[str, Any] | None:
+    """Treat distinct random sets of ten groups as maps of their own. Errors and widths are medians."""
     groups, found, rng = len(matched.pv), matched.found, np.random.default_rng(0)
     if groups < _SET_GROUPS or not capacity.spread or not matched.pv.any():
         return None
@@ -109,7 +102,7 @@ def _sets(matched: Matched, chances: Floats, capacity: Capacity) -> dict[str, An
     ):
         arrays = np.concatenate([members[group] for group in own])
         areas = found["area"][arrays]
-        expected, interval = capacity.of_map(areas, chances[arrays], matched.searched[own].sum())
+        expected, interval = capacity.of_map(areas, probabilities[arrays], matched.searched[own].sum())
         rows.append((matched.pv[own].sum(), areas.sum(), expected, *(interval or ())))
     pv, plain, expected, low, high = np.array(rows).T
 

@@ -4,12 +4,12 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 from scipy.special import log_expit, ndtr, stdtrit
 
 from pvlight.calibration.groups import GroupCounts
-from pvlight.calibration.scalers import Scaler, refit
+from pvlight.calibration.scalers import refit
+from pvlight.calibration.scaling import Scaling
 from pvlight.calibration.scores import Scores, score
 from pvlight.calibration.thresholds import BEST, Point, points, search
 
@@ -54,11 +54,11 @@ def interval(values: Iterable[float | None], estimate: float | None, pools: int)
     return float(min(low, estimate)), float(max(high, estimate))
 
 
-def figure_intervals(groups: GroupCounts, scaler: Scaler, scores: Scores, point: Point) -> Intervals:
-    """Bootstrap ``scores`` and the IoU of ``point``, with the scaler and the threshold held fixed."""
+def figure_intervals(groups: GroupCounts, scaling: Scaling, scores: Scores, point: Point) -> Intervals:
+    """Bootstrap ``scores`` and the IoU of ``point``, with the scaling and the threshold held fixed."""
     drawn, ious = [], []
     for weights in resamples(groups.pools):
-        counts = groups.total(weights).scaled(scaler)
+        counts = groups.total(weights).scaled(scaling)
         drawn.append(score(counts))
         ious.append(points(counts, [point.value])[0].iou)
     return Intervals(
@@ -67,7 +67,7 @@ def figure_intervals(groups: GroupCounts, scaler: Scaler, scores: Scores, point:
         area_ratio=interval((one.area_ratio for one in drawn), scores.area_ratio, groups.pools),
         iou=interval(ious, point.iou, groups.pools),
         pv_share=[
-            interval((one.bins[i].pv_share for one in drawn), own.pv_share, groups.pools)
+            interval((one.bins[i].positive_share for one in drawn), own.positive_share, groups.pools)
             for i, own in enumerate(scores.bins)
         ],
     )
@@ -80,15 +80,15 @@ def fit_intervals(
     temperatures, thresholds = [], []
     for weights in resamples(groups.pools):
         counts = groups.total(weights)
-        scalers = {name: refit(name, counts) for name in {"temperature", method}}
-        temperatures.append(scalers["temperature"].arguments()["temperature"])
-        thresholds.append(search(counts.scaled(scalers[method]))[BEST])
+        fits = {name: refit(name, counts) for name in {"temperature", method}}
+        temperatures.append(fits["temperature"].parameters["temperature"])
+        thresholds.append(search(counts.scaled(fits[method]))[BEST])
     return interval(temperatures, temperature, groups.pools), interval(thresholds, threshold, groups.pools)
 
 
-def pool_losses(groups: GroupCounts, scaler: Scaler) -> NDArray[np.float64]:
+def pool_losses(groups: GroupCounts, scaling: Scaling) -> NDArray[np.float64]:
     """Return the NLL of each pool, summed over its pixels."""
-    logits = scaler(torch.from_numpy(groups.logits)).numpy()
+    logits = scaling.logits(groups.logits)
     return -(groups.counts[:, 0] @ log_expit(-logits) + groups.counts[:, 1] @ log_expit(logits))
 
 

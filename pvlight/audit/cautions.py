@@ -4,8 +4,9 @@ from collections.abc import Collection, Iterator, Sequence
 
 from pvlight.audit.figures import AuditFigures
 from pvlight.calibration.record import CalibrationRecord
-from pvlight.capacity.totals import COVERAGE_GROUPS, FAR_PV_SHARE
+from pvlight.capacity.totals import FAR_PV_SHARE
 from pvlight.data.tiles import Tile, typical_gsd
+from pvlight.reports.array_findings import COVERAGE_GROUPS
 
 # A house's array is some 300 pixels at 30 cm and 3,000 at 10 cm, and their errors are correlated.
 _FEW_PV_PIXELS, _FEW_BIN_PIXELS = 10_000, 1_000

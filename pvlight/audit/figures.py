@@ -1,10 +1,8 @@
-"""What a record does to counted pixels, and how sure that is."""
+"""The figures of an audit's pixels: scores, thresholds, cross-validation and bootstrap intervals."""
 
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-from pvlight.audit.predicting import Counted
-from pvlight.audit.folds import OutOfFold, cross_validate
 from pvlight.audit.bootstrap import (
     MIN_GROUPS,
     Intervals,
@@ -13,15 +11,19 @@ from pvlight.audit.bootstrap import (
     fit_intervals,
     pool_losses,
 )
+from pvlight.audit.folds import OutOfFold, cross_validate
+from pvlight.audit.predicting import Predictions
 from pvlight.calibration.record import CalibrationRecord
-from pvlight.calibration.scalers import Scaler
+from pvlight.calibration.scaling import Scaling
 from pvlight.calibration.scores import Scores, score
 from pvlight.calibration.thresholds import BEST, GRID, Point, near_best, points
+
+_JSON_NAMES = {"positive_share": "pv_share"}
 
 
 @dataclass(frozen=True)
 class AuditFigures:
-    """``scores``, ``parameters`` and ``out_of_fold`` are by method. The rest is of the method in use."""
+    """``scores``, ``parameters`` and ``out_of_fold`` cover every method, and the rest the one in use."""
 
     pixels: int
     positive_pixels: int
@@ -39,7 +41,9 @@ class AuditFigures:
     threshold_grid: list[Point]
 
     def to_dict(self) -> dict[str, Any]:
-        fields = asdict(self)
+        fields = asdict(
+            self, dict_factory=lambda pairs: {_JSON_NAMES.get(key, key): one for key, one in pairs}
+        )
         methods, parameters, folds = (fields.pop(key) for key in ("scores", "parameters", "out_of_fold"))
         for name, scores in methods.items():
             held = folds.get(name)
@@ -49,20 +53,20 @@ class AuditFigures:
 
 
 def audit_figures(
-    counted: Counted, record: CalibrationRecord | None, threshold: float, *, fitted_here: bool
+    predictions: Predictions, record: CalibrationRecord | None, threshold: float, *, fitted_here: bool
 ) -> AuditFigures:
-    """Without a record there are only the raw figures, and no operating points.
+    """Compute the figures. Without a record there are only the raw ones, and no operating points.
 
     Args:
-        fitted_here: whether the record was fitted to these very pixels. If so, the fit is repeated on folds
-            and resamples of the groups. If not, nothing is fitted.
+        fitted_here: Whether the record was fitted to these very pixels. If so, the fit is repeated on folds
+            and bootstrap resamples. If not, nothing is fitted.
     """
-    counts, groups = counted.totals[counted.tta], counted.groups
+    counts, groups = predictions.totals[predictions.tta], predictions.groups
     method = record.method if record else "raw"
-    fitted = {name: record.scaler(name) for name in record.methods} if record else {}
-    scalers = {"raw": Scaler(), **fitted}
-    scores = {name: score(counts.scaled(scaler)) for name, scaler in scalers.items()}
-    in_use = counts.scaled(scalers[method])
+    fitted = {name: record.scaling(name) for name in record.methods} if record else {}
+    scalings = {"raw": Scaling(), **fitted}
+    scores = {name: score(counts.scaled(scaling)) for name, scaling in scalings.items()}
+    in_use = counts.scaled(scalings[method])
     (point,) = points(in_use, [threshold])
     named = record.methods[method].thresholds if record else {}
 
@@ -70,12 +74,12 @@ def audit_figures(
     if fitted_here:
         losses = {name: one.losses for name, one in out_of_fold.items()}
     else:
-        losses = {name: pool_losses(groups, scaler) for name, scaler in fitted.items()}
+        losses = {name: pool_losses(groups, scaling) for name, scaling in fitted.items()}
     intervals, because = None, None
     if groups.groups < MIN_GROUPS:
         because = f"they need at least {MIN_GROUPS} groups to resample, and these tiles form {groups.groups}"
     else:
-        intervals = figure_intervals(groups, scalers[method], scores[method], point)
+        intervals = figure_intervals(groups, scalings[method], scores[method], point)
         if record and fitted_here:
             of_temperature, of_threshold = fit_intervals(groups, method, record.temperature, named[BEST])
             intervals = replace(intervals, temperature=of_temperature, threshold=of_threshold)
@@ -86,7 +90,7 @@ def audit_figures(
         method=method,
         better_method=clearly_better(losses, than=method),
         scores=scores,
-        parameters={name: scaler.arguments() for name, scaler in scalers.items()},
+        parameters={name: scaling.parameters for name, scaling in scalings.items()},
         out_of_fold=out_of_fold,
         intervals=intervals,
         no_intervals_because=because,

@@ -49,10 +49,10 @@ def _out_of_fold(groups: GroupCounts, held_out: list[NDArray[np.bool_]], method:
     fold_counts, outcomes, losses = [], np.zeros(3), np.zeros(groups.pools)
     for held in held_out:
         rest = groups.total(~held)
-        scaler = refit(method, rest)
-        fold_counts.append(groups.total(held).scaled(scaler))
-        outcomes += confusion(fold_counts[-1], search(rest.scaled(scaler))[BEST])
-        losses[held] = pool_losses(groups, scaler)[held]
+        scaling = refit(method, rest)
+        fold_counts.append(groups.total(held).scaled(scaling))
+        outcomes += confusion(fold_counts[-1], search(rest.scaled(scaling))[BEST])
+        losses[held] = pool_losses(groups, scaling)[held]
     logits, negatives, positives = (
         np.concatenate(column) for column in zip(*map(astuple, fold_counts), strict=True)
     )

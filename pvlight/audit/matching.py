@@ -1,4 +1,4 @@
-"""A pass's arrays, outlined as ``vectorize`` does it and matched to the labels."""
+"""Outlining the arrays of labelled tiles as ``vectorize`` does, and matching them to the labels."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -7,19 +7,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import shapely
-import torch
 from numpy.typing import NDArray
-from torch import Tensor
 
-from pvlight.outlines.outliner import outline_of, separate
-from pvlight.outlines.tracing import smallest_trace_px, trace
+from pvlight.calibration.scaling import Scaling
 from pvlight.capacity.existence import Floats, array_features
-from pvlight.calibration.scalers import Scaler
 from pvlight.data.masks import IGNORE_INDEX
 from pvlight.data.tiles import Tile
 from pvlight.geo.raster import staircases
+from pvlight.outlines.outliner import Outliner
 
-# That of vectorize by default. Where no resolution is known, it is taken as 4 × 4 pixels.
+# This is the default of vectorize. Where no resolution is known, 4 × 4 pixels take its place.
 _MIN_AREA_M2, _MIN_AREA_PX = 1.0, 16.0
 
 _LABELLED = np.dtype([("area_m2", float), ("is_found", bool)])
@@ -36,21 +33,21 @@ _FOUND = np.dtype(
 
 
 class Outlining(NamedTuple):
-    scaler: Scaler
+    scaling: Scaling
     threshold: float
     style: str = "straight"
 
 
 @dataclass(frozen=True)
 class Matched:
-    """Areas are in the model's pixels, but for ``area_m2``, which is NaN where no resolution is known.
+    """Found and labelled arrays. Areas are in the model's pixels; ``area_m2`` is NaN without a resolution.
 
     Attributes:
-        found: a row for each outline.
-        labelled: a row for each labelled array that is large enough to find.
-        searched: by group, the area that is labelled as PV or background.
-        pv: by group, the area that is labelled as PV.
-        missed: the area of the labelled arrays that no real outline overlaps.
+        found: A row for each outline.
+        labelled: A row for each labelled array that is large enough to find.
+        searched: Each group's area that is labelled as PV or as background.
+        pv: Each group's area that is labelled as PV.
+        missed: The area of the labelled arrays that no real outline overlaps.
     """
 
     found: NDArray[Any]
@@ -62,9 +59,9 @@ class Matched:
 
 
 def match_arrays(
-    fields: Iterable[tuple[Tile, Tensor]], gsd: float | None, ways: Sequence[Outlining]
+    fields: Iterable[tuple[Tile, NDArray[np.float32]]], gsd: float | None, ways: Sequence[Outlining]
 ) -> list[Matched]:
-    """For each of the ``ways``. ``fields`` are each tile's logits at ``gsd``."""
+    """Match the arrays of each of the ``ways``. ``fields`` has each tile with its logits at ``gsd``."""
     min_area = _MIN_AREA_M2 / gsd**2 if gsd else _MIN_AREA_PX
     groups: dict[str, int] = {}
     found, labelled = ([[np.zeros(0, kind)] for _ in ways] for kind in (_FOUND, _LABELLED))
@@ -95,23 +92,20 @@ def match_arrays(
 
 
 def _outlined(
-    logits: Tensor, ignored: NDArray[np.bool_], way: Outlining, min_area: float
+    logits: NDArray[np.float32], ignored: NDArray[np.bool_], way: Outlining, min_area: float
 ) -> tuple[NDArray[np.object_], NDArray[Any]]:
-    probabilities, step = torch.sigmoid(way.scaler(logits)).numpy(), np.eye(2)
+    probabilities = way.scaling.probabilities(logits)
     probabilities[ignored] = np.nan
-    traces = list(trace(probabilities, way.threshold, smallest_trace_px(min_area), logits=logits.numpy()))
-    outlines = np.array([outline_of(one, step, way.style) for one in traces], dtype=object)
-    if way.style == "straight":
-        separate(outlines, traces.__getitem__, step)
-    rows = np.zeros(len(traces), _FOUND)
-    rows["mean_probability"], means, peaks = np.reshape([one.strength for one in traces], (-1, 3)).T
-    rows["area"] = shapely.area(outlines)
+    outliner = Outliner(way.threshold, min_area, way.style)
+    outlines, mean_probability, means, peaks = outliner.outline(probabilities, logits)
+    rows = np.zeros(len(outlines), _FOUND)
+    rows["mean_probability"], rows["area"] = mean_probability, shapely.area(outlines)
     rows["features"] = array_features(rows["area"], means, peaks)
     return outlines[rows["area"] >= min_area], rows[rows["area"] >= min_area]
 
 
 def _match(outlines: NDArray[np.object_], labels: NDArray[np.object_]) -> tuple[NDArray[np.bool_], ...]:
-    """Which outlines are real and which labels found, by over half of their area, and which labels missed."""
+    """Return which outlines are real and labels found (over half of their area), and which are missed."""
     pairs = shapely.STRtree(labels).query(outlines, predicate="intersects")
     shared = shapely.area(shapely.intersection(outlines[pairs[0]], labels[pairs[1]]))
     is_real, is_found = (

@@ -1,6 +1,6 @@
 """The calibration of one set of weights under one way of predicting."""
 
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import asdict, dataclass, field
 from typing import TYPE_CHECKING, Any, Self
 
 from pvlight import formats
@@ -121,7 +121,7 @@ class CalibrationRecord:
         fields that this release does not know are skipped.
         """
         stored = formats.RECORD.migrate(stored)
-        known = {one.name: stored[one.name] for one in fields(cls) if one.name in stored}
+        known = formats.known_fields(cls, stored)
         known["methods"] = {
             name: MethodFit(fit["parameters"], fit["thresholds"])
             for name, fit in stored["methods"].items()

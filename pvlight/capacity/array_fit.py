@@ -1,24 +1,31 @@
-"""What a record knows of whole arrays, for one threshold."""
+"""A record's fits to whole arrays, and finding the one that suits a threshold."""
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
 import numpy as np
-from numpy.typing import NDArray
+from scipy.special import expit
 
+from pvlight.calibration.record import CalibrationRecord
+from pvlight.capacity.existence import MIN_ARRAYS, MIN_REAL_ARRAYS, Existence
 from pvlight.capacity.totals import MIN_GROUPS, MIN_GROUPS_WITH_PV, Capacity, Spread
-from pvlight.capacity.existence import MIN_ARRAYS, MIN_REAL_ARRAYS, Existence, Floats
+from pvlight.errors import InputError
+from pvlight.formats import known_fields
+
+# In calibrated logits. Thresholds this close differ by at most 0.025, and outline much the same arrays.
+_SAME_CUT = 0.1
 
 
 @dataclass(frozen=True)
 class ArrayFit:
-    """``existence`` and ``capacity`` are None if too few arrays were found.
+    """The fit to the arrays that one method and threshold give.
 
     Attributes:
-        method: whose probabilities were outlined. It moves an outline within the pixels, and so its area.
-        cut: the raw logit at which the arrays were outlined.
-        min_area: of the arrays that count, in the model's pixels.
-        found, real, groups, groups_with_pv: how many it was fitted to.
+        method: The method whose probabilities were outlined. It moves an outline by part of a pixel.
+        cut: The raw logit at which the arrays were outlined.
+        min_area: The area of the smallest array that counts, in the model's pixels.
+        found, real, groups, groups_with_pv: How many of each it was fitted to.
+        existence, capacity: The fitted models. Both are None if too few arrays were found.
     """
 
     method: str
@@ -32,60 +39,73 @@ class ArrayFit:
     capacity: Capacity | None
 
     @classmethod
-    def fit(
-        cls,
-        method: str,
-        cut: float,
-        min_area: float,
-        found: NDArray[Any],
-        searched: Floats,
-        pv: Floats,
-        missed: float,
-    ) -> Self:
-        """``found`` has each array's ``group``, ``area``, ``is_real`` and ``features``."""
-        existence, capacity = Existence.fit(found["features"], found["is_real"]), None
-        if existence:
-            capacity = Capacity.fit(found, existence(found["features"]), searched, pv, missed)
-        counts = len(found), int(found["is_real"].sum()), len(pv), int(np.count_nonzero(pv))
-        return cls(method, cut, min_area, *counts, existence, capacity)
-
-    @classmethod
     def from_dict(cls, stored: dict[str, Any]) -> Self:
-        fields = stored | {"capacity": stored["existence"] and stored["capacity"]}
+        values = known_fields(cls, stored)
         if stored["existence"]:
             factors = dict(stored["capacity"])
             spread = factors.pop("spread")
-            numbers = [stored["min_area"], *factors.values(), *(spread or {}).values()]
-            if not all(0 <= number < np.inf for number in numbers):
+            if not all(
+                0 <= one < np.inf for one in [stored["min_area"], *(factors | (spread or {})).values()]
+            ):
                 raise ValueError("a capacity's factors must be finite and not negative")
-            fields["existence"] = Existence(**stored["existence"])
-            fields["capacity"] = Capacity(**factors, spread=spread and Spread(**spread))
-        return cls(**fields)
-
-    def model(self) -> "ArrayModel":
-        if not (self.existence and self.capacity):
-            return ArrayModel.none(
-                f"the calibration found {self.found} arrays, {self.real} of them real, and it takes "
-                f"{MIN_ARRAYS} and {MIN_REAL_ARRAYS}. Calibrate on more labelled tiles"
-            )
-        because = (
-            f"the calibration had {self.groups} group(s), {self.groups_with_pv} with PV, and it takes "
-            f"{MIN_GROUPS} and {MIN_GROUPS_WITH_PV}. Calibrate on more groups"
-        )
-        return ArrayModel(
-            self.existence, self.capacity, self.min_area, None, None if self.capacity.spread else because
-        )
+            values["existence"] = Existence(**stored["existence"])
+            values["capacity"] = Capacity(**factors, spread=spread and Spread(**spread))
+        return cls(**values)
 
 
-class ArrayModel(NamedTuple):
-    """What a job can say of its arrays, and the reason for what it cannot."""
+class ArrayCalibration(NamedTuple):
+    """What a calibration can say about the arrays of a map, and why it cannot say the rest."""
 
-    existence: Existence | None
-    capacity: Capacity | None
-    min_area: float
     no_existence_because: str | None
     no_interval_because: str | None
+    existence: Existence | None = None
+    capacity: Capacity | None = None
+    min_area: float = np.inf
 
     @classmethod
     def none(cls, because: str) -> Self:
-        return cls(None, None, np.inf, because, because)
+        return cls(because, because)
+
+
+def raw_cut(record: CalibrationRecord, method: str, threshold: float) -> float:
+    """Return the raw logit above which the probability by ``method`` exceeds ``threshold``."""
+    logits = record.temperature * np.linspace(-32, 32, 2**16)
+    above = logits[expit(record.scaling(method).logits(logits)) > threshold]
+    return float(above[0] if len(above) else logits[-1])
+
+
+def is_same_cut(record: CalibrationRecord, one: float, other: float) -> bool:
+    return abs(one - other) <= _SAME_CUT * record.temperature
+
+
+def array_calibration(record: CalibrationRecord | None, tta: str, threshold: float) -> ArrayCalibration:
+    """Find the record's fit to the arrays that the mode ``tta`` and ``threshold`` give."""
+    if record is None:
+        return ArrayCalibration.none("no calibration is in use")
+    if record.tta != tta or not record.arrays:
+        return ArrayCalibration.none(
+            f"the checkpoint has no fit to arrays for TTA {tta}. `pvlight calibrate --tta {tta}` makes one"
+        )
+    try:
+        fits = [ArrayFit.from_dict(one) for one in record.arrays if one["method"] == record.method]
+    except (KeyError, TypeError, ValueError) as error:
+        raise InputError(f"The checkpoint's fit to arrays cannot be read ({error}). Calibrate it.") from error
+    cut = raw_cut(record, record.method, threshold)
+    fit = min(fits, key=lambda one: abs(one.cut - cut), default=None)
+    if not (fit and is_same_cut(record, fit.cut, cut)):
+        return ArrayCalibration.none(
+            f"the checkpoint has no fit to the arrays that the threshold {threshold:g} gives. Use an "
+            f"operating point, or calibrate with --method {record.method} --threshold {threshold:g}"
+        )
+    if not (fit.existence and fit.capacity):
+        return ArrayCalibration.none(
+            f"the calibration found {fit.found} arrays, {fit.real} of them real, and at least {MIN_ARRAYS} "
+            f"arrays with {MIN_REAL_ARRAYS} real ones are needed. Calibrate on more labelled tiles"
+        )
+    too_few = (
+        f"the calibration data has {fit.groups} group(s), {fit.groups_with_pv} of them with PV, and at least "
+        f"{MIN_GROUPS} groups with PV in {MIN_GROUPS_WITH_PV} are needed. Calibrate on more groups"
+    )
+    return ArrayCalibration(
+        None, None if fit.capacity.spread else too_few, fit.existence, fit.capacity, fit.min_area
+    )

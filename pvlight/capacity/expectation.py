@@ -1,47 +1,49 @@
-"""The capacity that is really there, in all and by zone."""
+"""The capacity that a calibration expects on a map, in total and by zone."""
 
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
-from pvlight.inventory.measuring import Assumptions
-from pvlight.capacity.array_fit import ArrayModel
-from pvlight.capacity.totals import FAR_PV_SHARE, Estimate
+from pvlight.capacity.array_fit import ArrayCalibration
 from pvlight.capacity.existence import Floats
-from pvlight.mapping.collecting import EXISTENCE, Arrays
+from pvlight.capacity.totals import FAR_PV_SHARE, Estimate
 
 Kwp = tuple[float | None, list[float] | None]
-"""An expected capacity and its interval."""
+"""An expected capacity in kWp, and its interval."""
 
-# The share of the found area from which arrays of an unseen size matter to a total.
+# Arrays larger than any in the calibration get a warning once they hold this share of the area found.
 _UNSEEN_SHARE = 0.05
 
 
 class Expectation:
-    """From all ``arrays`` that were found in so many ``searched`` pixels, before any filter."""
+    """Allows for false and missed arrays, given all arrays that were found, before any filter.
+
+    Args:
+        areas, searched: The arrays' areas and the area that was searched, in the model's pixels.
+        existence: The arrays' existence probabilities.
+    """
 
     def __init__(
-        self, arrays: Arrays, model: ArrayModel, searched: float, pixel_m2: float, assumptions: Assumptions
+        self, fit: ArrayCalibration, areas: Floats, existence: Floats, searched: float, kwp_per_pixel: float
     ) -> None:
-        self._capacity, self._searched = model.capacity if searched else None, searched
-        self._kwp_per_pixel = assumptions.kwp_per_m2 * pixel_m2
-        self._areas = arrays.columns["area_m2"] / pixel_m2
-        self._chances = np.where(self._areas >= model.min_area, arrays.columns[EXISTENCE], 0)
-        self._whole = self._capacity and self._capacity.of_map(self._areas, self._chances, searched)
+        self._capacity, self._searched = fit.capacity if searched else None, searched
+        self._areas, self._kwp_per_pixel = areas, kwp_per_pixel
+        self._probabilities = np.where(areas >= fit.min_area, existence, 0)
+        self._whole = self._capacity and self._capacity.of_map(self._areas, self._probabilities, searched)
 
     def kwp(self) -> Kwp:
         return self._in_kwp(self._whole) if self._whole else (None, None)
 
     def by_zone(self, members: Sequence[NDArray[np.intp]], shares: Floats) -> list[Kwp]:
-        """For zones that hold those arrays, and those ``shares`` of the area searched.
+        """Estimate each zone from the indices of its arrays and its share of the area searched.
 
-        Each has its own density of PV. They are then scaled alike, to add up to the whole.
+        Each zone has its own density of PV. All are then scaled by one factor, to add up to the total.
         """
         if not (self._capacity and self._whole):
             return [(None, None)] * len(members)
         zones = [
-            self._capacity.of_map(self._areas[own], self._chances[own], share * self._searched)
+            self._capacity.of_map(self._areas[own], self._probabilities[own], share * self._searched)
             for own, share in zip(members, shares, strict=True)
         ]
         total = sum(zone.expected for zone in zones)
@@ -53,7 +55,7 @@ class Expectation:
         return kwp, ends or None
 
     def cautions(self, fitted_share: float | None) -> Iterator[str]:
-        """``fitted_share`` is the share of PV in the calibration's pixels."""
+        """Yield how the map is unlike the calibration data, in which ``fitted_share`` was PV."""
         if not (fitted_share and self._searched):
             return
         area = self._whole.expected if self._whole else self._areas.sum()
@@ -63,13 +65,13 @@ class Expectation:
                 causes = "sparser here, or many arrays are missed"
             yield (
                 f"The density of the PV found, about {share:.2%} of the ground, is far from the "
-                f"calibration's {fitted_share:.2%}: either PV is {causes}. Probabilities and an interval "
-                "may not hold. Calibrate on tiles like this imagery."
+                f"calibration's {fitted_share:.2%}: either PV is {causes}. The probabilities and the "
+                "interval may not hold. Calibrate on tiles like this imagery."
             )
         unseen = self._areas[self._areas > (self._capacity.largest if self._capacity else np.inf)]
         if unseen.sum() > _UNSEEN_SHARE * self._areas.sum():
             yield (
                 f"{unseen.sum() / self._areas.sum():.0%} of the area found is in {len(unseen):,} array(s) "
-                "larger than any in the calibration, so their chance of being real is extrapolated. "
+                "larger than any in the calibration, so their existence probability is extrapolated. "
                 "Check the largest arrays by eye."
             )

@@ -16,8 +16,6 @@ from pvlight.capacity.existence import Floats
 LEVEL = 0.9
 MIN_GROUPS, MIN_GROUPS_WITH_PV = 10, 5
 """An interval needs this many groups. Fewer do not show how much the groups vary."""
-COVERAGE_GROUPS = 20
-"""Checking an interval's coverage needs this many groups. With fewer, sets of ten overlap too much."""
 FAR_PV_SHARE = 2
 """A share of PV that differs from the calibration's by this factor, up or down, counts as unlike it."""
 # A prior of this many arrays at the calibration's density steadies the estimate where few are found.

@@ -1,7 +1,7 @@
 """The model card: a checkpoint's description of its own network, in plain values."""
 
 import re
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import asdict, dataclass, field
 from typing import Any, Self
 
 from pvlight import formats
@@ -59,7 +59,7 @@ class ModelCard:
     """
 
     architecture: Architecture
-    tile_size: int
+    tile_size: int | None
     gsd: float | None
     group_pattern: str | None
     synthetic: bool
@@ -81,14 +81,12 @@ class ModelCard:
             )
         try:
             stored = formats.MODEL_CARD.migrate(checkpoint[CARD_KEY])
-            architecture = Architecture(**_known_fields(Architecture, stored["architecture"]))
-            return cls(**_known_fields(cls, stored) | {"architecture": architecture})
+            stored["architecture"] = Architecture(
+                **formats.known_fields(Architecture, stored["architecture"])
+            )
+            return cls(**formats.known_fields(cls, stored))
         except (AttributeError, KeyError, TypeError, ValueError) as error:
             raise InputError(
                 f"The checkpoint's description of its network cannot be read: {str(error).rstrip('.')}. "
                 "If the file is damaged, copy it again."
             ) from error
-
-
-def _known_fields(kind: type, stored: dict[str, Any]) -> dict[str, Any]:
-    return {one.name: stored[one.name] for one in fields(kind) if one.name in stored}

@@ -28,7 +28,8 @@ def read_checkpoint(path: PathLike, trust: bool = False) -> Checkpoint:
             if pickled and isinstance(error, pickle.UnpicklingError):
                 raise InputError(
                     f"{path} holds pickled objects ({pickled[1]}), which can run code when opened. "
-                    "If you trust its source, pass --trust-checkpoint, or trust=True in Python."
+                    "If you trust its source, pass --trust-checkpoint, or in Python trust_checkpoint=True "
+                    "(trust=True in load_calibration and load_segmenter)."
                 ) from error
             raise InputError(
                 f"{path} is truncated, damaged or not a PyTorch checkpoint. Copy or download it again."
@@ -47,11 +48,6 @@ def serialize(checkpoint: Checkpoint) -> bytes:
 def write_checkpoint(path: Path, checkpoint: Checkpoint) -> None:
     # Python writes the file, so that a full disk is an OSError and not an assertion in torch's zip writer.
     path.write_bytes(serialize(checkpoint))
-
-
-def file_sha256(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def fingerprint(state_dict: Mapping[str, Any]) -> str:

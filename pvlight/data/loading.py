@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,7 +14,7 @@ import numpy as np
 from tqdm import tqdm
 
 from pvlight.data.listing import SPLITS, Entry, list_split, split_named
-from pvlight.data.masks import MaskReading, check_reading, choose_reading, read_mask
+from pvlight.data.masks import MaskReading, check_reading, choose_reading, read_mask, stated_reading
 from pvlight.data.splitting import assign_splits
 from pvlight.data.tiles import Tile
 from pvlight.errors import InputError, warn
@@ -35,14 +36,14 @@ class DataSet:
         gsd: The resolution in metres per pixel of tiles that do not state one. The others must agree with it.
         group_pattern: A regular expression that finds a tile's group in its file name: the first capture
             group, or else the whole match. A group in the manifest takes precedence.
-        reading: Which mask values mean PV. With None, this is inferred from the values in the masks.
     """
 
     root: Path
     gsd: float | None = None
     group_pattern: str | None = None
-    mask_suffix: str = ""
-    reading: MaskReading | None = None
+    mask_suffix: str | None = None
+    positive_values: Sequence[float] | float | None = None
+    mask_threshold: float | None = None
 
     def __post_init__(self) -> None:
         check_gsd(self.gsd)
@@ -53,8 +54,13 @@ class DataSet:
                 f"data.group_pattern {self.group_pattern!r} is not a regular expression: {error}."
             ) from error
 
+    @cached_property
+    def reading(self) -> MaskReading | None:
+        """The stated reading of the masks, or None to decide it from their values."""
+        return stated_reading(self.positive_values, self.mask_threshold)
+
     def entries(self, split: str | None) -> list[Entry]:
-        return list_split(self.root, split, self.mask_suffix)
+        return list_split(self.root, split, self.mask_suffix or "")
 
     def entries_if_any(self, split: str) -> list[Entry]:
         """List a split that the job does not need. The list is empty if the split is missing or invalid."""

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Mapping, Set
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -58,8 +59,12 @@ class MaskReading:
         )
 
 
-def stated_reading(positive_values: list[float] | None, threshold: float | None) -> MaskReading | None:
+def stated_reading(given: Any, threshold: float | None) -> MaskReading | None:
     """Return the reading that the user's settings state, or None if they state none."""
+    try:
+        positive_values = None if given is None else [float(value) for value in np.atleast_1d(given)]
+    except (TypeError, ValueError):
+        raise InputError(f"data.positive_values must be numbers, such as [211,212], not {given!r}.") from None
     if positive_values is not None and threshold is not None:
         raise InputError("data.positive_values and data.mask_threshold both define PV. Give only one.")
     if positive_values == [] or not all(map(math.isfinite, [*(positive_values or []), threshold or 0])):

@@ -7,15 +7,19 @@ from pathlib import Path
 
 import numpy as np
 import shapely
+from geopandas import GeoDataFrame, GeoSeries
 from numpy.typing import NDArray
 from PIL import Image, ImageDraw
 from scipy.ndimage import gaussian_filter
 from shapely import Polygon, affinity, box
 
-from pvlight.files import atomic_outputs
+from pvlight.errors import check_range, own_warning_filters
+from pvlight.files import PathLike, atomic_outputs
+from pvlight.geo.georeference import CRS, DEFAULT_CRS, placed_at
 from pvlight.geo.raster import write_raster
 
 GSD = 0.2
+_ORIGIN = (500_000, 5_400_000)
 _PLOT_M = 22.0
 _MODULE_M = (1.134, 1.722)
 _SUPERSAMPLING = 3
@@ -96,6 +100,36 @@ def _house(canvas: _Canvas, centre: NDArray, rng: np.random.Generator) -> list[P
     for x, y in product(left + np.arange(columns) * across, 0.2 + np.arange(rows) * down):
         canvas.fill(placed(x + 0.07, y + 0.07, x + across - 0.07, y + down - 0.07), cells + rng.normal(0, 2))
     return [array]
+
+
+def synthetic_roofs(path: PathLike, shape: tuple[int, int] = (1024, 1024), seed: int = 0) -> GeoDataFrame:
+    """Write an orthophoto of a synthetic village at 20 cm per pixel, to try pvlight without any data.
+
+    Args:
+        path: The GeoTIFF to write. It is in EPSG:25832.
+        shape: Its height and width in pixels, each from 32 to 8,192.
+        seed: The seed of the village.
+
+    Returns:
+        The outlines of its PV arrays.
+
+    Example:
+        >>> import pvlight
+        >>> pvlight.synthetic_roofs("village.tif", (220, 330)).crs.to_epsg()
+        25832
+    """
+    for side in shape:
+        check_range("A side of the orthophoto", side, 32, 8192)
+    drawn, grid = (
+        village(*shape, np.random.default_rng(seed)),
+        placed_at(_ORIGIN, GSD, CRS(DEFAULT_CRS), shape),
+    )
+    with own_warning_filters(), atomic_outputs(Path(path).parent) as stage:
+        write_raster(
+            stage / Path(path).name, drawn.rgb, synthetic=True, transform=grid.transform, crs=DEFAULT_CRS
+        )
+    arrays = GeoSeries(drawn.arrays, crs=DEFAULT_CRS).affine_transform([1, 0, 0, -1, *_ORIGIN])
+    return GeoDataFrame({"id": np.arange(len(arrays)) + 1}, geometry=arrays)
 
 
 def write_tiles(root: Path, villages: Mapping[str, int], tile_size: int, seed: int) -> None:

@@ -1,5 +1,6 @@
 """A labelled tile, and the typical size and resolution of a set of tiles."""
 
+import logging
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,6 +16,8 @@ from pvlight.geo.colours import read_rgb
 from pvlight.geo.ground import PixelSize, mean_gsd, shape_at
 from pvlight.geo.raster import check_size
 from pvlight.geo.windows import Shape, Window, window_at
+
+log = logging.getLogger(__name__)
 
 # Larger tiles are cut up unless --tile-size says otherwise: a batch of them would not fit most GPUs.
 _LARGEST_TYPICAL_TILE_SIZE = 640
@@ -73,3 +76,16 @@ def typical_gsd(tiles: Sequence[Tile]) -> float | None:
     """Return the median resolution of the tiles that state one."""
     stated = sorted(mean_gsd(tile.pixel_size) for tile in tiles if tile.pixel_size)
     return stated[len(stated) // 2] if stated else None
+
+
+def log_resolution(tiles: Sequence[Tile], gsd: float | None) -> None:
+    """Log what is assumed about the tiles' resolution, and whether they are resampled to ``gsd``."""
+    if gsd is None:
+        log.info("No ground resolution is known for this model, so nothing is resampled. --gsd states one.")
+        return
+    if unstated := sum(tile.pixel_size is None for tile in tiles):
+        log.info(
+            "%d tiles state no ground resolution and are taken to have the model's, %g m.", unstated, gsd
+        )
+    if resampled := sum(tile.shape_at(gsd) != tile.shape for tile in tiles):
+        log.info("%d tiles are resampled to the model's ground resolution, %g m.", resampled, gsd)

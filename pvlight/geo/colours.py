@@ -33,8 +33,8 @@ class Colours:
         value_range: The values of black and white.
     """
 
-    bands: list[int] | None = None
-    value_range: list[float] | None = None
+    bands: Sequence[int] | None = None
+    value_range: Sequence[float] | None = None
 
     def __post_init__(self) -> None:
         if self.bands is not None and len(self.bands) != 3:
@@ -132,7 +132,7 @@ def _read(dataset: DatasetReader, path: Path, colours: Colours, sheet: Window, w
 def _bands(dataset: DatasetReader, path: Path, colours: Colours) -> list[int]:
     tags = [ColorInterp.red, ColorInterp.green, ColorInterp.blue]
     if colours.bands:
-        bands = colours.bands
+        bands = list(colours.bands)
     elif set(tags) <= set(dataset.colorinterp):
         bands = [dataset.colorinterp.index(tag) + 1 for tag in tags]
     elif dataset.count in (3, 4):
@@ -168,7 +168,7 @@ def _alpha_is_infrared(path: Path, sheet: windows.Window, version: int) -> bool:
         return bool(np.isin(_sample(dataset, [dataset.count], sheet).data, (0, 255, 65535)).mean() <= 0.9)
 
 
-def _to_bytes(values: NDArray, valid: NDArray[np.bool_], ends: list[float]) -> NDArray[np.uint8]:
+def _to_bytes(values: NDArray, valid: NDArray[np.bool_], ends: Sequence[float]) -> NDArray[np.uint8]:
     """Scale ``values`` from the range ``ends`` to uint8, and mark non-finite ones as invalid in ``valid``."""
     rgb = np.empty(values.shape, dtype=np.uint8)
     for band, scaled in zip(values, rgb, strict=True):

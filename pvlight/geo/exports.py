@@ -1,112 +1,115 @@
-"""Writing polygons and their fields as GeoJSON, GeoPackage, DXF or CSV."""
+"""Writing a map's arrays as GeoJSON, GeoPackage, CSV or DXF, and reading them again."""
 
 import io
 import json
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import geopandas
 import numpy as np
-import pyogrio
 import shapely
+from geopandas import GeoDataFrame, GeoSeries
 from numpy.typing import NDArray
 from pyproj import CRS
 
-from pvlight.files import FORMAT, write_csv
+from pvlight.files import read_csv, write_csv
+from pvlight.formats import MAP_ARRAYS
+from pvlight.geo.georeference import grid_over, metric_crs
 
-Polygons = NDArray[np.object_]
-Columns = Mapping[str, NDArray[Any]]
 
-
-def _rounded(geometries: Polygons, crs: CRS) -> Polygons:
-    """Coordinates to about 0.1 mm wherever that leaves the shape valid; shells run counter-clockwise."""
+def rounded(geometries: NDArray[np.object_], crs: CRS) -> NDArray[np.object_]:
+    """Round coordinates to about 0.1 mm where that leaves the shape valid, and turn shells anticlockwise."""
     short = shapely.transform(geometries, lambda xy: xy.round(9 if crs.is_geographic else 4))
     return shapely.orient_polygons(np.where(shapely.is_valid(short), short, geometries))
 
 
-def _features(
-    polygons: Polygons, columns: Columns, crs: CRS
-) -> Iterator[tuple[shapely.Polygon, dict[str, Any]]]:
-    """Each rounded polygon with its fields, made a thousand at a time."""
-    for start in range(0, len(polygons), 1000):
-        part = slice(start, start + 1000)
-        # NaN, which differs from itself, becomes a null.
-        values = (np.ma.array(one[part], mask=one[part] != one[part]).tolist() for one in columns.values())
-        for polygon, *row in zip(_rounded(polygons[part], crs), *values, strict=True):
-            yield polygon, dict(zip(columns, row, strict=True))
+def drawing_crs(arrays: GeoDataFrame) -> CRS:
+    """Return a system whose units are true metres at the arrays, because a drawing is measured as it is."""
+    if arrays.empty:
+        return arrays.crs
+    return metric_crs(grid_over(arrays.total_bounds, arrays.crs), arrays.crs, true_lengths=True)
 
 
-def write_geojson(path: Path, polygons: Polygons, columns: Columns, crs: CRS) -> None:
-    """RFC 7946 for EPSG:4326. Any other system is named in the ``crs`` member, which GDAL and QGIS read."""
-    head: dict[str, Any] = {"format": FORMAT, "type": "FeatureCollection"}
-    if (code := crs.to_epsg()) != 4326:
-        head["crs"] = {"type": "name", "properties": {"name": f"urn:ogc:def:crs:EPSG::{code}"}}
-    with path.open("w", encoding="utf-8") as file:
-        file.write(json.dumps(head)[:-1] + ', "features": [')
-        for number, (polygon, row) in enumerate(_features(polygons, columns, crs)):
-            feature = {"type": "Feature", "properties": row, "geometry": polygon.__geo_interface__}
-            file.write((",\n" if number else "\n") + json.dumps(feature, allow_nan=False))
-        file.write("\n]}\n")
-
-
-def _write_geopackage(path: Path, polygons: Polygons, columns: Columns, crs: CRS) -> None:
-    memory = io.BytesIO()  # So that a full disk is an OSError here too.
-    pyogrio.raw.write(
-        memory,
-        shapely.to_wkb(_rounded(polygons, crs)),
-        list(columns.values()),
-        list(columns),
-        layer=path.stem,
-        driver="GPKG",
-        geometry_type="Polygon",
-        crs=crs.to_string(),
-        layer_metadata={"format": str(FORMAT)},
-        dataset_options={"VERSION": "1.2"},  # Older QGIS releases warn of any later one.
-    )
+def _write_with_gdal(path: Path, arrays: GeoDataFrame, **options: Any) -> None:
+    memory = io.BytesIO()  # GDAL only logs a write that fails on closing, whereas Python raises an OSError.
+    arrays.to_file(memory, layer=path.stem, index=False, **options)
     path.write_bytes(memory.getbuffer())
 
 
-def _write_csv(path: Path, polygons: Polygons, columns: Columns, crs: CRS) -> None:
-    x, y = shapely.get_coordinates(_rounded(shapely.point_on_surface(polygons), crs)).T
-    table, name = {**columns, "x": x, "y": y}, crs.to_string()
-    rows = (
-        [*row.values(), name, shapely.to_wkt(polygon, rounding_precision=-1)]
-        for polygon, row in _features(polygons, table, crs)
+def write_geojson(path: Path, arrays: GeoDataFrame) -> None:
+    """Write RFC 7946 for EPSG:4326. Any other system is named in the ``crs`` member, which QGIS reads."""
+    options: dict[str, Any] = {"FOREIGN_MEMBERS_COLLECTION": json.dumps(MAP_ARRAYS.stamp({}))}
+    if arrays.crs.to_epsg() == 4326:
+        options |= {"RFC7946": "YES", "COORDINATE_PRECISION": 12}
+    _write_with_gdal(path, arrays, driver="GeoJSON", layer_options=options)
+
+
+def _write_geopackage(path: Path, arrays: GeoDataFrame) -> None:
+    # Older releases of QGIS warn about any version after 1.2.
+    options = {"dataset_options": {"VERSION": "1.2"}, "layer_metadata": {"format": str(MAP_ARRAYS.number)}}
+    _write_with_gdal(
+        path, arrays, driver="GPKG", geometry_type="Polygon" if arrays.empty else None, **options
     )
-    write_csv(path, [*table, "crs", "WKT"], rows, has_names="zone" in columns)
 
 
-def _write_dxf(path: Path, polygons: Polygons, columns: Columns, crs: CRS) -> None:
-    import ezdxf  # Here, since few runs want it and it is slow to load.
+def _write_csv(path: Path, arrays: GeoDataFrame) -> None:
+    x, y = shapely.get_coordinates(rounded(arrays.representative_point().to_numpy(), arrays.crs)).T
+    outlines = arrays.geometry.to_wkt(rounding_precision=-1)
+    table = arrays.drop(columns="geometry").assign(x=x, y=y, crs=arrays.crs.to_string(), WKT=outlines)
+    write_csv(path, table, byte_order_mark="zone" in table)
+
+
+def _write_dxf(path: Path, arrays: GeoDataFrame) -> None:
+    import ezdxf  # It is slow to load, and few runs need it.
     from ezdxf.enums import TextEntityAlignment
 
     drawing = ezdxf.new("R2010", units=ezdxf.units.M)
-    drawing.header.custom_vars.append("CRS", crs.to_string())
-    for name, colour in (
-        ("PV_OUTLINES", ezdxf.colors.BLUE),
-        ("PV_HOLES", ezdxf.colors.RED),
-        ("PV_LABELS", 7),
-    ):
+    drawing.header.custom_vars.append("CRS", arrays.crs.to_string())
+    colours = {
+        "PV_OUTLINES": ezdxf.colors.BLUE,
+        "PV_HOLES": ezdxf.colors.RED,
+        "PV_LABELS": ezdxf.colors.WHITE,
+    }
+    for name, colour in colours.items():
         drawing.layers.add(name, color=colour)
     space = drawing.modelspace()
-    for polygon, row in _features(polygons, columns, crs):
-        for number, ring in enumerate(shapely.get_rings(polygon)):
+    for array in arrays.itertuples():
+        for number, ring in enumerate(shapely.get_rings(array.geometry)):
             layer = "PV_HOLES" if number else "PV_OUTLINES"
             space.add_lwpolyline(ring.coords[:-1], format="xy", close=True, dxfattribs={"layer": layer})
-        label = f"{row['id']}: {row['modules']} modules, {row['kwp']:g} kWp"
+        label = f"{array.id}: {array.modules} modules, {array.kwp:g} kWp"
         text = space.add_text(label, height=0.25, dxfattribs={"layer": "PV_LABELS"})
-        text.set_placement(polygon.point_on_surface().coords[0], align=TextEntityAlignment.MIDDLE_CENTER)
-    if len(polygons):  # Or CAD opens on the origin, thousands of kilometres away.
-        low, high = shapely.total_bounds(polygons).reshape(2, 2)
+        text.set_placement(
+            array.geometry.point_on_surface().coords[0], align=TextEntityAlignment.MIDDLE_CENTER
+        )
+    if not arrays.empty:  # Otherwise CAD programs open on the origin, thousands of kilometres away.
+        low, high = arrays.total_bounds.reshape(2, 2)
         space.reset_extents((*low, 0), (*high, 0))
         drawing.set_modelspace_vport(height=1.1 * (high - low).max(), center=tuple((low + high) / 2))
     drawing.saveas(path)
 
 
-WRITERS: dict[str, Callable[[Path, Polygons, Columns, CRS], None]] = {
+WRITERS: dict[str, Callable[[Path, GeoDataFrame], None]] = {
     "geojson": write_geojson,
     "gpkg": _write_geopackage,
     "dxf": _write_dxf,
     "csv": _write_csv,
 }
-"""By the file's extension."""
+"""The writer for each file extension."""
+
+# GeoJSON and CSV state no types, and an empty GeoJSON file has no fields at all.
+_FIELDS = dict.fromkeys(
+    ["id", "area_m2", "length_m", "width_m", "orientation_deg", "modules", "kwp"], "float"
+)
+_FIELDS |= {"id": "int64", "modules": "int64", "mean_probability": "float", "existence_probability": "float"}
+
+
+def read_arrays(path: Path, crs: str) -> GeoDataFrame:
+    """Read the arrays of a map, with the same columns and types from each format."""
+    if path.suffix == ".csv":
+        table = read_csv(path, ["zone", "WKT"]).drop(columns=["x", "y", "crs"])
+        arrays = GeoDataFrame(table, geometry=GeoSeries.from_wkt(table.pop("WKT")), crs=crs)
+    else:
+        arrays = geopandas.read_file(path.absolute())
+    return arrays.reindex(columns=list(dict.fromkeys([*_FIELDS, *arrays]))).astype(_FIELDS)

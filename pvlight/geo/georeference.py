@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Self
 
 import numpy as np
@@ -23,8 +24,8 @@ from pvlight.geo.ground import (
     same_gsd,
     transformer,
 )
-from pvlight.geo.windows import Window, Shape
 from pvlight.geo.raster import Raster
+from pvlight.geo.windows import Shape, Window
 
 DEFAULT_CRS = "EPSG:25832"
 _TRUE_AREA_TOLERANCE = 0.005
@@ -34,7 +35,7 @@ _IMPLAUSIBLE_AREA_ERROR = 0.03
 
 @dataclass(frozen=True)
 class Georeference:
-    """``transform`` maps pixel corners (x, y) to ``crs``. Unless ``placed``, only its scale is real."""
+    """A raster's grid. ``transform`` maps pixels to ``crs``; unless ``placed``, only its scale is real."""
 
     transform: Affine
     crs: CRS
@@ -51,36 +52,40 @@ class Georeference:
             return pixel_size_of(self.transform, self.crs, self.shape)
         return -self.transform.e, self.transform.a
 
+    @cached_property
+    def pixel_m2(self) -> float:
+        return abs(float(np.linalg.det(self.upright_step())))
+
     def resampled(self, shape: Shape) -> Self:
         scale = Affine.scale(self.shape[1] / shape[1], self.shape[0] / shape[0])
         return replace(self, transform=self.transform * scale, shape=shape)
 
-    def cropped(self, part: Window) -> Self:
-        rows, columns = part
+    def cropped(self, window: Window) -> Self:
+        rows, columns = window
         shape = (rows.stop - rows.start, columns.stop - columns.start)
         return replace(
             self, transform=self.transform * Affine.translation(columns.start, rows.start), shape=shape
         )
 
     def ground_steps(self, pixel_xy: ArrayLike) -> NDArray[np.float64]:
-        """For N points, the (N, 2, 2) matrices that turn a step in pixels into metres (east, true north)."""
+        """Return the (N, 2, 2) matrices from a pixel step at N points to metres east and north."""
         if self.placed:
             return ground_steps(self.transform, self.crs, pixel_xy)
         return np.tile(self._map_step, (np.size(pixel_xy) // 2, 1, 1))
 
     def upright_step(self) -> NDArray[np.float64]:
-        """The ground step at the centre, turned so that the map's north is up."""
+        """Return the ground step at the centre, turned so that the map's north is up."""
         step = self.ground_steps(self.centre_xy)[0]
         east, north = step @ np.linalg.solve(self._map_step, [0, 1])
         return np.array([[north, -east], [east, north]]) / np.hypot(east, north) @ step
 
     def project(self, polygons: NDArray[np.object_], crs: CRS) -> NDArray[np.object_]:
-        """Polygons in pixel coordinates, moved to ``crs``."""
+        """Convert polygons from pixel coordinates to ``crs``."""
         to_crs = transformer(self.crs, crs).transform
         return shapely.transform(polygons, lambda x, y: to_crs(*(self.transform * (x, y))), interleaved=False)
 
     def area_error(self) -> float:
-        """How far an area in the map's units is from true square metres, as a fraction."""
+        """Return how far an area in the map's units is from true square metres, as a fraction."""
         return float(abs(abs(self.transform.determinant / np.linalg.det(self.upright_step())) - 1))
 
     @property
@@ -95,7 +100,7 @@ def parse_crs(text: str, name: str) -> CRS:
         crs = None
     if crs is None or not (crs.is_projected or crs.is_geographic):
         raise InputError(
-            f"{name} is no map coordinate system: {text[:60]!r}. Give an EPSG code, such as EPSG:25833."
+            f"{name} is not a map coordinate system: {str(text)[:60]!r}. Give an EPSG code, such as EPSG:25833."
         )
     return crs
 
@@ -140,7 +145,7 @@ def _source_crs(raster: Raster, source_crs: str | None) -> CRS:
 
 
 def placed_at(origin: Sequence[float], gsd: float, crs: CRS, shape: Shape) -> Georeference:
-    """A north-up grid whose top left corner is ``origin``."""
+    """Return a north-up grid whose top left corner is ``origin``."""
     if len(origin) != 2:
         raise InputError(f"--origin must be two numbers, such as 690000,5336000, not {origin}.")
     x, y = origin
@@ -151,6 +156,14 @@ def placed_at(origin: Sequence[float], gsd: float, crs: CRS, shape: Shape) -> Ge
     unit = 1e-6 if crs.is_geographic else 1.0
     down, across = pixel_size_of(Affine(unit, 0, x, 0, -unit, y), crs, (0, 0))
     return Georeference(Affine(unit * gsd / across, 0, x, 0, -unit * gsd / down, y), crs, shape)
+
+
+def grid_over(bounds: Sequence[float], crs: CRS) -> Georeference:
+    """Return a north-up grid of 10 cm that covers ``bounds``, for polygons that come without a raster."""
+    left, bottom, right, top = bounds
+    corner = placed_at((left, top), 0.1, crs, (1, 1))
+    columns, rows = np.ceil(~corner.transform * (right, bottom)).clip(min=1).astype(int).tolist()
+    return replace(corner, shape=(rows, columns))
 
 
 def _check_plausible(georeference: Georeference, raster: Raster, gsd: float | None, assumed: bool) -> None:
@@ -179,9 +192,9 @@ def _check_plausible(georeference: Georeference, raster: Raster, gsd: float | No
 
 
 def output_crs(georeference: Georeference, requested: str | None) -> CRS:
-    """``requested``; else the raster's own if it has an EPSG code and true areas; else the local UTM zone."""
+    """Return the ``requested`` system, or else a system with true areas at the raster."""
     if requested:
-        code = parse_crs(requested, "--crs").to_epsg()
+        code = parse_crs(str(requested), "--crs").to_epsg()
         if code is None:
             raise InputError(f"--crs needs an EPSG code, such as EPSG:4326, and {requested!r} has none.")
         if not georeference.placed and code != georeference.crs.to_epsg():
@@ -191,7 +204,7 @@ def output_crs(georeference: Georeference, requested: str | None) -> CRS:
 
 
 def metric_crs(georeference: Georeference, preferred: CRS, true_lengths: bool = False) -> CRS:
-    """``preferred`` if it has an EPSG code and true areas at the raster, else the local UTM zone."""
+    """Return ``preferred`` if it has an EPSG code and true areas at the raster, else the local UTM zone."""
     if not georeference.placed:
         return georeference.crs
     x, y = georeference.centre_xy

@@ -1,16 +1,21 @@
-"""Reading an area of interest, named zones or labels from any vector file that GDAL knows."""
+"""Reading an area of interest, named zones or labels from a vector file, a GeoDataFrame or a geometry."""
 
 import logging
+import os
 from pathlib import Path
+from typing import Any, TypeAlias
 
 import numpy as np
 import pyogrio
 import shapely
+from geopandas import GeoDataFrame, GeoSeries
 from numpy.typing import NDArray
+from pandas import isna
 from pyogrio.errors import DataLayerError, DataSourceError
 from shapely import Geometry
 
 from pvlight.errors import InputError, warn
+from pvlight.files import PathLike
 from pvlight.geo.georeference import CRS, Georeference, parse_crs
 from pvlight.geo.ground import transformer
 
@@ -23,33 +28,35 @@ _TIE_BREAK_PX = np.array([np.pi, np.e]) * 1e-4
 _SLIVER_PX = 0.01
 
 Polygons = NDArray[np.object_]
+Vectors: TypeAlias = PathLike | GeoDataFrame | GeoSeries | Geometry
 
 
-def read_area(path: Path, grid: Georeference) -> Geometry:
-    """The union of the file's polygons, as far as they lie on ``grid``, in its pixel coordinates."""
-    polygons, named, _ = _read_polygons(path, None)
-    (area,), _ = _on_grid(polygons, named, path, grid, united=True)
+def read_area(source: Vectors, grid: Georeference) -> Geometry:
+    """Return the union of the polygons, as far as they lie on ``grid``, in its pixel coordinates."""
+    (area,), _ = _on_grid(_read_polygons(source, grid), source_name(source), grid, united=True)
     return area.buffer(_SLIVER_PX, join_style="mitre").buffer(-_SLIVER_PX, join_style="mitre")
 
 
-def read_zones(path: Path, field: str, grid: Georeference) -> tuple[Polygons, list[str], NDArray[np.float64]]:
-    """Each polygon as far as it lies on ``grid``, its value of ``field``, and its whole area in pixels.
+def read_named(
+    source: Vectors, field: str, grid: Georeference
+) -> tuple[Polygons, list[str], NDArray[np.float64]]:
+    """Return each polygon's part on ``grid``, its value of ``field``, and its whole area in pixels.
 
-    That area is at the grid's scale, and so is rough for a polygon that reaches far beyond it.
+    That area is at the grid's scale, so it is only rough for a polygon that reaches far beyond the grid.
     """
-    polygons, named, names = _read_polygons(path, field)
-    near, areas = _on_grid(polygons, named, path, grid)
-    return near, names, areas
+    features = _read_polygons(source, grid, field)
+    near, areas = _on_grid(features, source_name(source), grid)
+    return near, [_text(value) for value in features[field]], areas
 
 
-def read_labels(path: Path, grid: Georeference) -> Polygons:
-    """The polygons that touch ``grid``, in its pixel coordinates.
+def read_labels(source: Vectors, grid: Georeference) -> Polygons:
+    """Return the polygons that touch ``grid``, in its pixel coordinates.
 
-    Only their corners are moved, as on the screen that they were drawn on. So the same corners give the
-    same pixels in whichever system they are saved.
+    Only their corners are converted, as on the screen that they were drawn on. The same corners therefore
+    give the same pixels, in whichever system they are saved.
     """
-    polygons, named, _ = _read_polygons(path, None)
-    pixels = _to_pixels(polygons, _crs_of(polygons, named, path, grid), grid)
+    polygons, path = _read_polygons(source, grid), source_name(source)
+    pixels = _to_pixels(polygons.geometry.to_numpy(), polygons.crs, grid)
     pixels = pixels[np.isfinite(shapely.bounds(pixels)).all(axis=1)]
     pixels = shapely.make_valid(
         shapely.transform(pixels, lambda xy: xy + _TIE_BREAK_PX), method="structure", keep_collapsed=False
@@ -64,28 +71,25 @@ def read_labels(path: Path, grid: Georeference) -> Polygons:
     return pixels
 
 
+def clipped(shapes: NDArray[np.object_], area: Geometry | NDArray[np.object_]) -> NDArray[np.object_]:
+    """Intersect ``shapes`` with ``area``, which is one geometry or one per shape.
+
+    Shapes that lie entirely inside are returned as they are, which is much cheaper.
+    """
+    shapely.prepare(area)
+    return shapely.intersection(shapes, area, out=shapes.copy(), where=~shapely.contains(area, shapes))
+
+
 def _to_pixels(polygons: Polygons, crs: CRS, grid: Georeference) -> Polygons:
     to_grid = transformer(crs, grid.crs).transform
     with np.errstate(invalid="ignore"):  # What has no place in the grid's system is infinite.
         return shapely.transform(polygons, lambda x, y: ~grid.transform * to_grid(x, y), interleaved=False)
 
 
-def _crs_of(polygons: Polygons, named: str | None, path: Path, grid: Georeference) -> CRS:
-    if named is None:
-        warn(f"{path} names no coordinate system and is taken to be in the image's.")
-    crs = parse_crs(named, f"What {path} names") if named else grid.crs
-    if crs.is_geographic and (np.abs(shapely.total_bounds(polygons)) > (360, 90, 360, 90)).any():
-        raise InputError(
-            f"{path} counts as longitude and latitude, but its coordinates are not. "
-            "Save it with its coordinate system named, for example as a GeoPackage."
-        )
-    return crs
-
-
 def _on_grid(
-    polygons: Polygons, named: str | None, path: Path, grid: Georeference, united: bool = False
+    features: GeoDataFrame, name: str, grid: Georeference, united: bool = False
 ) -> tuple[Polygons, NDArray[np.float64]]:
-    crs = _crs_of(polygons, named, path, grid)
+    polygons, crs = features.geometry.to_numpy(), features.crs
     # Cut to the image's surroundings first: a country's outline need not be valid in the image's system.
     height, width = grid.shape
     frame = shapely.box(0, 0, width, height)
@@ -105,13 +109,56 @@ def _on_grid(
     np.divide(shapely.area(pixels), shapely.area(near), out=scales, where=shapely.area(near) > 0)
     pixels = shapely.intersection(pixels, frame)
     if not shapely.area(pixels).any():
-        raise InputError(f"The polygons in {path} lie outside the image. Check both coordinate systems.")
+        raise InputError(f"The polygons in {name} lie outside the image. Check both coordinate systems.")
     return pixels, shapely.area(polygons) * scales
 
 
-def _read_polygons(path: Path, field: str | None) -> tuple[Polygons, str | None, list[str]]:
-    """The single polygons, their coordinate system, and each one's value of ``field``."""
-    name, _, wanted = str(path).partition("|layername=")  # As QGIS writes a layer's source.
+def source_name(source: Vectors) -> str:
+    """Return what messages call the source: its path, or else its type."""
+    return os.fspath(source) if isinstance(source, str | os.PathLike) else f"the {type(source).__name__}"
+
+
+def _read_polygons(source: Vectors, grid: Georeference, field: str | None = None) -> GeoDataFrame:
+    """Return one row for each single polygon, with its coordinate system settled."""
+    name = source_name(source)
+    if isinstance(source, str | os.PathLike):
+        features = _read_file(name, field)
+    elif isinstance(source, Geometry):
+        features = GeoDataFrame(geometry=[source], crs=grid.crs)
+    elif isinstance(source, GeoSeries | GeoDataFrame):
+        features = GeoDataFrame(geometry=source) if isinstance(source, GeoSeries) else source
+    else:
+        raise InputError(f"Give polygons as a path, a GeoDataFrame or a shapely geometry, not as {name}.")
+    if field is not None and field not in (fields := features.columns.drop(features.geometry.name)):
+        raise InputError(
+            f"--zone-field must name a field of {name}, which has: {', '.join(fields) or 'none'}."
+        )
+    if len(features) > MAX_FEATURES:
+        raise InputError(f"{name} has over {MAX_FEATURES:,} features, the limit. Cut it to the imagery.")
+    _check_shapes(features.geometry.to_numpy(), name)
+    # A collection can hold multi-polygons, so it is taken apart twice.
+    parts = features[features.geometry.notna()].explode().explode()
+    if not (is_polygon := parts.geom_type == "Polygon").any():
+        cause = "Draw areas as polygons, not as lines or points" if len(parts) else "It is empty or damaged"
+        raise InputError(f"{name} holds no polygon. {cause}.")
+    if not is_polygon.all():
+        warn(
+            f"{name} also holds {(~is_polygon).sum()} points or lines, which enclose nothing and are "
+            "skipped. If they stand for areas, redraw them as polygons."
+        )
+    if parts.crs is None:
+        warn(f"{name} names no coordinate system and is taken to be in the image's.")
+    crs = parse_crs(parts.crs, f"What {name} names") if parts.crs else grid.crs
+    if crs.is_geographic and (np.abs(parts.total_bounds) > (360, 90, 360, 90)).any():
+        raise InputError(
+            f"{name} counts as longitude and latitude, but its coordinates are not. "
+            "Save it with its coordinate system named, for example as a GeoPackage."
+        )
+    return parts[is_polygon].set_crs(crs, allow_override=True)
+
+
+def _read_file(source: str, field: str | None) -> GeoDataFrame:
+    name, _, wanted = source.partition("|layername=")  # This is how QGIS writes a layer's source.
     if not (path := Path(name)).exists():
         raise InputError(f"There is no vector file {path}. Check the path.")
     try:
@@ -121,51 +168,34 @@ def _read_polygons(path: Path, field: str | None) -> tuple[Polygons, str | None,
                 f"{path} has the layers {', '.join(layers)}. Name the one that is meant, with no filter: "
                 f'"{path}|layername=NAME". If several are meant, merge them first.'
             )
-        layer = wanted or (layers[0] if layers else None)
-        if field is not None and field not in (fields := pyogrio.read_info(path.absolute(), layer)["fields"]):
-            raise InputError(
-                f"--zone-field must name a field of {path}, which has: {', '.join(fields) or 'none'}."
-            )
-        meta, _, wkb, values = pyogrio.raw.read(
-            path.absolute(), layer, columns=[field] if field else [], force_2d=True, datetime_as_string=True
-        )
+        if not layers:
+            return GeoDataFrame(geometry=[])
+        options: dict[str, Any] = {
+            "columns": [] if field is None else None,
+            "on_invalid": "fix",
+            "datetime_as_string": True,
+        }
+        return pyogrio.read_dataframe(path.absolute(), wanted or layers[0], force_2d=True, **options)
     except (DataLayerError, DataSourceError) as error:
         raise InputError(
-            f"{path} is damaged or no vector file ({error}). Save it as GeoPackage, GeoJSON or Shapefile."
+            f"{path} is damaged or not a vector file ({error}). Save it as GeoPackage, GeoJSON or Shapefile."
         ) from error
-    if wkb is not None and len(wkb) > MAX_FEATURES:
-        raise InputError(f"{path} has over {MAX_FEATURES:,} features, the limit. Cut it to the imagery.")
-    shapes = shapely.from_wkb([] if wkb is None else wkb, on_invalid="fix")
-    _check_shapes(shapes, path)
-    shapes, features = shapely.get_parts(shapes, return_index=True)
-    shapes, parts = shapely.get_parts(shapes, return_index=True)
-    is_polygon = shapely.get_dimensions(shapes) == 2
-    if not is_polygon.any():
-        cause = "Draw areas as polygons, not as lines or points" if len(shapes) else "It is empty or damaged"
-        raise InputError(f"{path} holds no polygon. {cause}.")
-    if not is_polygon.all():
-        warn(
-            f"{path} also holds {(~is_polygon).sum()} points or lines, which enclose nothing and are "
-            "skipped. If they stand for areas, redraw them as polygons."
-        )
-    names = [_text(value) for value in values[0][features[parts][is_polygon]].tolist()] if field else []
-    return shapes[is_polygon], meta["crs"], names
 
 
-def _check_shapes(shapes: Polygons, path: Path) -> None:
+def _check_shapes(shapes: Polygons, name: str) -> None:
     points, owners = shapely.get_coordinates(shapes, return_index=True)
     if len(broken := owners[~np.isfinite(points).all(axis=1)]):
-        raise InputError(f"Feature {broken[0] + 1} of {path} has a coordinate that is not finite. Redraw it.")
-    # GDAL reads a damaged geometry as none at all.
+        raise InputError(f"Feature {broken[0] + 1} of {name} has a coordinate that is not finite. Redraw it.")
+    # GDAL reads a damaged geometry as a missing one.
     if len(missing := np.flatnonzero(shapely.is_missing(shapes))):
         warn(
-            f"{path} has {len(missing)} feature(s) whose geometry is missing or damaged, first number "
+            f"{name} has {len(missing)} feature(s) whose geometry is missing or damaged. The first is number "
             f"{missing[0] + 1}. They are skipped."
         )
 
 
 def _text(value: object) -> str:
-    """A column of integers comes as floats if it has gaps."""
-    if value is None or value != value:
+    """Format a zone's name. A column of integers is read as floats if it has gaps."""
+    if isna(value):
         return ""
     return str(int(value) if isinstance(value, float) and value.is_integer() else value)

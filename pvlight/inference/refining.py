@@ -1,4 +1,4 @@
-"""Where in a tile adaptive TTA spends its other views."""
+"""Choosing the windows of a tile in which adaptive TTA runs its other views."""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,7 +13,7 @@ _MOST_WINDOWED = 0.7
 
 
 def windows_around(candidates: NDArray[np.bool_]) -> list[Window] | None:
-    """Rectangles that do not overlap and hold ``candidates`` with a margin; None if the tile is as good."""
+    """Return disjoint windows that hold ``candidates`` with a margin, or None if they fill the tile."""
     rows, columns = (np.arange(0, length, _CELL_PX) for length in candidates.shape)
     cells = np.logical_or.reduceat(np.logical_or.reduceat(candidates, rows), columns, axis=1)
     cells = ndimage.maximum_filter(cells, 2 * _MARGIN_CELLS + 1)

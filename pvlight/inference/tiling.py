@@ -7,12 +7,12 @@ from numpy.typing import NDArray
 
 
 def least_overlap(tile_size: int) -> int:
-    """See docs/benchmarks.md for what less and more did on the val scenes."""
+    """Return a tenth of the tile. More gained little on the val scenes: see docs/benchmarks.md."""
     return max(tile_size // 10, min(32, tile_size // 4))
 
 
 class Tiling:
-    """As few tiles as cover ``length`` pixels, evenly spread, and none over the edge."""
+    """The fewest tiles that cover ``length`` pixels. They are evenly spread, and none crosses the edge."""
 
     def __init__(self, length: int, tile_size: int) -> None:
         self.size, self._overlap = min(tile_size, length), least_overlap(tile_size)
@@ -29,7 +29,7 @@ class Tiling:
         return range(*np.searchsorted(self.starts, [span.start - self.size + 1, span.stop]))
 
     def weights(self, tile: int) -> NDArray[np.float32]:
-        """For each of the tile's pixels. They fade towards its edges, and all tiles' add up to 1."""
+        """Return the tile's blending weights. They fade towards its edges, and add up to 1 over all tiles."""
         neighbours = self.touching(self.span(tile))
         centres = np.arange(self.size) + 0.5 + self.starts[tile] - self.starts[neighbours, None]
         tapers = (np.minimum(centres, self.size - centres) / self._overlap).clip(0, 1) ** 2

@@ -1,25 +1,26 @@
-"""Test-time augmentation: the symmetries of a square."""
+"""Test-time augmentation (TTA): the symmetries of a square that each mode averages over."""
 
+from types import ModuleType
 from typing import NamedTuple
 
-from torch import Tensor
+from pvlight.inference.backend import Array
 
 
 class View(NamedTuple):
-    """A left-right mirroring or none, then quarter turns."""
+    """An optional left-right mirroring, followed by quarter turns. ``xp`` is the images' array library."""
 
     mirrored: bool
     turns: int
 
-    def apply(self, images: Tensor) -> Tensor:
-        return (images.flip(-1) if self.mirrored else images).rot90(self.turns, (-2, -1))
+    def apply(self, xp: ModuleType, images: Array) -> Array:
+        return xp.rot90(xp.flip(images, (-1,)) if self.mirrored else images, self.turns, (-2, -1))
 
-    def undo(self, images: Tensor) -> Tensor:
-        images = images.rot90(-self.turns, (-2, -1))
-        return images.flip(-1) if self.mirrored else images
+    def undo(self, xp: ModuleType, images: Array) -> Array:
+        images = xp.rot90(images, -self.turns, (-2, -1))
+        return xp.flip(images, (-1,)) if self.mirrored else images
 
 
-# Every mode starts with the unchanged view, so one pass gives its logits and those of `none`.
+# Every mode starts with the unchanged view, so one pass also gives the logits of `none`.
 VIEWS = {
     "none": [View(False, 0)],
     "flips": [View(mirrored, turns) for mirrored in (False, True) for turns in (0, 2)],
@@ -27,5 +28,5 @@ VIEWS = {
     "d4": [View(mirrored, turns) for mirrored in (False, True) for turns in range(4)],
 }
 ADAPTIVE = "adaptive"
-"""The views of d4 where there might be PV, and the first alone elsewhere."""
+"""The mode that uses the views of d4 where there might be PV, and only the first view elsewhere."""
 VIEWS[ADAPTIVE] = VIEWS["d4"]

@@ -1,18 +1,23 @@
-"""From an outline on the ground to modules and kilowatts."""
+"""From outlines to their sizes on the ground, their modules and their capacity."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 import shapely
-from shapely import Polygon
+from numpy.typing import NDArray
+from pandas import DataFrame
+from shapely import Geometry
 
-from pvlight.errors import check_range
+from pvlight.errors import InputError, check_range
+from pvlight.geo.georeference import Georeference
 
 
 @dataclass(frozen=True)
 class Assumptions:
-    """What an outline cannot tell. Every module count and capacity rests on these."""
+    """What an outline cannot tell. Every module count and capacity rests on these values."""
 
     module_length_m: float
     module_width_m: float
@@ -27,42 +32,40 @@ class Assumptions:
         check_range("The tilt in degrees", self.tilt_deg, 0, 80)
         check_range("The minimum area in m²", self.min_area_m2, 0, 1e6)
 
+    @classmethod
+    def of(
+        cls, module_size_m: Sequence[float], module_wp: float, tilt_deg: float, min_area_m2: float
+    ) -> Self:
+        if np.shape(module_size_m) != (2,):
+            raise InputError("--module-size is the length and width in metres, such as 1.722,1.134.")
+        return cls(module_size_m[0], module_size_m[1], module_wp, tilt_deg, min_area_m2)
+
     @property
     def modules_per_m2(self) -> float:
-        """Of plan area."""
+        """The number of modules in a square metre, as seen from above."""
         return 1 / (math.cos(math.radians(self.tilt_deg)) * self.module_length_m * self.module_width_m)
 
     @property
     def kwp_per_m2(self) -> float:
         return self.modules_per_m2 * self.module_wp / 1000
 
-    def kwp(self, modules: int) -> float:
-        return round(modules * self.module_wp / 1000, 6)
+
+def measure_outlines(
+    outlines: NDArray[np.object_], grid: Georeference, assumptions: Assumptions
+) -> DataFrame:
+    """Return the size, orientation, modules and kWp of each outline, which is in the pixels of ``grid``."""
+    centres = shapely.get_coordinates(shapely.centroid(outlines))
+    sizes = np.fromiter(map(_size_on_ground, outlines, centres, grid.ground_steps(centres)), (float, 4))
+    table = DataFrame(sizes[:, :3].round(3), columns=["area_m2", "length_m", "width_m"])
+    table["orientation_deg"] = (sizes[:, 3] % 180).round(2) % 180
+    table["modules"] = (table["area_m2"] * assumptions.modules_per_m2).round().astype("int64")
+    table["kwp"] = (table["modules"] * assumptions.module_wp / 1000).round(6)
+    return table
 
 
-@dataclass(frozen=True)
-class ArrayMetrics:
-    """``orientation_deg`` is the long axis, from 0 to under 180, clockwise from true north."""
-
-    area_m2: float
-    length_m: float
-    width_m: float
-    orientation_deg: float
-    modules: int
-    kwp: float
-
-
-def measure(outline: Polygon, assumptions: Assumptions) -> ArrayMetrics:
-    """``outline`` is in metres east and north."""
-    corners = shapely.get_coordinates(shapely.oriented_envelope(outline))
+def _size_on_ground(outline: Geometry, centre: NDArray, step: NDArray) -> tuple[float, float, float, float]:
+    """Return the area, and the length, width and azimuth of the smallest rectangle around the outline."""
+    in_metres = shapely.transform(outline, lambda xy: (xy - centre) @ step.T)
+    corners = shapely.get_coordinates(shapely.oriented_envelope(in_metres))
     short, long = sorted(np.diff(corners[:3], axis=0), key=lambda side: math.hypot(*side))
-    area = round(outline.area, 3)
-    modules = round(area * assumptions.modules_per_m2)
-    return ArrayMetrics(
-        area_m2=area,
-        length_m=round(math.hypot(*long), 3),
-        width_m=round(math.hypot(*short), 3),
-        orientation_deg=round(math.degrees(math.atan2(*long)) % 180, 2) % 180,
-        modules=modules,
-        kwp=assumptions.kwp(modules),
-    )
+    return in_metres.area, math.hypot(*long), math.hypot(*short), math.degrees(math.atan2(*long))

@@ -1,32 +1,27 @@
 """Which zone each array is in, and the totals of each zone."""
 
 from itertools import groupby
-from pathlib import Path
 
 import numpy as np
 import shapely
 from numpy.typing import NDArray
+from pandas import DataFrame, Series
 from shapely import Geometry
 
-from pvlight.inventory.measuring import Assumptions
-from pvlight.errors import warn
-from pvlight.geo.vectors import read_zones
-from pvlight.mapping.collecting import Arrays
-from pvlight.mapping.blocks import clipped
 from pvlight.capacity.expectation import Expectation
-from pvlight.mapping.extent import Extent
+from pvlight.errors import InputError, warn
+from pvlight.geo.georeference import Georeference
+from pvlight.geo.vectors import Vectors, clipped, read_named, source_name
 
-HEADER = ["zone", "arrays", "area_m2", "modules", "kwp", "mapped_share"]
-HEADER += ["kwp_expected", "kwp_interval", "kwp_low", "kwp_high"]
 _OUTSIDE, _UNNAMED = "(no zone)", "(no name)"
 
 
 class Zones:
-    """Polygons of one name are one zone. Zones keep the file's order."""
+    """Named areas in the pixels of a grid. Polygons of one name are one zone, in the order of the source."""
 
-    def __init__(self, path: Path, field: str, extent: Extent) -> None:
-        self.path = path
-        self.polygons, names, areas = read_zones(path, field, extent.grid)
+    def __init__(self, source: Vectors, field: str, grid: Georeference) -> None:
+        self.name = source_name(source)
+        self.polygons, names, areas = read_named(source, field, grid)
         self.numbers: dict[str, int] = {}
         self.owners = np.array(
             [self.numbers.setdefault(name or _UNNAMED, len(self.numbers)) for name in names]
@@ -34,7 +29,7 @@ class Zones:
         self.areas = np.bincount(self.owners, areas).clip(min=1e-9)
 
     def of(self, outlines: NDArray[np.object_]) -> NDArray[np.object_]:
-        """The name of the zone that holds most of each outline; None if it lies mostly outside all zones."""
+        """Return the zone that holds most of each outline, or None if it lies mostly outside all zones."""
         polygons, arrays = shapely.STRtree(outlines).query(self.polygons, predicate="intersects")
         pieces, owners = clipped(outlines[arrays], self.polygons[polygons]), self.owners[polygons]
         areas, zones, covered = shapely.area(outlines), np.full(len(outlines), -1), np.zeros(len(outlines))
@@ -51,35 +46,35 @@ class Zones:
             twice += sum(held.values()) - covered[array] > 0.1 * areas[array]
         if twice:
             warn(
-                f"Zones of {self.path} overlap, and {twice:,} arrays lie in several. Each counts once, for "
+                f"Zones of {self.name} overlap, and {twice:,} arrays lie in several. Each counts once, for "
                 "the zone that holds most of it, or else comes first in the file."
             )
         return np.array([*self.numbers, None], dtype=object)[np.where(covered >= areas / 2, zones, -1)]
 
     def totals(
-        self,
-        arrays: Arrays,
-        kept: NDArray[np.bool_],
-        expectation: Expectation,
-        assumptions: Assumptions,
-        mapped: Geometry,
-    ) -> list[list[object]]:
-        """A row of ``HEADER`` for each zone, and one for the arrays outside all, if there are any."""
+        self, arrays: DataFrame, kept: Series, expectation: Expectation, mapped: Geometry
+    ) -> DataFrame:
+        """Return a row for each zone, and one for the arrays outside all zones if there are any."""
         areas = np.bincount(self.owners, shapely.area(clipped(self.polygons, mapped)))
-        shares, searched = areas / self.areas, np.minimum(areas / mapped.area, 1)
-        outside = len(self.numbers)
-        owners = np.array([self.numbers.get(name, outside) for name in arrays.columns["zone"]], dtype=int)
+        searched, outside = np.minimum(areas / mapped.area, 1), len(self.numbers)
+        owners = arrays["zone"].map(self.numbers).fillna(outside).to_numpy(int)
+        sums = arrays[["area_m2", "modules", "kwp"]].assign(arrays=1)[kept].groupby(owners[kept]).sum()
+        table = sums.reindex(range(outside + 1), fill_value=0).round({"area_m2": 3, "kwp": 6})
+        table = table[["arrays", "area_m2", "modules", "kwp"]]
+        table.insert(0, "zone", [*self.numbers, _OUTSIDE])
+        table["mapped_share"] = np.r_[np.minimum(areas / self.areas, 1).round(3), np.nan]
+
         members = np.split(np.argsort(owners), np.cumsum(np.bincount(owners, minlength=outside + 1))[:-1])
-        rows, estimates = [], expectation.by_zone(members, np.r_[searched, max(0, 1 - searched.sum())])
-        for name, share, own, kwp in zip(
-            [*self.numbers, _OUTSIDE], [*shares.tolist(), None], members, estimates, strict=True
-        ):
-            area, modules = (
-                arrays.columns[key][own[kept[own]]].sum().item() for key in ("area_m2", "modules")
-            )
-            expected, interval = kwp if share != 0 else (None, None)
-            if share is not None or kept[own].any() or expected:
-                found = int(kept[own].sum()), round(area, 3), modules, assumptions.kwp(modules)
-                estimate = expected, interval and str(interval), *(interval or (None, None))
-                rows.append([name, *found, share and round(min(share, 1.0), 3), *estimate])
-        return rows
+        estimates = expectation.by_zone(members, np.r_[searched, max(0, 1 - searched.sum())])
+        for unmapped in np.flatnonzero(areas == 0):
+            estimates[unmapped] = None, None
+        table["kwp_expected"] = np.array([expected for expected, _ in estimates], float)
+        table["kwp_interval"] = Series([interval and str(interval) for _, interval in estimates], dtype="str")
+        table[["kwp_low", "kwp_high"]] = np.array([one or (None, None) for _, one in estimates], float)
+        return table if table["arrays"][outside] or table["kwp_expected"][outside] > 0 else table[:outside]
+
+
+def read_zones(source: Vectors | None, field: str | None, grid: Georeference) -> Zones | None:
+    if source is None and field:
+        raise InputError("--zone-field needs the file of zones: --zones FILE.")
+    return None if source is None else Zones(source, field or "", grid)

@@ -1,1 +1,1 @@
-"""Wiring for each command. Only these modules see the config."""
+"""Each command: from its Hydra config to one library call, and printing the result."""

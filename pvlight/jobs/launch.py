@@ -11,22 +11,20 @@ from contextlib import contextmanager
 from importlib import import_module
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 import hydra
 from hydra.core.hydra_config import HydraConfig
-from hydra.errors import HydraException
 from hydra.types import RunMode
 from omegaconf import DictConfig
-from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
 from pvlight.errors import IncompleteError, PvlightError, PvlightWarning
-from pvlight.jobs.overrides import escaped
+from pvlight.inference.allocator import keep_freed_memory
+from pvlight.jobs.overrides import config_errors, escaped
 
 
 def launch(job: str, arguments: Sequence[str] | None = None) -> None:
     """Run ``pvlight.jobs.<job>`` on Hydra's command-line ``arguments``, by default the process's own."""
-    # torch's imports make a million objects, which need no combing for garbage, then or at exit.
+    # Importing torch makes a million objects. Searching them for garbage would slow the start and the exit.
     gc.set_threshold(100_000)
     atexit.register(gc.freeze)
     argv = sys.argv
@@ -36,13 +34,18 @@ def launch(job: str, arguments: Sequence[str] | None = None) -> None:
         sys.argv = argv  # Lightning starts the other ranks from the command as it was typed.
         if HydraConfig.get().mode == RunMode.MULTIRUN:
             cfg.out = escaped(str(Path(cfg.out, str(HydraConfig.get().job.num))))
-        with _plain_errors():  # Here too, or Hydra adds a line of its own.
+        if job != "tile" and not cfg.get("mask"):
+            keep_freed_memory()
+        with _plain_errors():  # Without this, Hydra would add a line of its own.
             return import_module(f"pvlight.jobs.{job}").run(cfg)
 
-    hydra_argv = argv if arguments is None else [argv[0], *arguments]
-    # With HYDRA_FULL_ERROR, Hydra leaves exceptions to us.
-    with _terminal(), patch.dict(os.environ, HYDRA_FULL_ERROR="1"), patch.object(sys, "argv", hydra_argv):
-        run()
+    os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then leaves exceptions to us.
+    sys.argv = argv if arguments is None else [argv[0], *arguments]
+    try:
+        with _terminal():
+            run()
+    finally:
+        sys.argv = argv
 
 
 def _show_warning(message: Warning | str, category: type[Warning], *_: object) -> None:
@@ -51,7 +54,7 @@ def _show_warning(message: Warning | str, category: type[Warning], *_: object) -
 
 @contextmanager
 def _terminal() -> Iterator[None]:
-    """Notes, warnings and errors as plain lines on standard error."""
+    """Print notes, warnings and errors as plain lines on standard error."""
     log, handler = logging.getLogger("pvlight"), logging.StreamHandler()
     log.setLevel(logging.INFO if os.environ.get("LOCAL_RANK", "0") == "0" else logging.WARNING)
     log.addHandler(handler)
@@ -70,36 +73,20 @@ def _terminal() -> Iterator[None]:
 @contextmanager
 def _plain_errors() -> Iterator[None]:
     try:
-        yield
-    except IncompleteError as error:
+        with config_errors():
+            yield
+    except PvlightError as error:
+        if not isinstance(error, IncompleteError):
+            sys.exit(f"error: {_one_line(error)}")
         print(f"error: {_one_line(error)}", file=sys.stderr)
         sys.exit(3)
-    except (PvlightError, HydraException, OmegaConfBaseException, OSError) as error:
-        sys.exit(f"error: {_one_line(_explain(error))}")
+    except OSError as error:
+        sys.exit(
+            f"error: {_one_line(error)}. Check the path, its permissions and the free space on its disk."
+        )
     except KeyboardInterrupt:
         print("Interrupted. No file was left half-written.", file=sys.stderr)
         sys.exit(130)
-
-
-def _explain(error: BaseException) -> str:
-    if getattr(error, "full_key", None) == "model" or "Could not override 'model'." in str(error):
-        return (
-            "A model.* setting needs a model=… beside it, such as model=deeplabv3plus_resnet50, and only "
-            "train and calibrate take them. Other commands use the checkpoint that those write."
-        )
-    if isinstance(error.__cause__, PvlightError | OmegaConfBaseException) and not isinstance(
-        error, PvlightError
-    ):
-        return _explain(error.__cause__)
-    if isinstance(error, MissingMandatoryValue):
-        return f"{error.full_key} is not set. Add {error.full_key}=… to the command."
-    if isinstance(error, OmegaConfBaseException):
-        return f"{error.full_key}: {str(error).splitlines()[0]}. `--cfg job` lists the settings."
-    if isinstance(error, HydraException):
-        return str(error).partition("Config search path")[0]
-    if isinstance(error, OSError):
-        return f"{error}. Check the path, its permissions and the free space on its disk."
-    return str(error)
 
 
 def _one_line(message: object) -> str:

@@ -1,17 +1,63 @@
-"""Users' text as Hydra config values that stay text."""
+"""Building Hydra's overrides and configs, and explaining its errors."""
 
 import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
+from hydra import compose, initialize_config_module
+from hydra.core.global_hydra import GlobalHydra
 from hydra.core.override_parser.types import Quote, QuotedString
+from hydra.errors import HydraException
+from omegaconf import DictConfig
+from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
+
+from pvlight.errors import InputError, PvlightError
 
 
 def escaped(text: str) -> str:
-    """``text`` such that OmegaConf finds no interpolation in it."""
-    if text == "???":  # Its mark of a missing value has no escape, and can only have been meant as a path.
+    """Escape ``text``, so that OmegaConf finds no interpolation in it."""
+    if text == "???":  # This marks a missing value and has no escape. It can only be meant as a path.
         return "./???"
     return re.sub(r"(\\*)\$\{", r"\1\1\\${", text)
 
 
 def quoted(text: str) -> str:
-    """``text`` as the value of a Hydra override."""
+    """Quote ``text`` as the value of a Hydra override, so that it stays text."""
     return QuotedString(escaped(text), Quote.single).with_quotes()
+
+
+def compose_config(job: str, overrides: Sequence[str]) -> DictConfig:
+    """Compose a job's config, even inside a user's own Hydra application."""
+    theirs = GlobalHydra.instance().hydra
+    GlobalHydra.instance().clear()
+    try:
+        with initialize_config_module("pvlight.conf", version_base="1.3"):
+            return compose(job, list(overrides))
+    finally:
+        GlobalHydra.instance().hydra = theirs
+
+
+@contextmanager
+def config_errors() -> Iterator[None]:
+    """Raise Hydra's and OmegaConf's errors as an InputError that says what to change."""
+    try:
+        yield
+    except (HydraException, OmegaConfBaseException) as error:
+        raise InputError(_explain(error)) from error
+
+
+def _explain(error: BaseException) -> str:
+    if getattr(error, "full_key", None) == "model" or "Could not override 'model'." in str(error):
+        return (
+            "A model.* setting needs a model=… beside it, such as model=deeplabv3plus_resnet50, and only "
+            "train and calibrate take them. Other commands use the checkpoint that those write."
+        )
+    if isinstance(error, PvlightError):
+        return str(error)
+    if isinstance(error.__cause__, PvlightError | OmegaConfBaseException):
+        return _explain(error.__cause__)
+    if isinstance(error, MissingMandatoryValue):
+        return f"{error.full_key} is not set. Add {error.full_key}=… to the command."
+    if isinstance(error, OmegaConfBaseException):
+        return f"{error.full_key}: {str(error).splitlines()[0]}. `--cfg job` lists the settings."
+    return str(error).partition("Config search path")[0]

@@ -1,4 +1,4 @@
-"""The types of the settings that jobs share. Their defaults are in ``conf/``."""
+"""The types of the config's keys. Hydra reads their values, and their defaults, from ``conf/``."""
 
 from dataclasses import dataclass, field
 from typing import Any, TypeVar, cast
@@ -9,7 +9,7 @@ T = TypeVar("T")
 
 
 @dataclass
-class JobSettings:
+class NetworkSettings:
     out: str
     device: str
     precision: str
@@ -20,21 +20,31 @@ class JobSettings:
 
 
 @dataclass
-class PredictionSettings(JobSettings):
-    checkpoint: str | None
-    threshold: str | None
-
-
-@dataclass
 class DataSettings:
     root: str
     gsd: float | None
     group_pattern: str | None
+    # A user's own config may be older than these keys.
     mask_suffix: str | None = field(default=None, kw_only=True)
     positive_values: Any = field(default=None, kw_only=True)
     mask_threshold: float | None = field(default=None, kw_only=True)
 
 
+@dataclass
+class ImagerySettings:
+    image: Any
+    gsd: float | None
+    origin: list[float] | None
+    source_crs: str | None
+    bands: list[int] | None
+    value_range: list[float] | None
+    aoi: str | None
+
+    def __post_init__(self) -> None:
+        # Hydra reads a name like 2024 as a number.
+        self.image = [str(one) for one in (self.image if isinstance(self.image, list) else [self.image])]
+
+
 def typed(schema: type[T], cfg: DictConfig) -> T:
-    """``cfg`` as an instance of the dataclass ``schema``. A missing value or a wrong type names its key."""
+    """Return ``cfg`` as an instance of the dataclass ``schema``. An error names the key at fault."""
     return cast(T, OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(schema), cfg)))

@@ -3,41 +3,41 @@
 import logging
 import math
 import os
+import tempfile
+from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import asdict, dataclass, replace
-from functools import partial
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
-import torch
 from hydra.utils import instantiate
 from lightning.fabric.utilities.logger import _flatten_dict
-from lightning.pytorch import Trainer, seed_everything
+from lightning.pytorch import seed_everything
 from omegaconf import DictConfig, OmegaConf
 
-from pvlight.audit.array_figures import array_figures
-from pvlight.audit.cautions import shared_groups, thin_evidence
-from pvlight.audit.predicting import say_resolution
-from pvlight.audit.figures import audit_figures
-from pvlight.audit.fitting import calibrate_checkpoint
+from pvlight.audit.auditing import calibrate_on, check_fitting_options
+from pvlight.audit.cautions import shared_groups
+from pvlight.audit.result import Audit
 from pvlight.checkpoints.card import MAX_TILE_SIZE, MIN_TILE_SIZE, Architecture, ModelCard
 from pvlight.checkpoints.io import read_checkpoint, write_checkpoint
+from pvlight.checkpoints.records import store_records
 from pvlight.data.datamodule import TileDataModule
-from pvlight.data.loading import load_splits
+from pvlight.data.loading import DataSet, load_splits
 from pvlight.data.masks import IGNORE_INDEX
 from pvlight.data.sampling import CropShares
-from pvlight.data.tiles import Tile, check_both_classes, typical_gsd, typical_tile_size
-from pvlight.errors import InputError, check_range, warn, warn_each
-from pvlight.files import atomic_outputs, check_writable
-from pvlight.jobs.audit_outputs import print_audit
-from pvlight.jobs.labelled import data_set, mask_overrides
-from pvlight.jobs.prediction import Model, check_network_settings, threshold_for
-from pvlight.jobs.settings import DataSettings, JobSettings, typed
-from pvlight.jobs.trainer import build_trainer
-from pvlight.jobs.weights import ModelSettings, adopt
-from pvlight.models.devices import choose_dtype, keep_freed_memory, memory_format
-from pvlight.inference.predictor import Predictor
-from pvlight.models.segmenter import Segmenter, segmenter_of
-from pvlight.reports.tables import closing_lines
+from pvlight.data.tiles import Tile, check_both_classes, log_resolution, typical_gsd, typical_tile_size
+from pvlight.errors import InputError, check_range, own_warning_filters, warn, warn_each
+from pvlight.files import PathLike, atomic_outputs, check_writable, file_sha256
+from pvlight.inference.model import Model, as_model
+from pvlight.inference.options import ModelOptions
+from pvlight.inference.torch_backend import bound_to
+from pvlight.jobs.overrides import compose_config, config_errors, quoted
+from pvlight.jobs.printing import evaluate_command, print_closing_lines
+from pvlight.jobs.settings import DataSettings, NetworkSettings, typed
+from pvlight.jobs.trainer import build_trainer, isolated_process_state
+from pvlight.models.adopting import ModelSettings, adopt
+from pvlight.models.devices import choose_device, choose_dtype, memory_format
+from pvlight.models.segmenter import Segmenter
 from pvlight.training.module import SegmentationModule
 
 log = logging.getLogger(__name__)
@@ -48,7 +48,7 @@ class TrainDataSettings(DataSettings):
     crop_size: int | None
     batch_size: int
     num_workers: int | None
-    # For a config of the user's own that does not know these keys.
+    # A user's own config may be older than these keys.
     crops_on_pv: float = 0.5
     crops_on_errors: float = 0.25
     scale_jitter: float = 0.0
@@ -61,7 +61,7 @@ class OptimizerSettings:
 
 
 @dataclass
-class TrainSettings(JobSettings):
+class TrainSettings(NetworkSettings):
     tta: str
     method: str
     seed: int
@@ -85,28 +85,82 @@ class TrainSettings(JobSettings):
         check_range("seed", self.seed, 0, 2**32 - 1)
 
 
+def train(data: PathLike, out: PathLike | None = None, overrides: Sequence[str] = ()) -> Model:
+    """Train a segmentation network on labelled tiles, and calibrate its best checkpoint.
+
+    Args:
+        data: A folder of labelled tiles, or a `manifest.jsonl`.
+        out: The folder for the checkpoints and the logs. Without it nothing is kept on disk, so keep the
+            result with `Model.save`.
+        overrides: Hydra overrides, as on the command line: `["experiment=cpu", "data.gsd=0.2"]`.
+
+    Returns:
+        The model of the best epoch, with its calibration.
+
+    Example:
+        >>> import pvlight
+        >>> quick = ["init=best.ckpt", "trainer.max_steps=1", "trainer.enable_progress_bar=false", "tta=none"]
+        >>> pvlight.train("data", "run", quick).record.tta
+        'none'
+    """
+    with ExitStack() as stack:
+        folder = out or stack.enter_context(tempfile.TemporaryDirectory(prefix="pvlight-"))
+        paths = [f"data.root={quoted(os.fspath(data))}", f"out={quoted(os.fspath(folder))}"]
+        with config_errors():
+            result = fit_and_calibrate(compose_config("train", [*paths, *overrides]))
+        if result is None:  # Under DDP, only the first rank goes on to calibrate and to run the rest.
+            raise SystemExit(0)
+        model = result.audit.model
+        best = Path(folder, "best.ckpt").absolute()
+        return replace(model, file=(best, file_sha256(best))) if out else model
+
+
 def run(cfg: DictConfig) -> float:
-    """Returns the best value of the monitored figure, for Hydra's sweepers."""
+    """Run the command, and return the best value of the monitored figure, for Hydra's sweepers."""
+    if (result := fit_and_calibrate(cfg)) is None:
+        return math.nan
+    print(result.audit)
+    print_closing_lines(result.written, evaluate_command(typed(TrainSettings, cfg).data, result.written[0]))
+    return result.score
+
+
+class TrainingResult(NamedTuple):
+    audit: Audit
+    score: float
+    written: list[Path]
+
+
+@own_warning_filters()
+@isolated_process_state()
+def fit_and_calibrate(cfg: DictConfig) -> TrainingResult | None:
+    """Run the training that ``cfg`` describes. Every rank but the first returns None."""
     settings = typed(TrainSettings, cfg)
     out = Path(settings.out)
-    device, dtype = check_network_settings(settings, fits=True)
+    check_fitting_options(settings.tta, settings.method)
+    options = ModelOptions(
+        settings.tta, settings.tile_size, device=settings.device, precision=settings.precision
+    )
+    device = choose_device(settings.device)
+    dtype = choose_dtype(settings.precision, device)
     shares = CropShares(settings.data.crops_on_pv, settings.data.crops_on_errors)
     _check_out(out, settings.resume)
-    train, val = _load_tiles(settings.data)
+    train_tiles, val = _load_tiles(settings.data)
     seed_everything(settings.seed, workers=True, verbose=False)
     if settings.init:
         start = read_checkpoint(settings.init, settings.trust_checkpoint)
-        segmenter, architecture, earlier = adopt(start, settings.model)
+        segmenter, earlier = adopt(start, settings.model)
+        architecture = earlier.architecture
     else:
         architecture, earlier = settings.model.architecture(), None
         segmenter = Segmenter(architecture, pretrained=settings.model.pretrained and not settings.resume)
-    card = _model_card(settings, architecture, earlier, train, val)
-    warn_each(*shared_groups(val, card.train_groups, "training"))
-    say_resolution(train + val, card.gsd)
+    card = _model_card(settings, architecture, earlier, train_tiles, val)
+    tile_size = cast(int, card.tile_size)
+    warn_each(shared_groups(val, card.train_groups, "training"))
+    log_resolution(train_tiles + val, card.gsd)
 
-    trainer = build_trainer(cfg, card.gsd, device, choose_dtype(settings.precision, fastest_on=device))
+    trainer = build_trainer(cfg, card.gsd, device, dtype)
     loss = instantiate(cfg.loss, ignore_index=IGNORE_INDEX)
-    crop_size = settings.data.crop_size or card.tile_size
+    crop_size = settings.data.crop_size or tile_size
     noted = {
         **{key: getattr(architecture, key) for key in ("encoder", "output_stride")},
         **{f"loss.{key}": value for key, value in settings.loss.items() if not key.startswith("_")},
@@ -116,14 +170,13 @@ def run(cfg: DictConfig) -> float:
         "seed": settings.seed,
     }
     segmenter.to(memory_format=memory_format(device))
-    keep_freed_memory()
     workers = 0 if device.type == "cpu" else min(4, os.cpu_count() or 1)
     datamodule = TileDataModule(
-        train,
+        train_tiles,
         val,
         gsd=card.gsd,
         crop_size=crop_size,
-        tile_size=card.tile_size,
+        tile_size=tile_size,
         batch_size=settings.data.batch_size,
         num_workers=workers if settings.data.num_workers is None else settings.data.num_workers,
         shares=shares,
@@ -137,50 +190,29 @@ def run(cfg: DictConfig) -> float:
             _warn_of_changes(OmegaConf.load(out / "config.yaml"), cfg)
         with atomic_outputs(out) as stage:
             OmegaConf.save(cfg, stage / "config.yaml")
-        log.info(
-            "Training %s on %s, validating in tiles of %d px.", architecture.encoder, device, card.tile_size
-        )
+        log.info("Training %s on %s, validating in tiles of %d px.", architecture.encoder, device, tile_size)
     trainer.fit(module, datamodule=datamodule, ckpt_path=out / "last.ckpt" if settings.resume else None)
-    score = getattr(trainer.checkpoint_callback, "best_model_score", None)
     if not trainer.is_global_zero:
-        return math.nan
-    iou = _calibrate_best(settings, trainer, card, val, device, dtype)
-    return iou if score is None else float(score)
+        return None
+    audit = _calibrate_best(out, options, val, settings.method)
+    score = getattr(trainer.checkpoint_callback, "best_model_score", None)
+    logs = [Path(one.log_dir) for one in trainer.loggers if one.log_dir]
+    score = audit.summary["threshold"]["iou"] if score is None else float(score)
+    return TrainingResult(audit, score, [out / "best.ckpt", out / "last.ckpt", *logs])
 
 
-def _calibrate_best(
-    settings: TrainSettings,
-    trainer: Trainer,
-    card: ModelCard,
-    val: list[Tile],
-    device: torch.device,
-    dtype: torch.dtype,
-) -> float:
-    """Give ``best.ckpt`` its records, and return its IoU on val."""
-    out = Path(settings.out)
-    best, last = out / "best.ckpt", out / "last.ckpt"
-    if not (best.exists() or last.exists()):
-        raise InputError("The run saved no checkpoint. Train for at least one step, and keep callbacks.last.")
+def _calibrate_best(out: Path, options: ModelOptions, val: list[Tile], method: str) -> Audit:
+    """Give ``best.ckpt`` its records, and leave the rest of it as it is."""
     # A run that stops before its first validation has no best checkpoint yet.
-    checkpoint = read_checkpoint(best if best.exists() else last)
-    predictor = Predictor(segmenter_of(checkpoint), card.tile_size, settings.tta, device, dtype)
-    threshold_of = partial(threshold_for, None)
-    record, counted, matched = calibrate_checkpoint(
-        checkpoint, predictor, val, card.gsd, settings.method, threshold_of
-    )
+    if not (saved := [path for path in (out / "best.ckpt", out / "last.ckpt") if path.exists()]):
+        raise InputError("The run saved no checkpoint. Train for at least one step, and keep callbacks.last.")
+    model = as_model(saved[0], **vars(options))
+    model = replace(model, options=replace(options, tile_size=model.card.tile_size))
+    audit, checkpoint = calibrate_on(model, val, "val", method, []), read_checkpoint(saved[0])
+    store_records(checkpoint, bound_to(checkpoint, audit.model.records.values()), tta=model.tta)
     with atomic_outputs(out) as stage:
-        write_checkpoint(stage / best.name, checkpoint)
-
-    model = Model("", card, predictor, record, threshold_of(record), [])
-    figures = audit_figures(counted, record, model.threshold, fitted_here=True)
-    warn_each(*thin_evidence(figures))
-    arrays = array_figures(matched, model.arrays, fitted_here=True)
-    about = {"fitted_here": True, "tiles": len(val), "unreliable": record.unreliable}
-    print_audit({**about, "arrays": arrays, **figures.to_dict()})
-    written = [best, last, *(Path(one.log_dir) for one in trainer.loggers if one.log_dir)]
-    following = ["pvlight", "evaluate", settings.data.root, best, out / "evaluation"]
-    print(closing_lines(written, [*following, *mask_overrides(settings.data)]))
-    return figures.threshold.iou
+        write_checkpoint(stage / "best.ckpt", checkpoint)
+    return audit
 
 
 def _check_out(out: Path, resume: bool) -> None:
@@ -204,7 +236,18 @@ def _warn_of_changes(earlier: Any, now: DictConfig) -> None:
 
 
 def _load_tiles(data: DataSettings) -> tuple[list[Tile], list[Tile]]:
-    splits = load_splits(data_set(data), ["train", "val"], also_say=["test"])
+    splits = load_splits(
+        DataSet(
+            Path(data.root),
+            data.gsd,
+            data.group_pattern,
+            data.mask_suffix,
+            data.positive_values,
+            data.mask_threshold,
+        ),
+        ["train", "val"],
+        also_say=["test"],
+    )
     for split, tiles in splits.items():
         check_both_classes(split, tiles)
     return splits["train"], splits["val"]
@@ -217,7 +260,7 @@ def _model_card(
     train: list[Tile],
     val: list[Tile],
 ) -> ModelCard:
-    """``earlier`` is the card of the checkpoint that is fine-tuned, if it has one."""
+    """Describe the network. ``earlier`` is the card of the checkpoint that is being fine-tuned."""
     gsd = settings.model.gsd or typical_gsd(train) or typical_gsd(val) or (earlier.gsd if earlier else None)
     card = ModelCard(
         architecture=architecture,

@@ -1,1 +1,1 @@
-"""From a raster to measured arrays."""
+"""From imagery to a PVMap or to labelled tiles, block by block."""

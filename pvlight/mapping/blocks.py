@@ -13,6 +13,7 @@ from shapely import Geometry
 from pvlight.errors import InputError
 from pvlight.geo.mosaic import Sheet
 from pvlight.geo.raster import burn
+from pvlight.geo.vectors import clipped
 from pvlight.geo.windows import Window, box_of
 from pvlight.inference.tiling import Tiling
 from pvlight.mapping.extent import AOI_MARGIN_PX, Extent
@@ -109,18 +110,9 @@ def plan_blocks(extent: Extent, block_size: int, tile_size: int | None) -> list[
         around = box_of(context).buffer(reach).envelope
         under = [extent.mosaic.sheets[i] for i in np.sort(sheets.query(around))]
         area = None if not wanted or wanted.contains(around) else wanted.intersection(around).buffer(0)
-        km2 = clipped(np.array([box_of(core)]), extent.footprint)[0].area * extent.pixel_km2
+        km2 = clipped(np.array([box_of(core)]), extent.footprint)[0].area * extent.grid.pixel_m2 / 1e6
         blocks.append(Block(index, core, field, context, under, area, km2))
     return blocks
-
-
-def clipped(shapes: NDArray[np.object_], area: Geometry | NDArray[np.object_]) -> NDArray[np.object_]:
-    """Intersect ``shapes`` with ``area``, which is one geometry or one per shape.
-
-    Shapes that lie entirely inside are returned as they are, which is much cheaper.
-    """
-    shapely.prepare(area)
-    return shapely.intersection(shapes, area, out=shapes.copy(), where=~shapely.contains(area, shapes))
 
 
 def in_squares(blocks: Sequence[Block], side: int) -> list[list[Block]]:

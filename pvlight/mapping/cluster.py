@@ -1,4 +1,4 @@
-"""The blocks on a Dask cluster."""
+"""Mapping blocks on a Dask cluster."""
 
 import logging
 import math
@@ -6,6 +6,7 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError
 from contextlib import AbstractContextManager, contextmanager
+from dataclasses import replace
 from functools import partial
 from importlib.metadata import version
 from itertools import islice
@@ -18,6 +19,7 @@ from distributed import Client, KilledWorker, Nanny, Scheduler, SpecCluster, as_
 from distributed.comm import CommClosedError
 
 from pvlight.errors import InputError, PvlightError
+from pvlight.inference.allocator import keep_freed_memory
 from pvlight.mapping.blocks import Block, in_squares
 from pvlight.mapping.sources import Advance
 from pvlight.mapping.work import BlockResult, Plan, map_blocks
@@ -30,8 +32,13 @@ _MAX_SQUARE = 4
 
 
 @contextmanager
-def local_cluster(workers: int, gpus: int) -> Iterator[Client]:
-    """Processes that share this machine's cores, or that have one of its ``gpus`` each."""
+def local_cluster(workers: int, device: str | None) -> Iterator[Client]:
+    """Start processes that share this machine's cores or, on the device CUDA, have one GPU each."""
+    gpus = 0
+    if device:
+        from pvlight.models.devices import count_gpus  # Mapping a mask loads no torch.
+
+        gpus = count_gpus(device)
     if 0 < gpus < workers:
         log.info("Starting %d workers, one for each GPU.", gpus)
     workers = min(workers, gpus or workers)
@@ -77,7 +84,9 @@ def joined_cluster(address: str) -> Iterator[Client]:
 
 def _task(plan: Plan, blocks: Sequence[Block]) -> list[BlockResult]:
     results: list[BlockResult] = []
-    map_blocks(plan, blocks, results.append, lambda km2: None)
+    if plan.source.tile_size:
+        keep_freed_memory()
+    map_blocks(plan, blocks, results.append)
     return results
 
 
@@ -88,11 +97,11 @@ def map_on_cluster(
     deliver: Callable[[BlockResult], object],
     advance: Advance,
 ) -> None:
-    """Results come back to this process, so workers only read. Dask redoes a lost worker's tasks."""
+    """Map the blocks. Workers only read, and send their results here. Dask redoes a lost worker's tasks."""
     km2 = {block.index: block.km2 for block in blocks}
     try:
         with cluster as client:
-            for result in _results(client, plan, blocks):
+            for result in _results(client, replace(plan, source=plan.source.for_workers()), blocks):
                 deliver(result)
                 advance(km2[result.index])
     except KilledWorker as error:
@@ -111,11 +120,11 @@ def _results(client: Client, plan: Plan, blocks: Sequence[Block]) -> Iterator[Bl
     def threads() -> int:
         return max(1, sum(client.nthreads().values()))
 
-    # Several tasks for each, so that none waits long for the last.
+    # Each thread gets several tasks, so that none waits long for the last.
     side = max(1, min(math.isqrt(len(blocks) // (4 * threads())), _MAX_SQUARE))
     squares, running = iter(in_squares(blocks, side)), as_completed(loop=client.loop)
     while True:
-        # Only a few at a time, or results could pile up on the workers.
+        # Only a few tasks are submitted at a time, so that results cannot pile up on the workers.
         for square in islice(squares, max(0, 3 * threads() - running.count())):
             running.add(client.submit(partial(_task, plan, square), key=f"map-blocks-{uuid4()}"))
         if running.is_empty():

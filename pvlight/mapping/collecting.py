@@ -1,80 +1,78 @@
-"""The finished blocks' arrays, whole and measured on the ground."""
+"""Putting the finished blocks together."""
 
-from dataclasses import dataclass, fields
-from typing import Any
+from collections.abc import Sequence
+from pathlib import Path
 
 import numpy as np
 import shapely
-from numpy.typing import NDArray
-from shapely import Polygon
+from geopandas import GeoDataFrame
 
-from pvlight.inventory.measuring import ArrayMetrics, Assumptions, measure
-from pvlight.outlines.outliner import separate
-from pvlight.outlines.tracing import Trace, joined
-from pvlight.capacity.existence import Existence, array_features
-from pvlight.mapping.blocks import clipped
+from pvlight.capacity.existence import array_features
+from pvlight.errors import UnreadableError, warn
+from pvlight.geo.cog import write_cog
+from pvlight.geo.ground import mean_gsd
+from pvlight.geo.vectors import clipped
+from pvlight.geo.windows import within
+from pvlight.inventory.assembling import EXISTENCE, Survey
+from pvlight.inventory.pvmap import PROBABILITIES
 from pvlight.mapping.extent import Extent
+from pvlight.mapping.picture import assembled
+from pvlight.mapping.sources import Notes
 from pvlight.mapping.store import Store
 from pvlight.mapping.work import Plan
 
-EXISTENCE = "existence_probability"
+
+def collect(store: Store, plan: Plan, extent: Extent, notes: Sequence[Notes]) -> tuple[GeoDataFrame, Survey]:
+    """Return the arrays that were found, and where and how they were searched for."""
+    mosaic, source, pixels = extent.mosaic, plan.source, sum(one.pixels for one in notes)
+    faults = mosaic.unreadable | {name: why for one in notes for name, why in one.faults.items()}
+    if all(sheet.name in faults for sheet in mosaic.sheets):
+        store.discard()
+        raise UnreadableError(faults[mosaic.sheets[0].name])
+    for name in sorted(faults.keys() - mosaic.unreadable.keys()):
+        warn(f"{faults[name]} The other sheets are mapped.")
+    if not pixels:
+        warn(f"Every pixel to be mapped is transparent or nodata. Check the mask of {mosaic.first.path}.")
+    provenance = {
+        "complete": not faults,
+        "unreadable": sorted(faults),
+        "aoi": extent.aoi_name,
+        "gsd": mean_gsd(mosaic.georeference.pixel_size),
+        "outline": plan.outliner.style,
+        "threshold": source.threshold,
+        **source.summarize(notes),
+    }
+    found, mapped = _collect_arrays(store, plan, extent), extent.footprint_without(faults)
+    picture = assembled(((block.core, store.picture(block)) for block in store.blocks), extent.window)
+    # The predicted pixels leave out nodata, but they include a margin around an area of interest.
+    searched = min(pixels, mapped.area)
+    return found, Survey(
+        extent.grid,
+        extent.window,
+        picture,
+        mapped,
+        searched,
+        source.calibration,
+        source.fitted_share,
+        provenance,
+    )
 
 
-@dataclass(frozen=True)
-class Arrays:
-    """``outlines`` are in the pixels of the extent's grid. ``columns`` are the fields of the result files."""
-
-    outlines: NDArray[np.object_]
-    columns: dict[str, NDArray[Any]]
-
-    def where(self, kept: NDArray[np.bool_]) -> "Arrays":
-        """Those that are ``kept``, numbered from 1."""
-        columns = {name: column[kept] for name, column in self.columns.items()}
-        return Arrays(self.outlines[kept], {"id": np.arange(kept.sum()) + 1, **columns})
-
-
-def collect_arrays(
-    store: Store, plan: Plan, extent: Extent, assumptions: Assumptions, existence: Existence | None
-) -> Arrays:
-    """All that were traced, from the top down. One that the area of interest's edge crosses is cut there."""
-    outlines, strengths = _whole_outlines(store, plan)
-    means, *logits = strengths.T
-    chances = existence(array_features(shapely.area(outlines), *logits)) if existence else means * np.nan
-    owners = np.arange(len(outlines))
+def _collect_arrays(store: Store, plan: Plan, extent: Extent) -> GeoDataFrame:
+    """Return the outlines from the top down. Those that cross the area of interest's edge are cut there."""
+    polygons, means, *logits = plan.outliner.complete(store.outlines(), store.trace)
+    existence = plan.source.calibration.existence
+    is_real = existence(array_features(shapely.area(polygons), *logits)) if existence else means * np.nan
+    found = GeoDataFrame({"mean_probability": means.round(4), EXISTENCE: is_real.round(4)}, geometry=polygons)
     if extent.aoi:
-        outlines, owners = shapely.get_parts(clipped(outlines, extent.aoi), return_index=True)
-        outlines, owners = outlines[shapely.area(outlines) > 0], owners[shapely.area(outlines) > 0]
-    centres = shapely.get_coordinates(shapely.centroid(outlines))
-    measured = (
-        measure(_on_ground(*one), assumptions)
-        for one in zip(outlines, centres, extent.grid.ground_steps(centres), strict=True)
-    )
-    kinds = np.dtype([(field.name, field.type) for field in fields(ArrayMetrics)])
-    metrics = np.fromiter((tuple(vars(one).values()) for one in measured), kinds)
-    left, top, right, bottom = shapely.bounds(outlines).T
-    order = np.lexsort([bottom, right, left, top.round()])
-    columns = {name: metrics[name][order] for name in kinds.names or ()}
-    columns |= {"mean_probability": means[owners[order]].round(4), EXISTENCE: chances[owners[order]].round(4)}
-    return Arrays(outlines[order], columns)
+        found = found.set_geometry(clipped(polygons, extent.aoi)).explode()
+        found = found[found.area > 0]
+    left, top, right, bottom = shapely.bounds(found.geometry.to_numpy()).T
+    return found.iloc[np.lexsort([bottom, right, left, top.round()])].reset_index(drop=True)
 
 
-def _whole_outlines(store: Store, plan: Plan) -> tuple[NDArray[np.object_], NDArray[np.float64]]:
-    """With each one's strength. Of the traces, which are far larger, only the cut ones are in memory."""
-    rows = np.fromiter(store.outlines(), [("number", int), ("outline", object), ("strength", float, 3)])
-    is_cut = shapely.is_missing(rows["outline"])
-    wholes = list(
-        joined([store.trace(number) for number in rows["number"][is_cut].tolist()], plan.min_area_px)
-    )
-    rows = rows[~is_cut]
-    outlines = np.array([*rows["outline"], *map(plan.outline, wholes)], dtype=object)
-
-    def trace_of(i: int) -> Trace:
-        return store.trace(int(rows["number"][i])) if i < len(rows) else wholes[i - len(rows)]
-
-    if plan.style == "straight":
-        separate(outlines, trace_of, plan.step)
-    return outlines, np.vstack([rows["strength"], *(one.strength for one in wholes)])
-
-
-def _on_ground(outline: Polygon, centre: NDArray[np.float64], step: NDArray[np.float64]) -> Polygon:
-    return shapely.transform(outline, lambda xy: (xy - centre) @ step.T)
+def collect_probabilities(store: Store, plan: Plan, extent: Extent) -> Path:
+    """Join the blocks' probabilities into one raster in the store's folder."""
+    parts = ((store.probabilities(block), within(block.core, extent.window)) for block in store.blocks)
+    write_cog(store.folder / PROBABILITIES, parts, extent.grid.cropped(extent.window), plan.source.threshold)
+    return store.folder / PROBABILITIES

@@ -1,7 +1,8 @@
 """Which part of a mosaic is mapped, and on what grid."""
 
 import logging
-from collections.abc import Container
+import os
+from collections.abc import Container, Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -11,11 +12,12 @@ import shapely
 from shapely import Geometry
 
 from pvlight.errors import InputError
+from pvlight.files import PathLike
 from pvlight.geo.georeference import Georeference
 from pvlight.geo.ground import mean_gsd, shape_at
 from pvlight.geo.mosaic import Mosaic
+from pvlight.geo.vectors import Vectors, read_area, source_name
 from pvlight.geo.windows import Window, box_of, window_at
-from pvlight.geo.vectors import read_area
 
 log = logging.getLogger(__name__)
 
@@ -23,25 +25,29 @@ AOI_MARGIN_PX = 8
 """Outlines are found this far beyond the area of interest, and then cut exactly at its edge."""
 _SHOWN_MARGIN_PX = 32
 
+Images = PathLike | Iterable[PathLike]
+
 
 @dataclass(frozen=True)
 class Extent:
-    """``grid`` is the whole mosaic's, resampled, and the shapes are in its pixels.
+    """A mosaic on the grid that it is mapped on. All shapes are in the pixels of that grid.
 
     Attributes:
-        window: the part of it that the results show.
-        sheet_boxes: where each of the mosaic's sheets lies.
+        grid: The whole mosaic's grid, after resampling.
+        window: The part of the grid that the results show.
+        sheet_boxes: Where each of the mosaic's sheets lies.
     """
 
     mosaic: Mosaic
     grid: Georeference
     window: Window
     aoi: Geometry | None
+    aoi_name: str | None
     sheet_boxes: np.ndarray
 
     @cached_property
     def footprint(self) -> Geometry:
-        """What is mapped: the sheets, as far as they lie in the area of interest."""
+        """The area that is mapped: the sheets, as far as they lie in the area of interest."""
         return self.footprint_without(())
 
     def footprint_without(self, names: Container[str]) -> Geometry:
@@ -52,13 +58,21 @@ class Extent:
         shapely.prepare(footprint)
         return footprint
 
-    @cached_property
-    def pixel_km2(self) -> float:
-        return abs(float(np.linalg.det(self.grid.upright_step()))) / 1e6
+
+def image_paths(image: Images) -> list[Path]:
+    given = (
+        [image] if isinstance(image, str | os.PathLike) or not isinstance(image, Iterable) else list(image)
+    )
+    if not given or not all(isinstance(one, str | os.PathLike) for one in given):
+        raise InputError(
+            "The image must be the path of a raster or a folder, or a list of paths. "
+            "For pixels in memory, use Model.probabilities."
+        )
+    return [Path(one) for one in given]
 
 
-def plan_extent(mosaic: Mosaic, gsd: float | None, aoi: Path | None) -> Extent:
-    """The mosaic at ``gsd``, if given, and no more of it than ``aoi``."""
+def plan_extent(mosaic: Mosaic, gsd: float | None, aoi: Vectors | None) -> Extent:
+    """Resample the mosaic's grid to ``gsd``, and limit it to ``aoi``, where they are given."""
     native = mosaic.georeference
     shape = shape_at(gsd, native.shape, native.pixel_size)
     if shape != native.shape:
@@ -72,12 +86,14 @@ def plan_extent(mosaic: Mosaic, gsd: float | None, aoi: Path | None) -> Extent:
         np.array([box_of(sheet.place) for sheet in mosaic.sheets]), lambda xy: xy * scale
     )
     window, area = window_at(0, 0, shape), None
-    if aoi:
+    if aoi is not None:
         area = read_area(aoi, grid)
         margins = np.repeat([-_SHOWN_MARGIN_PX, _SHOWN_MARGIN_PX], 2)
         left, top, right, bottom = (area.bounds + margins).astype(int).clip(0, shape[::-1] * 2).tolist()
         window = slice(top, bottom), slice(left, right)
-    extent = Extent(mosaic, grid, window, area, boxes)
+    extent = Extent(mosaic, grid, window, area, None if aoi is None else Path(source_name(aoi)).name, boxes)
     if not extent.footprint.area:
-        raise InputError(f"The polygons in {aoi} lie outside the image, in gaps between its sheets.")
+        raise InputError(
+            f"The polygons in {extent.aoi_name} lie outside the image, in gaps between its sheets."
+        )
     return extent

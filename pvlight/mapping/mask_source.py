@@ -1,25 +1,43 @@
 """Reading a mask or a probability raster from another tool as a probability field."""
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from pvlight.errors import InputError, listed
+from pvlight.errors import InputError, listed, warn
 from pvlight.geo.mosaic import Sheet, paste
-from pvlight.geo.raster import read_values
+from pvlight.geo.raster import Raster, read_values
 from pvlight.geo.windows import Window, shape_of
+from pvlight.inference.options import ModelOptions, parse_threshold
 from pvlight.mapping.blocks import Block
-from pvlight.mapping.sources import Advance, Field, Inference, Notes, Reading
+from pvlight.mapping.sources import Advance, Field, Inference, Notes, Reading, Source
 
 # Resampling and half precision can push probabilities this far outside [0, 1].
 _OVERSHOOT = 1e-3
 
 
-@dataclass(frozen=True)
-class MaskSource:
-    band: int | None
+class MaskSource(Source):
+    def __init__(self, bands: Sequence[int] | None, threshold: float | str | None, raster: Raster) -> None:
+        if bands and len(bands) > 1:
+            raise InputError(f"With --mask, --bands names one band, not {bands}.")
+        self.band = self.settings = bands[0] if bands else None
+        self.raster, self.threshold = raster, float(parse_threshold(threshold, ()) or 0.5)
+        if "float" not in raster.dtype and self.threshold != 0.5:
+            warn(f"{raster.path} is a mask of integers, which --threshold does not change.")
+            self.threshold = 0.5
+        if not threshold and (own := raster.threshold) not in (None, "0.5"):
+            warn(f"{raster.path} is cut at 0.5. For the arrays that came with it, give --threshold {own}.")
+
+    def summarize(self, notes: Sequence[Notes]) -> dict[str, Any]:
+        path, nodata = self.raster.path, self.raster.nodata
+        if "float" in self.raster.dtype:
+            if nodata == 1:
+                warn(f"{path} declares 1 as nodata, so pixels that are surely PV are skipped. Unset nodata.")
+        elif nodata in (1, 255) and not any(one.pv_values for one in notes):
+            warn(f"{path} declares {nodata:g} as nodata and holds no PV. If {nodata:g} is PV, unset nodata.")
+        return {"warnings": [], **dict.fromkeys(["tta", "method", "temperature", "checkpoint_sha256"])}
 
     def read(self, block: Block) -> Reading:
         notes, field = Notes(), np.zeros(shape_of(block.context), dtype=np.float32)
@@ -48,6 +66,13 @@ class MaskSource:
     def colours(self, values: NDArray) -> NDArray[np.uint8]:
         """Colour the probabilities, from dark grey for 0 to blue for 1."""
         return np.stack([(values * rise + 50).astype(np.uint8) for rise in (20, 90, 190)])
+
+
+def check_unused(options: ModelOptions, **others: object) -> None:
+    """Refuse the settings that only a network has a use for."""
+    own = {name: getattr(options, name) for name in ("calibrate", "tta", "tile_size", "method")}
+    if given := [name.replace("_", "-") for name, value in (others | own).items() if value]:
+        raise InputError(f"--mask runs no network, so --{given[0]} has no use. Leave out one of the two.")
 
 
 def check_mask_values(pv_values: Collection[int], name: str) -> None:

@@ -1,36 +1,64 @@
-"""An orthophoto's probability field, block by block."""
+"""An orthophoto's probabilities by a model, block by block."""
 
-from collections import defaultdict
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from itertools import product
-from typing import NamedTuple
+import logging
+from collections.abc import Sequence
+from copy import copy
+from typing import Any
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
-from torch import Tensor
 
-from pvlight.calibration.record import CalibrationRecord
+from pvlight.errors import warn_each
 from pvlight.geo.colours import Colours, read_mosaic
-from pvlight.geo.windows import Window, Shape, common, window_at, shape_of, within
+from pvlight.geo.ground import shape_at
+from pvlight.geo.mosaic import Mosaic
+from pvlight.geo.windows import common, within
+from pvlight.inference.blending import Blender
+from pvlight.inference.model import Model
+from pvlight.inference.tta import ADAPTIVE
 from pvlight.mapping.blocks import Block
-from pvlight.mapping.sources import Advance, Field, Inference, Notes, Reading
-from pvlight.inference.predictor import Predictor
-from pvlight.inference.tiling import Tiling
+from pvlight.mapping.sources import Advance, Field, Inference, Notes, Reading, Source
 
-Index = tuple[int, int]
+log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class NetworkSource:
-    """The mosaic is resampled from ``native_shape`` to ``shape``. With no ``record``, it is uncalibrated."""
+class NetworkSource(Source):
+    """Predicts a mosaic, after resampling it to the model's ground resolution."""
 
-    predictor: Callable[[], Predictor]
-    record: CalibrationRecord | None
-    bands: Colours
-    native_shape: Shape
-    shape: Shape
+    def __init__(self, model: Model, colours: Colours, mosaic: Mosaic) -> None:
+        native, record = mosaic.georeference, model.record
+        self.model, self.bands, self.native_shape = model, colours, native.shape
+        self.shape = shape_at(model.gsd, native.shape, native.pixel_size)
+        self.threshold, self.gsd, self.tile_size = model.threshold, model.gsd, model.tile_size
+        self.calibration = model.array_calibration
+        self.fitted_share = record.positive_pixels / record.pixels if record else None
+        self.cautions = warn_each([*model.cautions(), *model.synthetic_caution(mosaic.first.synthetic)])
+        self.settings = self.summarize([]), colours, model.options.device, str(model.options.precision)
+        if model.gsd is None:
+            log.info("The checkpoint states no ground resolution, so the image is not resampled.")
+
+    def for_workers(self) -> Source:
+        sent = copy(self)
+        sent.model = self.model.for_workers()
+        return sent
+
+    def summarize(self, notes: Sequence[Notes]) -> dict[str, Any]:
+        model, tiles = self.model, sum(one.tiles for one in notes)
+        refined_share = round(sum(one.refined_tiles for one in notes) / max(tiles, 1), 4)
+        return {
+            "warnings": self.cautions,
+            "tta": model.tta,
+            "method": model.scaling.method,
+            "temperature": model.record.temperature if model.record else 1.0,
+            "checkpoint_sha256": model.sha256,
+            "record_tta": model.record and model.record.tta,
+            "tile_size": model.tile_size,
+            "model_gsd": model.gsd,
+            "synthetic_model": model.card.synthetic,
+            "precision": ", ".join(sorted({one.precision or "" for one in notes})),
+            "tiles": tiles,
+            "refined_share": refined_share if model.tta == ADAPTIVE else None,
+        }
 
     def read(self, block: Block) -> Reading:
         notes = Notes()
@@ -40,67 +68,28 @@ class NetworkSource:
         return Reading(rgb, valid, block.wanted(valid), notes)
 
     def start(self, blocks: Sequence[Block]) -> Inference:
-        return _Blender(self, blocks)
+        predictor = self.model.predictor
+        blender = Blender(predictor, self.shape, {block.index: block.field for block in blocks})
+
+        def infer(block: Block, reading: Reading, advance: Advance) -> Field:
+            notes = reading.notes
+            # A block with an unreadable sheet sees nodata where its neighbours may see pixels.
+            (logits,), tiles = blender.blend(
+                block.index,
+                block.context,
+                reading.values,
+                reading.wanted,
+                shares_tiles=not notes.faults,
+                progress=lambda share: advance(share * block.km2),
+            )
+            refined = [share for first_pixel, share in tiles if common(first_pixel, block.core)]
+            notes.tiles, notes.refined_tiles = len(refined), sum(refined)
+            notes.precision = predictor.backend.precision
+            probabilities = self.model.scaling.probabilities(logits)
+            probabilities[~reading.wanted[within(block.field, block.context)]] = np.nan
+            return Field(probabilities, logits)
+
+        return infer
 
     def colours(self, values: NDArray) -> NDArray[np.uint8]:
         return values
-
-
-class _Share(NamedTuple):
-    """A tile's weighted logits on ``part`` of the grid."""
-
-    part: Window
-    logits: Tensor
-    refined: float
-
-    def cut(self, part: Window) -> "_Share":
-        return _Share(part, self.logits[within(part, self.part)].clone(), self.refined)
-
-
-class _Blender:
-    """It keeps what a tile adds to the blocks still to come, which would otherwise predict it again."""
-
-    def __init__(self, source: NetworkSource, blocks: Sequence[Block]) -> None:
-        self.predictor, self.record = source.predictor(), source.record
-        self.down, self.across = (Tiling(length, self.predictor.tile_size) for length in source.shape)
-        self.to_come = {block.index: block.field for block in blocks}
-        self.kept: defaultdict[Index, dict[Index, _Share]] = defaultdict(dict)
-
-    def __call__(self, block: Block, reading: Reading, advance: Advance) -> Field:
-        del self.to_come[block.index]
-        notes, kept = reading.notes, self.kept.pop(block.index, {})
-        if notes.faults:  # Its tiles see a void that those of other blocks may not.
-            kept = {}
-        field = torch.zeros(shape_of(block.field), device=self.predictor.device)
-        tiles = list(product(self.down.touching(block.field[0]), self.across.touching(block.field[1])))
-        for tile in tiles:
-            part = self.down.span(tile[0]), self.across.span(tile[1])
-            wanted = reading.wanted[within(part, block.context)]
-            if (own := common(part, block.field)) and wanted[within(own, part)].any():
-                share = kept.get(tile) or self._predict(tile, part, block, reading)
-                field[within(own, block.field)] += share.logits[within(own, share.part)]
-                row, column = divmod(int(wanted.argmax()), wanted.shape[1])
-                if common(window_at(part[0].start + row, part[1].start + column, (1, 1)), block.core):
-                    notes.tiles, notes.refined_tiles = notes.tiles + 1, notes.refined_tiles + share.refined
-            advance(block.km2 / len(tiles))
-        notes.precision = str(self.predictor.dtype).removeprefix("torch.")
-        raw = field.to("cpu", copy=True).numpy()
-        for rows in field.split(256):  # In place and by parts, as the scalers make several copies.
-            # On a CPU, the last bit of a float32 sigmoid depends on the pixel's place in the tensor.
-            logits = rows.double() if rows.is_cpu else rows
-            rows.copy_(self.record.probabilities(logits) if self.record else logits.sigmoid())
-        probabilities = field.cpu().numpy()
-        probabilities[~reading.wanted[within(block.field, block.context)]] = np.nan
-        return Field(probabilities, raw)
-
-    def _predict(self, tile: Index, part: Window, block: Block, reading: Reading) -> _Share:
-        here = within(part, block.context)
-        weights = self.predictor.weights(self.down.weights(tile[0]), self.across.weights(tile[1]))
-        weights *= torch.from_numpy(reading.wanted[here]).to(weights.device)
-        logits = self.predictor.tile(reading.values[:, *here], weights)
-        share = _Share(part, logits.mean * weights, logits.refined)
-        for rows, columns in product(range(3), range(-2, 3)) if not reading.notes.faults else ():
-            later = block.index[0] + rows, block.index[1] + columns
-            if later in self.to_come and (needed := common(part, self.to_come[later])):
-                self.kept[later][tile] = share.cut(needed)
-        return share

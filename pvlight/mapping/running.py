@@ -1,11 +1,13 @@
-"""Getting every block done: those that are not yet, here or on a cluster, with a progress bar."""
+"""Mapping the blocks that are not yet done, in this process or on a cluster, with a progress bar."""
 
 import logging
 from collections.abc import Callable, Sequence
+from functools import partial
+from importlib.util import find_spec
 
 from tqdm import tqdm
 
-from pvlight.errors import InputError
+from pvlight.errors import InputError, check_range
 from pvlight.mapping.blocks import Block, in_squares
 from pvlight.mapping.mask_source import check_mask_values
 from pvlight.mapping.sources import Advance, Notes
@@ -15,7 +17,7 @@ from pvlight.mapping.work import BlockResult, Plan, map_blocks
 log = logging.getLogger(__name__)
 
 MAX_ARRAYS = 5_000_000
-# Blocks along a side that share their tiles. One row of the overlaps between them is in memory.
+# Blocks share their tiles within squares of this side. One row of a square's overlaps is in memory.
 _SQUARE = 32
 _BAR = "Mapping: {percentage:3.0f}%|{bar}| {n:,.%df} of {total:,.%df} km², {elapsed} gone, {remaining} left"
 
@@ -28,12 +30,28 @@ def map_here(
     map_blocks(plan, [block for square in in_squares(blocks, _SQUARE) for block in square], deliver, advance)
 
 
+def choose_runner(workers: int | None, scheduler: str | None, device: str | None) -> Runner:
+    """Return the function that maps blocks. ``device`` is that of the network, if one runs."""
+    check_range("--workers", workers, 1, 256)
+    if not (workers or scheduler):
+        return map_here
+    if workers and scheduler:
+        raise InputError("--workers starts a cluster and --scheduler joins one. Give only one.")
+    if not find_spec("distributed"):
+        raise InputError("--workers and --scheduler need Dask. Install it with `pip install distributed`.")
+    from pvlight.mapping.cluster import joined_cluster, local_cluster, map_on_cluster
+
+    return partial(
+        map_on_cluster, joined_cluster(scheduler) if scheduler else local_cluster(workers or 1, device)
+    )
+
+
 def complete(store: Store, plan: Plan, runner: Runner) -> list[Notes]:
-    """Returns the notes of all blocks."""
+    """Map and save the blocks that the store lacks, and return the notes of all blocks."""
     blocks = store.blocks
     notes = {block.index: one for block in blocks if (one := store.notes(block))}
     if other := len(store) - len(notes):
-        log.info("%d saved blocks are of another input, checkpoint or setting, and are not used.", other)
+        log.info("%d saved blocks belong to another input, checkpoint or setting, and are not used.", other)
     # A block with an unreadable sheet is tried again.
     notes = {index: one for index, one in notes.items() if not one.faults}
     if notes:

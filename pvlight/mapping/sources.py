@@ -1,17 +1,19 @@
 """What a block's probabilities can come from: a network, or another tool's raster."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from pvlight.capacity.array_fit import ArrayCalibration
 from pvlight.geo.mosaic import Faults
 from pvlight.mapping.blocks import Block
 
 Advance = Callable[[float], object]
-"""Told of each km² that is done."""
+"""A progress callback, which is given the km² that were done since its last call."""
 
 
 @dataclass
@@ -19,10 +21,10 @@ class Notes:
     """What a block adds to the summary, and to the checks that need all blocks.
 
     Attributes:
-        pixels: of its core, that had a probability.
-        arrays: and pieces of arrays.
-        tiles: counted by the one block that holds a tile's first wanted pixel.
-        pv_values: the integers other than 0 that a mask holds.
+        pixels: The number of pixels in its core that have a probability.
+        arrays: The number of arrays and pieces of arrays.
+        tiles: The number of tiles whose first wanted pixel lies in its core, so that each counts once.
+        pv_values: The integers other than 0 that a mask holds.
     """
 
     faults: Faults = field(default_factory=dict)
@@ -36,7 +38,7 @@ class Notes:
 
 @dataclass(frozen=True)
 class Reading:
-    """A block's context: colours (3, H, W) or probabilities (H, W)."""
+    """The pixels of a block's context: colours (3, H, W) or probabilities (H, W)."""
 
     values: NDArray
     valid: NDArray[np.bool_]
@@ -45,7 +47,7 @@ class Reading:
 
 
 class Field(NamedTuple):
-    """A block's field: ``probabilities``, with NaN where none is wanted, and a network's raw ``logits``."""
+    """A block's ``probabilities``, with NaN where none is wanted, and a network's raw ``logits``."""
 
     probabilities: NDArray[np.float32]
     logits: NDArray[np.float32] | None = None
@@ -54,11 +56,37 @@ class Field(NamedTuple):
 Inference = Callable[[Block, Reading, Advance], Field]
 
 
-class Source(Protocol):
+class Source(ABC):
+    """The probabilities of a mosaic, and what is known about them.
+
+    Attributes:
+        gsd, tile_size: The resolution and the tiles that the source works in, if it needs any.
+        settings: Everything about the source that a block's result depends on.
+        fitted_share: The share of PV in the calibration data.
+    """
+
+    threshold: float
+    settings: object
+    calibration = ArrayCalibration.none("--mask runs no network")
+    gsd: float | None = None
+    tile_size: int | None = None
+    fitted_share: float | None = None
+
+    def for_workers(self) -> "Source":
+        """Return what is sent to the workers of a cluster."""
+        return self
+
+    @abstractmethod
+    def summarize(self, notes: Sequence[Notes]) -> dict[str, Any]:
+        """Return the source's fields of the summary, given the notes of all blocks."""
+
+    @abstractmethod
     def read(self, block: Block) -> Reading: ...
 
+    @abstractmethod
     def start(self, blocks: Sequence[Block]) -> Inference:
-        """The inference for these blocks, which come in this order."""
+        """Return the function that infers these blocks. It will be given them in this order."""
 
+    @abstractmethod
     def colours(self, values: NDArray) -> NDArray[np.uint8]:
-        """Values as (3, H, W) for the overlay."""
+        """Return a reading's values as RGB of shape (3, H, W), for the overlay."""

@@ -1,4 +1,4 @@
-"""Finished blocks on disk, so that memory does not hold them and a stopped run can go on."""
+"""Saving finished blocks on disk, so that they take no memory and a stopped run can go on."""
 
 import json
 import shutil
@@ -11,11 +11,11 @@ from pathlib import Path
 import shapely
 from shapely import Polygon
 
-from pvlight.outlines.tracing import Trace
 from pvlight.errors import InputError
 from pvlight.mapping.blocks import Block
 from pvlight.mapping.sources import Notes
 from pvlight.mapping.work import BlockResult
+from pvlight.outlines.tracing import Trace
 
 _FOLDER = ".pvlight-work"
 # Raise the number whenever a block's result changes in form or value.
@@ -33,7 +33,7 @@ COMMIT;
 
 
 class Store:
-    """A block is filed under a key of all that it depends on, so other work is never mistaken for it."""
+    """The saved blocks. Each is keyed by all that it depends on, so other work is never mistaken for it."""
 
     def __init__(
         self, database: sqlite3.Connection, folder: Path, blocks: Sequence[Block], settings: str
@@ -42,7 +42,7 @@ class Store:
         self._keys = {block.index: block.key(settings) for block in blocks}
 
     def __len__(self) -> int:
-        """The blocks of any input and settings."""
+        """Count the saved blocks, including those of other inputs and settings."""
         return self._database.execute("SELECT count(*) FROM blocks").fetchone()[0]
 
     def save(self, result: BlockResult) -> None:
@@ -81,7 +81,7 @@ class Store:
         return self.folder / f"{self._keys[block.index]}.tif"
 
     def outlines(self) -> Iterator[tuple[int, Polygon | None, list[float]]]:
-        """Each trace's number, its outline unless it is cut, and its strength."""
+        """Yield each trace's number, its outline unless it is cut, and its strength."""
         query = (
             "SELECT rowid, outline, total / max(pixels, 1), logits / max(pixels, 1), peak FROM traces "
             "WHERE block = ? ORDER BY rowid"
@@ -103,14 +103,14 @@ class Store:
 
 @contextmanager
 def open_store(out: Path, blocks: Sequence[Block], settings: str) -> Iterator[Store]:
-    """One run at a time has the store of ``out``. If it ends up empty, it leaves no trace."""
+    """Open and lock the store in ``out``. If it ends up empty, the folders made for it are removed."""
     folder = out.absolute() / _FOLDER
     new = [path for path in folder.parents if not path.exists()]
     folder.mkdir(parents=True, exist_ok=True)
     try:
         with closing(sqlite3.connect(folder / _FILE, timeout=1, check_same_thread=False)) as database:
             database.executescript(_SCHEMA)
-            for staged in folder.glob(".partial-*"):  # Of a run that was killed as it wrote.
+            for staged in folder.glob(".partial-*"):  # A run was killed while it wrote its results.
                 shutil.rmtree(staged)
             store = Store(database, folder, blocks, settings)
             try:

@@ -1,59 +1,56 @@
-"""From blocks to their outlines: the one function that runs here, and on every worker."""
+"""From blocks to their outlines. The same function runs in this process and on every worker."""
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
+from importlib.metadata import version
 from itertools import zip_longest
 
 import numpy as np
-from numpy.typing import NDArray
-from shapely import Polygon
 
-from pvlight.outlines.outliner import outline_of
-from pvlight.outlines.tracing import Span, Trace, trace
 from pvlight.geo.cog import encoded_part
-from pvlight.geo.windows import Window, within
+from pvlight.geo.georeference import Georeference
+from pvlight.geo.windows import Shape, Window, within
 from pvlight.mapping.blocks import Block
 from pvlight.mapping.picture import thumbnail
 from pvlight.mapping.sources import Advance, Field, Notes, Reading, Source
+from pvlight.outlines.outliner import Outliner, Piece
+from pvlight.outlines.tracing import Span
 
 
 @dataclass(frozen=True)
 class Plan:
-    """What all blocks share.
-
-    Attributes:
-        window: the extent's.
-        step: the 2 × 2 matrix from a step in pixels to metres.
-    """
+    """What all blocks share. ``window`` is the part of the grid that is mapped."""
 
     source: Source
     window: Window
-    step: NDArray[np.float64]
-    threshold: float
-    min_area_px: float
-    style: str
+    outliner: Outliner
     keeps_probabilities: bool
 
-    def outline(self, whole: Trace) -> Polygon:
-        return outline_of(whole, self.step, self.style)
+    def identity(self, grid: Georeference, native_shape: Shape) -> str:
+        """Describe all that a block's result depends on, besides the block's own place and sheets."""
+        place = grid.transform[:], grid.crs.to_wkt(), grid.placed, grid.shape, native_shape, self.window
+        return repr(
+            (version("pvlight"), place, self.source.settings, self.outliner, self.keeps_probabilities)
+        )
 
 
 @dataclass(frozen=True)
 class BlockResult:
-    """Each trace has its outline, but for pieces that run on into another block."""
-
     index: tuple[int, int]
-    traces: list[tuple[Trace, Polygon | None]]
+    traces: list[Piece]
     picture: bytes
     probabilities: bytes | None
     notes: Notes
 
 
 def map_blocks(
-    plan: Plan, blocks: Sequence[Block], deliver: Callable[[BlockResult], object], advance: Advance
+    plan: Plan,
+    blocks: Sequence[Block],
+    deliver: Callable[[BlockResult], object] = bool,
+    advance: Advance = float,
 ) -> None:
-    """While the network runs on one block, the next is read, and the last is traced and delivered."""
+    """Map the blocks. While the network runs on one, the next is read and the previous one is traced."""
 
     def finish(block: Block, reading: Reading, field: Field) -> None:
         deliver(_result(plan, block, reading, field))
@@ -77,17 +74,11 @@ def _result(plan: Plan, block: Block, reading: Reading, field: Field) -> BlockRe
         Span(own.start, own.start < core.start, own.stop < whole.stop)
         for own, core, whole in zip(block.field, block.core, plan.window, strict=True)
     )
-    traces = list(trace(field.probabilities, plan.threshold, plan.min_area_px, down, across, field.logits))
+    traces = plan.outliner.pieces(field.probabilities, field.logits, down, across)
     core = within(block.core, block.context)
     reading.notes.pixels, reading.notes.arrays = int(np.count_nonzero(reading.wanted[core])), len(traces)
-    return BlockResult(
-        block.index,
-        [(one, None if one.is_cut else plan.outline(one)) for one in traces],
-        thumbnail(
-            reading.values[..., *core], reading.wanted[core], plan.source.colours, block.core, plan.window
-        ),
-        encoded_part(field.probabilities[within(block.core, block.field)])
-        if plan.keeps_probabilities
-        else None,
-        reading.notes,
-    )
+    values, wanted = reading.values[..., *core], reading.wanted[core]
+    picture = thumbnail(values, wanted, plan.source.colours, block.core, plan.window)
+    probabilities = field.probabilities[within(block.core, block.field)]
+    raster = encoded_part(probabilities) if plan.keeps_probabilities else None
+    return BlockResult(block.index, traces, picture, raster, reading.notes)

@@ -1,1 +1,1 @@
-"""The segmenter, its loss, test-time augmentation and tiled prediction."""
+"""The networks, their loss, and the devices that they run on."""

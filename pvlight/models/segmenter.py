@@ -1,8 +1,6 @@
-"""smp's networks behind one contract: RGB in 0..1 to one raw logit per pixel."""
+"""The networks of segmentation_models_pytorch (smp), wrapped to give one raw logit per pixel."""
 
 from collections.abc import Mapping
-from importlib.metadata import version
-from os import PathLike
 from typing import Any
 
 import segmentation_models_pytorch as smp
@@ -11,8 +9,9 @@ from torch import Tensor, nn
 
 from pvlight.checkpoints.card import Architecture, ModelCard
 from pvlight.checkpoints.foreign import HEAD, network_weights
-from pvlight.checkpoints.io import Checkpoint, read_checkpoint
+from pvlight.checkpoints.io import read_checkpoint
 from pvlight.errors import InputError
+from pvlight.files import PathLike
 
 
 class Segmenter(nn.Module):
@@ -80,28 +79,29 @@ def _cure(weights: Mapping[str, Tensor], own: Mapping[str, Tensor]) -> str:
     return "Set model= or model.name and model.encoder to what they were trained with."
 
 
-def segmenter_of(checkpoint: Checkpoint) -> Segmenter:
-    segmenter = Segmenter(ModelCard.of(checkpoint).architecture)
-    segmenter.load_weights(network_weights(checkpoint))
+def segmenter_with(architecture: Architecture, weights: Mapping[str, Tensor]) -> Segmenter:
+    with torch.random.fork_rng(
+        devices=[]
+    ):  # The initial weights must not use up the caller's random numbers.
+        segmenter = Segmenter(architecture)
+    segmenter.load_weights(weights)
     return segmenter.eval()
 
 
-def checkpoint_of(segmenter: Segmenter, card: ModelCard) -> Checkpoint:
-    """A self-describing checkpoint with the keys that training gives, and no training state."""
-    checkpoint = {
-        "pytorch-lightning_version": version("lightning"),
-        "state_dict": segmenter.state_dict(prefix="segmenter."),
-    }
-    card.store(checkpoint)
-    return checkpoint
+def load_segmenter(path: PathLike, trust: bool = False) -> nn.Module:
+    """Return a checkpoint's bare network, on the CPU and in eval mode.
 
-
-def load_segmenter(path: str | PathLike[str], trust: bool = False) -> nn.Module:
-    """The checkpoint's network, on the CPU and in eval mode.
-
-    It maps RGB in 0..1, (N, 3, H, W), to raw logits, (N, 1, H, W).
+    The network maps RGB in 0..1 of shape (N, 3, H, W) to raw logits of shape (N, 1, H, W). For tiling,
+    test-time augmentation and calibration too, use `load_model`.
 
     Args:
-        trust: also open a file that holds pickled objects, which can run code.
+        path: A checkpoint that `train` or `calibrate` wrote.
+        trust: Also open a file that holds pickled objects, which can run code.
+
+    Example:
+        >>> import torch, pvlight
+        >>> pvlight.load_segmenter("best.ckpt")(torch.rand(2, 3, 64, 64)).shape
+        torch.Size([2, 1, 64, 64])
     """
-    return segmenter_of(read_checkpoint(path, trust))
+    checkpoint = read_checkpoint(path, trust)
+    return segmenter_with(ModelCard.of(checkpoint).architecture, network_weights(checkpoint))

@@ -1,1 +1,1 @@
-"""Probabilities to outlines to module metrics."""
+"""From probabilities to polygons: tracing and straightening."""

@@ -1,7 +1,9 @@
-"""The outline that each traced array is given."""
+"""From probabilities to the final outlines of arrays. The audit and the map both take this path."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
 from itertools import islice
+from typing import NamedTuple
 
 import numpy as np
 import shapely
@@ -9,24 +11,78 @@ from numpy.typing import NDArray
 from shapely import Polygon
 
 from pvlight.outlines.straightening import overlapping, straighten, with_area_of
-from pvlight.outlines.tracing import Trace
+from pvlight.outlines.tracing import Span, Trace, joined, smallest_trace_px, trace
 
 STYLES = ("straight", "traced")
 # An edge is placed no better than the distance over which the logit rises by this much, so finer detail is
 # the network's and not the array's. Both were tuned on the South Tyrol val scenes.
 _SURE_RISE, _COARSEST_DETAIL_PX = 1.5, 4.0
 
+Piece = tuple[Trace, Polygon | None]
+"""A trace with its outline. The outline is None if the trace runs on into another window."""
 
-def outline_of(trace: Trace, step: NDArray[np.float64], style: str) -> Polygon:
-    """A valid outline. In the ``straight`` style it is straight, else simplified, else as traced.
 
-    Args:
-        step: the 2 × 2 matrix from a step in pixels to metres, since corners are square on the ground.
+class Outlines(NamedTuple):
+    """Arrays' polygons, and the mean probability, mean logit and peak logit of each."""
+
+    polygons: NDArray[np.object_]
+    mean_probability: NDArray[np.float64]
+    mean_logit: NDArray[np.float64]
+    peak_logit: NDArray[np.float64]
+
+
+@dataclass(frozen=True)
+class Outliner:
+    """Outlines the regions above ``threshold``, in one field or in the windows of a large one.
+
+    Attributes:
+        min_area_px: Regions well below this area are skipped. The caller applies the exact limit.
+        step: The 2 × 2 matrix from a step in pixels to metres, because corners are square on the ground.
     """
-    return next(_candidates(trace, step)) if style == "straight" else trace.polygon
+
+    threshold: float
+    min_area_px: float = 0
+    style: str = "straight"
+    step: NDArray[np.float64] = field(default_factory=lambda: np.eye(2))
+
+    def outline(self, probabilities: NDArray, logits: NDArray | None = None) -> Outlines:
+        """Outline a field that is in memory as a whole."""
+        pieces = self.pieces(probabilities, logits, Span(), Span())
+        rows = ((number, outline, one.strength) for number, (one, outline) in enumerate(pieces))
+        return self.complete(rows, lambda number: pieces[number][0])
+
+    def pieces(self, probabilities: NDArray, logits: NDArray | None, down: Span, across: Span) -> list[Piece]:
+        """Trace one window, and outline the traces that lie wholly inside it."""
+        traces = trace(
+            probabilities, self.threshold, smallest_trace_px(self.min_area_px), down, across, logits
+        )
+        return [(one, None if one.is_cut else self._outline_of(one)) for one in traces]
+
+    def complete(self, pieces: Iterable[tuple], load_trace: Callable[[int], Trace]) -> Outlines:
+        """Join the pieces that windows cut, and keep straightened outlines from overlapping.
+
+        Args:
+            pieces: Each piece's number, outline and strength.
+            load_trace: Loads a piece's trace by its number. Traces are large, so only a few are loaded.
+        """
+        rows = np.fromiter(pieces, [("number", int), ("outline", object), ("strength", float, 3)])
+        is_cut = shapely.is_missing(rows["outline"])
+        cut = [load_trace(number) for number in rows["number"][is_cut].tolist()]
+        rows, wholes = rows[~is_cut], list(joined(cut, smallest_trace_px(self.min_area_px)))
+        polygons = np.array([*rows["outline"], *map(self._outline_of, wholes)], dtype=object)
+
+        def trace_of(i: int) -> Trace:
+            return load_trace(int(rows["number"][i])) if i < len(rows) else wholes[i - len(rows)]
+
+        if self.style == "straight":
+            _separate(polygons, trace_of, self.step)
+        return Outlines(polygons, *np.vstack([rows["strength"], *(one.strength for one in wholes)]).T)
+
+    def _outline_of(self, whole: Trace) -> Polygon:
+        return next(_candidates(whole, self.step)) if self.style == "straight" else whole.polygon
 
 
-def separate(
+def _separate(
     outlines: NDArray[np.object_], trace_of: Callable[[int], Trace], step: NDArray[np.float64]
 ) -> None:
     """Replace straightened outlines that overlap by closer copies of their traces, until none does."""
@@ -39,7 +95,7 @@ def separate(
 
 
 def _candidates(trace: Trace, step: NDArray[np.float64]) -> Iterator[Polygon]:
-    """Valid outlines, each closer to the trace than the one before. The last is the trace."""
+    """Yield valid outlines, each closer to the trace than the one before: straight, simplified, traced."""
     to_square = step.T / np.sqrt(abs(np.linalg.det(step)))
     exact, corner = trace.polygon, np.array(trace.polygon.bounds[:2])
     detail_px = max(1, min(_SURE_RISE / trace.steepness, _COARSEST_DETAIL_PX))

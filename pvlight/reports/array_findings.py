@@ -2,8 +2,11 @@
 
 from collections.abc import Iterator
 
-from pvlight.capacity.totals import COVERAGE_GROUPS
-from pvlight.reports.tables import OUTSIDE_THE_INTERVAL, Audit, Table
+from pvlight.reports.tables import Audit, Table
+from pvlight.reports.totals import OUTSIDE_THE_INTERVAL
+
+COVERAGE_GROUPS = 20
+"""Sets of ten out of fewer groups overlap too much to judge an interval by."""
 
 
 def arrays_table(arrays: Audit) -> Table:

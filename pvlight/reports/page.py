@@ -1,7 +1,8 @@
-"""An audit as one HTML file that needs no network."""
+"""An audit's report: as text for the terminal, and as one HTML file that needs no network."""
 
 import base64
 import io
+import textwrap
 from collections.abc import Mapping, Sequence
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
@@ -9,13 +10,25 @@ from matplotlib.figure import Figure
 from PIL import Image
 
 from pvlight.reports.array_findings import array_verdict, arrays_table
-from pvlight.reports.tables import Audit, methods_table, out_of_fold_table, points_table
 from pvlight.reports.error_picture import OUTCOMES
+from pvlight.reports.tables import Audit, methods_table, out_of_fold_table, points_table
 from pvlight.reports.verdict import verdict
 
 
+def report_text(audit: Audit) -> str:
+    tables = (
+        methods_table(audit),
+        out_of_fold_table(audit),
+        points_table(audit),
+        arrays_table(audit["arrays"]),
+    )
+    sentences = [*verdict(audit), *array_verdict(audit)]
+    bullets = (textwrap.fill(one, 110, initial_indent="- ", subsequent_indent="  ") for one in sentences)
+    return "\n".join([*(str(table) for table in tables if table), "", *bullets])
+
+
 def report_page(audit: Audit, charts: Mapping[str, Figure], pictures: Sequence[Sequence[Image.Image]]) -> str:
-    """``pictures`` are those of the tiles that each of the audit's worst groups names."""
+    """Render the HTML. ``pictures`` has the tiles that are shown for each of the worst groups."""
     templates = Environment(
         loader=PackageLoader("pvlight.reports", "."), autoescape=True, undefined=StrictUndefined
     )
@@ -35,7 +48,7 @@ def report_page(audit: Audit, charts: Mapping[str, Figure], pictures: Sequence[S
 
 
 def _embedded(picture: Figure | Image.Image) -> str:
-    """A data URL. Charts are vectors, so that they print sharply."""
+    """Return a data URL. Charts are vectors, so that they print sharply."""
     buffer = io.BytesIO()
     if isinstance(picture, Figure):
         kind = "svg+xml"

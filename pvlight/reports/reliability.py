@@ -20,11 +20,13 @@ Band = tuple[str, Sequence[tuple[float, float] | None]]
 """A method's name, and the interval of the share of positives in each of its bins."""
 
 
-def reliability_diagram(methods: Mapping[str, Scores], title: str, band: Band | None = None) -> Figure:
+def reliability_diagram(
+    methods: Mapping[str, Scores], title: str, band: Band | None = None, positive: str = "positive"
+) -> Figure:
     """Plot each method's share of positives against its mean probability per bin, above the pixel counts."""
     figure = Figure(figsize=(5.6, 7), dpi=110, layout="constrained")
     curves, counts = figure.subplots(2, sharex=True, height_ratios=(3, 1))
-    _frame(curves, "Share of pixels that are PV")
+    _frame(curves, f"Share of pixels that are {positive}")
     for position, (name, scores) in enumerate(methods.items()):
         label = f"{name}: ECE {scores.ece:.2%}, MCE {scores.mce:.1%}"
         colour = _curve(curves, scores.bins, _METHODS.index(name), label).get_color()

@@ -16,7 +16,7 @@ import rasterio
 import torch
 from omegaconf import OmegaConf
 
-import pvlight as package
+import pvlight
 from pvlight import CalibrationCallback, cli, load_calibration
 from pvlight.data.loading import DataSet, load_splits
 from pvlight.data.synthetic import write_tiles
@@ -62,9 +62,9 @@ def test_every_record_opens_whole(name):
         assert loaded.items() >= (flattened(stored) | {"format": loaded["format"]}).items()
 
 
-def test_the_checkpoint_maps_to_the_stored_arrays(pvlight, tmp_path):
+def test_the_checkpoint_maps_to_the_stored_arrays(command_line, tmp_path):
     flags = ["--precision", 32, "--zones", FILES / "zones.geojson", "--zone-field", "name", "--probabilities"]
-    pvlight("vectorize", FILES / "scene.tif", tmp_path, "--checkpoint", FILES / "run/best.ckpt", *flags)
+    command_line("vectorize", FILES / "scene.tif", tmp_path, "--checkpoint", FILES / "run/best.ckpt", *flags)
     now, then = (geopandas.read_file(folder / "arrays.geojson") for folder in (tmp_path, FILES / "map"))
     assert len(now) == len(then) == 5
     assert now.hausdorff_distance(then).max() < 0.002
@@ -82,27 +82,29 @@ def test_the_checkpoint_maps_to_the_stored_arrays(pvlight, tmp_path):
         assert np.allclose(a.read(), b.read(), atol=1e-4)
 
 
-def test_the_checkpoint_evaluates_to_the_stored_figures(pvlight, data, tmp_path):
-    pvlight("evaluate", data, FILES / "run/best.ckpt", tmp_path)
+def test_the_checkpoint_evaluates_to_the_stored_figures(command_line, data, tmp_path):
+    command_line("evaluate", data, FILES / "run/best.ckpt", tmp_path)
     now, then = (flattened(read_json(one / "evaluation.json")) for one in (tmp_path, FILES / "evaluation"))
     assert now.keys() >= then.keys()
     for key in (key for key, value in then.items() if isinstance(value, float) and not key.endswith("mce")):
         assert now[key] == pytest.approx(then[key], abs=2e-3), key
 
 
-def test_calibrating_again_gives_the_stored_fields_and_fit(pvlight, data, tmp_path):
-    pvlight("calibrate", data, FILES / "run/best.ckpt", tmp_path, "--tta", "flips", "--method", "isotonic")
+def test_calibrating_again_gives_the_stored_fields_and_fit(command_line, data, tmp_path):
+    command_line(
+        "calibrate", data, FILES / "run/best.ckpt", tmp_path, "--tta", "flips", "--method", "isotonic"
+    )
     now, then = (flattened(read_json(one / "calibration.json")) for one in (tmp_path, FILES / "calibration"))
     assert now.keys() >= then.keys()
     for key in ("methods.temperature.temperature", "methods.platt.a", "threshold.iou", "arrays.kwp_error"):
         assert now[key] == pytest.approx(then[key], abs=2e-3), key
 
 
-def test_the_training_resumes(pvlight, data, tmp_path):
+def test_the_training_resumes(command_line, data, tmp_path):
     shutil.copytree(FILES / "run", tmp_path / "run")
     before = torch.load(tmp_path / "run/last.ckpt")
     steps = f"trainer.max_steps={before['global_step'] + 2}"
-    pvlight("train", data, tmp_path / "run", "--resume", "--tta", "none", *TRAINING, steps)
+    command_line("train", data, tmp_path / "run", "--resume", "--tta", "none", *TRAINING, steps)
     after = torch.load(tmp_path / "run/last.ckpt")
     assert after["global_step"] == before["global_step"] + 2
     assert after["optimizer_states"][0]["state"][0]["step"] == after["global_step"]
@@ -125,11 +127,13 @@ def test_the_data_set_of_tile_opens():
 
 
 @pytest.mark.parametrize("job", INTERFACE["flags"])
-def test_every_flag_and_config_key_is_still_there_with_its_default(pvlight, job):
+def test_every_flag_and_config_key_is_still_there_with_its_default(command_line, job):
     flags = {name: options["dest"] for name, options in cli._COMMANDS[job][1].items()}
     assert flags.items() >= INTERFACE["flags"][job].items()
     positional = {name: key for name, key in INTERFACE["flags"][job].items() if name.isupper()}
-    config = flattened(OmegaConf.to_container(OmegaConf.create(pvlight(job, *positional, "--cfg", "job"))))
+    config = flattened(
+        OmegaConf.to_container(OmegaConf.create(command_line(job, *positional, "--cfg", "job")))
+    )
     defaults = {
         key: value for key, value in INTERFACE["config"][job].items() if key not in positional.values()
     }
@@ -143,5 +147,5 @@ def test_every_config_group_is_still_there():
 
 @pytest.mark.parametrize(("name", "arguments"), INTERFACE["signatures"].items())
 def test_every_public_name_still_takes_its_arguments_in_their_order(name, arguments):
-    now = list(inspect.signature(getattr(package, name)).parameters)
+    now = list(inspect.signature(getattr(pvlight, name)).parameters)
     assert [one for one in now if one in arguments] == arguments

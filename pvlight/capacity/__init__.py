@@ -1,0 +1,1 @@
+"""Existence probabilities of arrays, and the totals that a calibration expects."""

@@ -1,0 +1,113 @@
+"""Blending overlapping tiles into the logits of an image, or of one window of it after another."""
+
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from itertools import product
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pvlight.geo.windows import Shape, Window, common, shape_of, window_at, within
+from pvlight.inference.backend import Array
+from pvlight.inference.predictor import TilePredictor
+from pvlight.inference.tiling import Tiling
+
+Index = tuple[int, int]
+# The later windows that one tile can reach, in rows and columns from the current window.
+_NEIGHBOURS = list(product((0, 1, 2), (-2, -1, 0, 1, 2)))
+
+
+class Blended(NamedTuple):
+    """A window's logits.
+
+    Attributes:
+        logits: The mean over the views and, if it was asked for, the first view, as (1 or 2, H, W).
+        tiles: For each tile that was used, its first wanted pixel and the share of it that had all views.
+    """
+
+    logits: NDArray[np.float32]
+    tiles: list[tuple[Window, float]]
+
+
+class _WeightedTile(NamedTuple):
+    window: Window
+    logits: Array
+    refined_share: float
+
+
+class Blender:
+    """Blends the tiles of an image of ``shape`` in ``windows``, which are keyed by row and column.
+
+    The blender keeps what a tile adds to the windows still to come, so that no tile is predicted twice.
+    """
+
+    def __init__(
+        self, predictor: TilePredictor, shape: Shape, windows: Mapping[Index, Window], layers: int = 1
+    ) -> None:
+        self._predictor, self._backend, self._layers = predictor, predictor.backend, layers
+        self._down, self._across = (Tiling(length, predictor.tile_size) for length in shape)
+        self._to_come = dict(windows)
+        self._kept: defaultdict[Index, dict[Index, _WeightedTile]] = defaultdict(dict)
+
+    def blend(
+        self,
+        index: Index,
+        context: Window,
+        rgb: NDArray[np.uint8],
+        wanted: NDArray[np.bool_],
+        shares_tiles: bool = True,
+        progress: Callable[[float], object] = float,
+    ) -> Blended:
+        """Blend the window ``index``.
+
+        Args:
+            context: The place of ``rgb`` and ``wanted``, which covers every tile that touches the window.
+            wanted: The pixels that need a logit. Tiles without any are skipped.
+            shares_tiles: False if other windows may see other pixels in the same tiles.
+            progress: Called after each tile with that tile's share of the work.
+        """
+        window, kept = self._to_come.pop(index), self._kept.pop(index, {})
+        total, used = self._backend.upload(np.zeros((self._layers, *shape_of(window)), np.float32)), []
+        tiles = list(product(self._down.touching(window[0]), self._across.touching(window[1])))
+        for tile in tiles:
+            place = self._down.span(tile[0]), self._across.span(tile[1])
+            here = within(place, context)
+            if (overlap := common(place, window)) and wanted[within(overlap, context)].any():
+                if not (shares_tiles and (weighted := kept.get(tile))):
+                    weighted = self._predict(tile, place, rgb[:, *here], wanted[here])
+                    if shares_tiles:
+                        self._keep(index, tile, weighted)
+                total[:, *within(overlap, window)] += weighted.logits[:, *within(overlap, weighted.window)]
+                row, column = divmod(int(wanted[here].argmax()), shape_of(place)[1])
+                first_pixel = window_at(place[0].start + row, place[1].start + column, (1, 1))
+                used.append((first_pixel, weighted.refined_share))
+            progress(1 / len(tiles))
+        return Blended(self._backend.download(total), used)
+
+    def _predict(
+        self, tile: Index, place: Window, rgb: NDArray[np.uint8], wanted: NDArray[np.bool_]
+    ) -> _WeightedTile:
+        weights = np.outer(self._down.weights(tile[0]), self._across.weights(tile[1])) * wanted
+        logits = self._predictor(rgb, weights)
+        layers = self._backend.xp.stack([logits.mean, logits.first][: self._layers])
+        return _WeightedTile(place, layers * self._backend.upload(weights), logits.refined_share)
+
+    def _keep(self, index: Index, tile: Index, weighted: _WeightedTile) -> None:
+        for rows, columns in _NEIGHBOURS:
+            later = index[0] + rows, index[1] + columns
+            if later in self._to_come and (needed := common(weighted.window, self._to_come[later])):
+                # A copy frees the rest of the tile.
+                part = self._backend.xp.asarray(
+                    weighted.logits[:, *within(needed, weighted.window)], copy=True
+                )
+                self._kept[later][tile] = _WeightedTile(needed, part, weighted.refined_share)
+
+
+def logits_by_mode(predictor: TilePredictor, rgb: NDArray[np.uint8]) -> dict[str, NDArray[np.float32]]:
+    """Return the logits (H, W) of ``none`` and of the predictor's mode, from one pass over ``rgb``."""
+    shape = rgb.shape[1], rgb.shape[2]
+    whole = window_at(0, 0, shape)
+    blender = Blender(predictor, shape, {(0, 0): whole}, layers=2)
+    mean, first = blender.blend((0, 0), whole, rgb, np.ones(shape, bool)).logits
+    return {"none": first, predictor.tta: mean}

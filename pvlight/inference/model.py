@@ -1,0 +1,274 @@
+"""A network with its calibration, and the one way of predicting for which that calibration holds."""
+
+import hashlib
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property, lru_cache
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pvlight.calibration.record import CalibrationRecord
+from pvlight.calibration.scaling import Scaling
+from pvlight.calibration.thresholds import BEST, OPERATING_POINTS
+from pvlight.capacity.array_fit import ArrayCalibration, array_calibration
+from pvlight.checkpoints.card import MIN_TILE_SIZE, ModelCard
+from pvlight.errors import InputError, NotCalibratedError, PvlightError, check_choice, warn_each
+from pvlight.files import PathLike, atomic_outputs, file_sha256
+from pvlight.inference.backend import Backend
+from pvlight.inference.blending import logits_by_mode
+from pvlight.inference.options import AUTO, ModelOptions, parse_threshold
+from pvlight.inference.predictor import TilePredictor
+from pvlight.inference.tta import ADAPTIVE
+
+if TYPE_CHECKING:
+    from pvlight.models.adopting import ModelSettings
+
+# Adaptive TTA adds views where the first one gives a probability above this. It was tuned on the val scenes.
+_CANDIDATE_PROBABILITY = 0.2
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Model:
+    """A network with its calibration, and the way of predicting for which that calibration holds.
+
+    Get one from `load_model`, `train` or `Audit.model`. `vectorize`, `calibrate` and `evaluate` take it.
+
+    Example:
+        >>> import numpy as np, pvlight
+        >>> model = pvlight.load_model("best.ckpt")
+        >>> model
+        Model(unet on tu-ghostnet_050, tta='d4', tile_size=64, gsd=0.2, method='temperature', threshold=0.62)
+        >>> probabilities = model.probabilities(np.full((3, 100, 150), 120, np.uint8))
+        >>> probabilities.shape, probabilities.dtype
+        ((100, 150), dtype('float32'))
+    """
+
+    network: Any  # A TorchNetwork, or any object with its methods.
+    card: ModelCard
+    records: Mapping[str, CalibrationRecord]
+    options: ModelOptions = field(default_factory=ModelOptions)
+    file: tuple[Path, str] | None = None  # The path and the SHA-256 of the checkpoint that it was read from.
+    no_records_because: PvlightError | None = None
+
+    @property
+    def tta(self) -> str:
+        """The mode of test-time augmentation."""
+        return self.options.tta or "d4"
+
+    @property
+    def tile_size(self) -> int:
+        """The side of the network's input, in pixels."""
+        calibrated = self.record and self.record.tile_size
+        return self.options.tile_size or calibrated or self.card.tile_size or MIN_TILE_SIZE
+
+    @property
+    def gsd(self) -> float | None:
+        """The ground resolution that the network works at, in metres per pixel, if it is known."""
+        return self.card.gsd
+
+    @cached_property
+    def record(self) -> CalibrationRecord | None:
+        """The calibration in use, or None if the probabilities are raw."""
+        record = self._usable_records.get(self._record_tta) or self._usable_records.get("none")
+        if not (method := self.options.method):
+            return record
+        if record is None:
+            raise InputError(
+                "--method needs a calibration record. Calibrate the checkpoint, or leave it out."
+            )
+        check_choice("For this checkpoint, --method", method, record.methods)
+        return replace(record, method=method)
+
+    @cached_property
+    def threshold(self) -> float:
+        """The probability above which a pixel is PV."""
+        wanted = parse_threshold(self.options.threshold, OPERATING_POINTS)
+        if isinstance(wanted, float):
+            return wanted
+        if self.record:
+            return self.record.methods[self.record.method].thresholds[wanted or BEST]
+        if wanted:
+            raise InputError(
+                f"--threshold {wanted} needs a calibration record. Calibrate first, or give a number."
+            )
+        return 0.5
+
+    def probabilities(self, rgb: NDArray[np.uint8]) -> NDArray[np.float32]:
+        """Return the calibrated probability of PV for each pixel, as float32 of shape (H, W).
+
+        Args:
+            rgb: An image of any size, as uint8 of shape (3, H, W). It is not resampled, so it should
+                have the model's ground resolution, `gsd`.
+        """
+        rgb = np.asarray(rgb)
+        if rgb.dtype != np.uint8 or rgb.ndim != 3 or len(rgb) != 3 or not rgb.size:
+            raise InputError(
+                f"The image must be uint8 of shape (3, H, W), not {rgb.dtype} of shape {rgb.shape}. "
+                "An image of shape (H, W, 3) needs .transpose(2, 0, 1)."
+            )
+        return self.scaling.probabilities(logits_by_mode(self.predictor, rgb)[self.tta])
+
+    def save(self, path: PathLike) -> None:
+        """Write the weights and all their records to `path`, as a checkpoint that `load_model` opens."""
+        with atomic_outputs(Path(path).parent) as stage:
+            (stage / Path(path).name).write_bytes(self._serialize())
+
+    @cached_property
+    def sha256(self) -> str:
+        """The SHA-256 of the checkpoint that was read, or else of the one that `save` writes."""
+        return self.file[1] if self.file else hashlib.sha256(self._serialize()).hexdigest()
+
+    @property
+    def scaling(self) -> Scaling:
+        return self.record.scaling(self.record.method) if self.record else Scaling()
+
+    @cached_property
+    def predictor(self) -> TilePredictor:
+        """The network on its device. It is put there on first use, so never by a cluster's client."""
+        backend = self.network.start(self.options.device, str(self.options.precision))
+        refine_above = self._harmless_logit() if self.tta == ADAPTIVE else None
+        return TilePredictor(backend, self.tile_size, self.tta, refine_above)
+
+    @cached_property
+    def array_calibration(self) -> ArrayCalibration:
+        return array_calibration(self.record, self._record_tta, self.threshold)
+
+    def for_workers(self) -> "Model":
+        """Return a copy to send to other processes. If there is a checkpoint, it holds only the path."""
+        network = _NetworkFile(*self.file, self.options.trust_checkpoint) if self.file else self.network
+        return replace(self, network=network)
+
+    def cautions(self) -> Iterator[str]:
+        """Yield the reasons why this model's probabilities may not be true."""
+        if self.no_records_because and self.options.calibrate is None:
+            yield f"The probabilities are raw, not calibrated. {self.no_records_because}"
+        if (record := self.record) and record.tta != self._record_tta:
+            yield (
+                f"The checkpoint has no record for TTA {self._record_tta}, so the record for no TTA is used. "
+                f"`pvlight calibrate --tta {self._record_tta}` fits one."
+            )
+        if record and record.tile_size not in (None, self.tile_size):
+            yield (
+                f"The calibration was fitted in tiles of {record.tile_size} px and does not hold for others. "
+                f"Leave out --tile-size, or calibrate with --tile-size {self.tile_size}."
+            )
+        if record and record.unreliable:
+            yield f"The calibration is unreliable: {record.unreliable}."
+
+    def synthetic_caution(self, imagery_is_synthetic: bool) -> Iterator[str]:
+        if self.card.synthetic and not imagery_is_synthetic:
+            yield (
+                "This checkpoint was trained on synthetic roofs, and its results on other imagery mean "
+                "nothing. Train on labelled tiles of real imagery with `pvlight train`."
+            )
+
+    @property
+    def _record_tta(self) -> str:
+        return "d4" if self.tta == ADAPTIVE else self.tta
+
+    @property
+    def _usable_records(self) -> Mapping[str, CalibrationRecord]:
+        if self.options.calibrate is False:
+            return {}
+        error = self.no_records_because
+        if error and (self.options.calibrate or not isinstance(error, NotCalibratedError)):
+            raise error
+        return self.records
+
+    def _harmless_logit(self) -> float | None:
+        """Return the highest logit of one view that is unlikely to be PV and well below the threshold."""
+        logits, plain = np.linspace(-64, 64, 2**16), self._usable_records.get("none")
+        one_view = (plain.scaling(plain.method) if plain else Scaling()).probabilities(logits)
+        final = self.scaling.probabilities(logits)
+        harmless = logits[(one_view <= _CANDIDATE_PROBABILITY) & (final <= self.threshold / 2)]
+        return float(harmless[-1]) if len(harmless) else None
+
+    def _serialize(self) -> bytes:
+        return self.network.serialize(self.card, self.records.values(), self._record_tta)
+
+    def __repr__(self) -> str:
+        architecture = self.card.architecture
+        return (
+            f"Model({architecture.name} on {architecture.encoder}, tta={self.tta!r}, tile_size="
+            f"{self.tile_size}, gsd={self.gsd}, method={self.scaling.method!r}, threshold={self.threshold:g})"
+        )
+
+
+def load_model(
+    checkpoint: PathLike,
+    *,
+    tta: str | None = None,
+    tile_size: int | None = None,
+    method: str | None = None,
+    threshold: float | str | None = None,
+    calibrate: bool | None = None,
+    device: str = AUTO,
+    precision: str | int = AUTO,
+    trust_checkpoint: bool = False,
+) -> Model:
+    """Open a checkpoint that `train` or `calibrate` wrote.
+
+    Args:
+        checkpoint: The path of the file.
+        tta: The test-time augmentation: `none`, `flips`, `rot4`, `d4` or `adaptive`. By default it is the
+            mode that was calibrated last.
+        tile_size: The side of the network's input in pixels. By default it is the calibration's.
+        method: `temperature`, `platt` or `isotonic`. By default it is the one that the calibration chose.
+        threshold: A probability, or the name of an operating point. By default it is τ*.
+        calibrate: True refuses a checkpoint without a record, and False gives raw probabilities. By default
+            a missing record gives raw probabilities and a warning.
+        device: `cpu`, `cuda` or `mps`. `auto` takes the first of CUDA, MPS and the CPU that is present.
+        precision: `32`, `bf16` or `16`. `auto` takes half precision where the device has it natively.
+        trust_checkpoint: Also open a file that holds pickled objects, which can run code.
+
+    Raises:
+        InputError: If the file or an argument cannot be used.
+        NotCalibratedError: If `calibrate` is True and the checkpoint has no record for its weights.
+
+    Example:
+        >>> import pvlight
+        >>> model = pvlight.load_model("best.ckpt", tta="none", threshold=0.4)
+        >>> model.record.tta, model.threshold
+        ('none', 0.4)
+    """
+    options = ModelOptions(tta, tile_size, method, threshold, calibrate, device, precision, trust_checkpoint)
+    model = as_model(checkpoint, **vars(options))
+    warn_each(model.cautions())
+    _ = model.predictor  # A missing device is refused now, not at first use.
+    return model
+
+
+def as_model(model: Model | PathLike, settings: "ModelSettings | None" = None, **options: Any) -> Model:
+    """Return ``model``, read from its file if it is a path, with the ``options`` that are not None.
+
+    Args:
+        settings: The architecture, for a checkpoint that does not name its own.
+    """
+    if not isinstance(model, Model):
+        from pvlight.inference.torch_backend import read_model  # Mapping a mask loads no torch.
+
+        model = read_model(Path(model), ModelOptions().updated(**options), settings)
+    elif (changed := model.options.updated(**options)) != model.options:
+        model = replace(model, options=changed)
+    _ = model.threshold  # This refuses options that the records cannot serve.
+    return model
+
+
+@dataclass(frozen=True)
+class _NetworkFile:
+    """Stands in for a network in another process, which reads the checkpoint once for its own hardware."""
+
+    path: Path
+    sha256: str
+    trust: bool
+
+    @lru_cache(maxsize=1)  # noqa: B019 (keeping the one instance alive is the purpose)
+    def start(self, device: str, precision: str) -> Backend:
+        if not self.path.is_file() or file_sha256(self.path) != self.sha256:
+            raise InputError(f"A worker finds no file, or another, at {self.path}. Put the checkpoint there.")
+        return as_model(self.path, trust_checkpoint=self.trust, calibrate=False).network.start(
+            device, precision
+        )

@@ -1,0 +1,1 @@
+"""From outlines to a PVMap: measured arrays, zones, totals and their files."""

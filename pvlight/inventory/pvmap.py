@@ -1,0 +1,150 @@
+"""The map of PV arrays, and its files."""
+
+import json
+import shutil
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from geopandas import GeoDataFrame
+from pandas import DataFrame
+
+from pvlight import formats as file_formats
+from pvlight.errors import InputError, check_choice, warn
+from pvlight.files import (
+    PathLike,
+    atomic_outputs,
+    check_not_overwritten,
+    check_writable,
+    read_csv,
+    write_csv,
+    write_json,
+)
+from pvlight.geo.exports import WRITERS, drawing_crs, read_arrays
+from pvlight.reports.totals import totals_html, totals_text
+
+SUMMARY, OVERLAY, ZONES, PROBABILITIES = "summary.json", "overlay.png", "zones.csv", "probabilities.tif"
+FILE_NAMES = [*(f"arrays.{name}" for name in WRITERS), SUMMARY, OVERLAY, ZONES, PROBABILITIES]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class PVMap:
+    """A map of PV arrays with their module counts and capacities.
+
+    `vectorize` and `read_map` return one. Printing it gives the totals, and a notebook shows the overlay too.
+
+    Attributes:
+        arrays: A GeoDataFrame with one row for each array.
+        zones: A DataFrame with the totals of each zone, or None if no zones were given.
+        summary: The totals and how they came about, as `summary.json` holds them.
+        overlay: The outlines drawn over the imagery, as the bytes of a PNG file.
+        probabilities: The path of the probability raster, if one was asked for.
+
+    Example:
+        >>> import pvlight
+        >>> pv_map = pvlight.vectorize("ortho.tif", "best.ckpt", precision=32)
+        >>> pv_map.arrays["modules"].tolist(), pv_map.summary["kwp"]
+        ([8, 20, 7, 16, 13], 25.6)
+    """
+
+    arrays: GeoDataFrame
+    zones: DataFrame | None
+    summary: dict[str, Any]
+    overlay: bytes | None = None
+    probabilities: Path | None = None
+
+    def write(self, out: PathLike, formats: Sequence[str] | str = ("geojson",)) -> list[Path]:
+        """Write the map's files, all of them or none, and return their paths.
+
+        Args:
+            out: The folder, which is made if needed.
+            formats: Any of `geojson`, `gpkg`, `csv` and `dxf`, for the file `arrays.*`.
+
+        Example:
+            >>> import pvlight
+            >>> [path.name for path in pvlight.read_map("map").write("copy", ["gpkg"])]
+            ['arrays.gpkg', 'summary.json', 'overlay.png', 'zones.csv', 'probabilities.tif']
+        """
+        return [Path(out, name) for name in write_map(self, Path(out), formats).summary["files"]]
+
+    def __str__(self) -> str:
+        return totals_text(self.summary)
+
+    def __repr__(self) -> str:
+        return "PVMap({arrays:,} arrays, {kwp:,.1f} kWp)".format(**self.summary)
+
+    def _repr_html_(self) -> str:
+        return totals_html(self.summary, self.overlay)
+
+
+def array_file_names(formats: Sequence[str] | str) -> list[str]:
+    names = dict.fromkeys([formats] if isinstance(formats, str) else formats)
+    for name in names:
+        check_choice("--format", name, WRITERS)
+    return [f"arrays.{name}" for name in names]
+
+
+def check_out(out: PathLike | None, inputs: Iterable[object]) -> None:
+    """Refuse a folder that cannot be written, or in which the map would replace one of ``inputs``."""
+    if out:
+        check_writable(Path(out))
+        for path in (Path(one) for one in inputs if isinstance(one, str | Path)):
+            check_not_overwritten(path, (Path(out, name) for name in FILE_NAMES))
+
+
+def write_map(pv_map: PVMap, out: Path, formats: Sequence[str] | str, scratch: Path | None = None) -> PVMap:
+    """Write the files, and return the map as it was written. A raster that lies in ``scratch`` is moved."""
+    summary = {key: value for key, value in pv_map.summary.items() if key not in ("dxf_crs", "files")}
+    names, raster = array_file_names(formats), pv_map.probabilities
+    with atomic_outputs(out, scratch) as stage:
+        for name in names:
+            arrays = pv_map.arrays
+            if name.endswith(".dxf"):
+                arrays = arrays.to_crs(drawing_crs(arrays)) if summary["placed"] else arrays
+                summary["dxf_crs"] = arrays.crs.to_string()
+            WRITERS[name.removeprefix("arrays.")](stage / name, arrays)
+        if pv_map.overlay:
+            (stage / OVERLAY).write_bytes(pv_map.overlay)
+        if pv_map.zones is not None:
+            write_csv(stage / ZONES, pv_map.zones, byte_order_mark=True)
+        if raster:
+            (shutil.move if raster.parent == scratch else shutil.copyfile)(raster, stage / PROBABILITIES)
+        others = [name for name in (OVERLAY, ZONES, PROBABILITIES) if (stage / name).exists()]
+        summary["files"] = [*names, SUMMARY, *others]
+        write_json(stage / SUMMARY, summary)
+    if stale := [name for name in FILE_NAMES if (out / name).exists() and name not in summary["files"]]:
+        warn(f"{out} also holds {', '.join(stale)}, which this run did not write or update.")
+    return replace(pv_map, summary=summary, probabilities=raster and out.absolute() / PROBABILITIES)
+
+
+def read_map(folder: PathLike) -> PVMap:
+    """Open a map that `vectorize` or `PVMap.write` wrote, in this or any earlier release.
+
+    Args:
+        folder: The map's folder. It must hold the arrays as GeoPackage, GeoJSON or CSV.
+
+    Example:
+        >>> import pvlight
+        >>> pvlight.read_map("map").zones[["zone", "arrays", "kwp"]]
+           zone  arrays   kwp
+        0   007       3  16.4
+        1  =Süd       2   9.2
+    """
+    folder = Path(folder)
+    if not (folder / SUMMARY).is_file():
+        raise InputError(f"There is no map in {folder}: it has no {SUMMARY}. Give the folder of a map.")
+    try:
+        summary = file_formats.MAP_SUMMARY.migrate(json.loads((folder / SUMMARY).read_bytes()))
+        present = {name: folder / name for name in summary["files"] if (folder / name).is_file()}
+        readable = [present[name] for name in array_file_names(["gpkg", "geojson", "csv"]) if name in present]
+        if not readable:
+            raise InputError("It has no arrays.gpkg, arrays.geojson or arrays.csv. Map it in such a format.")
+        arrays = read_arrays(readable[0], summary["crs"])
+        zones = read_csv(present[ZONES], ["zone", "kwp_interval"]) if ZONES in present else None
+        if len(arrays) != summary["arrays"]:
+            warn(f"{readable[0]} was edited: it has {len(arrays)} arrays, so the map's totals are outdated.")
+    except (AttributeError, KeyError, RuntimeError, TypeError, ValueError) as error:
+        raise InputError(f"The map in {folder} cannot be read. {error}") from error
+    overlay = present[OVERLAY].read_bytes() if OVERLAY in present else None
+    return PVMap(arrays, zones, summary, overlay, present.get(PROBABILITIES))

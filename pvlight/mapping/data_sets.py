@@ -1,0 +1,180 @@
+"""From orthophotos and label polygons to a data set of tiles."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import shapely
+from numpy.typing import NDArray
+
+from pvlight.capacity.totals import MIN_GROUPS, MIN_GROUPS_WITH_PV
+from pvlight.checkpoints.card import MAX_TILE_SIZE, MIN_TILE_SIZE
+from pvlight.data.listing import MANIFEST, SPLITS
+from pvlight.data.masks import IGNORE_INDEX
+from pvlight.data.splitting import assign_splits
+from pvlight.errors import InputError, UnreadableError, check_range, own_warning_filters, warn
+from pvlight.files import PathLike, atomic_outputs, check_writable
+from pvlight.geo.colours import Colours, check_colours
+from pvlight.geo.georeference import parse_crs
+from pvlight.geo.ground import mean_gsd
+from pvlight.geo.mosaic import assemble
+from pvlight.geo.sheets import list_sheets
+from pvlight.geo.vectors import Vectors, read_labels
+from pvlight.mapping.cutting import WrittenTile, block_side, cut_tiles
+from pvlight.mapping.extent import Extent, Images, image_paths, plan_extent
+from pvlight.reports.tables import Table
+
+# A tile holds a few houses, so that its edges cut few arrays.
+_TILE_M = 50
+
+
+@dataclass(frozen=True, repr=False)
+class TileSet:
+    """The data set that `tile` wrote. It serves as a path, and printing it gives the size of each split."""
+
+    folder: Path
+    description: str
+
+    def __fspath__(self) -> str:
+        return str(self.folder)
+
+    def __repr__(self) -> str:
+        return self.description
+
+
+@own_warning_filters()
+def tile(
+    image: Images,
+    out: PathLike,
+    labels: Vectors | None = None,
+    *,
+    aoi: Vectors | None = None,
+    tile_size: int | None = None,
+    group_size_m: float = 100.0,
+    seed: int = 0,
+    gsd: float | None = None,
+    origin: Sequence[float] | None = None,
+    source_crs: str | None = None,
+    bands: Sequence[int] | None = None,
+    value_range: Sequence[float] | None = None,
+) -> TileSet:
+    """WrittenTile orthophotos and label polygons into tiles and masks, split into train, val and test.
+
+    Args:
+        image: A raster file, a folder of sheets, or a list of either.
+        out: The folder for `images/`, `masks/` and `manifest.jsonl`.
+        labels: The polygons of the PV arrays: a vector file, a GeoDataFrame, or a shapely geometry in the
+            image's coordinate system.
+        aoi: The area in which every array is labelled, given like `labels`. By default it is the whole image.
+        tile_size: The side of a tile in pixels. By default a tile is about 50 m wide.
+        group_size_m: The rough side of the blocks of tiles that each go into one split.
+        seed: The seed of the split.
+        gsd: As for `vectorize`.
+        origin: As for `vectorize`.
+        source_crs: As for `vectorize`.
+        bands: As for `vectorize`.
+        value_range: As for `vectorize`.
+
+    Returns:
+        The data set, which `train`, `calibrate` and `evaluate` take as their `data`.
+
+    Example:
+        >>> import pvlight
+        >>> labels = pvlight.read_map("map").arrays
+        >>> pvlight.tile("ortho.tif", "tiles", labels, aoi=labels.union_all().envelope, tile_size=64)
+        Tiles of 64 px at 0.2 m per pixel, split by blocks of 13 m...
+    """
+    if labels is None:
+        raise InputError("Give the arrays' polygons with --labels FILE.")
+    check_range("--tile-size", tile_size, MIN_TILE_SIZE, MAX_TILE_SIZE)
+    check_range("group_size_m", group_size_m, 1, 100_000)
+    out, colours = Path(out), Colours(bands, value_range)
+    written = [out / name for name in (MANIFEST, "images", "masks")]
+    check_writable(out)
+    if taken := [path for path in written if path.exists()]:
+        raise InputError(f"{taken[0]} exists. Choose another folder, or delete the earlier data set.")
+    mosaic = assemble(list_sheets(image_paths(image), []), gsd, origin, source_crs)
+    if mosaic.unreadable:
+        raise UnreadableError(next(iter(mosaic.unreadable.values())))
+    check_colours(mosaic.sheets, colours)
+    # Pixels that are not square on the ground, as in degrees, are made so.
+    gsd = mean_gsd(mosaic.georeference.pixel_size)
+    extent = plan_extent(mosaic, gsd, aoi)
+    polygons = read_labels(labels, extent.grid)
+    _check_labels(polygons, extent)
+    size = tile_size or 32 * int(np.clip(round(_TILE_M / gsd / 32), 4, 20))
+
+    with atomic_outputs(out) as stage:
+        cuts = list(cut_tiles(extent, colours, polygons, size, stage))
+        side = block_side(cuts, round(group_size_m / (size * gsd)))
+        groups = _group_names(cuts, side, size, extent)
+        with_pv = {group for cut, group in zip(cuts, groups, strict=True) if cut.positive_pixels}
+        if len(with_pv) < 2:
+            raise InputError(
+                f"Only {len(with_pv)} tile(s) of {size} px hold labelled PV, and train and val each need "
+                "some. Label a larger area, or give a smaller --tile-size."
+            )
+        split_of = assign_splits({group: group in with_pv for group in groups}, seed)
+        rows = (
+            {
+                "image": f"images/{cut.name}",
+                "mask": f"masks/{cut.name}",
+                "split": split_of[group],
+                "gsd_m": gsd,
+                "spatial_group": group,
+                "ignore_value": IGNORE_INDEX,
+            }
+            for cut, group in zip(cuts, groups, strict=True)
+        )
+        (stage / MANIFEST).write_text("".join(f"{json.dumps(row)}\n" for row in rows), encoding="utf-8")
+    text = f"Tiles of {size} px at {gsd:.3g} m per pixel, split by blocks of {side * size * gsd:.0f} m.\n"
+    text += str(_table(cuts, groups, split_of, gsd))
+    val = {group for group, split in split_of.items() if split == "val"}
+    if len(val) < MIN_GROUPS or len(val & with_pv) < MIN_GROUPS_WITH_PV:
+        text += (
+            f"\n\nA capacity's interval needs {MIN_GROUPS} groups in val, {MIN_GROUPS_WITH_PV} with PV. "
+            f"Val has {len(val)}, {len(val & with_pv)} with PV. For an interval, label a larger area."
+        )
+    return TileSet(out, text)
+
+
+def _check_labels(labels: NDArray[np.object_], extent: Extent) -> None:
+    if not extent.aoi:
+        warn(
+            "Without --aoi, the whole image is taken as labelled: any array without a polygon is taught as "
+            "background. If only a part is labelled, give its outline as --aoi FILE."
+        )
+    inside = shapely.intersects(extent.footprint, labels)
+    if not inside.any():
+        raise InputError("No label polygon lies in the labelled area. Check --labels and --aoi.")
+    if not inside.all():
+        warn(
+            f"{(~inside).sum():,} of {len(labels):,} label polygons lie outside the labelled area, "
+            "and are not used."
+        )
+    if shapely.area(labels[inside]).sum() > 0.5 * extent.footprint.area:
+        warn(
+            "The labels cover over half of the labelled area. Check that --labels and --aoi are not swapped."
+        )
+
+
+def _group_names(cuts: Sequence[WrittenTile], side: int, size: int, extent: Extent) -> list[str]:
+    """Name each tile's block by the place of its middle, so that other imagery gets other names."""
+    middles = shapely.points(
+        [(np.array(cut.index[::-1]) // side + 0.5) * side * size for cut in cuts] or np.empty((0, 2))
+    )
+    places = shapely.get_coordinates(extent.grid.project(middles, parse_crs("EPSG:4326", "CRS")))
+    prefix = "" if extent.grid.placed else f"{extent.mosaic.first.path.stem} "
+    return [f"{prefix}{latitude:.6f},{longitude:.6f}" for longitude, latitude in places]
+
+
+def _table(cuts: Sequence[WrittenTile], groups: Sequence[str], split_of: dict[str, str], gsd: float) -> Table:
+    rows = []
+    for split in SPLITS:
+        own = [cut for cut, group in zip(cuts, groups, strict=True) if split_of[group] == split]
+        pixels, pv = sum(cut.pixels for cut in own), sum(cut.positive_pixels for cut in own)
+        count, hectares = list(split_of.values()).count(split), pixels * gsd**2 / 1e4
+        rows.append([split, f"{len(own):,}", f"{count:,}", f"{hectares:,.2f}", f"{pv / max(pixels, 1):.2%}"])
+    return Table(["split", "tiles", "groups", "labelled (ha)", "PV share"], rows)

@@ -1,0 +1,167 @@
+"""From imagery to a map of PV arrays."""
+
+import math
+import tempfile
+import weakref
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Literal, overload
+
+from pvlight.errors import InputError, check_choice, check_range, own_warning_filters, warn_each
+from pvlight.files import PathLike
+from pvlight.geo.cog import MAX_COG_PIXELS
+from pvlight.geo.colours import Colours, check_colours
+from pvlight.geo.georeference import output_crs
+from pvlight.geo.mosaic import assemble
+from pvlight.geo.sheets import list_sheets
+from pvlight.geo.vectors import Vectors
+from pvlight.geo.windows import shape_of
+from pvlight.inference.model import Model, as_model
+from pvlight.inference.options import ModelOptions
+from pvlight.inventory.assembling import assemble_map
+from pvlight.inventory.measuring import Assumptions
+from pvlight.inventory.pvmap import FILE_NAMES, PVMap, array_file_names, check_out, write_map
+from pvlight.inventory.zones import read_zones
+from pvlight.mapping.blocks import MAX_BLOCK_SIZE, MIN_BLOCK_SIZE, plan_blocks
+from pvlight.mapping.collecting import collect, collect_probabilities
+from pvlight.mapping.extent import Images, image_paths, plan_extent
+from pvlight.mapping.mask_source import MaskSource, check_unused
+from pvlight.mapping.network_source import NetworkSource
+from pvlight.mapping.running import choose_runner, complete
+from pvlight.mapping.sources import Source
+from pvlight.mapping.store import open_store
+from pvlight.mapping.work import Plan
+from pvlight.mapping.workload import Workload, estimate_workload
+from pvlight.outlines.outliner import STYLES, Outliner
+
+
+@overload
+def vectorize(image: Images, model: Any = None, *, dry_run: Literal[True], **options: Any) -> Workload: ...
+@overload
+def vectorize(image: Images, model: Any = None, **options: Any) -> PVMap: ...
+@own_warning_filters()
+def vectorize(
+    image: Images,
+    model: Model | PathLike | None = None,
+    *,
+    mask: bool = False,
+    aoi: Vectors | None = None,
+    gsd: float | None = None,
+    origin: Sequence[float] | None = None,
+    source_crs: str | None = None,
+    bands: Sequence[int] | None = None,
+    value_range: Sequence[float] | None = None,
+    outline: str = "straight",
+    min_area_m2: float = 1.0,
+    min_existence: float | None = None,
+    tilt_deg: float = 0.0,
+    module_size_m: Sequence[float] = (1.722, 1.134),
+    module_wp: float = 400.0,
+    zones: Vectors | None = None,
+    zone_field: str | None = None,
+    crs: str | None = None,
+    probabilities: bool = False,
+    out: PathLike | None = None,
+    formats: Sequence[str] = ("geojson",),
+    block_size: int = 2560,
+    workers: int | None = None,
+    scheduler: str | None = None,
+    dry_run: bool = False,
+    **model_options: Any,
+) -> PVMap | Workload:
+    """Find the PV arrays in orthophotos, and measure their outlines, modules and capacity.
+
+    Args:
+        image: A raster file, a folder of sheets, or a list of either.
+        model: A `Model`, or the path of a checkpoint.
+        mask: The image is another tool's mask or probability raster, so no model is needed.
+        aoi: Map only inside these polygons: a vector file, a GeoDataFrame, or a shapely geometry in the
+            image's coordinate system.
+        gsd: The metres per pixel of an image that does not state them.
+        origin: The (x, y) of the top left corner of an image that has no position.
+        source_crs: The coordinate system of an image that names none, such as `EPSG:25833`.
+        bands: The bands of red, green and blue, counted from 1. With `mask`, the one band to read.
+        value_range: The values of black and white, for pixels that are not 8-bit.
+        outline: `straight` for straight edges and sharp corners, or `traced`.
+        min_area_m2: The smallest array to keep.
+        min_existence: Keep only the arrays with at least this existence probability.
+        tilt_deg: The assumed tilt of the modules from the horizontal.
+        module_size_m: The assumed length and width of a module.
+        module_wp: The assumed peak power of a module.
+        zones: Polygons to total the arrays by, given like `aoi`.
+        zone_field: The field that names the zones.
+        crs: The coordinate system of the result. By default it is the image's own if its areas are true,
+            and otherwise the local UTM zone.
+        probabilities: Also keep the calibrated probabilities, as a Cloud Optimized GeoTIFF.
+        out: A folder to write the map to. Finished blocks are saved there too, so that the same call goes on
+            after an interruption. Without it, write the result with `PVMap.write`.
+        formats: The formats of the arrays in `out`, as for `PVMap.write`.
+        block_size: Roughly how many pixels a side are mapped at once. It does not change the result.
+        workers: Start a local Dask cluster of this many processes.
+        scheduler: Join the Dask cluster at this address.
+        dry_run: Map nothing, and return the work's area, tiles and time to print, in place of a map.
+        **model_options: Any keyword arguments of `load_model`, such as `tta` or `threshold`.
+
+    Returns:
+        The map. If some sheets could not be read, a warning names them and `summary["complete"]` is False.
+
+    Example:
+        >>> import pvlight
+        >>> pvlight.vectorize("ortho.tif", "best.ckpt", tilt_deg=30, precision=32)
+        PVMap(5 arrays, 29.2 kWp)
+    """
+    check_choice("--outline", outline, STYLES)
+    check_range("--block-size", block_size, MIN_BLOCK_SIZE, MAX_BLOCK_SIZE)
+    array_file_names(formats)  # This refuses an unknown format before the work starts.
+    assumptions = Assumptions.of(module_size_m, module_wp, tilt_deg, min_area_m2)
+    options = ModelOptions().updated(**model_options)
+    if mask:
+        check_unused(options, checkpoint=model, value_range=value_range, min_existence=min_existence)
+    elif not model:
+        raise InputError("Give a model with --checkpoint CHECKPOINT, or --mask if the raster is a mask.")
+    runner = choose_runner(workers, scheduler, None if mask else options.device)
+
+    paths = list_sheets(image_paths(image), map(Path, FILE_NAMES))
+    check_out(out, [*paths, aoi, zones])
+    mosaic = assemble(paths, gsd, origin, source_crs)
+    warn_each(f"{fault} The other sheets are mapped." for fault in mosaic.unreadable.values())
+    result_crs = output_crs(mosaic.georeference, crs)
+    source: Source
+    if model:
+        colours = Colours(bands, value_range)
+        check_colours(mosaic.sheets, colours)
+        source = NetworkSource(as_model(model, **model_options), colours, mosaic)
+    else:
+        source = MaskSource(bands, options.threshold, mosaic.first)
+    check_range("--min-existence", min_existence, 0, 1)
+    if min_existence and (because := source.calibration.no_existence_because):
+        raise InputError(f"--min-existence needs existence probabilities, and there are none: {because}.")
+
+    extent = plan_extent(mosaic, source.gsd, aoi)
+    if probabilities and math.prod(shape_of(extent.window)) > MAX_COG_PIXELS:
+        raise InputError(f"--probabilities has a limit of {MAX_COG_PIXELS:,} pixels. Map the area in parts.")
+    zoning = read_zones(zones, zone_field, extent.grid)
+    blocks = plan_blocks(extent, block_size, source.tile_size)
+    min_area_px = min(min_area_m2 / extent.grid.pixel_m2, source.calibration.min_area)
+    outliner = Outliner(source.threshold, min_area_px, outline, extent.grid.upright_step())
+    plan = Plan(source, extent.window, outliner, probabilities)
+    if dry_run:
+        return estimate_workload(plan, blocks, extent)
+
+    with ExitStack() as cleanup:
+        folder = Path(out or cleanup.enter_context(tempfile.TemporaryDirectory(prefix="pvlight-")))
+        with open_store(folder, blocks, plan.identity(extent.grid, mosaic.georeference.shape)) as store:
+            found, survey = collect(store, plan, extent, complete(store, plan, runner))
+            pv_map = assemble_map(found, survey, assumptions, min_existence, zoning, result_crs)
+            if probabilities:
+                pv_map = replace(pv_map, probabilities=collect_probabilities(store, plan, extent))
+            if out or probabilities:
+                written = write_map(pv_map, folder, formats if out else [], scratch=store.folder)
+                pv_map = written if out else replace(pv_map, probabilities=written.probabilities)
+            if pv_map.summary["complete"]:
+                store.discard()
+        if probabilities:  # A temporary folder must last as long as the map whose raster it holds.
+            weakref.finalize(pv_map, cleanup.pop_all().close)
+    return pv_map
