@@ -2,6 +2,7 @@
 
 import argparse
 import re
+from argparse import BooleanOptionalAction
 from collections.abc import Sequence
 from importlib.metadata import version
 from typing import Any, NoReturn
@@ -10,9 +11,13 @@ from pvlight.jobs.launch import launch
 from pvlight.jobs.overrides import quoted
 
 
-def _argument(key: str, help: str, **options: Any) -> dict[str, Any]:
-    """Keyword arguments of ``add_argument`` for something that sets the config's ``key``."""
-    return {"dest": key, "help": help, "default": None, **options}
+def _flag(key: str, help: str, metavar: str | None = None, type: Any = str, **options: Any) -> dict[str, Any]:
+    """Return the keyword arguments of ``add_argument`` for a value that sets the config's ``key``."""
+    return {"dest": key, "help": help, "metavar": metavar, "type": type, **options}
+
+
+def _switch(key: str, help: str, action: Any = "store_true") -> dict[str, Any]:
+    return {"dest": key, "help": help, "action": action, "default": None}
 
 
 # argparse names these functions in its errors: "invalid numbers value".
@@ -29,7 +34,7 @@ def integers(text: str) -> list[int]:
 
 
 class _Once(argparse.Action):
-    """For a file: the usual rule, that the last one wins, would drop a part of the map in silence."""
+    """Refuses a second file. If the last one won, as usual, part of the map would be dropped in silence."""
 
     def __call__(self, parser: Any, parsed: Any, value: Any, flag: str | None = None) -> None:
         if getattr(parsed, self.dest) is not None:
@@ -43,120 +48,76 @@ def _override_value(value: object) -> str:
     return quoted(value) if isinstance(value, str) else str(value)
 
 
-# By name: upper case for a positional argument, dashes for a flag.
-_DATA = {
-    "DATA": _argument(
-        "data.root", "folder of {train,val,test}/{images,masks} or of {images,masks}, or a manifest.jsonl"
-    )
-}
-_CHECKPOINT = {"CHECKPOINT": _argument("checkpoint", "a checkpoint, such as best.ckpt")}
-_OUT = {"OUT": _argument("out", "folder for the results")}
+def _file(key: str, help: str) -> dict[str, Any]:
+    return _flag(key, help, "FILE", action=_Once)
+
+
+# A name in upper case is a positional argument.
+_DATA = {"DATA": _flag("data.root", "a folder of {train,val,test}/{images,masks}, or a manifest.jsonl")}
+_CHECKPOINT = {"CHECKPOINT": _flag("checkpoint", "a checkpoint, such as best.ckpt", "CHECKPOINT")}
+_OUT = {"OUT": _flag("out", "the folder for the results")}
 _DEVICE = {
-    "--device": _argument("device", "auto (default), cpu, cuda or mps"),
-    "--precision": _argument("precision", "auto (default), 32, bf16 or 16"),
+    "--device": _flag("device", "auto (default), cpu, cuda or mps"),
+    "--precision": _flag("precision", "auto (default), 32, bf16 or 16"),
 }
 _NETWORK = _DEVICE | {
-    "--tta": _argument(
-        "tta",
-        "test-time augmentation: none, flips, rot4, d4 or, where nothing is fitted, adaptive",
-        metavar="MODE",
-    ),
-    "--tile-size": _argument("tile_size", "side of the network's input", metavar="PIXELS", type=int),
-    "--method": _argument("method", "temperature, platt or isotonic; train and calibrate also take auto"),
-    "--trust-checkpoint": _argument(
-        "trust_checkpoint", "open a checkpoint with pickled objects, which can run code", action="store_true"
-    ),
+    "--tta": _flag("tta", "test-time augmentation: none, flips, rot4, d4, or adaptive (not for fitting)"),
+    "--tile-size": _flag("tile_size", "the side of the network's input", "PIXELS", int),
+    "--method": _flag("method", "temperature, platt or isotonic; train and calibrate also take auto"),
+    "--trust-checkpoint": _switch("trust_checkpoint", "allow pickled objects, which can run code"),
 }
-_THRESHOLD = {
-    "--threshold": _argument(
-        "threshold",
-        "a number, or high-recall, balanced, max-iou (default), high-precision or clutter-rejection",
-    )
-}
-_TILE_GSD = {
-    "--gsd": _argument(
-        "data.gsd", "metres per pixel of tiles that do not state it", metavar="METRES", type=float
-    )
-}
-_SPLIT = {"--split": _argument("split", "train, val or test")}
-_RECORD = {
-    "--calibrate": _argument(
-        "calibrate",
-        "insist on the checkpoint's calibration, or go without",
-        action=argparse.BooleanOptionalAction,
-    )
-}
+_POINTS = "high-recall, balanced, max-iou (default), high-precision or clutter-rejection"
+_THRESHOLD = {"--threshold": _flag("threshold", f"a probability, or {_POINTS}")}
+_TILE_GSD = {"--gsd": _flag("data.gsd", "metres per pixel of tiles that do not state it", "METRES", float)}
+_SPLIT = {"--split": _flag("split", "train, val or test")}
+_RECORD = {"--calibrate": _switch("calibrate", "require the calibration, or skip it", BooleanOptionalAction)}
 _TRAINING = {
-    "--init": _argument("init", "fine-tune the weights of this checkpoint", metavar="CHECKPOINT"),
-    "--resume": _argument("resume", "go on from OUT/last.ckpt", action="store_true"),
+    "--init": _flag("init", "fine-tune the weights of this checkpoint", "CHECKPOINT"),
+    "--resume": _switch("resume", "go on from OUT/last.ckpt"),
 }
 _IMAGE = {
-    "IMAGE": _argument(
-        "image", "GeoTIFF, COG, JPEG 2000, VRT, PNG or JPEG files, or folders of them", nargs="+"
-    ),
+    "IMAGE": _flag("image", "GeoTIFF, COG, JPEG 2000, VRT, PNG or JPEG files, or folders of them", nargs="+"),
+    "--gsd": _flag("gsd", "metres per pixel of an image that does not state it", "METRES", float),
+    "--origin": _flag("origin", "the top left corner of an image without a position", "X,Y", numbers),
+    "--source-crs": _flag("source_crs", "the image's coordinate system, such as EPSG:25833", "CRS"),
+    "--bands": _flag("bands", "the bands of red, green and blue, counted from 1", "R,G,B", integers),
+    "--value-range": _flag("value_range", "the values of black and white", "LOW,HIGH", numbers),
+}
+_TILING = {
+    "--labels": _file("labels", "a vector file of the PV arrays' polygons"),
+    "--aoi": _file("aoi", "a vector file of the area in which every array is labelled"),
+    "--tile-size": _flag("tile_size", "a tile's side; by default about 50 m", "PIXELS", int),
+}
+_FINDING = {
     "--checkpoint": _CHECKPOINT["CHECKPOINT"],
-    "--mask": _argument(
-        "mask", "IMAGE is a mask or probability raster; needs no checkpoint", action="store_true"
-    ),
-    "--gsd": _argument(
-        "gsd", "metres per pixel of an image that does not state it", metavar="METRES", type=float
-    ),
-    "--origin": _argument(
-        "origin", "top left corner of an image without a position", metavar="X,Y", type=numbers
-    ),
-    "--source-crs": _argument(
-        "source_crs", "the image's coordinate system, such as EPSG:25833", metavar="CRS"
-    ),
-    "--bands": _argument("bands", "the bands of red, green and blue, from 1", metavar="R,G,B", type=integers),
-    "--value-range": _argument(
-        "value_range", "the values of black and white", metavar="LOW,HIGH", type=numbers
-    ),
-    "--aoi": _argument("aoi", "map only inside this vector file's polygons", metavar="FILE", action=_Once),
+    "--mask": _switch("mask", "IMAGE is a mask or a probability raster, and needs no checkpoint"),
+    "--aoi": _file("aoi", "map only inside this vector file's polygons"),
+    "--outline": _flag("outline", "straight (default) or traced"),
+    "--min-existence": _flag("min_existence", "the lowest existence probability to keep", "P", float),
+    "--probabilities": _switch("probabilities", "also write the probabilities as a GeoTIFF"),
 }
-_TILING = {name: _IMAGE[name] for name in _IMAGE if name not in ("--checkpoint", "--mask")} | {
-    "--labels": _argument("labels", "a vector file of the PV arrays' polygons", metavar="FILE", action=_Once),
-    "--aoi": _argument(
-        "aoi", "a vector file of the area in which every array is labelled", metavar="FILE", action=_Once
-    ),
-    "--tile-size": _argument("tile_size", "a tile's side; by default about 50 m", metavar="PIXELS", type=int),
-}
-_ARRAYS = {
-    "--outline": _argument("outline", "straight (default) or traced"),
-    "--min-area": _argument("min_area_m2", "smallest array to keep, in m²", metavar="M2", type=float),
-    "--min-existence": _argument(
-        "min_existence", "keep only arrays with at least this existence probability", metavar="P", type=float
-    ),
-    "--tilt": _argument("tilt_deg", "the modules' tilt from the horizontal", metavar="DEGREES", type=float),
-    "--module-size": _argument(
-        "module.size_m", "a module's sides in metres", metavar="LENGTH,WIDTH", type=numbers
-    ),
-    "--module-wp": _argument("module.wp", "a module's peak power in watts", metavar="WP", type=float),
-    "--crs": _argument("crs", "the output's coordinate system; EPSG:4326 gives RFC 7946", metavar="CRS"),
-    "--format": _argument(
-        "formats", "any of geojson (default), gpkg, dxf and csv", metavar="A,B", type=names, action="extend"
-    ),
-    "--probabilities": _argument("probabilities", "also write them as a COG", action="store_true"),
-    "--zones": _argument(
-        "zones", "total the arrays by this vector file's polygons", metavar="FILE", action=_Once
-    ),
-    "--zone-field": _argument("zone_field", "its field that names the zones", metavar="NAME"),
+_MEASURING = {
+    "--min-area": _flag("min_area_m2", "the smallest array to keep, in m²", "M2", float),
+    "--tilt": _flag("tilt_deg", "the modules' tilt from the horizontal", "DEGREES", float),
+    "--module-size": _flag("module.size_m", "a module's sides in metres", "LENGTH,WIDTH", numbers),
+    "--module-wp": _flag("module.wp", "a module's peak power in watts", "WP", float),
+    "--crs": _flag("crs", "the output's coordinate system; EPSG:4326 gives RFC 7946", "CRS"),
+    "--format": _flag("formats", "any of geojson (default), gpkg, dxf, csv", "A,B", names, action="extend"),
+    "--zones": _file("zones", "total the arrays by this vector file's polygons"),
+    "--zone-field": _flag("zone_field", "the field that names the zones", "NAME"),
 }
 _SCALE = {
-    "--dry-run": _argument(
-        "dry_run", "print the area, the tiles and the time; write nothing", action="store_true"
-    ),
-    "--workers": _argument("workers", "start a local Dask cluster", metavar="N", type=int),
-    "--scheduler": _argument("scheduler", "join a running Dask cluster", metavar="ADDRESS"),
-    "--block-size": _argument(
-        "block_size", "side of what is mapped and saved at once", metavar="PIXELS", type=int
-    ),
+    "--dry-run": _switch("dry_run", "print the area, the tiles and the time, and write nothing"),
+    "--workers": _flag("workers", "start a local Dask cluster", "N", int),
+    "--scheduler": _flag("scheduler", "join a running Dask cluster", "ADDRESS"),
+    "--block-size": _flag("block_size", "the side of what is mapped and saved at once", "PIXELS", int),
 }
-# A key, maybe after + or ++, and =; or ~ and a key.
+# An override is key=value, +key=value, ++key=value or ~key.
 _OVERRIDE = re.compile(r"(\+{0,2}|~)(hydra/)?[A-Za-z_][\w.]*=|~[A-Za-z_][\w.]*$")
 
 _COMMANDS = {
     "demo": ("train, calibrate and vectorize on synthetic roofs", _OUT | _DEVICE),
-    "tile": ("cut a labelled data set from orthophotos and polygons", _TILING | _OUT),
+    "tile": ("cut a labelled data set from orthophotos and polygons", _IMAGE | _OUT | _TILING),
     "train": ("train a segmenter and calibrate it", _DATA | _OUT | _TRAINING | _TILE_GSD | _NETWORK),
     "calibrate": (
         "fit a temperature and thresholds on the val split, and write a calibrated copy of the checkpoint",
@@ -168,7 +129,7 @@ _COMMANDS = {
     ),
     "vectorize": (
         "turn orthophotos into PV arrays with module counts and kWp",
-        _IMAGE | _OUT | _ARRAYS | _SCALE | _RECORD | _THRESHOLD | _NETWORK,
+        _IMAGE | _OUT | _FINDING | _MEASURING | _SCALE | _RECORD | _THRESHOLD | _NETWORK,
     ),
 }
 
@@ -194,7 +155,7 @@ def _parser() -> _Parser:
             if name.startswith("-"):
                 command.add_argument(name, **options)
             else:
-                command.add_argument(metavar=name, **options)
+                command.add_argument(**options | {"metavar": name})
         command.add_argument("--cfg", choices=["job", "hydra", "all"], help="print the config and stop")
         command.add_argument("--multirun", "-m", action="store_true", help="run each combination of key=a,b")
     return parser

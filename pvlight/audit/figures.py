@@ -3,14 +3,8 @@
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-from pvlight.audit.bootstrap import (
-    MIN_GROUPS,
-    Intervals,
-    clearly_better,
-    figure_intervals,
-    fit_intervals,
-    pool_losses,
-)
+from pvlight.audit import bootstrap
+from pvlight.audit.bootstrap import MIN_GROUPS, Intervals
 from pvlight.audit.folds import OutOfFold, cross_validate
 from pvlight.audit.predicting import Predictions
 from pvlight.calibration.record import CalibrationRecord
@@ -74,21 +68,23 @@ def audit_figures(
     if fitted_here:
         losses = {name: one.losses for name, one in out_of_fold.items()}
     else:
-        losses = {name: pool_losses(groups, scaling) for name, scaling in fitted.items()}
+        losses = {name: bootstrap.pool_losses(groups, scaling) for name, scaling in fitted.items()}
     intervals, because = None, None
     if groups.groups < MIN_GROUPS:
         because = f"they need at least {MIN_GROUPS} groups to resample, and these tiles form {groups.groups}"
     else:
-        intervals = figure_intervals(groups, scalings[method], scores[method], point)
+        intervals = bootstrap.figure_intervals(groups, scalings[method], scores[method], point)
         if record and fitted_here:
-            of_temperature, of_threshold = fit_intervals(groups, method, record.temperature, named[BEST])
+            of_temperature, of_threshold = bootstrap.fit_intervals(
+                groups, method, record.temperature, named[BEST]
+            )
             intervals = replace(intervals, temperature=of_temperature, threshold=of_threshold)
     return AuditFigures(
         pixels=counts.pixels,
         positive_pixels=counts.positive_pixels,
         groups=groups.groups,
         method=method,
-        better_method=clearly_better(losses, than=method),
+        better_method=bootstrap.clearly_better(losses, than=method),
         scores=scores,
         parameters={name: scaling.parameters for name, scaling in scalings.items()},
         out_of_fold=out_of_fold,

@@ -20,16 +20,8 @@ from pvlight.outlines.outliner import Outliner
 _MIN_AREA_M2, _MIN_AREA_PX = 1.0, 16.0
 
 _LABELLED = np.dtype([("area_m2", float), ("is_found", bool)])
-_FOUND = np.dtype(
-    [
-        ("group", int),
-        ("area", float),
-        ("area_m2", float),
-        ("is_real", bool),
-        ("mean_probability", float),
-        ("features", float, 3),
-    ]
-)
+_FOUND_FIELDS = {"group": int, "area": float, "area_m2": float, "is_real": bool, "mean_probability": float}
+_FOUND = np.dtype([*_FOUND_FIELDS.items(), ("features", float, 3)])
 
 
 class Outlining(NamedTuple):

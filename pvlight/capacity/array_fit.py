@@ -54,17 +54,21 @@ class ArrayFit:
 
 
 class ArrayCalibration(NamedTuple):
-    """What a calibration can say about the arrays of a map, and why it cannot say the rest."""
+    """What a calibration can say about the arrays of a map, and why it cannot say the rest.
+
+    ``pv_share`` is the share of PV in the calibration data.
+    """
 
     no_existence_because: str | None
     no_interval_because: str | None
+    pv_share: float | None = None
     existence: Existence | None = None
     capacity: Capacity | None = None
     min_area: float = np.inf
 
     @classmethod
-    def none(cls, because: str) -> Self:
-        return cls(because, because)
+    def none(cls, because: str, pv_share: float | None = None) -> Self:
+        return cls(because, because, pv_share)
 
 
 def raw_cut(record: CalibrationRecord, method: str, threshold: float) -> float:
@@ -82,30 +86,31 @@ def array_calibration(record: CalibrationRecord | None, tta: str, threshold: flo
     """Find the record's fit to the arrays that the mode ``tta`` and ``threshold`` give."""
     if record is None:
         return ArrayCalibration.none("no calibration is in use")
-    if record.tta != tta or not record.arrays:
-        return ArrayCalibration.none(
-            f"the checkpoint has no fit to arrays for TTA {tta}. `pvlight calibrate --tta {tta}` makes one"
-        )
     try:
         fits = [ArrayFit.from_dict(one) for one in record.arrays if one["method"] == record.method]
     except (KeyError, TypeError, ValueError) as error:
         raise InputError(f"The checkpoint's fit to arrays cannot be read ({error}). Calibrate it.") from error
-    cut = raw_cut(record, record.method, threshold)
+    cut, share = raw_cut(record, record.method, threshold), record.positive_pixels / record.pixels
     fit = min(fits, key=lambda one: abs(one.cut - cut), default=None)
-    if not (fit and is_same_cut(record, fit.cut, cut)):
-        return ArrayCalibration.none(
+    if record.tta != tta or not record.arrays:
+        because = (
+            f"the checkpoint has no fit to arrays for TTA {tta}. `pvlight calibrate --tta {tta}` fits it"
+        )
+    elif not (fit and is_same_cut(record, fit.cut, cut)):
+        because = (
             f"the checkpoint has no fit to the arrays that the threshold {threshold:g} gives. Use an "
             f"operating point, or calibrate with --method {record.method} --threshold {threshold:g}"
         )
-    if not (fit.existence and fit.capacity):
-        return ArrayCalibration.none(
+    elif not fit.capacity:
+        because = (
             f"the calibration found {fit.found} arrays, {fit.real} of them real, and at least {MIN_ARRAYS} "
             f"arrays with {MIN_REAL_ARRAYS} real ones are needed. Calibrate on more labelled tiles"
         )
-    too_few = (
-        f"the calibration data has {fit.groups} group(s), {fit.groups_with_pv} of them with PV, and at least "
-        f"{MIN_GROUPS} groups with PV in {MIN_GROUPS_WITH_PV} are needed. Calibrate on more groups"
-    )
-    return ArrayCalibration(
-        None, None if fit.capacity.spread else too_few, fit.existence, fit.capacity, fit.min_area
-    )
+    else:
+        too_few = (
+            f"the calibration data has {fit.groups} group(s), {fit.groups_with_pv} of them with PV, and at "
+            f"least {MIN_GROUPS} groups with PV in {MIN_GROUPS_WITH_PV} are needed"
+        )
+        no_interval = None if fit.capacity.spread else too_few
+        return ArrayCalibration(None, no_interval, share, fit.existence, fit.capacity, fit.min_area)
+    return ArrayCalibration.none(because, share)

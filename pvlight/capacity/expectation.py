@@ -28,7 +28,7 @@ class Expectation:
         self, fit: ArrayCalibration, areas: Floats, existence: Floats, searched: float, kwp_per_pixel: float
     ) -> None:
         self._capacity, self._searched = fit.capacity if searched else None, searched
-        self._areas, self._kwp_per_pixel = areas, kwp_per_pixel
+        self._areas, self._kwp_per_pixel, self._fitted_share = areas, kwp_per_pixel, fit.pv_share
         self._probabilities = np.where(areas >= fit.min_area, existence, 0)
         self._whole = self._capacity and self._capacity.of_map(self._areas, self._probabilities, searched)
 
@@ -54,9 +54,9 @@ class Expectation:
         kwp, *ends = (round(area * scale * self._kwp_per_pixel, 2) for area in areas)
         return kwp, ends or None
 
-    def cautions(self, fitted_share: float | None) -> Iterator[str]:
-        """Yield how the map is unlike the calibration data, in which ``fitted_share`` was PV."""
-        if not (fitted_share and self._searched):
+    def cautions(self) -> Iterator[str]:
+        """Yield how the map is unlike the calibration data."""
+        if not ((fitted_share := self._fitted_share) and self._searched):
             return
         area = self._whole.expected if self._whole else self._areas.sum()
         if not 1 / FAR_PV_SHARE <= (share := area / self._searched) / fitted_share <= FAR_PV_SHARE:

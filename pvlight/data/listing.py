@@ -8,10 +8,10 @@ from pathlib import Path
 
 from pvlight.errors import InputError, check_choice
 from pvlight.geo.ground import check_gsd
+from pvlight.geo.raster import PICTURE_SUFFIXES
 
 SPLITS = {"train": ("train", "training"), "val": ("val", "valid", "validation"), "test": ("test", "testing")}
 _SPLIT_OF = {alias: split for split, aliases in SPLITS.items() for alias in aliases}
-_SUFFIXES = {".bmp", ".jp2", ".jpeg", ".jpg", ".png", ".tif", ".tiff", ".webp"}
 _MASK_FOLDERS = ("masks", "labels")
 MANIFEST = "manifest.jsonl"
 
@@ -53,7 +53,7 @@ def list_split(root: Path, split: str | None, mask_suffix: str = "") -> list[Ent
 
 def _from_folder(folder: Path, suffix: str) -> list[Entry]:
     """Pair images with masks, which are in their own folder or, with a suffix, beside the images."""
-    if Path(f"a{suffix}").suffix.lower() in _SUFFIXES:
+    if Path(f"a{suffix}").suffix.lower() in PICTURE_SUFFIXES:
         suffix = Path(f"a{suffix}").stem[1:]
     image_folder = folder
     if _subfolders(folder, ["images"]) or not _has_pictures(folder):
@@ -111,7 +111,7 @@ def _subfolder(parent: Path, names: Sequence[str]) -> Path:
 
 
 def _is_picture(path: Path) -> bool:
-    return path.suffix.lower() in _SUFFIXES and not path.name.startswith(".")
+    return path.suffix.lower() in PICTURE_SUFFIXES and not path.name.startswith(".")
 
 
 def _has_pictures(folder: Path) -> bool:

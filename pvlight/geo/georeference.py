@@ -100,7 +100,7 @@ def parse_crs(text: str, name: str) -> CRS:
         crs = None
     if crs is None or not (crs.is_projected or crs.is_geographic):
         raise InputError(
-            f"{name} is not a map coordinate system: {str(text)[:60]!r}. Give an EPSG code, such as EPSG:25833."
+            f"{name} is not a map coordinate system: {str(text)[:60]!r}. Give a code such as EPSG:25833."
         )
     return crs
 

@@ -8,26 +8,13 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 from pvlight.errors import InputError
-from pvlight.geo.raster import Raster, open_raster
+from pvlight.geo.raster import PICTURE_SUFFIXES, Raster, open_raster
 from pvlight.geo.windows import Window, common, window_at
 
 log = logging.getLogger(__name__)
 
 MAX_SHEETS = 100_000
-_SUFFIXES = {
-    ".tif",
-    ".tiff",
-    ".jp2",
-    ".j2k",
-    ".png",
-    ".jpg",
-    ".jpeg",
-    ".webp",
-    ".bmp",
-    ".img",
-    ".ecw",
-    ".sid",
-}
+_SUFFIXES = {*PICTURE_SUFFIXES, ".j2k", ".img", ".ecw", ".sid"}
 
 
 def list_sheets(inputs: Iterable[Path], outputs: Iterable[Path]) -> list[Path]:

@@ -35,7 +35,6 @@ class Survey:
         window, picture: The part of the grid that the overlay shows, and its imagery as RGBA.
         mapped: The readable sheets, as far as they lie in the area of interest.
         searched: The number of valid pixels in that area.
-        fitted_share: The share of PV in the calibration data.
         provenance: The fields of the summary that say how the arrays were found.
     """
 
@@ -45,7 +44,6 @@ class Survey:
     mapped: Geometry
     searched: float
     calibration: ArrayCalibration
-    fitted_share: float | None
     provenance: Mapping[str, Any]
 
 
@@ -90,7 +88,7 @@ def assemble_map(
         "placed": grid.placed,
         **survey.provenance,
     }
-    summary["warnings"] = [*summary["warnings"], *warn_each(expectation.cautions(survey.fitted_share))]
+    summary["warnings"] = [*summary["warnings"], *warn_each(expectation.cautions())]
 
     (rows, columns), png = survey.window, io.BytesIO()
     bounds = columns.start, rows.start, columns.stop, rows.stop

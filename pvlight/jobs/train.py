@@ -6,7 +6,7 @@ import os
 import tempfile
 from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
 from typing import Any, NamedTuple, cast
 
@@ -144,7 +144,11 @@ def fit_and_calibrate(cfg: DictConfig) -> TrainingResult | None:
     dtype = choose_dtype(settings.precision, device)
     shares = CropShares(settings.data.crops_on_pv, settings.data.crops_on_errors)
     _check_out(out, settings.resume)
-    train_tiles, val = _load_tiles(settings.data)
+    stated = {one.name: getattr(settings.data, one.name) for one in fields(DataSettings)}
+    splits = load_splits(DataSet(**stated | {"root": Path(stated["root"])}), ["train", "val"], ["test"])
+    for split, tiles in splits.items():
+        check_both_classes(split, tiles)
+    train_tiles, val = splits["train"], splits["val"]
     seed_everything(settings.seed, workers=True, verbose=False)
     if settings.init:
         start = read_checkpoint(settings.init, settings.trust_checkpoint)
@@ -233,24 +237,6 @@ def _warn_of_changes(earlier: Any, now: DictConfig) -> None:
         warn(
             f"The run goes on with other settings than it had: {' '.join(lost)}. Repeat any that should stay."
         )
-
-
-def _load_tiles(data: DataSettings) -> tuple[list[Tile], list[Tile]]:
-    splits = load_splits(
-        DataSet(
-            Path(data.root),
-            data.gsd,
-            data.group_pattern,
-            data.mask_suffix,
-            data.positive_values,
-            data.mask_threshold,
-        ),
-        ["train", "val"],
-        also_say=["test"],
-    )
-    for split, tiles in splits.items():
-        check_both_classes(split, tiles)
-    return splits["train"], splits["val"]
 
 
 def _model_card(

@@ -47,14 +47,7 @@ def collect(store: Store, plan: Plan, extent: Extent, notes: Sequence[Notes]) ->
     # The predicted pixels leave out nodata, but they include a margin around an area of interest.
     searched = min(pixels, mapped.area)
     return found, Survey(
-        extent.grid,
-        extent.window,
-        picture,
-        mapped,
-        searched,
-        source.calibration,
-        source.fitted_share,
-        provenance,
+        extent.grid, extent.window, picture, mapped, searched, source.calibration, provenance
     )
 
 

@@ -1,12 +1,13 @@
 """Cutting a mosaic and its label polygons into tiles and masks."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import shapely
 from numpy.typing import NDArray
+from pandas import DataFrame
 from tqdm import tqdm
 
 from pvlight.data.masks import IGNORE_INDEX
@@ -20,22 +21,13 @@ from pvlight.mapping.extent import Extent
 
 # Blocks are made smaller until this many hold PV: three for train, and one each for val and test.
 _FEWEST_BLOCKS = 5
-
-
-@dataclass(frozen=True)
-class WrittenTile:
-    """A tile's file ``name`` and its counts of pixels. ``index`` is its row and column among the tiles."""
-
-    name: str
-    index: tuple[int, int]
-    pixels: int
-    positive_pixels: int
+TILE_COLUMNS = ["image", "mask", "row", "column", "pixels", "pv"]
 
 
 def cut_tiles(
     extent: Extent, colours: Colours, labels: NDArray[np.object_], size: int, folder: Path
-) -> Iterator[WrittenTile]:
-    """Write each tile that has labelled pixels to ``images`` and ``masks`` in ``folder``."""
+) -> Iterator[tuple]:
+    """Write each tile that has labelled pixels into ``folder``, and yield its ``TILE_COLUMNS``."""
     rows, columns = (
         slice(span.start // size * size, min(-(-span.stop // size) * size, length))
         for span, length in zip(extent.window, extent.grid.shape, strict=True)
@@ -66,11 +58,11 @@ def cut_tiles(
         place = {"transform": grid.transform, "crs": grid.crs.to_wkt()} if grid.placed else {}
         write_raster(folder / "images" / name, rgb, mosaic.first.synthetic, **place)
         write_raster(folder / "masks" / name, mask[None], mosaic.first.synthetic, **place)
-        yield WrittenTile(name, index, int(valid.sum()), int((mask == 1).sum()))
+        yield (f"images/{name}", f"masks/{name}", *index, int(valid.sum()), int((mask == 1).sum()))
 
 
-def block_side(cuts: Sequence[WrittenTile], wanted: int) -> int:
+def block_side(tiles: DataFrame, wanted: int) -> int:
     """Return a block's side in tiles: ``wanted``, or fewer if too few blocks would hold PV."""
-    with_pv = np.array([cut.index for cut in cuts if cut.positive_pixels]).reshape(-1, 2)
+    with_pv = tiles.loc[tiles["pv"] > 0, ["row", "column"]].to_numpy(int)
     sides = range(min(wanted, with_pv.max(initial=0)), 1, -1)
     return next((side for side in sides if len(np.unique(with_pv // side, axis=0)) >= _FEWEST_BLOCKS), 1)

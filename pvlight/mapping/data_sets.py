@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import shapely
 from numpy.typing import NDArray
+from pandas import DataFrame
 
 from pvlight.capacity.totals import MIN_GROUPS, MIN_GROUPS_WITH_PV
 from pvlight.checkpoints.card import MAX_TILE_SIZE, MIN_TILE_SIZE
@@ -22,7 +23,7 @@ from pvlight.geo.ground import mean_gsd
 from pvlight.geo.mosaic import assemble
 from pvlight.geo.sheets import list_sheets
 from pvlight.geo.vectors import Vectors, read_labels
-from pvlight.mapping.cutting import WrittenTile, block_side, cut_tiles
+from pvlight.mapping.cutting import TILE_COLUMNS, block_side, cut_tiles
 from pvlight.mapping.extent import Extent, Images, image_paths, plan_extent
 from pvlight.reports.tables import Table
 
@@ -60,7 +61,7 @@ def tile(
     bands: Sequence[int] | None = None,
     value_range: Sequence[float] | None = None,
 ) -> TileSet:
-    """WrittenTile orthophotos and label polygons into tiles and masks, split into train, val and test.
+    """Cut orthophotos and label polygons into tiles and masks, split into train, val and test.
 
     Args:
         image: A raster file, a folder of sheets, or a list of either.
@@ -91,9 +92,8 @@ def tile(
     check_range("--tile-size", tile_size, MIN_TILE_SIZE, MAX_TILE_SIZE)
     check_range("group_size_m", group_size_m, 1, 100_000)
     out, colours = Path(out), Colours(bands, value_range)
-    written = [out / name for name in (MANIFEST, "images", "masks")]
     check_writable(out)
-    if taken := [path for path in written if path.exists()]:
+    if taken := [out / name for name in (MANIFEST, "images", "masks") if (out / name).exists()]:
         raise InputError(f"{taken[0]} exists. Choose another folder, or delete the earlier data set.")
     mosaic = assemble(list_sheets(image_paths(image), []), gsd, origin, source_crs)
     if mosaic.unreadable:
@@ -107,35 +107,25 @@ def tile(
     size = tile_size or 32 * int(np.clip(round(_TILE_M / gsd / 32), 4, 20))
 
     with atomic_outputs(out) as stage:
-        cuts = list(cut_tiles(extent, colours, polygons, size, stage))
-        side = block_side(cuts, round(group_size_m / (size * gsd)))
-        groups = _group_names(cuts, side, size, extent)
-        with_pv = {group for cut, group in zip(cuts, groups, strict=True) if cut.positive_pixels}
-        if len(with_pv) < 2:
+        tiles = DataFrame(cut_tiles(extent, colours, polygons, size, stage), columns=TILE_COLUMNS)
+        side = block_side(tiles, round(group_size_m / (size * gsd)))
+        tiles["spatial_group"] = _group_names(tiles, side, size, extent)
+        has_pv = tiles.groupby("spatial_group")["pv"].any()
+        if has_pv.sum() < 2:
             raise InputError(
-                f"Only {len(with_pv)} tile(s) of {size} px hold labelled PV, and train and val each need "
+                f"Only {has_pv.sum()} tile(s) of {size} px hold labelled PV, and train and val each need "
                 "some. Label a larger area, or give a smaller --tile-size."
             )
-        split_of = assign_splits({group: group in with_pv for group in groups}, seed)
-        rows = (
-            {
-                "image": f"images/{cut.name}",
-                "mask": f"masks/{cut.name}",
-                "split": split_of[group],
-                "gsd_m": gsd,
-                "spatial_group": group,
-                "ignore_value": IGNORE_INDEX,
-            }
-            for cut, group in zip(cuts, groups, strict=True)
-        )
-        (stage / MANIFEST).write_text("".join(f"{json.dumps(row)}\n" for row in rows), encoding="utf-8")
+        tiles["split"] = tiles["spatial_group"].map(assign_splits(has_pv.to_dict(), seed))
+        rows = tiles[["image", "mask", "split", "spatial_group"]].assign(gsd_m=gsd, ignore_value=IGNORE_INDEX)
+        (stage / MANIFEST).write_text("".join(f"{json.dumps(row)}\n" for row in rows.to_dict("records")))
     text = f"Tiles of {size} px at {gsd:.3g} m per pixel, split by blocks of {side * size * gsd:.0f} m.\n"
-    text += str(_table(cuts, groups, split_of, gsd))
-    val = {group for group, split in split_of.items() if split == "val"}
-    if len(val) < MIN_GROUPS or len(val & with_pv) < MIN_GROUPS_WITH_PV:
+    text += str(_table(tiles, gsd))
+    val = has_pv[tiles["spatial_group"][tiles["split"] == "val"].unique()]
+    if len(val) < MIN_GROUPS or val.sum() < MIN_GROUPS_WITH_PV:
         text += (
             f"\n\nA capacity's interval needs {MIN_GROUPS} groups in val, {MIN_GROUPS_WITH_PV} with PV. "
-            f"Val has {len(val)}, {len(val & with_pv)} with PV. For an interval, label a larger area."
+            f"Val has {len(val)}, {val.sum()} with PV. For an interval, label a larger area."
         )
     return TileSet(out, text)
 
@@ -160,21 +150,19 @@ def _check_labels(labels: NDArray[np.object_], extent: Extent) -> None:
         )
 
 
-def _group_names(cuts: Sequence[WrittenTile], side: int, size: int, extent: Extent) -> list[str]:
+def _group_names(tiles: DataFrame, side: int, size: int, extent: Extent) -> list[str]:
     """Name each tile's block by the place of its middle, so that other imagery gets other names."""
-    middles = shapely.points(
-        [(np.array(cut.index[::-1]) // side + 0.5) * side * size for cut in cuts] or np.empty((0, 2))
-    )
+    middles = shapely.points((tiles[["column", "row"]].to_numpy(int) // side + 0.5) * side * size)
     places = shapely.get_coordinates(extent.grid.project(middles, parse_crs("EPSG:4326", "CRS")))
     prefix = "" if extent.grid.placed else f"{extent.mosaic.first.path.stem} "
     return [f"{prefix}{latitude:.6f},{longitude:.6f}" for longitude, latitude in places]
 
 
-def _table(cuts: Sequence[WrittenTile], groups: Sequence[str], split_of: dict[str, str], gsd: float) -> Table:
+def _table(tiles: DataFrame, gsd: float) -> Table:
     rows = []
     for split in SPLITS:
-        own = [cut for cut, group in zip(cuts, groups, strict=True) if split_of[group] == split]
-        pixels, pv = sum(cut.pixels for cut in own), sum(cut.positive_pixels for cut in own)
-        count, hectares = list(split_of.values()).count(split), pixels * gsd**2 / 1e4
-        rows.append([split, f"{len(own):,}", f"{count:,}", f"{hectares:,.2f}", f"{pv / max(pixels, 1):.2%}"])
+        own = tiles[tiles["split"] == split]
+        groups, pixels = own["spatial_group"].nunique(), own["pixels"].sum()
+        hectares, share = pixels * gsd**2 / 1e4, own["pv"].sum() / max(pixels, 1)
+        rows.append([split, f"{len(own):,}", f"{groups:,}", f"{hectares:,.2f}", f"{share:.2%}"])
     return Table(["split", "tiles", "groups", "labelled (ha)", "PV share"], rows)

@@ -63,10 +63,6 @@ class MaskSource(Source):
 
         return infer
 
-    def colours(self, values: NDArray) -> NDArray[np.uint8]:
-        """Colour the probabilities, from dark grey for 0 to blue for 1."""
-        return np.stack([(values * rise + 50).astype(np.uint8) for rise in (20, 90, 190)])
-
 
 def check_unused(options: ModelOptions, **others: object) -> None:
     """Refuse the settings that only a network has a use for."""

@@ -6,7 +6,6 @@ from copy import copy
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from pvlight.errors import warn_each
 from pvlight.geo.colours import Colours, read_mosaic
@@ -26,12 +25,11 @@ class NetworkSource(Source):
     """Predicts a mosaic, after resampling it to the model's ground resolution."""
 
     def __init__(self, model: Model, colours: Colours, mosaic: Mosaic) -> None:
-        native, record = mosaic.georeference, model.record
+        native = mosaic.georeference
         self.model, self.bands, self.native_shape = model, colours, native.shape
         self.shape = shape_at(model.gsd, native.shape, native.pixel_size)
         self.threshold, self.gsd, self.tile_size = model.threshold, model.gsd, model.tile_size
         self.calibration = model.array_calibration
-        self.fitted_share = record.positive_pixels / record.pixels if record else None
         self.cautions = warn_each([*model.cautions(), *model.synthetic_caution(mosaic.first.synthetic)])
         self.settings = self.summarize([]), colours, model.options.device, str(model.options.precision)
         if model.gsd is None:
@@ -90,6 +88,3 @@ class NetworkSource(Source):
             return Field(probabilities, logits)
 
         return infer
-
-    def colours(self, values: NDArray) -> NDArray[np.uint8]:
-        return values

@@ -1,7 +1,7 @@
 """The overlay's background picture, assembled from a thumbnail of each block."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,18 +23,14 @@ def _place(core: Window, window: Window) -> Window:
     return spans[0], spans[1]
 
 
-def thumbnail(
-    values: NDArray,
-    valid: NDArray[np.bool_],
-    colours: Callable[[NDArray], NDArray[np.uint8]],
-    core: Window,
-    window: Window,
-) -> bytes:
-    """Return the block's thumbnail as RGBA bytes."""
+def thumbnail(values: NDArray, valid: NDArray[np.bool_], core: Window, window: Window) -> bytes:
+    """Return the block's thumbnail as RGBA bytes, from colours (3, H, W) or probabilities (H, W)."""
     height, width = shape_of(_place(core, window))
     # Sampling 2 × 2 values for each thumbnail pixel is enough to avoid aliasing.
     sampled = np.s_[..., :: max(1, len(valid) // height // 2), :: max(1, valid.shape[1] // width // 2)]
-    rgba = np.dstack([*colours(values[sampled]), valid[sampled] * np.uint8(255)])
+    # Probabilities run from dark grey for 0 to blue for 1.
+    rgb = values[sampled] if values.ndim == 3 else np.multiply.outer((20, 90, 190), values[sampled]) + 50
+    rgba = np.dstack([*rgb.astype(np.uint8), valid[sampled] * np.uint8(255)])
     return Image.fromarray(rgba).resize((width, height), Image.Resampling.BOX).tobytes()
 
 

@@ -62,7 +62,6 @@ class Source(ABC):
     Attributes:
         gsd, tile_size: The resolution and the tiles that the source works in, if it needs any.
         settings: Everything about the source that a block's result depends on.
-        fitted_share: The share of PV in the calibration data.
     """
 
     threshold: float
@@ -70,7 +69,6 @@ class Source(ABC):
     calibration = ArrayCalibration.none("--mask runs no network")
     gsd: float | None = None
     tile_size: int | None = None
-    fitted_share: float | None = None
 
     def for_workers(self) -> "Source":
         """Return what is sent to the workers of a cluster."""
@@ -86,7 +84,3 @@ class Source(ABC):
     @abstractmethod
     def start(self, blocks: Sequence[Block]) -> Inference:
         """Return the function that infers these blocks. It will be given them in this order."""
-
-    @abstractmethod
-    def colours(self, values: NDArray) -> NDArray[np.uint8]:
-        """Return a reading's values as RGB of shape (3, H, W), for the overlay."""

@@ -19,13 +19,14 @@ from pvlight.outlines.tracing import Trace
 
 _FOLDER = ".pvlight-work"
 # Raise the number whenever a block's result changes in form or value.
-_FILE = "blocks-2.sqlite"
+_FILE = "blocks-3.sqlite"
+_SUMS = ("probability_sum", "pixels", "logit_sum", "peak_logit")
 _SCHEMA = """
 PRAGMA locking_mode = EXCLUSIVE;
 BEGIN EXCLUSIVE;
 CREATE TABLE IF NOT EXISTS blocks (key TEXT PRIMARY KEY, notes TEXT, picture BLOB);
 CREATE TABLE IF NOT EXISTS traces (
-    block TEXT, outline BLOB, total REAL, pixels INTEGER, logits REAL, peak REAL, contour BLOB
+    block TEXT, outline BLOB, contour BLOB, total REAL, pixels INTEGER, logits REAL, peak REAL
 );
 CREATE INDEX IF NOT EXISTS by_block ON traces (block);
 COMMIT;
@@ -50,15 +51,7 @@ class Store:
         if result.probabilities:
             (self.folder / f"{key}.tif").write_bytes(result.probabilities)
         rows = (
-            (
-                key,
-                shapely.to_wkb(outline),
-                one.probability_sum,
-                one.pixels,
-                one.logit_sum,
-                one.peak_logit,
-                one.contour.wkb,
-            )
+            (key, shapely.to_wkb(outline), one.contour.wkb, *(getattr(one, name) for name in _SUMS))
             for one, outline in result.traces
         )
         with self._database as database:

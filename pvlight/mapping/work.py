@@ -78,7 +78,7 @@ def _result(plan: Plan, block: Block, reading: Reading, field: Field) -> BlockRe
     core = within(block.core, block.context)
     reading.notes.pixels, reading.notes.arrays = int(np.count_nonzero(reading.wanted[core])), len(traces)
     values, wanted = reading.values[..., *core], reading.wanted[core]
-    picture = thumbnail(values, wanted, plan.source.colours, block.core, plan.window)
+    picture = thumbnail(values, wanted, block.core, plan.window)
     probabilities = field.probabilities[within(block.core, block.field)]
     raster = encoded_part(probabilities) if plan.keeps_probabilities else None
     return BlockResult(block.index, traces, picture, raster, reading.notes)
