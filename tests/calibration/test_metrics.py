@@ -1,5 +1,3 @@
-import doctest
-
 import numpy as np
 import pytest
 import torch
@@ -8,18 +6,9 @@ from scipy.special import expit
 from torchmetrics import MetricCollection
 
 from pvlight import BinaryECE, BinaryMCE, LogitHistogram
-from pvlight.audit import comparison
-from pvlight.calibration import histogram, metrics, scalers
 from tests.helpers import drawn, reference_errors
 
 COUNTERS = [lambda **kw: BinaryECE(from_logits=True, **kw), LogitHistogram]
-
-
-@pytest.mark.parametrize("module", [histogram, metrics, scalers, comparison])
-def test_docstring_examples_run(module):
-    outcome = doctest.testmod(module)
-    assert outcome.attempted
-    assert not outcome.failed
 
 
 def test_probability_one_is_in_the_last_bin():

@@ -64,7 +64,7 @@ LOGITS, TARGET = drawn(20_000, mean=0)
         (torch.zeros_like(LOGITS), TARGET, "hardly rank"),
         (LOGITS, LOGITS > 0, "separate"),
         (LOGITS * 1e4, LOGITS > 0, "separate"),
-        (LOGITS.sigmoid(), TARGET, "as probabilities do"),
+        (LOGITS.sigmoid(), TARGET, "like probabilities"),
         (LOGITS, torch.zeros_like(TARGET), "one class"),
         (-LOGITS.abs(), torch.zeros_like(TARGET), "one class"),
         (LOGITS, torch.ones_like(TARGET), "one class"),

@@ -4,21 +4,14 @@ import pytest
 import torch
 from omegaconf import OmegaConf
 
-from pvlight import NotCalibratedError, load_calibration, load_segmenter
+from pvlight import InputError, NotCalibratedError, load_calibration, load_segmenter
 from pvlight.checkpoints.io import fingerprint
-from pvlight.errors import InputError
-from tests.helpers import save_stub_checkpoint
+from tests.helpers import edit_checkpoint, save_stub_checkpoint
 
 
 @pytest.fixture
 def path(tmp_path):
     return save_stub_checkpoint(tmp_path / "a.ckpt", threshold=0.8)
-
-
-def edit(path, change):
-    checkpoint = torch.load(path)
-    change(checkpoint)
-    torch.save(checkpoint, path)
 
 
 def test_a_record_applies_its_temperature_and_threshold(path):
@@ -29,7 +22,9 @@ def test_a_record_applies_its_temperature_and_threshold(path):
 
 
 def test_a_platt_record_applies_platts_own_threshold_and_still_reports_temperatures(path):
-    edit(path, lambda checkpoint: checkpoint["pvlight_calibration"]["records"]["none"].update(method="platt"))
+    edit_checkpoint(
+        path, lambda checkpoint: checkpoint["pvlight_calibration"]["records"]["none"].update(method="platt")
+    )
     record = load_calibration(path)
     assert record.mask(torch.tensor([-0.2, 0.0])).tolist() == [False, True]  # σ(z - 1) > 0.25
     assert (record.temperature, record.threshold) == (0.5, 0.8)
@@ -69,13 +64,45 @@ def test_format_1_as_released_opens_whole(tmp_path):
     assert load_calibration(tmp_path / "a.ckpt", tta="d4").to_dict() == record | {"arrays": []}
 
 
+def edit_record(path, change):
+    edit_checkpoint(path, lambda checkpoint: change(checkpoint["pvlight_calibration"]["records"]["none"]))
+
+
+@pytest.mark.parametrize(
+    "addition",
+    [
+        lambda record: record["methods"].update(beta={"parameters": {"c": 1.0}, "thresholds": {}}),
+        lambda record: record.update(task="binary"),
+        lambda record: record["methods"]["platt"].update(converged=True),
+    ],
+    ids=["method", "field", "field of a method"],
+)
+def test_what_a_later_release_adds_to_a_record_is_skipped(path, addition):
+    before = load_calibration(path)
+    edit_record(path, addition)
+    assert load_calibration(path) == before
+
+
+def test_a_record_without_isotonic_opens(path):
+    edit_record(path, lambda record: record["methods"].pop("isotonic"))
+    record = load_calibration(path)
+    assert (list(record.methods), record.temperature) == (["temperature", "platt"], 0.5)
+
+
+def test_a_method_in_use_that_is_unknown_is_never_replaced_by_another(path):
+    edit_record(path, lambda record: record["methods"].update(beta=record["methods"]["platt"]))
+    edit_record(path, lambda record: record.update(method="beta"))
+    with pytest.raises(InputError, match=r"cannot be read.*'beta'"):
+        load_calibration(path)
+
+
 def test_a_missing_mode_names_those_that_there_are(path):
     with pytest.raises(NotCalibratedError, match=r"'rot4', only for none, d4.*--tta MODE"):
         load_calibration(path, tta="rot4")
 
 
 def test_edited_weights_lose_their_record(path):
-    edit(path, lambda checkpoint: checkpoint["state_dict"]["weight"][0].add_(1e-6))
+    edit_checkpoint(path, lambda checkpoint: checkpoint["state_dict"]["weight"][0].add_(1e-6))
     with pytest.raises(NotCalibratedError, match=r"weights were changed.*pvlight calibrate"):
         load_calibration(path)
 
@@ -89,7 +116,7 @@ def test_the_fingerprint_follows_values_and_not_layout_or_compilation():
 
 
 def test_pickled_objects_are_refused_unless_trusted(path):
-    edit(path, lambda checkpoint: checkpoint.update(hyper_parameters=OmegaConf.create({"a": 1})))
+    edit_checkpoint(path, lambda checkpoint: checkpoint.update(hyper_parameters=OmegaConf.create({"a": 1})))
     with pytest.raises(InputError, match=r"omegaconf.*--trust-checkpoint"):
         load_calibration(path)
     assert load_calibration(path, trust=True).temperature == 0.5
@@ -116,13 +143,13 @@ def test_a_truncated_checkpoint_is_named(path, keep):
 
 
 def test_a_later_format_asks_for_an_upgrade(path):
-    edit(path, lambda checkpoint: checkpoint["pvlight_calibration"].update(format=2))
+    edit_checkpoint(path, lambda checkpoint: checkpoint["pvlight_calibration"].update(format=2))
     with pytest.raises(InputError, match=r"format 2.*Upgrade"):
         load_calibration(path)
 
 
 @pytest.mark.parametrize("change", [{"encoder": "tu-hf-hub:someone/model"}, {"name": "os.system"}])
 def test_an_architecture_is_a_name_and_never_an_address(path, change):
-    edit(path, lambda checkpoint: checkpoint["pvlight_model"]["architecture"].update(change))
+    edit_checkpoint(path, lambda checkpoint: checkpoint["pvlight_model"]["architecture"].update(change))
     with pytest.raises(InputError, match="cannot be read"):
         load_segmenter(path)

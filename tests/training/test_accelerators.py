@@ -1,15 +1,19 @@
 """MPS has no float64. A simulated device holds that everywhere; real ones are used where there are any."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
+from scipy.special import logit
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+import pvlight
 from pvlight import BinaryECE, CalibrationCallback, LogitHistogram, TemperatureScaler, load_calibration
-from pvlight.inference.predictor import Predictor
+from pvlight.inference.options import ModelOptions
 from pvlight.models.segmenter import Segmenter
-from tests.helpers import RESNET18, SMALL_RUN, drawn, histogram_of, record_for
+from tests.helpers import RESNET18, SMALL_RUN, drawn, fake_model, histogram_of, record_for
 from tests.training.toy import Toy, loader, trainer
 
 pytestmark = pytest.mark.filterwarnings("ignore::lightning.fabric.utilities.warnings.PossibleUserWarning")
@@ -97,17 +101,16 @@ def test_a_real_device_gives_the_cpus_figures(tmp_path, device):
 
 @pytest.mark.parametrize("device", DEVICES)
 def test_a_real_device_predicts_the_cpus_logits(device):
-    network, rgb = (
-        Segmenter(RESNET18),
-        np.random.default_rng(0).integers(256, size=(3, 90, 70), dtype=np.uint8),
-    )
+    model = fake_model(Segmenter(RESNET18), modes=[])
+    rgb = np.random.default_rng(0).integers(256, size=(3, 90, 70), dtype=np.uint8)
     here, there = (
-        Predictor(network, 64, "d4", torch.device(name)).logits_by_mode(rgb)["d4"] for name in ("cpu", device)
+        logit(replace(model, options=ModelOptions(device=name, precision=32)).probabilities(rgb))
+        for name in ("cpu", device)
     )
-    assert torch.allclose(there, here, atol=1e-2)
+    assert np.allclose(there, here, atol=1e-2)
 
 
 @pytest.mark.parametrize("device", DEVICES)
-def test_a_real_device_trains_and_calibrates(pvlight, roofs, tmp_path, device):
-    pvlight("train", roofs, tmp_path, *SMALL_RUN, f"device={device}", "trainer.max_epochs=1")
+def test_a_real_device_trains_and_calibrates(roofs, tmp_path, device):
+    pvlight.train(roofs, tmp_path, [*SMALL_RUN, f"device={device}", "trainer.max_epochs=1"])
     assert load_calibration(tmp_path / "last.ckpt").pixels == 9 * 64 * 64

@@ -69,7 +69,7 @@ def test_the_record_of_a_two_channel_head_takes_its_output_or_the_difference(tmp
 
 @pytest.mark.parametrize("head", [torch.sigmoid, lambda z: torch.cat([0 * z, z], dim=1).softmax(dim=1)])
 def test_probabilities_in_place_of_logits_warn(tmp_path, head):
-    with pytest.warns(PvlightWarning, match="as probabilities do"):
+    with pytest.warns(PvlightWarning, match="like probabilities"):
         validate(tmp_path, Toy(head))
 
 
@@ -79,7 +79,7 @@ def test_a_modules_own_figure_is_not_overwritten_and_a_prefix_gives_both(tmp_pat
             self.log("val/iou", 0.125)
             return super().validation_step(batch, batch_idx)
 
-    with pytest.warns(PvlightWarning, match="val/iou stays.*prefix="):
+    with pytest.warns(PvlightWarning, match="val/iou, so the callback skips it.*prefix="):
         assert validate(tmp_path, Own())["val/iou"] == 0.125
     both = validate(tmp_path, Own(), callback=CalibrationCallback(prefix="c/"))
     assert (both["val/iou"], both["c/iou"]) == (0.125, validate(tmp_path)["val/iou"])

@@ -1,6 +1,6 @@
-"""The chance that an array is real, and the capacity that follows from it."""
+"""The probability that an array is real, and the capacity that follows from it."""
 
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 import numpy as np
 import pytest
@@ -9,8 +9,11 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
-from pvlight.capacity.array_fit import ArrayFit
+from pvlight.audit.fitting_records import fit_to_arrays
+from pvlight.audit.matching import Matched
+from pvlight.capacity.array_fit import ArrayFit, array_calibration
 from pvlight.capacity.existence import Existence, array_features
+from tests.helpers import record_for
 
 GROUP_AREA = 1e5
 
@@ -36,20 +39,21 @@ def survey(rng, groups, real=8.0, false=3.0, log_area=5.0):
 
 
 def fitted(rng, groups=40):
-    return ArrayFit.fit("temperature", 0.0, 1.0, *survey(rng, groups))
+    found, searched, pv, missed = survey(rng, groups)
+    return fit_to_arrays("temperature", 0.0, Matched(found, np.zeros(0), searched, pv, missed, min_area=1.0))
 
 
 def estimate(fit, found, searched):
     return fit.capacity.of_map(found["area"], fit.existence(found["features"]), searched.sum())
 
 
-def test_the_chance_is_scikit_learns_regularized_regression_on_standardized_features():
+def test_the_existence_probability_is_scikit_learns_regularized_regression_on_standardized_features():
     rng = np.random.default_rng(0)
     features = rng.normal([5, 2, 4], [1, 0.3, 2], (600, 3))
     is_real = rng.random(600) < expit(features @ [1, 3, 0] - 10)
     reference = make_pipeline(StandardScaler(), LogisticRegression(tol=1e-9)).fit(features, is_real)
-    chances = Existence.fit(features, is_real)(features)
-    assert chances == pytest.approx(reference.predict_proba(features)[:, 1], abs=2e-3)
+    probabilities = Existence.fit(features, is_real)(features)
+    assert probabilities == pytest.approx(reference.predict_proba(features)[:, 1], abs=2e-3)
 
 
 def test_thirty_real_arrays_and_no_false_one_do_not_make_the_next_certain():
@@ -97,13 +101,18 @@ def test_finding_nothing_leaves_room_for_a_missed_array():
     assert 100 < high < 2000  # An array has about 170.
 
 
-def test_nine_groups_give_an_expectation_and_the_reason_for_no_interval():
-    rng = np.random.default_rng(4)
-    found, searched, pv, missed = survey(rng, 9)
-    fit = ArrayFit.fit("temperature", 0.0, 1.0, found, searched, pv, missed)
-    assert estimate(fit, found, searched) == (pytest.approx(pv.sum()), None)
-    assert "9 group(s)" in fit.model().no_interval_because
-    assert fit.model().no_existence_because is None
+def test_nine_groups_give_a_true_expectation_on_other_surveys_and_the_reason_for_no_interval():
+    rng, errors, plain_errors = np.random.default_rng(4), [], []
+    for _ in range(100):
+        fit, (found, searched, pv, _) = fitted(rng, 9), survey(rng, 20)
+        expected, interval = estimate(fit, found, searched)
+        assert interval is None
+        errors.append(expected / pv.sum() - 1)
+        plain_errors.append(found["area"].sum() / pv.sum() - 1)
+    assert abs(np.median(errors)) < 0.03 < abs(np.median(plain_errors))
+    calibration = array_calibration(replace(record_for({}), arrays=[asdict(fit)]), "none", 0.5)
+    assert "9 group(s)" in calibration.no_interval_because
+    assert calibration.no_existence_because is None
 
 
 def test_a_fit_comes_back_from_plain_values_and_a_damaged_one_is_refused():
