@@ -5,7 +5,7 @@ defaults:
 
 model:
   pretrained: false
-  atrous_rates: [1, 2, 3] # for a DeepLab in the U-Net's place
+  atrous_rates: [1, 2, 3] # used only if a DeepLab replaces the U-Net
 data:
   root: ${out}/data
   gsd: 0.2

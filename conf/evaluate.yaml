@@ -4,4 +4,4 @@ defaults:
   - _self_
 
 split: test
-calibrate: null # true insists on a record, false goes without, null uses one if there is one
+calibrate: null # true: require a calibration; false: use raw probabilities; null: use a calibration if there is one

@@ -1,4 +1,4 @@
-# What every job shares.
+# The settings that every command shares.
 defaults:
   - _self_
   - override hydra/job_logging: none
@@ -6,7 +6,7 @@ defaults:
 
 out: outputs/${hydra:job.config_name}/${now:%Y-%m-%d_%H-%M-%S}
 
-# Hydra itself writes nothing for a single run, so a job that is refused leaves no trace.
+# Hydra itself writes nothing for a single run, so a command that is refused leaves no files.
 hydra:
   output_subdir: null
   run:

@@ -11,10 +11,10 @@ defaults:
   - experiment: null
 
 seed: 0
-resume: false # go on from OUT/last.ckpt
+resume: false # resume from OUT/last.ckpt
 init: null # a checkpoint whose weights to fine-tune
-tile_size: null # side of the network's input in validation and prediction; null: the val tiles' own
-tta: d4 # the mode that the last step calibrates, beside none
+tile_size: null # side of the network's input in validation and prediction; null: the size of the val tiles
+tta: d4 # the TTA mode that is calibrated after training, in addition to none
 method: temperature # temperature, platt, isotonic or auto
 
 optimizer:

@@ -1,5 +1,5 @@
 # @package _global_
-# The recipe of the CPU with a larger network and larger crops, for CUDA or MPS.
+# The CPU recipe with a larger network and larger crops, for CUDA or MPS.
 defaults:
   - override /model: unet_resnet50
 

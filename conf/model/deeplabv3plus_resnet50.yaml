@@ -3,7 +3,7 @@ encoder: tu-resnet50.a1_in1k
 pretrained: true # ImageNet weights from the Hugging Face hub
 output_stride: 16
 atrous_rates: [12, 24, 36]
-decoder_channels: null # a U-Net's, deepest first, one for each encoder stage that it uses; null: smp's five
+decoder_channels: null # a U-Net's widths, deepest first, one per encoder stage; null: smp's five stages
 mean: [0.485, 0.456, 0.406]
 std: [0.229, 0.224, 0.225]
 classes: 1 # channels of the head: 1, or 2 for background and PV

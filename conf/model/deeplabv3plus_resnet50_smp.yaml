@@ -1,4 +1,4 @@
-# For weights trained on smp's own resnet50, which shares no key with timm's.
+# For weights trained on smp's own resnet50, whose parameters have other names than timm's.
 defaults:
   - deeplabv3plus_resnet50
   - _self_

@@ -1,4 +1,4 @@
-# For CPUs. It draws every pixel itself, and leaves out the encoder's last stage, which holds 3/4 of its weights.
+# A U-Net for CPUs. It predicts at full resolution, and omits the encoder's last stage, which holds 3/4 of the weights.
 defaults:
   - deeplabv3plus_resnet18
   - _self_
