@@ -1,4 +1,4 @@
-"""Writes what docs/your-own-data.md starts from: an orthophoto, and polygons for its western half.
+"""Write the input of docs/your-own-data.md: an orthophoto of a town, and labels for its western half.
 
 python examples/synthetic_town.py OUT
 """
@@ -6,31 +6,25 @@ python examples/synthetic_town.py OUT
 import sys
 from pathlib import Path
 
-import numpy as np
-import pyogrio
+import rasterio
 import shapely
-from rasterio import Affine
+from geopandas import GeoSeries
 
-from pvlight.data.synthetic import GSD, village
-from pvlight.geo.raster import write_raster
+import pvlight
 
-CRS, WEST, NORTH = "EPSG:25832", 680_000, 5_400_000
-HEIGHT, WIDTH = 2048, 3584
-KWP_PER_M2 = 0.4 / (1.722 * 1.134)  # vectorize's default module, lying flat
+KWP_PER_M2 = 0.4 / (1.722 * 1.134)  # This is vectorize's default module, lying flat.
 
 
 def main(out: Path) -> None:
-    out.mkdir(parents=True, exist_ok=True)
-    town = village(HEIGHT, WIDTH, np.random.default_rng(0))
-    transform = Affine(GSD, 0, WEST, 0, -GSD, NORTH)
-    write_raster(out / "ortho.tif", town.rgb, synthetic=True, transform=transform, crs=CRS)
-    arrays = shapely.transform(town.arrays, lambda metres: metres * (1, -1) + (WEST, NORTH))
-    area = shapely.box(WEST, NORTH - HEIGHT * GSD, WEST + WIDTH * GSD / 2, NORTH)
-    labels = arrays[shapely.intersects(arrays, area)]
-    for name, shapes in (("labels.gpkg", labels), ("area.gpkg", [area])):
-        pyogrio.raw.write(out / name, shapely.to_wkb(shapes), [], [], geometry_type="Polygon", crs=CRS)
-    kwp = shapely.area(arrays).sum() * KWP_PER_M2
-    print(f"The town has {len(arrays)} arrays and {kwp:,.1f} kWp. {len(labels)} are labelled.")
+    arrays = pvlight.synthetic_roofs(out / "ortho.tif", shape=(2048, 3584), seed=0)
+    with rasterio.open(out / "ortho.tif") as ortho:
+        west, south, east, north = ortho.bounds
+    area = shapely.box(west, south, (west + east) / 2, north)
+    labels = arrays[arrays.intersects(area)]
+    labels.to_file(out / "labels.gpkg")
+    GeoSeries([area], crs=arrays.crs).to_file(out / "area.gpkg")
+    kwp = arrays.area.sum() * KWP_PER_M2
+    print(f"The town has {len(arrays)} arrays and {kwp:,.1f} kWp. {len(labels)} arrays are labelled.")
 
 
 if __name__ == "__main__":
