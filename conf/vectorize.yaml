@@ -5,11 +5,17 @@ defaults:
 
 checkpoint: null
 mask: false # the image is a mask or probability raster, and no network runs
+positive_values: ${data.positive_values} # the mask's class codes or colours that are PV, such as [211, 0xff0000]
+mask_threshold: ${data.mask_threshold} # or the value above which a pixel is PV
+data: # the same two settings, by the names that training has for them
+  positive_values: null
+  mask_threshold: null
 calibrate: null # true: require a calibration; false: use raw probabilities; null: use a calibration if there is one
 
 aoi: null # a vector file whose polygons limit the work
 outline: straight # straight or traced
 min_area_m2: 1.0
+min_hole_m2: 0.5 # smaller holes in an array are filled
 min_existence: null # keep only arrays with at least this existence probability
 tilt_deg: 0.0
 module:

@@ -52,8 +52,21 @@ def _file(key: str, help: str) -> dict[str, Any]:
     return _flag(key, help, "FILE", action=_Once)
 
 
+def _mask_flags(prefix: str) -> dict[str, Any]:
+    return {
+        "--positive-values": _flag(
+            f"{prefix}positive_values",
+            "the mask values or colours that are PV, such as 211,0xff0000",
+            "A,B",
+            names,
+        ),
+        "--mask-threshold": _flag(f"{prefix}mask_threshold", "mask values above this are PV", "VALUE", float),
+    }
+
+
 # A name in upper case is a positional argument.
 _DATA = {"DATA": _flag("data.root", "a folder of {train,val,test}/{images,masks}, or a manifest.jsonl")}
+_DATA |= _mask_flags("data.")
 _CHECKPOINT = {"CHECKPOINT": _flag("checkpoint", "a checkpoint, such as best.ckpt", "CHECKPOINT")}
 _OUT = {"OUT": _flag("out", "the folder for the results")}
 _DEVICE = {
@@ -76,7 +89,7 @@ _TRAINING = {
     "--resume": _switch("resume", "go on from OUT/last.ckpt"),
 }
 _IMAGE = {
-    "IMAGE": _flag("image", "GeoTIFF, COG, JPEG 2000, VRT, PNG or JPEG files, or folders of them", nargs="+"),
+    "IMAGE": _flag("image", "GeoTIFF, COG, JPEG 2000, VRT, PNG or JPEG files, folders or URLs", nargs="+"),
     "--gsd": _flag("gsd", "metres per pixel of an image that does not state it", "METRES", float),
     "--origin": _flag("origin", "the top left corner of an image without a position", "X,Y", numbers),
     "--source-crs": _flag("source_crs", "the image's coordinate system, such as EPSG:25833", "CRS"),
@@ -91,8 +104,10 @@ _TILING = {
 _FINDING = {
     "--checkpoint": _CHECKPOINT["CHECKPOINT"],
     "--mask": _switch("mask", "IMAGE is a mask or a probability raster, and needs no checkpoint"),
+    **_mask_flags(""),
     "--aoi": _file("aoi", "map only inside this vector file's polygons"),
     "--outline": _flag("outline", "straight (default) or traced"),
+    "--min-hole": _flag("min_hole_m2", "fill holes under this many m²; 0.5 by default", "M2", float),
     "--min-existence": _flag("min_existence", "the lowest existence probability to keep", "P", float),
     "--probabilities": _switch("probabilities", "also write the probabilities as a GeoTIFF"),
 }

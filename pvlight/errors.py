@@ -75,9 +75,10 @@ def own_warning_filters() -> Iterator[None]:
         yield
 
 
-def listed(values: Collection[float]) -> str:
-    """Format the smallest few of ``values`` for a message."""
-    return ", ".join(f"{value:g}" for value in sorted(values)[:8]) + (", …" if len(values) > 8 else "")
+def listed(values: Collection[float] | Collection[str]) -> str:
+    """Format the first few of ``values`` for a message. Numbers are sorted."""
+    words = [*values] if any(isinstance(one, str) for one in values) else [f"{x:g}" for x in sorted(values)]
+    return ", ".join(map(str, words[:8])) + (", …" if len(words) > 8 else "")
 
 
 def check_choice(name: str, value: object, choices: Collection[str]) -> None:

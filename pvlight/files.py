@@ -4,11 +4,13 @@ import csv
 import hashlib
 import json
 import os
+import shutil
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+from uuid import uuid4
 
 from pvlight.errors import InputError
 
@@ -46,16 +48,38 @@ def atomic_outputs(folder: Path, scratch: Path | None = None) -> Iterator[Path]:
     be on the same disk, or else in ``folder`` itself.
     """
     folder.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=scratch or folder, prefix=".partial-") as name:
-        yield Path(name)
-        staged = sorted(Path(name).iterdir())
+    # On Windows, files from a folder of `tempfile` would stay readable to their owner alone.
+    partial = (scratch or folder) / f".partial-{uuid4().hex[:8]}"
+    stage = partial / "new"
+    stage.mkdir(parents=True)
+    try:
+        yield stage
+        _move_all(sorted(stage.iterdir()), folder, backups=partial)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+
+
+def _move_all(staged: list[Path], folder: Path, backups: Path) -> None:
+    """Move the ``staged`` files into ``folder``, and undo all moves if one fails."""
+    with ExitStack() as undo:
         for path in staged:
-            if (folder / path.name).is_dir():
+            target, backup = folder / path.name, backups / f"old-{path.name}"
+            if target.is_dir():
+                raise InputError(f"{target} is a folder. Move it, or choose another output folder.")
+            if is_kept := target.exists() and path != staged[-1]:
+                try:
+                    backup.hardlink_to(target)
+                except OSError:  # Not every file system has hard links.
+                    shutil.copy2(target, backup)
+            try:
+                path.replace(target)
+            except PermissionError as error:
                 raise InputError(
-                    f"{folder / path.name} is a folder. Move it, or choose another output folder."
-                )
-        for path in staged:
-            path.replace(folder / path.name)
+                    f"{target} cannot be replaced ({error.strerror}), so no file was changed. Close it in "
+                    "programs such as QGIS or Excel, and run the command again."
+                ) from error
+            undo.callback(os.replace, *((backup, target) if is_kept else (target, path)))
+        undo.pop_all()
 
 
 def file_sha256(path: Path) -> str:

@@ -14,7 +14,7 @@ from pvlight.capacity.existence import Floats, array_features
 from pvlight.data.masks import IGNORE_INDEX
 from pvlight.data.tiles import Tile
 from pvlight.geo.raster import staircases
-from pvlight.outlines.outliner import Outliner
+from pvlight.outlines.outliner import MIN_HOLE_M2, Outliner
 
 # This is the default of vectorize. Where no resolution is known, 4 × 4 pixels take its place.
 _MIN_AREA_M2, _MIN_AREA_PX = 1.0, 16.0
@@ -88,7 +88,7 @@ def _outlined(
 ) -> tuple[NDArray[np.object_], NDArray[Any]]:
     probabilities = way.scaling.probabilities(logits)
     probabilities[ignored] = np.nan
-    outliner = Outliner(way.threshold, min_area, way.style)
+    outliner = Outliner(way.threshold, min_area, way.style, min_hole_px=min_area * MIN_HOLE_M2 / _MIN_AREA_M2)
     outlines, mean_probability, means, peaks = outliner.outline(probabilities, logits)
     rows = np.zeros(len(outlines), _FOUND)
     rows["mean_probability"], rows["area"] = mean_probability, shapely.area(outlines)

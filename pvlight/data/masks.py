@@ -1,16 +1,18 @@
-"""Deciding which mask values mean PV. This is done once for a data set, never per tile."""
+"""The one rule for which values of a mask mean PV, in a data set and in ``vectorize --mask``."""
 
 import math
-from collections.abc import Callable, Mapping, Set
-from dataclasses import dataclass
+import re
+from collections.abc import Callable, Iterable, Mapping, Set
+from dataclasses import dataclass, replace
+from functools import reduce
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from pvlight.errors import InputError, listed, warn
-from pvlight.geo.raster import read_values
+from pvlight.geo.pixel_values import TRANSPARENT, brightness, is_colour, read_values
 from pvlight.geo.windows import Window
 
 IGNORE_INDEX = 255
@@ -22,9 +24,15 @@ def read_mask(path: Path, window: Window | None = None) -> NDArray:
 
     The values 0, 1 and 255 are kept even if they are declared as nodata, which many tools do by default.
     """
-    values = read_values(path, window)
-    nodata = np.ma.getmaskarray(values) & ~np.isin(values.data, (0, 1, 255))
-    return np.where(nodata, np.nan, values.data) if nodata.any() else values.data
+    values, nodata = read_values(path, window)
+    nodata &= ~np.isin(values, (0, 1, 255))
+    return np.where(nodata, np.nan, values) if nodata.any() else values
+
+
+def distinct(values: NDArray) -> set[float]:
+    """Return the different values. Over 256 cannot be class codes, so the first 256 and the largest do."""
+    found = np.unique(values[values != 0])  # Most pixels are 0, and sorting them would take the most time.
+    return {*found[:256].tolist(), *found[-1:].tolist(), *([] if values.all() else [0])}
 
 
 @dataclass(frozen=True)
@@ -32,78 +40,134 @@ class MaskReading:
     """The rule that turns mask values into background, PV and ignored pixels.
 
     A pixel is PV if its value is above ``threshold`` or, without a threshold, among ``positive_values``. NaN
-    is always ignored.
+    is always ignored, and so are ``ignored_values``.
     """
 
     positive_values: tuple[float, ...] = ()
     threshold: float | None = None
-    ignores_255: bool = False
+    ignored_values: tuple[float, ...] = (TRANSPARENT,)
 
     def decode(self, values: NDArray) -> NDArray[np.uint8]:
-        is_pv = np.isin(values, self.positive_values) if self.threshold is None else values > self.threshold
-        ignored = np.isnan(values) | (self.ignores_255 and values == 255)
-        return np.where(ignored, np.uint8(IGNORE_INDEX), is_pv)
+        if self.threshold is None:
+            is_pv = _is_among(values, self.positive_values)
+        else:
+            is_pv = brightness(values) > self.threshold
+        return np.where(
+            np.isnan(values) | _is_among(values, self.ignored_values), np.uint8(IGNORE_INDEX), is_pv
+        )
+
+    def with_background(self, values: Set[float]) -> Self:
+        """Return this reading for a data set's ``values``. If none is background, the ignored ones are.
+
+        That is so where PV is drawn on a transparent layer, or in black on white.
+        """
+        return self if 0 in self.decode(np.array([*values])) else replace(self, ignored_values=())
 
     def describe(self, values: Set[float]) -> str:
         """Describe in words how masks that hold ``values`` are read."""
         if self.threshold is not None:
             return f"values up to {self.threshold:g} are background, those above are PV"
-        ignored = values & {255} if self.ignores_255 else set()
+        ignored = values & {*self.ignored_values}
         kinds = {
             "background": values - {*self.positive_values, *ignored},
             "PV": set(self.positive_values),
             "ignored": ignored,
         }
         return ", ".join(
-            f"{listed(own)} {'is' if len(own) == 1 else 'are'} {kind}" for kind, own in kinds.items() if own
+            f"{_listed(own)} {'is' if len(own) == 1 else 'are'} {kind}" for kind, own in kinds.items() if own
         )
+
+
+def _is_among(values: NDArray, few: Iterable[float]) -> NDArray[np.bool_]:
+    """Return ``np.isin(values, few)`` without its copies, which take many times a mask's memory."""
+    return reduce(np.logical_or, (values == one for one in few), np.zeros(values.shape, dtype=bool))
+
+
+def _listed(values: Set[float]) -> str:
+    """List values as ``positive_values`` takes them: numbers first, then colours."""
+    numbers = [f"{one:g}" for one in sorted(values) if one != TRANSPARENT and not is_colour(one)]
+    colours = [f"0x{int(TRANSPARENT - one):06x}" for one in sorted(values) if is_colour(one)]
+    return listed([*numbers, *colours, *(["transparent"] if TRANSPARENT in values else [])])
+
+
+def _parsed(given: Any) -> float:
+    """Return the value of a number, or of a colour that is written as 0xRRGGBB or #RRGGBB."""
+    if not (colour := re.fullmatch("(?:0x|#)([0-9a-f]{6})", str(given).lower())):
+        return float(given)
+    red, green, blue = bytes.fromhex(colour[1])
+    return red if red == green == blue else TRANSPARENT - int(colour[1], 16)
 
 
 def stated_reading(given: Any, threshold: float | None) -> MaskReading | None:
     """Return the reading that the user's settings state, or None if they state none."""
     try:
-        positive_values = None if given is None else [float(value) for value in np.atleast_1d(given)]
+        positive_values = None if given is None else [_parsed(value) for value in np.atleast_1d(given)]
     except (TypeError, ValueError):
-        raise InputError(f"data.positive_values must be numbers, such as [211,212], not {given!r}.") from None
+        raise InputError(
+            f"data.positive_values must be numbers or colours, such as [211,212] or 0xff0000, not {given!r}."
+        ) from None
     if positive_values is not None and threshold is not None:
         raise InputError("data.positive_values and data.mask_threshold both define PV. Give only one.")
     if positive_values == [] or not all(map(math.isfinite, [*(positive_values or []), threshold or 0])):
         raise InputError("data.positive_values and data.mask_threshold need numbers: [211,212], or 127.")
     if positive_values:
-        return MaskReading(tuple(positive_values), ignores_255=255 not in positive_values)
+        return MaskReading(tuple(positive_values), None, tuple({255, TRANSPARENT} - {*positive_values}))
     return None if threshold is None else MaskReading(threshold=threshold)
 
 
 def check_reading(reading: MaskReading, values: Set[float]) -> None:
     """Warn if a stated reading does not suit the ``values`` that the masks hold."""
-    is_blurred = len(values) > 32
+    values = values - {TRANSPARENT}
+    top = brightness(np.array([*values])).max(initial=0)
+    # Masks with an id for each object hold many values too, but seldom end at white.
+    is_blurred = len(values) > 32 and not (reading.threshold == 0 and top > 1 and top not in (255, 65535))
     if absent := set(reading.positive_values) - values:
-        warn(f"data.positive_values names {listed(absent)}, which no mask holds. They hold {listed(values)}.")
+        warn(
+            f"data.positive_values names {_listed(absent)}, which no mask holds. They hold {_listed(values)}."
+        )
     if is_blurred and reading.threshold is None:
         warn(
             "The masks hold many values, as blurred or JPEG ones do. If so, use data.mask_threshold instead."
         )
-    elif is_blurred and not 0.1 <= (reading.threshold or 0) / (max(values) or 1) <= 0.9:
+    elif is_blurred and not 0.1 <= (reading.threshold or 0) / (top or 1) <= 0.9:
         warn(
-            f"data.mask_threshold is {reading.threshold:g}, but the mask values go up to {max(values):g}. "
-            f"Blurred and JPEG masks keep their area only with a threshold halfway, at {max(values) / 2:g}."
+            f"data.mask_threshold is {reading.threshold:g}, but the mask values go up to {top:g}. "
+            f"Blurred and JPEG masks keep their area only with a threshold halfway, at {top / 2:g}."
         )
 
 
-def choose_reading(values_in: Mapping[Path, Set[float]], ignores_255: Callable[[], bool]) -> MaskReading:
-    """Infer the reading from the values that each mask holds.
+def check_pv_share(pv_pixels: int, pixels: int, stated: MaskReading | None, name: str) -> None:
+    """Warn if most pixels are PV, unless the user has named the values that are."""
+    if pv_pixels > pixels / 2 and not (stated and stated.positive_values):
+        warn(
+            f"{pv_pixels / pixels:.0%} of the pixels of {name} are read as PV. If the mask is inverted, as "
+            "1-bit files that are tagged min-is-white are, give data.positive_values=0."
+        )
+
+
+def warn_if_drawn_in_alpha(values: Set[float], name: str) -> None:
+    if values == {0, TRANSPARENT}:
+        warn(
+            f"There is no PV in {name}: every pixel is black, or made transparent by an alpha or mask band. "
+            "If the mask is drawn in the alpha band, give data.positive_values=0."
+        )
+
+
+def choose_reading(values_in: Mapping[Any, Set[float]], ignores_255: Callable[[], bool]) -> MaskReading:
+    """Infer the reading from the values that each mask holds, by the mask's name.
 
     Args:
         ignores_255: A function that says whether the rest of the data set shows that 255 is ignored. It is
             called only if these masks leave that open.
     """
-    if odd := [path for path, values in values_in.items() if not values <= {0, 1, 255}]:
-        found = set().union(*values_in.values())
-        up_to = f" up to {max(found):g}" if len(found) > 8 else ""
+    if odd := [path for path, values in values_in.items() if not values <= {0, 1, 255, TRANSPARENT}]:
+        found = set().union(*values_in.values()) - {TRANSPARENT}
+        up_to = f" up to {brightness(np.array([*found])).max():g}" if len(found) > 8 else ""
         raise InputError(
-            f"The masks hold the values {listed(found)}{up_to}, first "
-            f"in {odd[0]}. Say which are PV: for class codes with data.positive_values=[A,B], and for JPEG "
-            "or anti-aliased masks with data.mask_threshold=VALUE, halfway between background and PV."
+            f"The masks hold the values {_listed(found)}{up_to}, first in {odd[0]}. Say which are PV: for "
+            "class codes or colours, with data.positive_values=[A,B]. If all but 0 are PV, as with one "
+            "colour or an id for each object, give data.mask_threshold=0. JPEG and anti-aliased masks need "
+            "that threshold halfway between background and PV."
         )
     with_1, with_255 = ([path for path, values in values_in.items() if value in values] for value in (1, 255))
     if with_255 and not with_1 and not ignores_255():
@@ -113,4 +177,4 @@ def choose_reading(values_in: Mapping[Path, Set[float]], ignores_255: Callable[[
             f"{with_1[0]} holds 1 and {with_255[0]} holds 255, but no mask holds both. 255 is ignored; "
             "if it means PV there, give data.positive_values=[1,255]."
         )
-    return MaskReading((1,), ignores_255=True)
+    return MaskReading((1,), None, (255, TRANSPARENT))

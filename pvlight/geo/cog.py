@@ -1,6 +1,8 @@
 """Writing a probability field of any size as one Cloud Optimized GeoTIFF, from one file per window."""
 
-from collections.abc import Iterable
+import logging
+import math
+from collections.abc import Sequence
 from pathlib import Path
 from xml.etree.ElementTree import Element, SubElement, tostring
 
@@ -11,10 +13,15 @@ from rasterio._err import CPLE_BaseError
 from rasterio.errors import RasterioError
 
 from pvlight.geo.georeference import Georeference
+from pvlight.geo.locations import gdal_name
 from pvlight.geo.raster import GDAL_CACHE_BYTES, encoded
 from pvlight.geo.windows import Window, shape_of
 
+log = logging.getLogger(__name__)
+
 MAX_COG_PIXELS = 200_000_000_000
+# For a COG and its overviews GDAL visits every pixel, also in gaps. This many take it a few seconds.
+_CHEAP_GAP_PIXELS = 250_000_000
 
 
 def encoded_part(field: NDArray[np.float32]) -> bytes:
@@ -22,8 +29,10 @@ def encoded_part(field: NDArray[np.float32]) -> bytes:
     return encoded(field[None], {}, driver="GTiff", tiled=True, compress="zstd", zstd_level=1, predictor=3)
 
 
-def write_cog(path: Path, parts: Iterable[tuple[Path, Window]], grid: Georeference, threshold: float) -> None:
+def write_cog(path: Path, parts: Sequence[tuple[Path, Window]], grid: Georeference, threshold: float) -> None:
     """Merge files into one Cloud Optimized GeoTIFF, with NaN as nodata.
+
+    Gaps take no room. A raster that is nearly all gaps is written as a tiled GeoTIFF without overviews.
 
     Args:
         parts: Files that hold the output of ``encoded_part``, each with its window on ``grid``.
@@ -36,18 +45,22 @@ def write_cog(path: Path, parts: Iterable[tuple[Path, Window]], grid: Georeferen
     SubElement(band, "NoDataValue").text = "nan"
     for file, window in parts:
         source, (height, width) = SubElement(band, "SimpleSource"), map(str, shape_of(window))
-        SubElement(source, "SourceFilename").text = str(file.absolute())
+        SubElement(source, "SourceFilename").text = gdal_name(file)
         for name, y, x in (("SrcRect", 0, 0), ("DstRect", window[0].start, window[1].start)):
             SubElement(source, name, xOff=str(x), yOff=str(y), xSize=width, ySize=height)
-    options = {
-        "compress": "deflate",
-        "predictor": "yes",
-        "overview_resampling": "average",
-        "bigtiff": "if_safer",
-    }
+    driver, options = "COG", {"predictor": "yes", "overview_resampling": "average"}
+    if math.prod(grid.shape) > _CHEAP_GAP_PIXELS + 4 * sum(
+        math.prod(shape_of(window)) for _, window in parts
+    ):
+        log.info("%s is mostly gaps, so it is a sparse GeoTIFF without overviews.", path.name)
+        driver, options = (
+            "GTiff",
+            {"predictor": "3", "tiled": "yes", "blockxsize": "512", "blockysize": "512"},
+        )
+    options |= {"compress": "deflate", "bigtiff": "if_safer", "sparse_ok": "yes"}
     try:
         with rasterio.Env(GDAL_PAM_ENABLED=False, GDAL_CACHEMAX=GDAL_CACHE_BYTES):
-            rasterio.shutil.copy(tostring(vrt, "unicode"), path.absolute(), "COG", **options)
+            rasterio.shutil.copy(tostring(vrt, "unicode"), gdal_name(path), driver, **options)
             # If a write fails on closing, GDAL only logs it. So read back the pixel that it writes last.
             with rasterio.open(path.absolute()) as written:
                 written.read(window=((grid.shape[0] - 1, grid.shape[0]), (grid.shape[1] - 1, grid.shape[1])))

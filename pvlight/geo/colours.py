@@ -4,24 +4,26 @@ import math
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import lru_cache, partial
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 from rasterio import windows
-from rasterio.enums import ColorInterp, MaskFlags
+from rasterio.enums import ColorInterp
 from rasterio.io import DatasetReader
 
 from pvlight.errors import InputError, UnreadableError
+from pvlight.geo.locations import Location
 from pvlight.geo.mosaic import Faults, Sheet, paste
 from pvlight.geo.raster import check_bands, check_size, open_raster, palette
 from pvlight.geo.resampling import Pixels, resampled
+from pvlight.geo.validity import nodata_pixels, sample, transparent_pixels
 from pvlight.geo.windows import Shape, Window, shape_of, window_at
 
 # Nodata is filled with ImageNet's mean colour, because black would look like dark PV modules.
 _NODATA_RGB = np.array([124, 116, 104], dtype=np.uint8)[:, None, None]
-_SAMPLE_PX, _SAMPLED_SHEETS = 256, 8
+_SAMPLED_SHEETS = 8
 
 
 @dataclass(frozen=True)
@@ -92,12 +94,15 @@ def check_colours(sheets: Sequence[Sheet], colours: Colours) -> None:
     samples = [np.empty((3, 0))]
     for sheet in sheets[:: math.ceil(len(sheets) / _SAMPLED_SHEETS)]:
         with suppress(UnreadableError), open_raster(sheet.path) as dataset:
-            region = windows.Window.from_slices(*sheet.part)
-            values = _sample(dataset, _bands(dataset, sheet.path, colours), region)
-            samples.append(values.data[:, ~values.mask.all(axis=0) & np.isfinite(values.data).all(axis=0)])
+            bands = _bands(dataset, sheet.path, colours)
+            values = sample(dataset, bands, windows.Window.from_slices(*sheet.part))
+            samples.append(
+                values[:, ~nodata_pixels(dataset, bands, values) & np.isfinite(values).all(axis=0)]
+            )
     found = np.concatenate(samples, axis=1)
     rgb = _to_bytes(found, np.ones(found.shape[1], dtype=bool), ends)
-    if rgb.size and (rgb.max() < 32 or (rgb.min(axis=0) == 255).mean() > 0.9):
+    # A sample of nothing but zeros is a transparent margin, and says nothing about the range.
+    if found.any() and (rgb.max() < 32 or (rgb.min(axis=0) == 255).mean() > 0.9):
         raise InputError(
             f"--value-range {ends[0]:g},{ends[1]:g} leaves {sheets[0].name} nearly all black or white. "
             f"Its values run from about {found.min():g} to {found.max():g}. Give the range that it was made "
@@ -110,26 +115,19 @@ def _fill_nodata(rgb: NDArray[np.uint8], valid: NDArray[np.bool_]) -> Pixels:
     return rgb, valid
 
 
-def _read(dataset: DatasetReader, path: Path, colours: Colours, sheet: Window, window: Window) -> Pixels:
+def _read(dataset: DatasetReader, path: Location, colours: Colours, sheet: Window, window: Window) -> Pixels:
     """Read a ``window`` of the file, which lies inside the window ``sheet``."""
-    region = windows.Window.from_slices(*window)
-    if (entries := palette(dataset)) is not None:
-        rgba = entries.T[:, dataset.read(1, window=region)]
-        return rgba[:3], rgba[3] > 0
-    bands = _bands(dataset, path, colours)
-    flags = dataset.mask_flag_enums[bands[0] - 1]
-    values, valid = dataset.read(bands, window=region), np.ones(shape_of(window), dtype=bool)
-    is_infrared = MaskFlags.alpha in flags and (
-        dataset.count in bands
-        or _alpha_is_infrared(path, windows.Window.from_slices(*sheet), path.stat().st_ctime_ns)
-    )
-    if not is_infrared and MaskFlags.all_valid not in flags:
-        mask_bands = bands[:1] if MaskFlags.per_dataset in flags else bands
-        valid = dataset.read_masks(mask_bands, window=region).any(axis=0)
+    entries = palette(dataset)
+    bands = _bands(dataset, path, colours) if entries is None else [1]
+    values = dataset.read(bands, window=windows.Window.from_slices(*window))
+    valid = ~(nodata_pixels(dataset, bands, values) | transparent_pixels(dataset, path, bands, window, sheet))
+    if entries is not None:
+        rgba = entries.T[:, values[0]]
+        return rgba[:3], valid & (rgba[3] > 0)
     return _to_bytes(values, valid, colours.value_range) if colours.value_range else values, valid
 
 
-def _bands(dataset: DatasetReader, path: Path, colours: Colours) -> list[int]:
+def _bands(dataset: DatasetReader, path: Location, colours: Colours) -> list[int]:
     tags = [ColorInterp.red, ColorInterp.green, ColorInterp.blue]
     if colours.bands:
         bands = list(colours.bands)
@@ -150,22 +148,6 @@ def _bands(dataset: DatasetReader, path: Path, colours: Colours) -> list[int]:
             "gdal_translate -ot Byte -scale LOW HIGH 0 255."
         )
     return bands
-
-
-def _sample(dataset: DatasetReader, bands: list[int], window: windows.Window) -> np.ma.MaskedArray:
-    size = min(window.height, _SAMPLE_PX), min(window.width, _SAMPLE_PX)
-    values = dataset.read(bands, window=window, out_shape=size, masked=True)
-    return np.ma.array(values, mask=np.ma.getmaskarray(values))
-
-
-@lru_cache(maxsize=4096)
-def _alpha_is_infrared(path: Path, sheet: windows.Window, version: int) -> bool:
-    """Return whether the band that is tagged as alpha holds infrared, as in some survey offices' files.
-
-    Real alpha is fully transparent or opaque nearly everywhere. ``version`` only serves as a cache key.
-    """
-    with open_raster(path) as dataset:
-        return bool(np.isin(_sample(dataset, [dataset.count], sheet).data, (0, 255, 65535)).mean() <= 0.9)
 
 
 def _to_bytes(values: NDArray, valid: NDArray[np.bool_], ends: Sequence[float]) -> NDArray[np.uint8]:

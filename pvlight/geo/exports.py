@@ -11,11 +11,18 @@ import numpy as np
 import shapely
 from geopandas import GeoDataFrame, GeoSeries
 from numpy.typing import NDArray
+from pandas import DataFrame
 from pyproj import CRS
 
+from pvlight.errors import warn, warn_each
 from pvlight.files import read_csv, write_csv
 from pvlight.formats import MAP_ARRAYS
+from pvlight.geo.datums import datum_cautions
 from pvlight.geo.georeference import grid_over, metric_crs
+from pvlight.geo.locations import ogr_name
+
+_MAX_CELL = 32_767  # Excel breaks a row at a cell with more characters.
+_WKT_PART = "long_WKT_"
 
 
 def rounded(geometries: NDArray[np.object_], crs: CRS) -> NDArray[np.object_]:
@@ -24,11 +31,25 @@ def rounded(geometries: NDArray[np.object_], crs: CRS) -> NDArray[np.object_]:
     return shapely.orient_polygons(np.where(shapely.is_valid(short), short, geometries))
 
 
-def drawing_crs(arrays: GeoDataFrame) -> CRS:
-    """Return a system whose units are true metres at the arrays, because a drawing is measured as it is."""
+def for_drawing(arrays: GeoDataFrame) -> GeoDataFrame:
+    """Convert to a system whose units are true metres at the arrays, as a drawing is measured as it is."""
     if arrays.empty:
-        return arrays.crs
-    return metric_crs(grid_over(arrays.total_bounds, arrays.crs), arrays.crs, true_lengths=True)
+        return arrays
+    crs = metric_crs(grid_over(arrays.total_bounds, arrays.crs), arrays.crs, true_lengths=True)
+    return _converted(arrays, crs, "The outlines in the drawing", "use another format")
+
+
+def with_degrees(arrays: GeoDataFrame) -> GeoDataFrame:
+    """Add the longitude and the latitude of a point inside each array, to about a centimetre."""
+    what = "The longitudes and latitudes in the CSV file"
+    points = _converted(arrays.representative_point(), CRS.from_epsg(4326), what, "use its x and y")
+    return arrays.assign(longitude=points.x.round(7), latitude=points.y.round(7))
+
+
+def _converted(shapes: GeoDataFrame | GeoSeries, crs: CRS, what: str, cure: str) -> GeoDataFrame | GeoSeries:
+    if len(shapes):
+        warn_each(datum_cautions(shapes.crs, crs, shapes.total_bounds[:2], what, cure))
+    return shapes.to_crs(crs)
 
 
 def _write_with_gdal(path: Path, arrays: GeoDataFrame, **options: Any) -> None:
@@ -56,7 +77,20 @@ def _write_geopackage(path: Path, arrays: GeoDataFrame) -> None:
 def _write_csv(path: Path, arrays: GeoDataFrame) -> None:
     x, y = shapely.get_coordinates(rounded(arrays.representative_point().to_numpy(), arrays.crs)).T
     outlines = arrays.geometry.to_wkt(rounding_precision=-1)
-    table = arrays.drop(columns="geometry").assign(x=x, y=y, crs=arrays.crs.to_string(), WKT=outlines)
+    is_long = outlines.map(len) > _MAX_CELL
+    table = arrays.drop(columns=["geometry", "longitude", "latitude"], errors="ignore")
+    table = table.assign(x=x, y=y, crs=arrays.crs.to_string(), WKT=outlines.mask(is_long))
+    table = table.join(arrays.reindex(columns=["longitude", "latitude"]))
+    if is_long.any():
+        warn(
+            f"{is_long.sum():,} outline(s) are too long for a spreadsheet's cell. In {path.name} their WKT "
+            f"is empty, and its parts follow from the column {_WKT_PART}1 on. For a GIS, use --format gpkg."
+        )
+        size = _MAX_CELL - 1  # A part that starts with a minus sign gets an apostrophe.
+        parts = [[text[i : i + size] for i in range(0, len(text), size)] for text in outlines[is_long]]
+        table = table.join(
+            DataFrame(parts, table.index[is_long]).rename(columns=lambda i: f"{_WKT_PART}{i + 1}")
+        )
     write_csv(path, table, byte_order_mark="zone" in table)
 
 
@@ -103,13 +137,17 @@ _FIELDS = dict.fromkeys(
     ["id", "area_m2", "length_m", "width_m", "orientation_deg", "modules", "kwp"], "float"
 )
 _FIELDS |= {"id": "int64", "modules": "int64", "mean_probability": "float", "existence_probability": "float"}
+OWN_FIELDS = [*_FIELDS, "zone"]
 
 
 def read_arrays(path: Path, crs: str) -> GeoDataFrame:
     """Read the arrays of a map, with the same columns and types from each format."""
     if path.suffix == ".csv":
-        table = read_csv(path, ["zone", "WKT"]).drop(columns=["x", "y", "crs"])
-        arrays = GeoDataFrame(table, geometry=GeoSeries.from_wkt(table.pop("WKT")), crs=crs)
+        table = read_csv(path, ["zone", "WKT"])
+        parts = table.filter(regex=f"^(WKT$|{_WKT_PART})")
+        outlines = ["".join(row) for row in parts.astype(object).fillna("").to_numpy()]
+        table = table.drop(columns=["x", "y", "crs", "longitude", "latitude", *parts], errors="ignore")
+        arrays = GeoDataFrame(table, geometry=GeoSeries.from_wkt(outlines), crs=crs)
     else:
-        arrays = geopandas.read_file(path.absolute())
+        arrays = geopandas.read_file(ogr_name(path))
     return arrays.reindex(columns=list(dict.fromkeys([*_FIELDS, *arrays]))).astype(_FIELDS)

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Self
 
 import numpy as np
@@ -13,6 +13,7 @@ from pyproj.exceptions import CRSError
 from rasterio import Affine
 
 from pvlight.errors import InputError, warn
+from pvlight.geo.datums import datum_cautions
 from pvlight.geo.ground import (
     MAX_GSD,
     MIN_GSD,
@@ -84,6 +85,12 @@ class Georeference:
         to_crs = transformer(self.crs, crs).transform
         return shapely.transform(polygons, lambda x, y: to_crs(*(self.transform * (x, y))), interleaved=False)
 
+    def datum_cautions(self, crs: CRS, what: str, cure: str) -> list[str]:
+        """Return a message if positions on this grid are uncertain in ``crs``, as ``datum_cautions`` does."""
+        return (
+            datum_cautions(self.crs, crs, self.transform * self.centre_xy, what, cure) if self.placed else []
+        )
+
     def area_error(self) -> float:
         """Return how far an area in the map's units is from true square metres, as a fraction."""
         return float(abs(abs(self.transform.determinant / np.linalg.det(self.upright_step())) - 1))
@@ -102,7 +109,28 @@ def parse_crs(text: str, name: str) -> CRS:
         raise InputError(
             f"{name} is not a map coordinate system: {str(text)[:60]!r}. Give a code such as EPSG:25833."
         )
+    return _identified(crs)
+
+
+@lru_cache
+def _identified(crs: CRS) -> CRS:
+    """Return the EPSG system that differs from ``crs`` only in the order of its axes, or else ``crs``.
+
+    ESRI's ``.prj`` files state no axes, so PROJ does not recognize a system whose northing comes first.
+    """
+    if crs.is_projected and not crs.to_epsg() and (code := crs.to_epsg(min_confidence=50)):
+        known = CRS.from_epsg(code)
+        if crs.equals(known.to_wkt("WKT1_ESRI"), ignore_axis_order=True):
+            return known
     return crs
+
+
+def check_rectified(raster: Raster) -> None:
+    if raster.has_control_points:
+        raise InputError(
+            f"{raster.path} is placed by ground control points or a sensor model (RPC), which pvlight does "
+            f'not apply. Warp it to a map grid first: gdalwarp "{raster.path}" warped.tif'
+        )
 
 
 def locate(
@@ -110,6 +138,8 @@ def locate(
 ) -> Georeference:
     """Combine what the file says with what the user says, and refuse a contradiction."""
     check_gsd(gsd)
+    if not origin:
+        check_rectified(raster)
     if raster.transform and origin:
         raise InputError(f"{raster.path} has a position of its own. Leave out --origin.")
     if raster.transform:

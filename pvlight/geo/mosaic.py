@@ -1,20 +1,20 @@
 """Placing many image files, called sheets, on one pixel grid."""
 
-import hashlib
+import platform
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 from tqdm import tqdm
 
 from pvlight.errors import InputError, UnreadableError, warn
-from pvlight.geo.georeference import Georeference, locate, parse_crs
+from pvlight.geo.georeference import Georeference, check_rectified, locate, parse_crs
 from pvlight.geo.ground import mean_gsd
+from pvlight.geo.locations import Location, absolute
 from pvlight.geo.raster import Raster, describe
-from pvlight.geo.sheets import filled_parts, stamp, stamps
+from pvlight.geo.sheets import filled_parts, stamp
 from pvlight.geo.windows import Window, common, shape_of, window_at, within
 
 MAX_SIDE_PX = 10_000_000
@@ -32,14 +32,24 @@ class Sheet:
         name: The name to use in messages. For a VRT, it is the source file of this window.
         part: The window in the file ``path``.
         place: The same pixels as a window in the mosaic.
+        source: The file that ``name`` names.
         stamp: A hash that changes whenever the sheet's files do.
+        host: The machine that took the stamp. Others may have their own copies of the files.
     """
 
-    path: Path
+    path: Location
     name: str
     part: Window
     place: Window
+    source: Location
     stamp: str
+    host: str
+
+    def changes(self) -> Faults:
+        """Return the sheet's fault if its files are no longer those that the run began with."""
+        if self.host != platform.node() or stamp(self.path, self.source) == self.stamp:
+            return {}
+        return {self.name: f"{self.name} was changed or removed during the run. Run the command again."}
 
 
 @dataclass(frozen=True)
@@ -53,7 +63,7 @@ class Mosaic:
 
 
 def assemble(
-    paths: Sequence[Path], gsd: float | None, origin: Sequence[float] | None, source_crs: str | None
+    paths: Sequence[Location], gsd: float | None, origin: Sequence[float] | None, source_crs: str | None
 ) -> Mosaic:
     """Place the sheets on the grid of the first one, and raise if any do not fit that grid."""
     rasters, unreadable = [], {}
@@ -65,6 +75,8 @@ def assemble(
     if not rasters:
         raise UnreadableError(next(iter(unreadable.values())))
     if len(paths) > 1:
+        for raster in rasters:
+            check_rectified(raster)
         _refuse("have no position, which each sheet needs", [one for one in rasters if not one.transform])
     first = next((one for one in rasters if one.crs), rasters[0])
     grid = locate(first, gsd, origin, source_crs)
@@ -86,11 +98,13 @@ def assemble(
 
 
 def _sheets(raster: Raster, top: int, left: int) -> list[Sheet]:
-    sheets = []
+    sheets, path = [], absolute(raster.path)
     for source, window in filled_parts(raster):
-        digest = hashlib.sha256(repr((stamp(raster.path), stamps(source))).encode()).hexdigest()
-        place = window_at(top + window[0].start, left + window[1].start, shape_of(window))
-        sheets.append(Sheet(raster.path.absolute(), str(source), window, place, digest))
+        place, file = (
+            window_at(top + window[0].start, left + window[1].start, shape_of(window)),
+            absolute(source),
+        )
+        sheets.append(Sheet(path, str(source), window, place, file, stamp(path, file), platform.node()))
     return sheets
 
 
@@ -166,7 +180,7 @@ def paste(
 
     Args:
         read: A function that reads a window of a sheet's file, and returns the values and their valid mask.
-        faults: Sheets that cannot be read are added to this. Their pixels stay nodata.
+        faults: Sheets that cannot be read, or have changed, are added to this. Their pixels stay nodata.
     """
     valid = np.zeros(shape_of(window), dtype=bool)
     for sheet in sheets:
@@ -177,8 +191,13 @@ def paste(
             )
             try:
                 values, known = read(sheet, in_file)
-            except UnreadableError as error:
-                faults[sheet.name] = str(error)
+            except ValueError as error:  # A replaced file can fail in any way, so that is looked for first.
+                if not (changes := sheet.changes()) and not isinstance(error, UnreadableError):
+                    raise
+                faults |= changes or {sheet.name: str(error)}
+                continue
+            if changes := sheet.changes():
+                faults |= changes
                 continue
             np.copyto(out[..., *within(shared, window)], values, where=known)
             valid[within(shared, window)] |= known

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import rasterio
 from numpy.typing import NDArray
-from rasterio import Affine, windows
+from rasterio import Affine
 from rasterio._err import CPLE_BaseError
 from rasterio.enums import ColorInterp
 from rasterio.errors import NotGeoreferencedWarning, RasterioError
@@ -20,8 +20,10 @@ from shapely import Geometry
 from shapely.geometry import shape as polygon_of
 
 from pvlight.errors import InputError, UnreadableError
+from pvlight.geo.locations import Location, gdal_name
 from pvlight.geo.sidecars import projection_file, world_file
-from pvlight.geo.windows import Shape, Window, shape_of, window_at
+from pvlight.geo.unreadable import why_no_raster
+from pvlight.geo.windows import Shape, Window, shape_of
 
 MAX_PIXELS = 250_000_000
 """The most pixels that are read at once, as a labelled tile or as a block of a mosaic."""
@@ -40,9 +42,10 @@ class Raster:
         transform: The transform from pixel corners to the coordinates of ``crs``.
         sources: For a VRT, the XML of each of its sources.
         threshold: The threshold that pvlight stored in a probability raster that it wrote.
+        has_control_points: It has ground control points or a sensor model (RPC) in place of a transform.
     """
 
-    path: Path
+    path: Location
     shape: Shape
     transform: Affine | None
     crs: str | None
@@ -51,6 +54,7 @@ class Raster:
     nodata: float | None
     sources: list[str]
     threshold: str | None
+    has_control_points: bool
 
 
 def _allow_unplaced() -> None:
@@ -59,8 +63,8 @@ def _allow_unplaced() -> None:
 
 
 @contextmanager
-def open_raster(path: Path) -> Iterator[DatasetReader]:
-    if not path.is_file():
+def open_raster(path: Location) -> Iterator[DatasetReader]:
+    if isinstance(path, Path) and not path.is_file():
         raise UnreadableError(f"There is no image file {path}. Check the path.")
     # By default GDAL pads a truncated JPEG with grey, and its fast PNG decoder misses a truncation too.
     strict = rasterio.Env(
@@ -68,15 +72,16 @@ def open_raster(path: Path) -> Iterator[DatasetReader]:
     )
     _allow_unplaced()
     try:
-        with strict, rasterio.open(path.absolute()) as dataset:
+        with strict, rasterio.open(gdal_name(path)) as dataset:
             if not dataset.count:
                 raise InputError(f"{path} has no bands of its own. Export the raster you need as a GeoTIFF.")
+            if "complex" in dataset.dtypes[0]:
+                raise InputError(
+                    f"{path} holds complex numbers, as radar does. Give a colour image or a mask."
+                )
             yield dataset
     except (RasterioError, CPLE_BaseError) as error:
-        raise UnreadableError(
-            f"{path} is truncated, damaged or not an image ({error.__cause__ or error}). "
-            "Copy it again, or save it as GeoTIFF, PNG or JPEG."
-        ) from error
+        raise UnreadableError(why_no_raster(path, error.__cause__ or error)) from error
 
 
 def check_size(shape: Shape, what: str) -> None:
@@ -87,21 +92,36 @@ def check_size(shape: Shape, what: str) -> None:
         )
 
 
-def describe(path: Path) -> Raster:
+def describe(path: Location) -> Raster:
     """Read a raster's header, together with its world file and ``.prj`` if it has them."""
     with open_raster(path) as dataset:
-        transform = None if dataset.transform.is_identity else dataset.transform
+        height, width = dataset.shape
+        # Each block of a huge truncated file would fail in turn. Its last pixel shows the fault at once.
+        if height * width > MAX_PIXELS and dataset.driver != "VRT":
+            dataset.read(1, window=((height - 1, height), (width - 1, width)))
+        transform, crs = dataset.transform, dataset.crs.to_wkt() if dataset.crs else None
+        if isinstance(path, Path):
+            placed_by = None if _is_placeholder(transform, height) else dataset.files
+            transform, crs = world_file(path, placed_by) or transform, crs or projection_file(path)
+        is_placed = not _is_placeholder(transform, height)
         return Raster(
             path=path,
             shape=dataset.shape,
-            transform=world_file(path, dataset.files if transform else None) or transform,
-            crs=dataset.crs.to_wkt() if dataset.crs else projection_file(path),
+            transform=transform if is_placed else None,
+            crs=crs,
             synthetic=_SYNTHETIC_TAG in dataset.tags(),
             dtype=dataset.dtypes[0],
             nodata=dataset.nodata,
             sources=list(dataset.tags(1, ns="vrt_sources").values()) if dataset.driver == "VRT" else [],
             threshold=dataset.tags().get("THRESHOLD"),
+            has_control_points=not is_placed and bool(dataset.gcps[0] or dataset.tags(ns="RPC")),
         )
+
+
+def _is_placeholder(transform: Affine, height: int) -> bool:
+    """Return whether ``transform`` only counts pixels from a corner, as some tools write it for no place."""
+    a, b, x, d, e, y = transform[:6]
+    return (a, b, d, abs(e)) == (1, 0, 0, 1) and abs(x) <= 1 and min(abs(y), abs(y + e * height)) <= 1
 
 
 def palette(dataset: DatasetReader) -> NDArray[np.uint8] | None:
@@ -112,55 +132,22 @@ def palette(dataset: DatasetReader) -> NDArray[np.uint8] | None:
     return np.pad(entries, [(0, max(0, 256 - len(entries))), (0, 0)])
 
 
-def check_bands(dataset: DatasetReader, path: Path, bands: list[int]) -> None:
+def check_bands(dataset: DatasetReader, path: Location, bands: list[int]) -> None:
     if not all(1 <= band <= dataset.count for band in bands):
         raise InputError(f"--bands names {bands}, but the bands of {path} are numbered 1 to {dataset.count}.")
 
 
-def read_values(path: Path, window: Window | None = None, band: int | None = None) -> np.ma.MaskedArray:
-    """Read the values (H, W) of a mask or a probability raster, with nodata masked.
+def burn(area: Geometry, window: Window, all_touched: bool = False) -> NDArray[np.bool_]:
+    """Return which pixels of ``window`` have their centres in ``area``, which is in pixel coordinates.
 
-    The values are the same whether the file is grey, 1-bit, palette or RGB.
+    Args:
+        all_touched: Also return the pixels that only have some other part in ``area``.
     """
-    with open_raster(path) as dataset:
-        region = windows.Window.from_slices(*(window or window_at(0, 0, dataset.shape)))
-        check_size((region.height, region.width), str(path))
-        check_bands(dataset, path, [1 if band is None else band])
-        values = dataset.read(band or 1, window=region, masked=True)
-        others = [i + 1 for i, kind in enumerate(dataset.colorinterp) if i and kind != ColorInterp.alpha]
-        if not band and not all(
-            np.array_equal(dataset.read(i, window=region), values.data, equal_nan=True) for i in others
-        ):
-            raise InputError(
-                f"The bands of {path} differ, as in a colour image, but a mask has one value per pixel. "
-                "Save it in greyscale or, with vectorize --mask, choose a band with --bands N."
-            )
-        # The order of a black and white palette is arbitrary, so its grey levels are the values. In a
-        # colour palette, the indices are the classes.
-        if (entries := palette(dataset)) is not None and not _has_third_class(entries[:, :3]):
-            used = entries[np.unique(values.compressed()), :3]
-            shown = np.concatenate([entries[:2, :3], used])  # A window may use only one entry.
-            is_plain = (shown == shown[:, :1]).all() and np.isin(shown, (0, 1, 255)).all()
-            if is_plain and len(np.unique(used)) == len(used):
-                values = np.ma.array(entries[values.data, 0], mask=values.mask)
-        return values
-
-
-def _has_third_class(colours: NDArray[np.uint8]) -> bool:
-    """Return whether the palette defines a third class, even if no pixel uses it.
-
-    Padding does not count: encoders pad a palette with black, or with the index as a grey level.
-    """
-    return bool((colours[:1] != colours[1:2]).any() and (colours[2:3] > 2).any())
-
-
-def burn(area: Geometry, window: Window) -> NDArray[np.bool_]:
-    """Return which pixels of ``window`` have their centres in ``area``, which is in pixel coordinates."""
     if area.is_empty:
         return np.zeros(shape_of(window), dtype=bool)
     _allow_unplaced()
     transform = Affine.translation(window[1].start, window[0].start)
-    return geometry_mask([area], shape_of(window), transform, invert=True)
+    return geometry_mask([area], shape_of(window), transform, all_touched, invert=True)
 
 
 def staircases(mask: NDArray[np.bool_]) -> NDArray[np.object_]:

@@ -1,13 +1,19 @@
 """Listing the files behind a folder or a VRT, and detecting when they change."""
 
+import hashlib
 import logging
 import math
+import os
+import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
+from urllib.request import Request, urlopen
 from xml.etree import ElementTree
 
 from pvlight.errors import InputError
+from pvlight.geo.locations import Location, absolute, location_of
 from pvlight.geo.raster import PICTURE_SUFFIXES, Raster, open_raster
 from pvlight.geo.windows import Window, common, window_at
 
@@ -17,21 +23,24 @@ MAX_SHEETS = 100_000
 _SUFFIXES = {*PICTURE_SUFFIXES, ".j2k", ".img", ".ecw", ".sid"}
 
 
-def list_sheets(inputs: Iterable[Path], outputs: Iterable[Path]) -> list[Path]:
+def list_sheets(inputs: Iterable[Location], outputs: Iterable[Path]) -> list[Location]:
     """List each image file once, sorted by path.
 
     In a folder that holds a map's results, files that are named like ``outputs`` are skipped.
     """
-    found: dict[Path, Path] = {}
+    found: dict[Location, Location] = {}
     result_names = {path.name for path in outputs}
     for path in inputs:
-        if not path.exists():
+        if isinstance(path, str):
+            found[path] = path
+        elif not path.exists():
             raise InputError(f"There is no image file or folder {path}. Check the path.")
-        files = _sheets_in(path, result_names) if path.is_dir() else [path]
-        found |= {file.resolve(): file for file in files}
+        else:
+            files = _sheets_in(path, result_names) if path.is_dir() else [path]
+            found |= {file.resolve(): file for file in files}
         if len(found) > MAX_SHEETS:
             raise InputError(f"There are more than the limit of {MAX_SHEETS:,} sheets. Map them in parts.")
-    return sorted(found.values(), key=Path.absolute)
+    return sorted(found.values(), key=lambda one: Path(absolute(one)))
 
 
 def _sheets_in(folder: Path, result_names: set[str]) -> list[Path]:
@@ -64,7 +73,7 @@ def _files(folder: Path, seen: set[Path]) -> Iterator[Path]:
             yield from _files(path, seen)
 
 
-def filled_parts(raster: Raster) -> list[tuple[Path, Window]]:
+def filled_parts(raster: Raster) -> list[tuple[Location, Window]]:
     """Return the windows in which ``raster`` has pixels, each with the file that they come from.
 
     A VRT has one window for each source. Any other raster has a single window.
@@ -77,30 +86,44 @@ def filled_parts(raster: Raster) -> list[tuple[Path, Window]]:
         x, y, width, height = (float(place.attrib[key]) for key in ("xOff", "yOff", "xSize", "ySize"))
         rows = slice(math.floor(y + 0.5), math.floor(y + height + 0.5))
         columns = slice(math.floor(x + 0.5), math.floor(x + width + 0.5))
-        folder = raster.path.parent if name.get("relativeToVRT") == "1" else Path()
+        file = name.text or ""
+        if name.get("relativeToVRT") == "1":
+            file = os.path.join(os.path.dirname(raster.path), file)  # noqa: PTH118, PTH120 (It may be a URL.)
         if window := common((rows, columns), whole):
-            filled.append((folder / (name.text or ""), window))
+            filled.append((location_of(file), window))
     return filled or [(raster.path, whole)]
 
 
-def stamp(path: Path) -> list[object]:
-    """Return values that change whenever the file changes, or a sidecar file that GDAL reads with it."""
-    stats = [
-        file.stat()
-        for file in (path, *(Path(f"{path}{suffix}") for suffix in (".msk", ".aux.xml")))
-        if file.exists()
-    ]
-    return [str(path.resolve()), *((stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for stat in stats)]
-
-
-def stamps(path: Path) -> list[object]:
-    """Return the ``stamp`` of the file and, for a VRT, of every file behind it."""
-    found, seen, queue = [], set(), [path]
+def stamp(path: Location, source: Location) -> str:
+    """Return a hash that changes whenever a raster's file does, or any file behind ``source``, its part."""
+    found, queue = {path: _file_state(path)}, [source]
+    seen: set[Location] = set()
     while queue:
-        if (file := queue.pop().resolve()) not in seen:
+        file = queue.pop()
+        if (file := file.resolve() if isinstance(file, Path) else file) not in seen:
             seen.add(file)
-            found += stamp(file)
-            if file.suffix.lower() == ".vrt" and file.is_file():
-                with open_raster(file) as dataset:
-                    queue += map(Path, dataset.files)
-    return found
+            found[file] = found.get(file) or _file_state(file)
+            if str(file).lower().endswith(".vrt"):
+                with suppress(InputError), open_raster(file) as dataset:
+                    queue += map(location_of, dataset.files)
+    return hashlib.sha256(repr(found).encode()).hexdigest()
+
+
+def _file_state(location: Location) -> list[object]:
+    """Return the sizes and times of a file and of the sidecars that GDAL reads with it, or else its ETag."""
+    if isinstance(location, Path):
+        files = [location, *(Path(f"{location}{suffix}") for suffix in (".msk", ".aux.xml"))]
+    elif url := re.search("https?://.*", location):
+        return _url_state(url[0])
+    else:  # The file may lie in an archive on disk.
+        files = list(Path(re.sub(r"^(/vsi\w+/)+|[{}]", "", location)).absolute().parents)
+    stats = [file.stat() for file in files if file.is_file()]
+    return [(stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for stat in stats]
+
+
+def _url_state(url: str) -> list[object]:
+    try:
+        with urlopen(Request(url, method="HEAD"), timeout=30) as reply:
+            return [reply.headers[name] for name in ("ETag", "Last-Modified", "Content-Length")]
+    except (OSError, ValueError):  # GDAL may still read it, with credentials or from inside an archive.
+        return []

@@ -2,8 +2,9 @@
 
 import logging
 import os
+import re
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 import pyogrio
@@ -14,27 +15,36 @@ from pandas import isna
 from pyogrio.errors import DataLayerError, DataSourceError
 from shapely import Geometry
 
-from pvlight.errors import InputError, warn
+from pvlight.errors import InputError, listed, warn, warn_each
 from pvlight.files import PathLike
-from pvlight.geo.georeference import CRS, Georeference, parse_crs
+from pvlight.geo.clipping import Polygons, clipped, united
+from pvlight.geo.exports import OWN_FIELDS
+from pvlight.geo.georeference import CRS, DEFAULT_CRS, Georeference, parse_crs
 from pvlight.geo.ground import transformer
+from pvlight.geo.locations import location_of, ogr_name
+from pvlight.geo.unreadable import why_no_vectors
 
 log = logging.getLogger(__name__)
 
 MAX_FEATURES = 2_000_000
 # An edge right through pixel centres would leave it to rounding which side they fall on.
-_TIE_BREAK_PX = np.array([np.pi, np.e]) * 1e-4
+TIE_BREAK_PX = np.array([np.pi, np.e]) * 1e-4
 # Rounding leaves gaps between parcels that adjoin, which would cut arrays apart. Up to twice this are closed.
 _SLIVER_PX = 0.01
+# A field with more values than this holds names or measurements, not classes.
+_MAX_CLASSES = 30
 
-Polygons = NDArray[np.object_]
 Vectors: TypeAlias = PathLike | GeoDataFrame | GeoSeries | Geometry
 
 
 def read_area(source: Vectors, grid: Georeference) -> Geometry:
     """Return the union of the polygons, as far as they lie on ``grid``, in its pixel coordinates."""
-    (area,), _ = _on_grid(_read_polygons(source, grid), source_name(source), grid, united=True)
-    return area.buffer(_SLIVER_PX, join_style="mitre").buffer(-_SLIVER_PX, join_style="mitre")
+    polygons, _ = _on_grid(_read_polygons(source, grid), source_name(source), grid)
+    if len(polygons) == 1:
+        return united(polygons)
+    # Buffering a multi-polygon takes time with the square of its parts, so each part is buffered alone.
+    grown = shapely.get_parts(united(shapely.buffer(polygons, _SLIVER_PX, join_style="mitre")))
+    return united(shapely.buffer(grown, -_SLIVER_PX, join_style="mitre"))
 
 
 def read_named(
@@ -55,15 +65,17 @@ def read_labels(source: Vectors, grid: Georeference) -> Polygons:
     Only their corners are converted, as on the screen that they were drawn on. The same corners therefore
     give the same pixels, in whichever system they are saved.
     """
-    polygons, path = _read_polygons(source, grid), source_name(source)
+    polygons, path = _read_polygons(source, grid, all_fields=True), source_name(source)
+    if "|subset=" not in path:
+        _check_one_class(polygons, source)
     pixels = _to_pixels(polygons.geometry.to_numpy(), polygons.crs, grid)
     pixels = pixels[np.isfinite(shapely.bounds(pixels)).all(axis=1)]
     pixels = shapely.make_valid(
-        shapely.transform(pixels, lambda xy: xy + _TIE_BREAK_PX), method="structure", keep_collapsed=False
+        shapely.transform(pixels, lambda xy: xy + TIE_BREAK_PX), method="structure", keep_collapsed=False
     )
     pixels = pixels[shapely.intersects(pixels, shapely.box(0, 0, *grid.shape[::-1]))]
     if not len(pixels):
-        raise InputError(f"The polygons in {path} lie outside the image. Check both coordinate systems.")
+        raise _outside(polygons, path, grid)
     if len(pixels) < len(polygons):
         log.info(
             "%d polygons in %s lie outside the image or have no area.", len(polygons) - len(pixels), path
@@ -71,13 +83,36 @@ def read_labels(source: Vectors, grid: Georeference) -> Polygons:
     return pixels
 
 
-def clipped(shapes: NDArray[np.object_], area: Geometry | NDArray[np.object_]) -> NDArray[np.object_]:
-    """Intersect ``shapes`` with ``area``, which is one geometry or one per shape.
+def _check_one_class(labels: GeoDataFrame, source: Vectors) -> None:
+    """Warn of the fields that look like classes: those that hold a few different words or integers."""
+    found = {}
+    for field in labels.columns.drop([labels.geometry.name, *OWN_FIELDS], errors="ignore"):
+        values = sorted(set(map(_text, labels[field].tolist())))
+        is_measured = labels[field].dtype.kind == "f" and "." in "".join(values)
+        is_class = len(values) < len(labels) or re.search("class|label|kind|type|categ", str(field).lower())
+        if 1 < len(values) <= _MAX_CLASSES and is_class and not is_measured:
+            found[field] = values
+    if found:
+        name, fields = source_name(source), sorted(found, key=lambda field: len(found[field]))
+        cure = (
+            f"""give --labels "{name}|subset={fields[0]}='VALUE'\"""" if _is_path(source) else "select them"
+        )
+        held = "; ".join(f"{field} ({listed(found[field])})" for field in fields[:5])
+        warn(
+            f"Every polygon of {name} is taken as PV, but these fields may name classes: {held}. If only "
+            f"some polygons are PV, {cure}."
+        )
 
-    Shapes that lie entirely inside are returned as they are, which is much cheaper.
-    """
-    shapely.prepare(area)
-    return shapely.intersection(shapes, area, out=shapes.copy(), where=~shapely.contains(area, shapes))
+
+def _outside(features: GeoDataFrame, name: str, grid: Georeference) -> InputError:
+    message = f"The polygons in {name} lie outside the image. Check both coordinate systems."
+    return InputError(message + _pixel_hint(features, grid))
+
+
+def _pixel_hint(features: GeoDataFrame, grid: Georeference) -> str:
+    """Return a sentence for a message, if the coordinates are small enough to be those of pixels."""
+    fits = (np.abs(features.total_bounds) <= max(grid.shape) + 1).all()
+    return " If they are pixel coordinates, convert them with the image's transform." if fits else ""
 
 
 def _to_pixels(polygons: Polygons, crs: CRS, grid: Georeference) -> Polygons:
@@ -86,20 +121,14 @@ def _to_pixels(polygons: Polygons, crs: CRS, grid: Georeference) -> Polygons:
         return shapely.transform(polygons, lambda x, y: ~grid.transform * to_grid(x, y), interleaved=False)
 
 
-def _on_grid(
-    features: GeoDataFrame, name: str, grid: Georeference, united: bool = False
-) -> tuple[Polygons, NDArray[np.float64]]:
+def _on_grid(features: GeoDataFrame, name: str, grid: Georeference) -> tuple[Polygons, NDArray[np.float64]]:
     polygons, crs = features.geometry.to_numpy(), features.crs
     # Cut to the image's surroundings first: a country's outline need not be valid in the image's system.
     height, width = grid.shape
     frame = shapely.box(0, 0, width, height)
     around = grid.project(np.array([frame.buffer(8).segmentize(max(grid.shape) / 16)]), crs)[0]
     polygons = shapely.make_valid(polygons, method="structure", keep_collapsed=False)
-    near = shapely.intersection(
-        polygons, around.envelope if np.isfinite(around.bounds).all() else shapely.Polygon()
-    )
-    if united:
-        polygons = near = np.array([shapely.union_all(near)])
+    near = clipped(polygons, around.envelope if np.isfinite(around.bounds).all() else shapely.Polygon())
     # A straight edge in one system is curved in another.
     near = (
         shapely.segmentize(near, around.length / 256) if crs != grid.crs and around.length < np.inf else near
@@ -107,9 +136,9 @@ def _on_grid(
     pixels = shapely.make_valid(_to_pixels(near, crs, grid), method="structure")
     scales = np.full(len(near), frame.buffer(8).area / around.area)
     np.divide(shapely.area(pixels), shapely.area(near), out=scales, where=shapely.area(near) > 0)
-    pixels = shapely.intersection(pixels, frame)
+    pixels = clipped(pixels, frame)
     if not shapely.area(pixels).any():
-        raise InputError(f"The polygons in {name} lie outside the image. Check both coordinate systems.")
+        raise _outside(features, name, grid)
     return pixels, shapely.area(polygons) * scales
 
 
@@ -118,11 +147,17 @@ def source_name(source: Vectors) -> str:
     return os.fspath(source) if isinstance(source, str | os.PathLike) else f"the {type(source).__name__}"
 
 
-def _read_polygons(source: Vectors, grid: Georeference, field: str | None = None) -> GeoDataFrame:
+def _is_path(source: Vectors) -> bool:
+    return isinstance(source, str | os.PathLike)
+
+
+def _read_polygons(
+    source: Vectors, grid: Georeference, field: str | None = None, all_fields: bool = False
+) -> GeoDataFrame:
     """Return one row for each single polygon, with its coordinate system settled."""
     name = source_name(source)
     if isinstance(source, str | os.PathLike):
-        features = _read_file(name, field)
+        features = _read_file(name, all_fields or field is not None)
     elif isinstance(source, Geometry):
         features = GeoDataFrame(geometry=[source], crs=grid.crs)
     elif isinstance(source, GeoSeries | GeoDataFrame):
@@ -139,47 +174,78 @@ def _read_polygons(source: Vectors, grid: Georeference, field: str | None = None
     # A collection can hold multi-polygons, so it is taken apart twice.
     parts = features[features.geometry.notna()].explode().explode()
     if not (is_polygon := parts.geom_type == "Polygon").any():
-        cause = "Draw areas as polygons, not as lines or points" if len(parts) else "It is empty or damaged"
+        cause = "Draw areas as polygons, not as lines or points" if len(parts) else "It is empty"
+        if parts.is_closed.any():
+            cause = 'It has closed lines, as CAD programs write them. Convert them with "Polygonize" in QGIS'
         raise InputError(f"{name} holds no polygon. {cause}.")
     if not is_polygon.all():
         warn(
             f"{name} also holds {(~is_polygon).sum()} points or lines, which enclose nothing and are "
             "skipped. If they stand for areas, redraw them as polygons."
         )
-    if parts.crs is None:
-        warn(f"{name} names no coordinate system and is taken to be in the image's.")
-    crs = parse_crs(parts.crs, f"What {name} names") if parts.crs else grid.crs
-    if crs.is_geographic and (np.abs(parts.total_bounds) > (360, 90, 360, 90)).any():
+    return parts[is_polygon].set_crs(_crs_of(parts, name, grid), allow_override=True)
+
+
+def _crs_of(features: GeoDataFrame, name: str, grid: Georeference) -> CRS:
+    # A GeoPackage without a system names an "Undefined Cartesian SRS" or an "Undefined geographic SRS".
+    stated = features.crs if features.crs and not features.crs.name.startswith("Undefined") else None
+    crs = parse_crs(stated, f"What {name} names") if stated else grid.crs
+    if not grid.placed and not (stated and crs == grid.crs):
         raise InputError(
-            f"{name} counts as longitude and latitude, but its coordinates are not. "
-            "Save it with its coordinate system named, for example as a GeoPackage."
+            f"The image has no position, so it is unclear where the polygons of {name} lie on it. If they "
+            "are in pixel coordinates, convert them to metres from its lower left corner, as x × GSD and "
+            f"(height − row) × GSD, and save them as {DEFAULT_CRS}. Otherwise place the image with --origin."
         )
-    return parts[is_polygon].set_crs(crs, allow_override=True)
+    if not stated:
+        warn(f"{name} names no coordinate system and is taken to be in the image's.")
+    if crs.is_geographic and (np.abs(features.total_bounds) > (360, 90, 360, 90)).any():
+        raise InputError(
+            f"{name} counts as longitude and latitude, but its coordinates are not. Save it with its "
+            f"coordinate system named, for example as a GeoPackage.{_pixel_hint(features, grid)}"
+        )
+    warn_each(grid.datum_cautions(crs, f"The polygons of {name}", "give polygons in the image's system"))
+    return crs
 
 
-def _read_file(source: str, field: str | None) -> GeoDataFrame:
-    name, _, wanted = source.partition("|layername=")  # This is how QGIS writes a layer's source.
-    if not (path := Path(name)).exists():
+def _read_file(source: str, with_fields: bool) -> GeoDataFrame:
+    """Read a source as QGIS writes it: ``path``, ``path|layername=NAME`` or ``path|subset=CONDITION``."""
+    source, _, subset = source.partition("|subset=")
+    name, *settings = re.split(r"\|(layername|layerid|geometrytype)=", source)
+    path, options = location_of(name), dict(zip(settings[::2], settings[1::2], strict=True))
+    if isinstance(path, Path) and not path.exists():
         raise InputError(f"There is no vector file {path}. Check the path.")
+    file = ogr_name(path)
     try:
-        layers = [name for name, kind in pyogrio.list_layers(path.absolute()) if kind]
-        if wanted not in layers and (wanted or len(layers) > 1):
+        layers = {str(i): name for i, (name, kind) in enumerate(pyogrio.list_layers(file)) if kind}
+        wanted = options.get("layername") or layers.get(options.get("layerid", ""), options.get("layerid"))
+        if not layers:
+            raise DataSourceError("not recognized as having a layer with geometries")
+        if wanted not in layers.values() and (wanted or len(layers) > 1):
             raise InputError(
-                f"{path} has the layers {', '.join(layers)}. Name the one that is meant, with no filter: "
+                f"{path} has the layers {', '.join(layers.values())}. Name the one that is meant: "
                 f'"{path}|layername=NAME". If several are meant, merge them first.'
             )
-        if not layers:
-            return GeoDataFrame(geometry=[])
-        options: dict[str, Any] = {
-            "columns": [] if field is None else None,
-            "on_invalid": "fix",
-            "datetime_as_string": True,
-        }
-        return pyogrio.read_dataframe(path.absolute(), wanted or layers[0], force_2d=True, **options)
-    except (DataLayerError, DataSourceError) as error:
+        features = pyogrio.read_dataframe(
+            file,
+            wanted or next(iter(layers.values())),
+            columns=None if with_fields or subset else [],
+            where=subset or None,
+            force_2d=True,
+            on_invalid="fix",
+            datetime_as_string=True,
+        )
+    except UnicodeDecodeError as error:
         raise InputError(
-            f"{path} is damaged or not a vector file ({error}). Save it as GeoPackage, GeoJSON or Shapefile."
+            f"The text in {path} is not in the encoding that it states ({error.encoding}). Save it as UTF-8 "
+            "or, for a shapefile, write the right encoding into its .cpg file, such as 1252."
         ) from error
+    except (DataLayerError, DataSourceError, ValueError) as error:
+        if subset and "SQL" in str(error):
+            raise InputError(f"The subset {subset!r} does not suit {path}. Write FIELD='VALUE'.") from error
+        raise error if isinstance(error, InputError) else InputError(why_no_vectors(path, error)) from error
+    if subset and features.empty:
+        raise InputError(f"No feature of {path} is in the subset {subset!r}. Check its spelling.")
+    return features
 
 
 def _check_shapes(shapes: Polygons, name: str) -> None:

@@ -21,7 +21,8 @@ from pvlight.files import (
     write_csv,
     write_json,
 )
-from pvlight.geo.exports import WRITERS, drawing_crs, read_arrays
+from pvlight.geo.exports import WRITERS, for_drawing, read_arrays, with_degrees
+from pvlight.inventory.edits import keep_edited, mark_unedited
 from pvlight.reports.totals import totals_html, totals_text
 
 SUMMARY, OVERLAY, ZONES, PROBABILITIES = "summary.json", "overlay.png", "zones.csv", "probabilities.tif"
@@ -101,8 +102,10 @@ def write_map(pv_map: PVMap, out: Path, formats: Sequence[str] | str, scratch: P
         for name in names:
             arrays = pv_map.arrays
             if name.endswith(".dxf"):
-                arrays = arrays.to_crs(drawing_crs(arrays)) if summary["placed"] else arrays
+                arrays = for_drawing(arrays) if summary["placed"] else arrays
                 summary["dxf_crs"] = arrays.crs.to_string()
+            elif name.endswith(".csv") and summary["placed"]:
+                arrays = with_degrees(arrays)
             WRITERS[name.removeprefix("arrays.")](stage / name, arrays)
         if pv_map.overlay:
             (stage / OVERLAY).write_bytes(pv_map.overlay)
@@ -113,6 +116,10 @@ def write_map(pv_map: PVMap, out: Path, formats: Sequence[str] | str, scratch: P
         others = [name for name in (OVERLAY, ZONES, PROBABILITIES) if (stage / name).exists()]
         summary["files"] = [*names, SUMMARY, *others]
         write_json(stage / SUMMARY, summary)
+        mark_unedited(stage.iterdir())
+        kept = keep_edited([out / name for name in (*names, ZONES)], out / SUMMARY, stage)
+    for name, copy in kept.items():
+        warn(f"{out / name} may have been edited since it was written, so the old file is kept as {copy}.")
     if stale := [name for name in FILE_NAMES if (out / name).exists() and name not in summary["files"]]:
         warn(f"{out} also holds {', '.join(stale)}, which this run did not write or update.")
     return replace(pv_map, summary=summary, probabilities=raster and out.absolute() / PROBABILITIES)

@@ -10,8 +10,9 @@ from shapely import Geometry
 
 from pvlight.capacity.expectation import Expectation
 from pvlight.errors import InputError, warn
+from pvlight.geo.clipping import clipped, intersections
 from pvlight.geo.georeference import Georeference
-from pvlight.geo.vectors import Vectors, clipped, read_named, source_name
+from pvlight.geo.vectors import Vectors, read_named, source_name
 
 _OUTSIDE, _UNNAMED = "(no zone)", "(no name)"
 
@@ -31,16 +32,15 @@ class Zones:
     def of(self, outlines: NDArray[np.object_]) -> NDArray[np.object_]:
         """Return the zone that holds most of each outline, or None if it lies mostly outside all zones."""
         polygons, arrays = shapely.STRtree(outlines).query(self.polygons, predicate="intersects")
-        pieces, owners = clipped(outlines[arrays], self.polygons[polygons]), self.owners[polygons]
+        pieces, owners = intersections(outlines[arrays], self.polygons[polygons]), self.owners[polygons]
         areas, zones, covered = shapely.area(outlines), np.full(len(outlines), -1), np.zeros(len(outlines))
         zones[arrays], covered[arrays] = owners, shapely.area(pieces)
         # Polygons may overlap or be in the file twice, so an array's pieces are united, never added.
         several, twice = np.flatnonzero(np.bincount(arrays)[arrays] > 1), 0
         for array, members in groupby(sorted(several, key=arrays.__getitem__), key=arrays.__getitem__):
             own = np.array(list(members))
-            held = {
-                one: shapely.union_all(pieces[own[owners[own] == one]]).area for one in np.unique(owners[own])
-            }
+            by_zone = groupby(sorted(own, key=owners.__getitem__), key=owners.__getitem__)
+            held = {zone: shapely.union_all(pieces[list(parts)]).area for zone, parts in by_zone}
             zones[array] = max(held, key=lambda one: round(held[one] / areas[array], 6))
             covered[array] = shapely.union_all(pieces[own]).area
             twice += sum(held.values()) - covered[array] > 0.1 * areas[array]

@@ -1,7 +1,9 @@
 """Running a job under Hydra, with a user's mistake reported as one line."""
 
+import argparse
 import atexit
 import gc
+import io
 import logging
 import os
 import sys
@@ -11,6 +13,7 @@ from contextlib import contextmanager
 from importlib import import_module
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import hydra
 from hydra.core.hydra_config import HydraConfig
@@ -21,12 +24,15 @@ from pvlight.errors import IncompleteError, PvlightError, PvlightWarning
 from pvlight.inference.allocator import keep_freed_memory
 from pvlight.jobs.overrides import config_errors, escaped
 
+_LOG_INTERVAL_S = 60
+
 
 def launch(job: str, arguments: Sequence[str] | None = None) -> None:
     """Run ``pvlight.jobs.<job>`` on Hydra's command-line ``arguments``, by default the process's own."""
     # Importing torch makes a million objects. Searching them for garbage would slow the start and the exit.
     gc.set_threshold(100_000)
     atexit.register(gc.freeze)
+    _prepare_streams()
     argv = sys.argv
 
     @hydra.main(config_path="pkg://pvlight.conf", config_name=job, version_base="1.3")
@@ -42,10 +48,21 @@ def launch(job: str, arguments: Sequence[str] | None = None) -> None:
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then leaves exceptions to us.
     sys.argv = argv if arguments is None else [argv[0], *arguments]
     try:
-        with _terminal():
+        # From Python 3.14 on, argparse checks help texts, and refuses the lazy one in Hydra 1.3's parser.
+        with _terminal(), patch.object(argparse.ArgumentParser, "_check_help", create=True):
             run()
     finally:
         sys.argv = argv
+
+
+def _prepare_streams() -> None:
+    """Suit the output to a pipe or a log file, which on Windows has an encoding that lacks many signs."""
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")
+    if not sys.stderr.isatty():  # tqdm reads these when it is imported.
+        for name in ("TQDM_MININTERVAL", "TQDM_MAXINTERVAL"):
+            os.environ.setdefault(name, str(_LOG_INTERVAL_S))
 
 
 def _show_warning(message: Warning | str, category: type[Warning], *_: object) -> None:

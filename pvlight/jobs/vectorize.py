@@ -2,6 +2,7 @@
 
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any
 
 from omegaconf import DictConfig
 
@@ -9,6 +10,7 @@ from pvlight.errors import IncompleteError
 from pvlight.jobs.printing import print_closing_lines
 from pvlight.jobs.settings import ImagerySettings, NetworkSettings, typed
 from pvlight.mapping.vectorizing import vectorize
+from pvlight.outlines.outliner import MIN_HOLE_M2
 
 
 @dataclass
@@ -36,12 +38,18 @@ class VectorizeSettings(NetworkSettings, ImagerySettings):
     workers: int | None
     scheduler: str | None
     dry_run: bool
+    # A user's own config may be older than these keys.
     min_existence: float | None = None
+    min_hole_m2: float = MIN_HOLE_M2
+    positive_values: Any = None
+    mask_threshold: float | None = None
+    data: Any = None
 
 
 def run(cfg: DictConfig) -> None:
     settings = typed(VectorizeSettings, cfg)
     options = asdict(settings)
+    del options["data"]  # It only gives the mask's settings the names that they have in training.
     options |= {f"module_{key}": value for key, value in options.pop("module").items()}
     result = vectorize(model=options.pop("checkpoint"), **options)
     print(result)

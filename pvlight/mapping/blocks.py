@@ -8,12 +8,14 @@ from itertools import groupby, product
 import numpy as np
 import shapely
 from numpy.typing import NDArray
+from scipy.ndimage import maximum_filter
 from shapely import Geometry
 
 from pvlight.errors import InputError
+from pvlight.geo.clipping import clipped
 from pvlight.geo.mosaic import Sheet
 from pvlight.geo.raster import burn
-from pvlight.geo.vectors import clipped
+from pvlight.geo.vectors import TIE_BREAK_PX
 from pvlight.geo.windows import Window, box_of
 from pvlight.inference.tiling import Tiling
 from pvlight.mapping.extent import AOI_MARGIN_PX, Extent
@@ -32,7 +34,7 @@ class Block:
         field: The core plus the last row and column of the preceding blocks, where outlines are joined.
         context: All pixels that are read for it: the field, and every tile that touches the field.
         sheets: The sheets that overlap the context.
-        area: The area of interest with its margin, clipped to the context. None means all of the context.
+        area: The area of interest in and around the context. None means all of the context.
     """
 
     index: tuple[int, int]
@@ -45,7 +47,13 @@ class Block:
 
     def wanted(self, valid: NDArray[np.bool_]) -> NDArray[np.bool_]:
         """Return which of the context's ``valid`` pixels need a probability."""
-        return valid if self.area is None else valid & burn(self.area, self.context)
+        if self.area is None:
+            return valid
+        # The margin is added in pixels, because buffering a detailed polygon is slow.
+        margin = AOI_MARGIN_PX
+        rows, columns = (slice(span.start - margin, span.stop + margin) for span in self.context)
+        touched = burn(shapely.transform(self.area, TIE_BREAK_PX.__add__), (rows, columns), all_touched=True)
+        return valid & maximum_filter(touched, 2 * margin + 1)[margin:-margin, margin:-margin]
 
     def key(self, settings: str) -> str:
         """Return a hash that changes whenever the block's result could change."""
@@ -97,22 +105,27 @@ def plan_blocks(extent: Extent, block_size: int, tile_size: int | None) -> list[
                 "it in parts."
             )
         indices.update(product(rows, columns))
-    sheets = shapely.STRtree(extent.sheet_boxes)
-    wanted = extent.aoi and extent.aoi.buffer(AOI_MARGIN_PX)
-    shapely.prepare(wanted)
+    order = sorted(indices)
+    windows = [tuple(zip(down.spans(row), across.spans(column), strict=True)) for row, column in order]
+    cores, fields, contexts = np.array([[box_of(window) for window in own] for own in windows]).T
+    km2 = shapely.area(clipped(cores, extent.footprint)) * extent.grid.pixel_m2 / 1e6
+    areas, is_needed = np.full(len(order), None), np.ones(len(order), dtype=bool)
+    if extent.aoi:
+        fields, near = (_grown(boxes, AOI_MARGIN_PX + 1) for boxes in (fields, contexts))
+        areas = clipped(near, extent.aoi)
+        is_needed = shapely.intersects(fields, areas) & (shapely.area(areas) > 0)
+        areas[shapely.equals_exact(areas, near)] = None
     # Resampling reads one pixel of the coarser grid beyond the context.
-    reach = 2 * max(1, *np.divide(extent.grid.shape, extent.mosaic.georeference.shape))
-    blocks = []
-    for index in sorted(indices):
-        core, field, context = zip(down.spans(index[0]), across.spans(index[1]), strict=True)
-        if wanted and not wanted.intersection(box_of(field)).area:
-            continue
-        around = box_of(context).buffer(reach).envelope
-        under = [extent.mosaic.sheets[i] for i in np.sort(sheets.query(around))]
-        area = None if not wanted or wanted.contains(around) else wanted.intersection(around).buffer(0)
-        km2 = clipped(np.array([box_of(core)]), extent.footprint)[0].area * extent.grid.pixel_m2 / 1e6
-        blocks.append(Block(index, core, field, context, under, area, km2))
-    return blocks
+    around = _grown(contexts, 2 * max(1, *np.divide(extent.grid.shape, extent.mosaic.georeference.shape)))
+    tree, sheets = shapely.STRtree(extent.sheet_boxes), extent.mosaic.sheets
+    return [
+        Block(order[i], *windows[i], [sheets[j] for j in np.sort(tree.query(around[i]))], areas[i], km2[i])
+        for i in np.flatnonzero(is_needed).tolist()
+    ]
+
+
+def _grown(boxes: NDArray[np.object_], margin: float) -> NDArray[np.object_]:
+    return shapely.box(*(shapely.bounds(boxes) + np.repeat([-margin, margin], 2)).T)
 
 
 def in_squares(blocks: Sequence[Block], side: int) -> list[list[Block]]:

@@ -3,22 +3,26 @@
 import logging
 import math
 import os
+import signal
+import time
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import CancelledError
-from contextlib import AbstractContextManager, contextmanager
+from concurrent.futures import CancelledError, ThreadPoolExecutor
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from importlib.metadata import version
 from itertools import islice
+from multiprocessing import resource_tracker
+from pathlib import Path
 from typing import Any
 from uuid import uuid4
 
 import dask
 from dask.system import CPU_COUNT
-from distributed import Client, KilledWorker, Nanny, Scheduler, SpecCluster, as_completed
+from distributed import Client, Future, KilledWorker, Nanny, Scheduler, SpecCluster, Worker, wait
 from distributed.comm import CommClosedError
 
-from pvlight.errors import InputError, PvlightError
+from pvlight.errors import InputError, PvlightError, warn_each
 from pvlight.inference.allocator import keep_freed_memory
 from pvlight.mapping.blocks import Block, in_squares
 from pvlight.mapping.sources import Advance
@@ -26,7 +30,7 @@ from pvlight.mapping.work import BlockResult, Plan, map_blocks
 
 log = logging.getLogger(__name__)
 
-_CONNECT_SECONDS = 10
+_CONNECT_SECONDS, _POLL_SECONDS = 10, 1
 # Tiles on the border of a task's square are predicted twice, and its blocks are saved only once all are done.
 _MAX_SQUARE = 4
 
@@ -55,12 +59,20 @@ def local_cluster(workers: int, device: str | None) -> Iterator[Client]:
         for number in range(workers)
     }
     settings: dict[str, Any] = {f"distributed.nanny.pre-spawn-environ.{key}": n for key, n in threads.items()}
-    with (
-        dask.config.set(settings),
-        SpecCluster(nannies, {"cls": Scheduler, "options": here}, silence_logs=logging.CRITICAL) as cluster,
-        Client(cluster, set_as_default=False) as client,
-    ):
-        yield client
+    cluster = partial(
+        SpecCluster, nannies, {"cls": Scheduler, "options": here}, silence_logs=logging.CRITICAL
+    )
+    with dask.config.set(settings), ExitStack() as stack:
+        with ThreadPoolExecutor(1, initializer=_block_interrupts) as starter:
+            started = starter.submit(lambda: stack.enter_context(cluster())).result()
+        yield stack.enter_context(Client(started, set_as_default=False))
+
+
+def _block_interrupts() -> None:
+    """Keep Ctrl-C from this thread and the workers that it starts, so that the caller closes them in order."""
+    if hasattr(signal, "pthread_sigmask"):  # Windows has none.
+        resource_tracker.ensure_running()  # Starting it later would lift the block.
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
 
 
 @contextmanager
@@ -75,11 +87,53 @@ def joined_cluster(address: str) -> Iterator[Client]:
     with client:
         if not client.nthreads():
             log.info("Waiting for a worker. Start one with `dask worker %s --nthreads 1`.", address)
-            client.wait_for_workers(1)
-        for worker, theirs in client.run(version, "pvlight", on_error="return").items():
-            if theirs != (ours := version("pvlight")):
-                raise InputError(f"The worker {worker} does not have pvlight {ours}. Install that there.")
         yield client
+
+
+class _Crew:
+    """The workers that can do a job. Each is checked as it joins, and only those that pass are given tasks.
+
+    Attributes:
+        resource: The name of the Dask resource that those workers have, and that the job's tasks ask for.
+    """
+
+    def __init__(self, client: Client, plan: Plan, block: Block) -> None:
+        self._client, self.resource = client, f"pvlight-{uuid4()}"
+        self._arguments = self.resource, version("pvlight"), plan, block
+        self._faults: dict[str, BaseException | None] = {}
+        if refusals := self._check(list(client.nthreads())):
+            if all(self._faults.values()):
+                raise InputError(refusals[0])
+            warn_each(refusals)
+
+    def threads(self) -> int:
+        """Check the workers that have joined since the last call, and count the threads that can work."""
+        present = self._client.nthreads()
+        warn_each(self._check([worker for worker in present if worker not in self._faults]))
+        return sum(threads for worker, threads in present.items() if not self._faults.get(worker))
+
+    def _check(self, workers: list[str]) -> list[str]:
+        faults = (
+            self._client.run(_enlist, *self._arguments, workers=workers, on_error="return") if workers else {}
+        )
+        self._faults |= faults
+        return [
+            f"The worker {worker} is not used. It needs pvlight {version('pvlight')}, and the same files at "
+            f"the same paths: {fault}"
+            for worker, fault in faults.items()
+            if fault
+        ]
+
+
+async def _enlist(resource: str, wanted_version: str, plan: Plan, block: Block, dask_worker: Worker) -> None:
+    """Give the worker the job's ``resource``, or raise the reason why it cannot do the job."""
+    if version("pvlight") != wanted_version:
+        raise InputError(f"it has pvlight {version('pvlight')}.")
+    files = [sheet.path for sheet in block.sheets if isinstance(sheet.path, Path)]
+    if files and not any(file.exists() for file in files):
+        raise InputError(f"it does not find {files[0]}.")
+    await dask_worker.loop.run_in_executor(dask_worker.executor, plan.source.start, [block])
+    await dask_worker.set_resources(**{resource: dask_worker.state.nthreads})
 
 
 def _task(plan: Plan, blocks: Sequence[Block]) -> list[BlockResult]:
@@ -117,16 +171,22 @@ def map_on_cluster(
 
 
 def _results(client: Client, plan: Plan, blocks: Sequence[Block]) -> Iterator[BlockResult]:
-    def threads() -> int:
-        return max(1, sum(client.nthreads().values()))
-
+    crew = _Crew(client, plan, blocks[0])
+    while not crew.threads():
+        time.sleep(_POLL_SECONDS)
     # Each thread gets several tasks, so that none waits long for the last.
-    side = max(1, min(math.isqrt(len(blocks) // (4 * threads())), _MAX_SQUARE))
-    squares, running = iter(in_squares(blocks, side)), as_completed(loop=client.loop)
+    side = max(1, min(math.isqrt(len(blocks) // (4 * max(1, crew.threads()))), _MAX_SQUARE))
+    squares = iter(in_squares(blocks, side))
+    running: set[Future] = set()
     while True:
         # Only a few tasks are submitted at a time, so that results cannot pile up on the workers.
-        for square in islice(squares, max(0, 3 * threads() - running.count())):
-            running.add(client.submit(partial(_task, plan, square), key=f"map-blocks-{uuid4()}"))
-        if running.is_empty():
+        for square in islice(squares, max(0, 3 * max(1, crew.threads()) - len(running))):
+            task, key = partial(_task, plan, square), f"map-blocks-{uuid4()}"
+            running.add(client.submit(task, key=key, resources={crew.resource: 1}))
+        if not running:
             return
-        yield from next(running).result()
+        with client.as_current(), suppress(TimeoutError):
+            wait(running, _POLL_SECONDS, "FIRST_COMPLETED")
+        for future in [one for one in running if one.done()]:
+            running.remove(future)
+            yield from future.result()

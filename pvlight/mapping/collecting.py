@@ -9,9 +9,9 @@ from geopandas import GeoDataFrame
 
 from pvlight.capacity.existence import array_features
 from pvlight.errors import UnreadableError, warn
+from pvlight.geo.clipping import clipped
 from pvlight.geo.cog import write_cog
 from pvlight.geo.ground import mean_gsd
-from pvlight.geo.vectors import clipped
 from pvlight.geo.windows import within
 from pvlight.inventory.assembling import EXISTENCE, Survey
 from pvlight.inventory.pvmap import PROBABILITIES
@@ -26,12 +26,14 @@ def collect(store: Store, plan: Plan, extent: Extent, notes: Sequence[Notes]) ->
     """Return the arrays that were found, and where and how they were searched for."""
     mosaic, source, pixels = extent.mosaic, plan.source, sum(one.pixels for one in notes)
     faults = mosaic.unreadable | {name: why for one in notes for name, why in one.faults.items()}
+    for sheet in mosaic.sheets:
+        faults |= sheet.changes()
     if all(sheet.name in faults for sheet in mosaic.sheets):
         store.discard()
         raise UnreadableError(faults[mosaic.sheets[0].name])
     for name in sorted(faults.keys() - mosaic.unreadable.keys()):
         warn(f"{faults[name]} The other sheets are mapped.")
-    if not pixels:
+    if not pixels and not faults:
         warn(f"Every pixel to be mapped is transparent or nodata. Check the mask of {mosaic.first.path}.")
     provenance = {
         "complete": not faults,
@@ -66,6 +68,6 @@ def _collect_arrays(store: Store, plan: Plan, extent: Extent) -> GeoDataFrame:
 
 def collect_probabilities(store: Store, plan: Plan, extent: Extent) -> Path:
     """Join the blocks' probabilities into one raster in the store's folder."""
-    parts = ((store.probabilities(block), within(block.core, extent.window)) for block in store.blocks)
+    parts = [(store.probabilities(block), within(block.core, extent.window)) for block in store.blocks]
     write_cog(store.folder / PROBABILITIES, parts, extent.grid.cropped(extent.window), plan.source.threshold)
     return store.folder / PROBABILITIES

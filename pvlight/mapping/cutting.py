@@ -47,8 +47,8 @@ def cut_tiles(
         )
         if faults:
             raise UnreadableError(next(iter(faults.values())))
-        if extent.aoi:
-            valid &= burn(shapely.clip_by_rect(extent.aoi, *frame.buffer(1).bounds), window)
+        if block.area:
+            valid &= burn(block.area, window)
         if not valid.any():
             continue
         is_pv = burn(shapely.GeometryCollection(list(labels[tree.query(frame)])), window)

@@ -17,6 +17,7 @@ from pvlight.data.masks import IGNORE_INDEX
 from pvlight.data.splitting import assign_splits
 from pvlight.errors import InputError, UnreadableError, check_range, own_warning_filters, warn
 from pvlight.files import PathLike, atomic_outputs, check_writable
+from pvlight.geo.clipping import clipped, united
 from pvlight.geo.colours import Colours, check_colours
 from pvlight.geo.georeference import parse_crs
 from pvlight.geo.ground import mean_gsd
@@ -136,7 +137,8 @@ def _check_labels(labels: NDArray[np.object_], extent: Extent) -> None:
             "Without --aoi, the whole image is taken as labelled: any array without a polygon is taught as "
             "background. If only a part is labelled, give its outline as --aoi FILE."
         )
-    inside = shapely.intersects(extent.footprint, labels)
+    parts = clipped(labels, extent.footprint)
+    inside = ~shapely.is_empty(parts)
     if not inside.any():
         raise InputError("No label polygon lies in the labelled area. Check --labels and --aoi.")
     if not inside.all():
@@ -144,7 +146,7 @@ def _check_labels(labels: NDArray[np.object_], extent: Extent) -> None:
             f"{(~inside).sum():,} of {len(labels):,} label polygons lie outside the labelled area, "
             "and are not used."
         )
-    if shapely.area(labels[inside]).sum() > 0.5 * extent.footprint.area:
+    if united(parts).area > 0.5 * extent.footprint.area:
         warn(
             "The labels cover over half of the labelled area. Check that --labels and --aoi are not swapped."
         )
@@ -154,7 +156,7 @@ def _group_names(tiles: DataFrame, side: int, size: int, extent: Extent) -> list
     """Name each tile's block by the place of its middle, so that other imagery gets other names."""
     middles = shapely.points((tiles[["column", "row"]].to_numpy(int) // side + 0.5) * side * size)
     places = shapely.get_coordinates(extent.grid.project(middles, parse_crs("EPSG:4326", "CRS")))
-    prefix = "" if extent.grid.placed else f"{extent.mosaic.first.path.stem} "
+    prefix = "" if extent.grid.placed else f"{Path(extent.mosaic.first.path).stem} "
     return [f"{prefix}{latitude:.6f},{longitude:.6f}" for longitude, latitude in places]
 
 

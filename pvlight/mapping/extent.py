@@ -13,8 +13,10 @@ from shapely import Geometry
 
 from pvlight.errors import InputError
 from pvlight.files import PathLike
+from pvlight.geo.clipping import clipped, united
 from pvlight.geo.georeference import Georeference
 from pvlight.geo.ground import mean_gsd, shape_at
+from pvlight.geo.locations import Location, location_of
 from pvlight.geo.mosaic import Mosaic
 from pvlight.geo.vectors import Vectors, read_area, source_name
 from pvlight.geo.windows import Window, box_of, window_at
@@ -48,18 +50,18 @@ class Extent:
     @cached_property
     def footprint(self) -> Geometry:
         """The area that is mapped: the sheets, as far as they lie in the area of interest."""
-        return self.footprint_without(())
+        return self._mapped_part(self.sheet_boxes)
 
     def footprint_without(self, names: Container[str]) -> Geometry:
-        sheets = shapely.union_all(
-            self.sheet_boxes[[sheet.name not in names for sheet in self.mosaic.sheets]]
-        )
-        footprint = sheets if self.aoi is None else sheets.intersection(self.aoi).buffer(0)
-        shapely.prepare(footprint)
-        return footprint
+        kept = [sheet.name not in names for sheet in self.mosaic.sheets]
+        return self.footprint if all(kept) else self._mapped_part(self.sheet_boxes[kept])
+
+    def _mapped_part(self, boxes: np.ndarray) -> Geometry:
+        sheets = united(boxes).simplify(0, preserve_topology=False)
+        return sheets if self.aoi is None else united(clipped(shapely.get_parts(self.aoi), sheets))
 
 
-def image_paths(image: Images) -> list[Path]:
+def image_paths(image: Images) -> list[Location]:
     given = (
         [image] if isinstance(image, str | os.PathLike) or not isinstance(image, Iterable) else list(image)
     )
@@ -68,7 +70,7 @@ def image_paths(image: Images) -> list[Path]:
             "The image must be the path of a raster or a folder, or a list of paths. "
             "For pixels in memory, use Model.probabilities."
         )
-    return [Path(one) for one in given]
+    return [location_of(one) for one in given]
 
 
 def plan_extent(mosaic: Mosaic, gsd: float | None, aoi: Vectors | None) -> Extent:

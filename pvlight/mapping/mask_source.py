@@ -6,9 +6,19 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from pvlight.errors import InputError, listed, warn
+from pvlight.data.masks import (
+    IGNORE_INDEX,
+    MaskReading,
+    check_pv_share,
+    check_reading,
+    choose_reading,
+    distinct,
+    warn_if_drawn_in_alpha,
+)
+from pvlight.errors import InputError, warn
 from pvlight.geo.mosaic import Sheet, paste
-from pvlight.geo.raster import Raster, read_values
+from pvlight.geo.pixel_values import TRANSPARENT, read_values
+from pvlight.geo.raster import Raster
 from pvlight.geo.windows import Window, shape_of
 from pvlight.inference.options import ModelOptions, parse_threshold
 from pvlight.mapping.blocks import Block
@@ -19,42 +29,91 @@ _OVERSHOOT = 1e-3
 
 
 class MaskSource(Source):
-    def __init__(self, bands: Sequence[int] | None, threshold: float | str | None, raster: Raster) -> None:
+    """Reads floats from 0 to 1 as probabilities, and any other mask by the rule that training uses.
+
+    Args:
+        stated: Which values are PV, if the user has said so.
+    """
+
+    def __init__(
+        self,
+        bands: Sequence[int] | None,
+        threshold: float | str | None,
+        raster: Raster,
+        stated: MaskReading | None,
+    ) -> None:
         if bands and len(bands) > 1:
             raise InputError(f"With --mask, --bands names one band, not {bands}.")
-        self.band = self.settings = bands[0] if bands else None
+        if stated and threshold:
+            raise InputError("--threshold and the mask's own settings both define PV. Give only one.")
+        self.band, self.stated = self.settings = bands[0] if bands else None, stated
         self.raster, self.threshold = raster, float(parse_threshold(threshold, ()) or 0.5)
         if "float" not in raster.dtype and self.threshold != 0.5:
-            warn(f"{raster.path} is a mask of integers, which --threshold does not change.")
+            warn(
+                f"{raster.path} is a mask of integers, which --threshold does not change. "
+                "--mask-threshold cuts its values."
+            )
             self.threshold = 0.5
-        if not threshold and (own := raster.threshold) not in (None, "0.5"):
+        if not (threshold or stated) and (own := raster.threshold) not in (None, "0.5"):
             warn(f"{raster.path} is cut at 0.5. For the arrays that came with it, give --threshold {own}.")
 
     def summarize(self, notes: Sequence[Notes]) -> dict[str, Any]:
         path, nodata = self.raster.path, self.raster.nodata
-        if "float" in self.raster.dtype:
-            if nodata == 1:
-                warn(f"{path} declares 1 as nodata, so pixels that are surely PV are skipped. Unset nodata.")
-        elif nodata in (1, 255) and not any(one.pv_values for one in notes):
-            warn(f"{path} declares {nodata:g} as nodata and holds no PV. If {nodata:g} is PV, unset nodata.")
+        values = {value for one in notes for value in one.mask_values}
+        pv_pixels = sum(one.pv_pixels for one in notes)
+        check_pv_share(pv_pixels, sum(one.mask_pixels for one in notes), self.stated, str(path))
+        if self.stated:
+            check_reading(self.stated, values)
+        elif nodata == 1 and "float" in self.raster.dtype:
+            warn(f"{path} declares 1 as nodata, so pixels that are surely PV are skipped. Unset nodata.")
+        elif nodata in (1, 255) and not pv_pixels:
+            warn(
+                f"{path} declares {nodata:g} as nodata and holds no PV. If {nodata:g} is PV, give "
+                f"data.positive_values={nodata:g}."
+            )
+        else:
+            warn_if_drawn_in_alpha(values, str(path))
         return {"warnings": [], **dict.fromkeys(["tta", "method", "temperature", "checkpoint_sha256"])}
 
     def read(self, block: Block) -> Reading:
         notes, field = Notes(), np.zeros(shape_of(block.context), dtype=np.float32)
 
         def read_sheet(sheet: Sheet, window: Window) -> tuple[NDArray, NDArray[np.bool_]]:
-            values = read_values(sheet.path, window, self.band)
-            known = ~np.ma.getmaskarray(values)
-            if np.issubdtype(values.dtype, np.floating):
-                return _probabilities(values.data, known, sheet.name)
-            is_pv = (values.data != 0) & known
-            found = np.unique(values.data[is_pv]).tolist()
-            check_mask_values(found, sheet.name)
-            notes.pv_values += found
-            return is_pv, known
+            values, nodata = read_values(sheet.path, window, self.band, sheet.part)
+            if self.stated:
+                nodata &= ~np.isin(values, self.stated.positive_values)
+            probabilities, known = self._decode(values, ~nodata, sheet.name, notes)
+            notes.pv_pixels += int(np.count_nonzero(known & (probabilities > self.threshold)))
+            # Many masks declare their background as nodata, or leave it transparent.
+            is_background = (values == 0) | (values == TRANSPARENT) | np.isnan(values)
+            notes.mask_pixels += int(np.count_nonzero(known | is_background))
+            return probabilities, known
 
         valid = paste(block.sheets, block.context, read_sheet, field, notes.faults)
         return Reading(field, valid, block.wanted(valid), notes)
+
+    def _decode(
+        self, values: NDArray, known: NDArray[np.bool_], name: str, notes: Notes
+    ) -> tuple[NDArray, NDArray[np.bool_]]:
+        """Return the probabilities of ``values`` and which are valid, given those that are not nodata."""
+        if values.dtype.kind == "f" and not self.stated:
+            opaque = known & (values != TRANSPARENT)
+            low, high = values.min(where=opaque, initial=1), values.max(where=opaque, initial=0)
+            if low >= -_OVERSHOOT and high <= 1 + _OVERSHOOT:
+                return values.clip(0, 1), opaque
+            if not np.isin(values[opaque], (0, 1, 255)).all():
+                raise InputError(
+                    f"{name} holds floats from {low:g} to {high:g}, which are not probabilities. Say "
+                    "which are PV, with data.positive_values=[A,B] for class codes, or with "
+                    "data.mask_threshold=VALUE, which is 0 for logits. Declare any fill value as nodata."
+                )
+        found = distinct(values[known])
+        reading = self.stated or choose_reading({name: found}, lambda: False)
+        notes.mask_values = [*found.union(notes.mask_values)]
+        if not self.stated:
+            notes.pv_values = [*found.intersection(reading.positive_values).union(notes.pv_values)]
+        decoded = reading.decode(values)
+        return decoded == 1, known & (decoded != IGNORE_INDEX)
 
     def start(self, blocks: Sequence[Block]) -> Inference:
         def infer(block: Block, reading: Reading, advance: Advance) -> Field:
@@ -71,20 +130,10 @@ def check_unused(options: ModelOptions, **others: object) -> None:
         raise InputError(f"--mask runs no network, so --{given[0]} has no use. Leave out one of the two.")
 
 
-def check_mask_values(pv_values: Collection[int], name: str) -> None:
-    if set(pv_values) not in (set(), {1}, {255}):
+def check_one_pv_value(pv_values: Collection[float]) -> None:
+    """Refuse a mask whose blocks, each read alone, disagree about what 255 means."""
+    if len(pv_values) > 1:
         raise InputError(
-            f"{name} holds the integers {listed({0, *pv_values})}. A mask holds 0/1 or 0/255. Save "
-            "probabilities as floats from 0 to 1, or declare the extra value as nodata."
+            "The mask holds the integers 0, 1, 255, and some parts hold no 1. Give data.positive_values=1 "
+            "if 255 is to be ignored, or data.positive_values=[1,255] if both are PV."
         )
-
-
-def _probabilities(values: NDArray, known: NDArray[np.bool_], name: str) -> tuple[NDArray, NDArray[np.bool_]]:
-    known &= ~np.isnan(values)
-    low, high = values.min(where=known, initial=1), values.max(where=known, initial=0)
-    if low < -_OVERSHOOT or high > 1 + _OVERSHOOT:
-        raise InputError(
-            f"{name} holds floats from {low:g} to {high:g}, which are not probabilities. Scale them "
-            "to 0..1, with a sigmoid if they are logits, and declare any fill value as nodata."
-        )
-    return values.clip(0, 1, out=values), known

@@ -9,7 +9,7 @@ from tqdm import tqdm
 
 from pvlight.errors import InputError, check_range
 from pvlight.mapping.blocks import Block, in_squares
-from pvlight.mapping.mask_source import check_mask_values
+from pvlight.mapping.mask_source import check_one_pv_value
 from pvlight.mapping.sources import Advance, Notes
 from pvlight.mapping.store import Store
 from pvlight.mapping.work import BlockResult, Plan, map_blocks
@@ -62,7 +62,7 @@ def complete(store: Store, plan: Plan, runner: Runner) -> list[Notes]:
     def deliver(result: BlockResult) -> None:
         nonlocal arrays
         pv_values.update(result.notes.pv_values)
-        check_mask_values(pv_values, "The input")
+        check_one_pv_value(pv_values)
         if (arrays := arrays + result.notes.arrays) > MAX_ARRAYS:
             raise InputError(
                 f"There are over {MAX_ARRAYS:,} arrays, the limit. Raise --min-area, or map in parts."

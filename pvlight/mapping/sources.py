@@ -24,7 +24,9 @@ class Notes:
         pixels: The number of pixels in its core that have a probability.
         arrays: The number of arrays and pieces of arrays.
         tiles: The number of tiles whose first wanted pixel lies in its core, so that each counts once.
-        pv_values: The integers other than 0 that a mask holds.
+        mask_values: A selection of the values that a mask holds.
+        pv_values: Those of them that were taken as PV without a setting that says so.
+        mask_pixels, pv_pixels: The number of a mask's pixels that were read, and that are PV.
     """
 
     faults: Faults = field(default_factory=dict)
@@ -33,7 +35,10 @@ class Notes:
     tiles: int = 0
     refined_tiles: float = 0
     precision: str | None = None
-    pv_values: list[int] = field(default_factory=list)
+    mask_values: list[float] = field(default_factory=list)
+    pv_values: list[float] = field(default_factory=list)
+    mask_pixels: int = 0
+    pv_pixels: int = 0
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,7 @@ from pvlight.outlines.tracing import Trace
 
 _FOLDER = ".pvlight-work"
 # Raise the number whenever a block's result changes in form or value.
-_FILE = "blocks-3.sqlite"
+_FILE = "blocks-4.sqlite"
 _SUMS = ("probability_sum", "pixels", "logit_sum", "peak_logit")
 _SCHEMA = """
 PRAGMA locking_mode = EXCLUSIVE;

@@ -9,6 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal, overload
 
+from pvlight.data.masks import stated_reading
 from pvlight.errors import InputError, check_choice, check_range, own_warning_filters, warn_each
 from pvlight.files import PathLike
 from pvlight.geo.cog import MAX_COG_PIXELS
@@ -34,7 +35,7 @@ from pvlight.mapping.sources import Source
 from pvlight.mapping.store import open_store
 from pvlight.mapping.work import Plan
 from pvlight.mapping.workload import Workload, estimate_workload
-from pvlight.outlines.outliner import STYLES, Outliner
+from pvlight.outlines.outliner import MIN_HOLE_M2, STYLES, Outliner
 
 
 @overload
@@ -47,6 +48,8 @@ def vectorize(
     model: Model | PathLike | None = None,
     *,
     mask: bool = False,
+    positive_values: Sequence[float | str] | None = None,
+    mask_threshold: float | None = None,
     aoi: Vectors | None = None,
     gsd: float | None = None,
     origin: Sequence[float] | None = None,
@@ -55,6 +58,7 @@ def vectorize(
     value_range: Sequence[float] | None = None,
     outline: str = "straight",
     min_area_m2: float = 1.0,
+    min_hole_m2: float = MIN_HOLE_M2,
     min_existence: float | None = None,
     tilt_deg: float = 0.0,
     module_size_m: Sequence[float] = (1.722, 1.134),
@@ -74,9 +78,11 @@ def vectorize(
     """Find the PV arrays in orthophotos, and measure their outlines, modules and capacity.
 
     Args:
-        image: A raster file, a folder of sheets, or a list of either.
+        image: A raster file, a folder of sheets, a URL or `/vsi…` path, or a list of these.
         model: A `Model`, or the path of a checkpoint.
         mask: The image is another tool's mask or probability raster, so no model is needed.
+        positive_values: With `mask`, the class codes or colours that mean PV, such as `[211, "0xff0000"]`.
+        mask_threshold: With `mask`, the value above which a pixel is PV. 0 suits an id for each object.
         aoi: Map only inside these polygons: a vector file, a GeoDataFrame, or a shapely geometry in the
             image's coordinate system.
         gsd: The metres per pixel of an image that does not state them.
@@ -86,6 +92,7 @@ def vectorize(
         value_range: The values of black and white, for pixels that are not 8-bit.
         outline: `straight` for straight edges and sharp corners, or `traced`.
         min_area_m2: The smallest array to keep.
+        min_hole_m2: The smallest hole to keep in an array. Smaller ones are filled.
         min_existence: Keep only the arrays with at least this existence probability.
         tilt_deg: The assumed tilt of the modules from the horizontal.
         module_size_m: The assumed length and width of a module.
@@ -114,11 +121,15 @@ def vectorize(
     """
     check_choice("--outline", outline, STYLES)
     check_range("--block-size", block_size, MIN_BLOCK_SIZE, MAX_BLOCK_SIZE)
+    check_range("--min-hole", min_hole_m2, 0, 1e6)
     array_file_names(formats)  # This refuses an unknown format before the work starts.
     assumptions = Assumptions.of(module_size_m, module_wp, tilt_deg, min_area_m2)
     options = ModelOptions().updated(**model_options)
+    reading = stated_reading(positive_values, mask_threshold)
     if mask:
         check_unused(options, checkpoint=model, value_range=value_range, min_existence=min_existence)
+    elif reading:
+        raise InputError("--positive-values and --mask-threshold describe a mask. Add --mask.")
     elif not model:
         raise InputError("Give a model with --checkpoint CHECKPOINT, or --mask if the raster is a mask.")
     runner = choose_runner(workers, scheduler, None if mask else options.device)
@@ -128,13 +139,15 @@ def vectorize(
     mosaic = assemble(paths, gsd, origin, source_crs)
     warn_each(f"{fault} The other sheets are mapped." for fault in mosaic.unreadable.values())
     result_crs = output_crs(mosaic.georeference, crs)
+    cure = "keep the image's own system with --crs"
+    cautions = warn_each(mosaic.georeference.datum_cautions(result_crs, "The arrays' positions", cure))
     source: Source
     if model:
         colours = Colours(bands, value_range)
         check_colours(mosaic.sheets, colours)
         source = NetworkSource(as_model(model, **model_options), colours, mosaic)
     else:
-        source = MaskSource(bands, options.threshold, mosaic.first)
+        source = MaskSource(bands, options.threshold, mosaic.first, reading)
     check_range("--min-existence", min_existence, 0, 1)
     if min_existence and (because := source.calibration.no_existence_because):
         raise InputError(f"--min-existence needs existence probabilities, and there are none: {because}.")
@@ -145,7 +158,8 @@ def vectorize(
     zoning = read_zones(zones, zone_field, extent.grid)
     blocks = plan_blocks(extent, block_size, source.tile_size)
     min_area_px = min(min_area_m2 / extent.grid.pixel_m2, source.calibration.min_area)
-    outliner = Outliner(source.threshold, min_area_px, outline, extent.grid.upright_step())
+    min_hole_px = min_hole_m2 / extent.grid.pixel_m2
+    outliner = Outliner(source.threshold, min_area_px, outline, extent.grid.upright_step(), min_hole_px)
     plan = Plan(source, extent.window, outliner, probabilities)
     if dry_run:
         return estimate_workload(plan, blocks, extent)
@@ -155,6 +169,7 @@ def vectorize(
         with open_store(folder, blocks, plan.identity(extent.grid, mosaic.georeference.shape)) as store:
             found, survey = collect(store, plan, extent, complete(store, plan, runner))
             pv_map = assemble_map(found, survey, assumptions, min_existence, zoning, result_crs)
+            pv_map.summary["warnings"] += cautions
             if probabilities:
                 pv_map = replace(pv_map, probabilities=collect_probabilities(store, plan, extent))
             if out or probabilities:

@@ -9,7 +9,9 @@ from functools import partial
 from itertools import product
 
 import numpy as np
+import shapely
 
+from pvlight.geo.clipping import clipped
 from pvlight.geo.windows import box_of
 from pvlight.inference.model import Model
 from pvlight.inference.tiling import Tiling
@@ -68,8 +70,8 @@ def _count_tiles(extent: Extent, blocks: Sequence[Block], tile_size: int) -> int
         for block in blocks
         for tile in product(down.touching(block.core[0]), across.touching(block.core[1]))
     }
-    boxes = (box_of((down.span(row), across.span(column))).buffer(-0.5) for row, column in tiles)
-    return sum(map(extent.footprint.intersects, boxes))
+    boxes = np.array([box_of((down.span(row), across.span(column))) for row, column in tiles])
+    return np.count_nonzero(shapely.area(clipped(boxes, extent.footprint)))
 
 
 def _seconds_per_view(model: Model) -> float:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from itertools import islice
+from itertools import islice, product
 from typing import NamedTuple
 
 import numpy as np
@@ -14,9 +14,13 @@ from pvlight.outlines.straightening import overlapping, straighten, with_area_of
 from pvlight.outlines.tracing import Span, Trace, joined, smallest_trace_px, trace
 
 STYLES = ("straight", "traced")
+MIN_HOLE_M2 = 0.5
+"""By default smaller holes are filled. They are a network's noise: a missing module leaves 2 m²."""
 # An edge is placed no better than the distance over which the logit rises by this much, so finer detail is
 # the network's and not the array's. Both were tuned on the South Tyrol val scenes.
 _SURE_RISE, _COARSEST_DETAIL_PX = 1.5, 4.0
+# Tracing a region takes about 50 bytes for each pixel of its bounding box, so large ones are cut up.
+_WINDOW_PX = 1280
 
 Piece = tuple[Trace, Polygon | None]
 """A trace with its outline. The outline is None if the trace runs on into another window."""
@@ -38,12 +42,14 @@ class Outliner:
     Attributes:
         min_area_px: Regions well below this area are skipped. The caller applies the exact limit.
         step: The 2 × 2 matrix from a step in pixels to metres, because corners are square on the ground.
+        min_hole_px: Holes below this area are filled.
     """
 
     threshold: float
     min_area_px: float = 0
     style: str = "straight"
     step: NDArray[np.float64] = field(default_factory=lambda: np.eye(2))
+    min_hole_px: float = 0
 
     def outline(self, probabilities: NDArray, logits: NDArray | None = None) -> Outlines:
         """Outline a field that is in memory as a whole."""
@@ -53,9 +59,13 @@ class Outliner:
 
     def pieces(self, probabilities: NDArray, logits: NDArray | None, down: Span, across: Span) -> list[Piece]:
         """Trace one window, and outline the traces that lie wholly inside it."""
-        traces = trace(
-            probabilities, self.threshold, smallest_trace_px(self.min_area_px), down, across, logits
-        )
+        traces: list[Trace] = []
+        smallest, (height, width) = smallest_trace_px(self.min_area_px), probabilities.shape
+        for (rows, y), (columns, x) in product(
+            down.parts(height, _WINDOW_PX), across.parts(width, _WINDOW_PX)
+        ):
+            own, raw = probabilities[rows, columns], None if logits is None else logits[rows, columns]
+            traces += trace(own, self.threshold, smallest, y, x, raw, self.min_hole_px)
         return [(one, None if one.is_cut else self._outline_of(one)) for one in traces]
 
     def complete(self, pieces: Iterable[tuple], load_trace: Callable[[int], Trace]) -> Outlines:
@@ -68,18 +78,30 @@ class Outliner:
         rows = np.fromiter(pieces, [("number", int), ("outline", object), ("strength", float, 3)])
         is_cut = shapely.is_missing(rows["outline"])
         cut = [load_trace(number) for number in rows["number"][is_cut].tolist()]
-        rows, wholes = rows[~is_cut], list(joined(cut, smallest_trace_px(self.min_area_px)))
+        wholes = list(joined(cut, smallest_trace_px(self.min_area_px), self.min_hole_px))
+        rows = rows[~is_cut]
         polygons = np.array([*rows["outline"], *map(self._outline_of, wholes)], dtype=object)
+        kept = np.setdiff1d(np.arange(len(polygons)), _islands(polygons, self.min_hole_px))
+        polygons, strengths = polygons[kept], np.vstack([rows["strength"], *(one.strength for one in wholes)])
 
-        def trace_of(i: int) -> Trace:
+        def trace_of(position: int) -> Trace:
+            i = kept[position]
             return load_trace(int(rows["number"][i])) if i < len(rows) else wholes[i - len(rows)]
 
         if self.style == "straight":
             _separate(polygons, trace_of, self.step)
-        return Outlines(polygons, *np.vstack([rows["strength"], *(one.strength for one in wholes)]).T)
+        return Outlines(polygons, *strengths[kept].T)
 
     def _outline_of(self, whole: Trace) -> Polygon:
         return next(_candidates(whole, self.step)) if self.style == "straight" else whole.polygon
+
+
+def _islands(outlines: NDArray[np.object_], min_hole_px: float) -> NDArray[np.intp]:
+    """Return the indices of the outlines that lay in a hole that was filled, and are now part of another."""
+    areas = shapely.area(outlines)
+    small = np.flatnonzero(areas < min_hole_px)
+    around, inside = shapely.STRtree(shapely.point_on_surface(outlines[small])).query(outlines, "intersects")
+    return small[inside][areas[around] > areas[small[inside]]]
 
 
 def _separate(

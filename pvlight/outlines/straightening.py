@@ -27,6 +27,7 @@ _SMALLEST_STEP = 1.5  # The smallest offset that keeps two parallel edges separa
 _CURVE_SAGITTA = 0.2  # How far the pieces of a curve may stray from it.
 _SMALLEST_CURVED_RING = 40.0  # Below this perimeter, blur makes any shape round.
 _MAX_SPAN = 256  # One run may skip this many candidate corners, which keeps the work linear in the perimeter.
+_STRETCH = 8192  # Where work grows faster than a ring's points, it takes only this many at once.
 _MAX_AREA_CHANGE = 0.01
 _MIN_IOU = 0.8
 
@@ -61,15 +62,18 @@ class _Ring:
         self.length, self.step = along[-1], along[-1] / count
         points = np.interp(np.arange(count) * self.step, along, closed)
         reach = min(round(_ROUNDING / self.step), count // 12)
-        self.chords = np.roll(points, -reach) - points
-        first = np.abs(np.angle(self.chords * np.roll(self.chords, reach).conj())).argmax()
-        self.points = np.concatenate([points[first:], points[: first + 1]])
-        middles = (self.points[1:] + self.points[:-1]) / 2
-        self._sums = np.zeros((3, count + 1), dtype=complex)
-        np.cumsum([middles, middles * middles.conj(), middles**2], axis=1, out=self._sums[:, 1:])
+        chords = np.roll(points, -reach) - points
+        first = np.abs(np.angle(chords * np.roll(chords, reach).conj())).argmax()
+        self.chords = chords
+        self.points = points = np.concatenate([points[first:], points[: first + 1]])
+        middles = (points[1:] + points[:-1]) / 2
+        self._sums = [np.zeros(count + 1, kind) for kind in (complex, float, complex)]
+        np.cumsum(middles, out=self._sums[0][1:])
+        np.cumsum(middles.real**2 + middles.imag**2, out=self._sums[1][1:])
+        np.cumsum(np.square(middles, out=middles), out=self._sums[2][1:])
 
     def lines(self, start: Indices, stop: Indices) -> _Lines:
-        total, spread, moment = self._sums[:, stop] - self._sums[:, start]
+        total, spread, moment = (sums[stop] - sums[start] for sums in self._sums)
         mean = total / np.maximum(stop - start, 1)
         return _Lines(
             mean, (spread - total * mean.conj()).real * self.step, (moment - total * mean) * self.step
@@ -95,10 +99,16 @@ class _Ring:
             self.breaks = np.interp(np.arange(position[-1] + 1), position, self.breaks).round().astype(int)
             self.curved = curved.repeat(pieces)
 
+    def _candidate_corners(self) -> Indices:
+        kept = []
+        for start in range(0, len(self.points) - 1, _STRETCH):
+            points = self.points[start : start + _STRETCH + 1]
+            numbered = shapely.linestrings(points.real, points.imag, start + np.arange(len(points)))
+            kept.append(shapely.simplify(numbered, min(0.15, self.length / 400), preserve_topology=False))
+        return np.unique(shapely.get_coordinates(kept, include_z=True)[:, 2].astype(int))
+
     def _cheapest_breaks(self, axis: complex) -> Indices:
-        numbered = shapely.linestrings(self.points.real, self.points.imag, np.arange(len(self.points)))
-        kept = shapely.simplify(numbered, min(0.15, self.length / 400), preserve_topology=False)
-        candidates = shapely.get_coordinates(kept, include_z=True)[:, 2].astype(int)
+        candidates = self._candidate_corners()
         span = min(_MAX_SPAN, len(candidates) - 1)
         # Edges cost less in a small ring, so that it still gets four of them.
         discount = min(1.0, (self.length / _SMALLEST_CURVED_RING) ** 3 / 2)
@@ -128,7 +138,11 @@ class _Ring:
             variance[np.abs(np.angle(chords[1:] * chords[:-1].conj())) > 0.35] = np.inf
             if variance.min() > 0.6**2:
                 break
-            breaks = np.delete(breaks, variance.argmin() + 1)
+            false = variance.argmin(keepdims=True)
+            if len(breaks) > _MAX_SPAN:  # One at a time would be quadratic, so each local minimum goes too.
+                is_least = (variance < np.roll(variance, 1)) & (variance <= np.roll(variance, -1))
+                false = np.r_[false, np.flatnonzero(is_least & (variance <= 0.6**2))]
+            breaks = np.delete(breaks, false + 1)
         return breaks
 
     def _bends(self) -> NDArray[np.float64]:
@@ -192,7 +206,7 @@ def _is_aligned(lines: _Lines, axis: complex) -> NDArray[np.bool_]:
 
 def _commonest_axis(chords: Points) -> complex:
     """Return the mode of the directions modulo 90°. Slanted edges would bias their mean."""
-    folded = np.exp(4j * np.angle(chords))
+    folded = np.exp(4j * np.angle(chords[:: 1 + len(chords) // _STRETCH]))
     trials = np.exp(1j * np.linspace(0, math.tau, 36, endpoint=False))
     weights = np.exp(6 * (trials[:, None] * folded.conj()).real)
     return complex(weights[weights.sum(axis=1).argmax()] @ folded) ** 0.25 or 1
@@ -238,6 +252,7 @@ def straighten(trace: Polygon, unit: float) -> Polygon | None:
     if holes:
         # A hole that does not fit is only simplified, so that the array still gets straight edges.
         fitted = np.array(holes, dtype=object)
+        shapely.prepare(shell)
         misfits = ~shapely.contains_properly(shell, fitted)
         misfits[overlapping(fitted)] = True
         fitted[misfits] = shapely.simplify(traced[1:][misfits], 0.5)

@@ -64,6 +64,15 @@ class Span(NamedTuple):
     shares_first: bool = False
     shares_last: bool = False
 
+    def parts(self, length: int, size: int) -> Iterator[tuple[slice, "Span"]]:
+        """Split ``length`` pixels into windows of about ``size``, and yield each one's slice and span."""
+        for start in range(0, max(length - 1, 1), size):
+            stop = min(start + size + 1, length)
+            yield (
+                slice(start, stop),
+                Span(self.start + start, start > 0 or self.shares_first, stop < length or self.shares_last),
+            )
+
 
 _ALONE = Span()
 
@@ -84,11 +93,13 @@ def trace(
     down: Span = _ALONE,
     across: Span = _ALONE,
     logits: NDArray[np.floating] | None = None,
+    min_hole_px: float = 0,
 ) -> Iterator[Trace]:
     """Yield one valid polygon, with its holes, for each 4-connected region, from the top down.
 
     The outline is the contour of the field at ``threshold``, interpolated between pixel centres. Uncut
-    regions smaller than ``min_area_px`` are skipped. NaN counts as 0.
+    regions smaller than ``min_area_px`` are skipped, and holes smaller than ``min_hole_px`` are filled. NaN
+    counts as 0.
     """
     if not (above := probabilities > threshold).any():
         return
@@ -101,6 +112,7 @@ def trace(
         (row_index, y), (column_index, x) = _around(rows, height, down), _around(columns, width, across)
         window = np.ix_(row_index, column_index)
         contour = _contour(labels[window] == label, probabilities[window], threshold, x, y)
+        contour = _filled(contour, min_hole_px)
         # A shared pixel is counted in the window in which it comes last.
         own = (
             slice(max(rows.start, down.shares_first), rows.stop),
@@ -145,12 +157,20 @@ def _contour(
     along = np.divide(threshold - first, last - first, out=np.zeros_like(first), where=first != last)
     (steps,) = np.abs(np.diff(logit(ends.clip(1e-6, 1 - 1e-6)), axis=0))
     xyz = np.c_[x[left] + along * (x[right] - x[left]), y[top] + along * (y[bottom] - y[top]), steps]
-    shell, *holes = np.split(xyz, offsets[1:-1])
-    return Polygon(shell, holes)
+    rings = shapely.linearrings(xyz, indices=np.arange(len(offsets) - 1).repeat(np.diff(offsets)))
+    return shapely.polygons(rings, indices=np.zeros(len(rings), int))[0]
 
 
-def joined(pieces: Sequence[Trace], min_area_px: float) -> Iterator[Trace]:
-    """Join cut ``pieces`` into whole regions."""
+def _filled(polygon: Polygon, min_hole_px: float) -> Polygon:
+    if not shapely.get_num_interior_rings(polygon):
+        return polygon
+    rings = shapely.get_rings(polygon)
+    holes = rings[1:][shapely.area(shapely.polygons(rings[1:])) >= min_hole_px]
+    return Polygon(rings[0], holes.tolist())
+
+
+def joined(pieces: Sequence[Trace], min_area_px: float, min_hole_px: float = 0) -> Iterator[Trace]:
+    """Join cut ``pieces`` into whole regions, and fill the small holes that were cut with them."""
     if not pieces:
         return
     contours = np.array([piece.contour for piece in pieces], dtype=object)
@@ -163,6 +183,6 @@ def joined(pieces: Sequence[Trace], min_area_px: float) -> Iterator[Trace]:
         total, pixels = sum(one.probability_sum for one in own), sum(one.pixels for one in own)
         logit_sum, peak = sum(one.logit_sum for one in own), max(one.peak_logit for one in own)
         # The union has several polygons only if a sheet was readable in some blocks and not in others.
-        for contour in shapely.get_parts(shapely.union_all(contours[members])):
-            if contour.area >= min_area_px:
+        for part in shapely.get_parts(shapely.union_all(contours[members])):
+            if (contour := _filled(part, min_hole_px)).area >= min_area_px:
                 yield Trace(contour, total, pixels, logit_sum, peak)
