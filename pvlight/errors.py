@@ -1,14 +1,17 @@
 """The errors and warnings that users are shown. Each message names the cause and the cure."""
 
+import sys
+import traceback
 import warnings
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
+from itertools import takewhile
 
 
 class PvlightError(Exception):
     """The base class of every error that a user can mend. The command line prints it as one line.
 
-    Example:
+    Examples:
         >>> issubclass(InputError, PvlightError)
         True
     """
@@ -17,7 +20,7 @@ class PvlightError(Exception):
 class InputError(PvlightError, ValueError):
     """A file, an argument or a setting cannot be used as it was given.
 
-    Example:
+    Examples:
         >>> import pvlight
         >>> pvlight.read_map("nowhere")
         Traceback (most recent call last):
@@ -36,7 +39,7 @@ class IncompleteError(PvlightError):
 class NotCalibratedError(PvlightError):
     """A checkpoint has no calibration record for its weights. The message says why.
 
-    Example:
+    Examples:
         >>> import pvlight
         >>> pvlight.load_calibration("best.ckpt", tta="rot4")
         Traceback (most recent call last):
@@ -47,7 +50,7 @@ class NotCalibratedError(PvlightError):
 class PvlightWarning(UserWarning):
     """The work goes on, under an assumption that the user should check.
 
-    Example:
+    Examples:
         >>> import warnings, pvlight
         >>> with warnings.catch_warnings(action="error", category=PvlightWarning):
         ...     pvlight.load_model("best.ckpt", tta="rot4")
@@ -57,7 +60,10 @@ class PvlightWarning(UserWarning):
 
 
 def warn(message: str) -> None:
-    warnings.warn(message, PvlightWarning, stacklevel=2)
+    """Issue a warning that points at the first line outside pvlight, which is the user's own."""
+    modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe()))
+    inside = takewhile(lambda name: name.startswith(("pvlight.", "contextlib")), modules)
+    warnings.warn(message, PvlightWarning, stacklevel=len(list(inside)) + 1)
 
 
 def warn_each(messages: Iterable[str]) -> list[str]:

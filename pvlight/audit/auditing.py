@@ -59,7 +59,7 @@ def calibrate(
     Returns:
         The audit. Its `model` has the new calibration, and its `write` saves that model.
 
-    Example:
+    Examples:
         >>> import pvlight
         >>> audit = pvlight.calibrate("data", "best.ckpt", method="platt", tta="none")
         >>> audit.model.record.method, audit.summary["split"]
@@ -136,7 +136,7 @@ def evaluate(
         mask_threshold: As for `calibrate`.
         **model_options: Any keyword arguments of `load_model`, such as `tta` or `threshold`.
 
-    Example:
+    Examples:
         >>> import pvlight
         >>> pvlight.evaluate("data", "best.ckpt", tta="none")
         Audit(test split, temperature, ECE 0...%, IoU 0.9...)

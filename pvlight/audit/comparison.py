@@ -34,7 +34,7 @@ def plot_reliability(
     Returns:
         A matplotlib figure, which you can save with `savefig`.
 
-    Example:
+    Examples:
         >>> from pvlight import plot_reliability
         >>> figure = plot_reliability({"mine": ([0.1, 0.3, 0.8, 1.0], [0, 1, 1, 1])}, n_bins=2)
         >>> figure.axes[0].lines[-1].get_xydata().tolist()

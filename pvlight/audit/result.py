@@ -36,7 +36,7 @@ class Audit:
         summary: All figures, as `calibration.json` or `evaluation.json` holds them.
         model: The model that was audited. After `calibrate`, it has the new calibration.
 
-    Example:
+    Examples:
         >>> import pvlight
         >>> audit = pvlight.evaluate("data", "best.ckpt", tta="none")
         >>> methods = audit.summary["methods"]
@@ -86,7 +86,7 @@ class Audit:
         Args:
             out: The folder, which is made if needed.
 
-        Example:
+        Examples:
             >>> import pvlight
             >>> [path.name for path in pvlight.evaluate("data", "best.ckpt", tta="none").write("out")]
             ['evaluation.json', 'reliability.png', 'report.html']

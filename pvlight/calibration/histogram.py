@@ -32,7 +32,7 @@ class LogitHistogram(Metric):
         ignore_index: A label whose pixels are not counted. All other labels must be 0 or 1.
         **kwargs: Passed on to `torchmetrics.Metric`.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from pvlight import LogitHistogram
         >>> histogram = LogitHistogram(ignore_index=255)

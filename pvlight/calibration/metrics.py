@@ -113,7 +113,7 @@ class BinaryECE(_BinnedCalibrationError):
         ignore_index: A label whose pixels are not counted. All other labels must be 0 or 1.
         **kwargs: Passed on to `torchmetrics.Metric`.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from pvlight import BinaryECE
         >>> BinaryECE(n_bins=10)(torch.tensor([0.95, 1.0]), torch.tensor([1, 0]))
@@ -140,7 +140,7 @@ class BinaryMCE(_BinnedCalibrationError):
         ignore_index: A label whose pixels are not counted. All other labels must be 0 or 1.
         **kwargs: Passed on to `torchmetrics.Metric`.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from pvlight import BinaryMCE
         >>> BinaryMCE(n_bins=10)(torch.tensor([0.25, 0.95]), torch.tensor([0, 1]))

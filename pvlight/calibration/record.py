@@ -42,7 +42,7 @@ class CalibrationRecord:
         channels: The number of channels of the head that the callback saw, 1 or 2.
         arrays: The fits to whole objects that `calibrate` adds, as dicts. The callback stores none.
 
-    Example:
+    Examples:
         >>> import torch, pvlight
         >>> record = pvlight.load_calibration("best.ckpt")
         >>> logits = torch.tensor([-1.0, 0.0, 1.0])

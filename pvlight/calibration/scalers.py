@@ -107,7 +107,7 @@ class TemperatureScaler(Scaler):
     Args:
         temperature: T, which must be positive. `fit` replaces it.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from pvlight import LogitHistogram, TemperatureScaler
         >>> histogram = LogitHistogram()
@@ -156,7 +156,7 @@ class PlattScaler(Scaler):
         a: The slope, which must be positive. `fit` replaces it.
         b: The offset. `fit` replaces it.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from pvlight import LogitHistogram, PlattScaler
         >>> histogram = LogitHistogram()
@@ -206,7 +206,7 @@ class IsotonicScaler(Scaler):
         knots: Pairs of a raw logit and its probability, in ascending order. Without knots, logits are not
             changed. `fit` replaces them.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from pvlight import IsotonicScaler, LogitHistogram
         >>> histogram = LogitHistogram()

@@ -79,7 +79,7 @@ def load_calibration(path: PathLike, tta: str = "none", trust: bool = False) -> 
         NotCalibratedError: If there is no record for these weights and this mode. The message says why.
         InputError: If the file is missing or damaged, or holds pickled objects and is not trusted.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from pvlight import load_calibration
         >>> record = load_calibration("best.ckpt", tta="d4")

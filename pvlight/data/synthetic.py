@@ -113,7 +113,7 @@ def synthetic_roofs(path: PathLike, shape: tuple[int, int] = (1024, 1024), seed:
     Returns:
         The outlines of its PV arrays.
 
-    Example:
+    Examples:
         >>> import pvlight
         >>> pvlight.synthetic_roofs("village.tif", (220, 330)).crs.to_epsg()
         25832

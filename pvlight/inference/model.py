@@ -36,7 +36,7 @@ class Model:
 
     Get one from `load_model`, `train` or `Audit.model`. `vectorize`, `calibrate` and `evaluate` take it.
 
-    Example:
+    Examples:
         >>> import numpy as np, pvlight
         >>> model = pvlight.load_model("best.ckpt")
         >>> model
@@ -228,7 +228,7 @@ def load_model(
         InputError: If the file or an argument cannot be used.
         NotCalibratedError: If `calibrate` is True and the checkpoint has no record for its weights.
 
-    Example:
+    Examples:
         >>> import pvlight
         >>> model = pvlight.load_model("best.ckpt", tta="none", threshold=0.4)
         >>> model.record.tta, model.threshold

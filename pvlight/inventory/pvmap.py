@@ -41,7 +41,7 @@ class PVMap:
         overlay: The outlines drawn over the imagery, as the bytes of a PNG file.
         probabilities: The path of the probability raster, if one was asked for.
 
-    Example:
+    Examples:
         >>> import pvlight
         >>> pv_map = pvlight.vectorize("ortho.tif", "best.ckpt", precision=32)
         >>> pv_map.arrays["modules"].tolist(), pv_map.summary["kwp"]
@@ -61,7 +61,7 @@ class PVMap:
             out: The folder, which is made if needed.
             formats: Any of `geojson`, `gpkg`, `csv` and `dxf`, for the file `arrays.*`.
 
-        Example:
+        Examples:
             >>> import pvlight
             >>> [path.name for path in pvlight.read_map("map").write("copy", ["gpkg"])]
             ['arrays.gpkg', 'summary.json', 'overlay.png', 'zones.csv', 'probabilities.tif']
@@ -124,7 +124,7 @@ def read_map(folder: PathLike) -> PVMap:
     Args:
         folder: The map's folder. It must hold the arrays as GeoPackage, GeoJSON or CSV.
 
-    Example:
+    Examples:
         >>> import pvlight
         >>> pvlight.read_map("map").zones[["zone", "arrays", "kwp"]]
            zone  arrays   kwp

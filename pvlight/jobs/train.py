@@ -97,7 +97,7 @@ def train(data: PathLike, out: PathLike | None = None, overrides: Sequence[str] 
     Returns:
         The model of the best epoch, with its calibration.
 
-    Example:
+    Examples:
         >>> import pvlight
         >>> quick = ["init=best.ckpt", "trainer.max_steps=1", "trainer.enable_progress_bar=false", "tta=none"]
         >>> pvlight.train("data", "run", quick).record.tta

@@ -81,7 +81,7 @@ def tile(
     Returns:
         The data set, which `train`, `calibrate` and `evaluate` take as their `data`.
 
-    Example:
+    Examples:
         >>> import pvlight
         >>> labels = pvlight.read_map("map").arrays
         >>> pvlight.tile("ortho.tif", "tiles", labels, aoi=labels.union_all().envelope, tile_size=64)

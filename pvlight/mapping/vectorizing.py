@@ -107,7 +107,7 @@ def vectorize(
     Returns:
         The map. If some sheets could not be read, a warning names them and `summary["complete"]` is False.
 
-    Example:
+    Examples:
         >>> import pvlight
         >>> pvlight.vectorize("ortho.tif", "best.ckpt", tilt_deg=30, precision=32)
         PVMap(5 arrays, 29.2 kWp)

@@ -98,7 +98,7 @@ def load_segmenter(path: PathLike, trust: bool = False) -> nn.Module:
         path: A checkpoint that `train` or `calibrate` wrote.
         trust: Also open a file that holds pickled objects, which can run code.
 
-    Example:
+    Examples:
         >>> import torch, pvlight
         >>> pvlight.load_segmenter("best.ckpt")(torch.rand(2, 3, 64, 64)).shape
         torch.Size([2, 1, 64, 64])

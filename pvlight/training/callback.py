@@ -64,7 +64,7 @@ class CalibrationCallback(Callback):
         gsd: The resolution of the validation images in metres per pixel, to be stored in the record.
         prefix: The prefix of the logged names. Change it if your module logs its own `val/iou`.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from lightning.pytorch import LightningModule, Trainer
         >>> from torch.utils.data import DataLoader, TensorDataset
