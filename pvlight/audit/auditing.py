@@ -136,10 +136,14 @@ def evaluate(
         mask_threshold: As for `calibrate`.
         **model_options: Any keyword arguments of `load_model`, such as `tta` or `threshold`.
 
+    Returns:
+        The audit of the model as it was given.
+
     Examples:
         >>> import pvlight
-        >>> pvlight.evaluate("data", "best.ckpt", tta="none")
-        Audit(test split, temperature, ECE 0...%, IoU 0.9...)
+        >>> audit = pvlight.evaluate("data", "best.ckpt", tta="none")
+        >>> audit.summary["split"], audit.summary["threshold"]["iou"] > 0.8
+        ('test', True)
     """
     model = as_model(model, **model_options)
     pattern = group_pattern or model.card.group_pattern

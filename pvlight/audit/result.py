@@ -49,7 +49,8 @@ class Audit:
     ) -> None:
         # The source is the model as it ran on the tiles, and `about` has the fields that describe the tiles.
         record, backend, fitted_here = model.record, source.predictor.backend, about["fitted_here"]
-        self.model, self._input = model, source.file and source.file[0]
+        self.model: Model = model
+        self._input = source.file and source.file[0]
         self._figures = audit_figures(predictions, record, model.threshold, fitted_here=fitted_here)
         worst = worst_groups(predictions.worst, model.scaling, model.threshold)
         self._pictures = [pictures for _, pictures in worst]

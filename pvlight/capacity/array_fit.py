@@ -108,8 +108,9 @@ def array_calibration(record: CalibrationRecord | None, tta: str, threshold: flo
         )
     else:
         too_few = (
-            f"the calibration data has {fit.groups} group(s), {fit.groups_with_pv} of them with PV, and at "
-            f"least {MIN_GROUPS} groups with PV in {MIN_GROUPS_WITH_PV} are needed"
+            f"the calibration data has {fit.groups} group(s), and {MIN_GROUPS} are needed"
+            if fit.groups < MIN_GROUPS
+            else f"{fit.groups_with_pv} of the calibration's groups have PV, and {MIN_GROUPS_WITH_PV} must"
         )
         no_interval = None if fit.capacity.spread else too_few
         return ArrayCalibration(None, no_interval, share, fit.existence, fit.capacity, fit.min_area)

@@ -19,7 +19,7 @@ from pvlight.errors import InputError, NotCalibratedError, PvlightError, check_c
 from pvlight.files import PathLike, atomic_outputs, file_sha256
 from pvlight.inference.backend import Backend
 from pvlight.inference.blending import logits_by_mode
-from pvlight.inference.options import AUTO, ModelOptions, parse_threshold
+from pvlight.inference.options import ModelOptions, parse_threshold
 from pvlight.inference.predictor import TilePredictor
 from pvlight.inference.tta import ADAPTIVE
 
@@ -112,7 +112,11 @@ class Model:
         return self.scaling.probabilities(logits_by_mode(self.predictor, rgb)[self.tta])
 
     def save(self, path: PathLike) -> None:
-        """Write the weights and all their records to `path`, as a checkpoint that `load_model` opens."""
+        """Write the weights and all their records as a checkpoint that `load_model` opens.
+
+        Args:
+            path: The file to write, such as `model.ckpt`.
+        """
         with atomic_outputs(Path(path).parent) as stage:
             (stage / Path(path).name).write_bytes(self._serialize())
 
@@ -205,8 +209,8 @@ def load_model(
     method: str | None = None,
     threshold: float | str | None = None,
     calibrate: bool | None = None,
-    device: str = AUTO,
-    precision: str | int = AUTO,
+    device: str = "auto",
+    precision: str | int = "auto",
     trust_checkpoint: bool = False,
 ) -> Model:
     """Open a checkpoint that `train` or `calibrate` wrote.

@@ -29,11 +29,11 @@ def array_verdict(audit: Audit) -> Iterator[str]:
     elif arrays["found"]:
         yield (
             f"The existence probabilities are off by {arrays['ece']:.1%} (ECE). Their Brier score (lower is "
-            f"better) is {arrays['brier']:.3f}, compared with {arrays['brier_base_rate']:.3f} for a constant "
-            f"guess and {arrays['mean_probability']['brier']:.3f} for the mean pixel probability."
+            f"better) is {arrays['brier']:.3g}, compared with {arrays['brier_base_rate']:.3g} for a constant "
+            f"guess and {arrays['mean_probability']['brier']:.3g} for the mean pixel probability."
         )
     if held := arrays["out_of_fold"]:
-        yield f"On held-out groups, the ECE is {held['ece']:.1%} and the Brier score {held['brier']:.3f}."
+        yield f"On held-out groups, the ECE is {held['ece']:.1%} and the Brier score {held['brier']:.3g}."
     if arrays["kwp_error"] is not None:
         error = None if audit["fitted_here"] else arrays["kwp_expected_error"]
         expected = "" if error is None else f", and kwp_expected by {error:+.1%}"
@@ -51,7 +51,7 @@ def array_verdict(audit: Audit) -> Iterator[str]:
         if audit["fitted_here"] and audit["groups"] == audit["tiles"]:
             yield (
                 "Each tile counts as a group of its own. If neighbouring tiles have similar errors, the "
-                "interval is too narrow. Name their scenes with data.group_pattern, or in the manifest."
+                "interval is too narrow. Make the groups larger, with data.group_pattern or tile's group_size_m."
             )
         yield OUTSIDE_THE_INTERVAL
     elif not arrays["no_interval_because"]:
