@@ -10,8 +10,8 @@ from tabulate import tabulate
 
 from pvlight import LogitHistogram, TemperatureScaler
 from pvlight.audit.bootstrap import fit_intervals
-from pvlight.calibration.groups import MAX_POOLS, GroupCounts
 from pvlight.calibration.counts import LogitCounts
+from pvlight.calibration.groups import MAX_POOLS, GroupCounts
 from pvlight.calibration.histogram import filled_cells
 
 TEMPERATURE, PIXELS, CORRELATION, RUNS = 0.4, 5000, 0.2, 200

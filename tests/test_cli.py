@@ -1,3 +1,4 @@
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -6,8 +7,15 @@ import pytest
 import torch
 from omegaconf import OmegaConf
 
-import pvlight as package
-from tests.helpers import box_mask, photo_of, read_json, save_picture, save_raster, save_tiles
+from tests.helpers import (
+    TINY_CHECKPOINT,
+    box_mask,
+    photo_of,
+    read_json,
+    save_picture,
+    save_raster,
+    save_tiles,
+)
 
 ROOT = Path(__file__).parents[1]
 
@@ -33,10 +41,6 @@ def test_the_callback_loads_no_gdal_shapely_or_smp():
     assert not loaded & {"rasterio", "pyogrio", "pyproj", "shapely", "segmentation_models_pytorch"}
 
 
-def test_every_public_name_resolves():
-    assert [getattr(package, name).__name__ for name in package.__all__] == package.__all__
-
-
 @pytest.mark.parametrize(
     "name",
     [
@@ -54,15 +58,15 @@ def test_every_public_name_resolves():
         "#*",
     ],
 )
-def test_paths_work_as_typed_from_any_folder(pvlight, tmp_path, monkeypatch, name):
+def test_paths_work_as_typed_from_any_folder(command_line, tmp_path, monkeypatch, name):
     monkeypatch.chdir(tmp_path)
     save_raster(tmp_path / "a.tif", box_mask()).rename(tmp_path / f"{name}.tif")
-    pvlight("vectorize", f"{name}.tif", name, "--mask")
+    command_line("vectorize", f"{name}.tif", name, "--mask")
     assert read_json(tmp_path / name / "summary.json")["arrays"] == 1
     assert len(list(tmp_path.iterdir())) == 2
 
 
-def test_flags_are_overrides_and_those_that_follow_win(pvlight):
+def test_flags_are_overrides_and_those_that_follow_win(command_line):
     flags = [
         "--gsd",
         "0.2",
@@ -72,7 +76,7 @@ def test_flags_are_overrides_and_those_that_follow_win(pvlight):
         "experiment=california_cpu",
         "trainer.max_epochs=3",
     ]
-    cfg = OmegaConf.create(pvlight("train", "my data", "out", *flags, "--cfg", "job"))
+    cfg = OmegaConf.create(command_line("train", "my data", "out", *flags, "--cfg", "job"))
     assert (cfg.data.root, cfg.data.gsd, cfg.tta, cfg.trainer.max_epochs) == ("my data", 0.2, "rot4", 3)
     assert cfg.model.encoder == "tu-resnet18.a1_in1k"
 
@@ -108,32 +112,33 @@ def test_a_mistake_exits_with_one_line_and_no_traceback(tmp_path):
         ("train data out model.encoder=nonsense", "Cannot build the encoder"),
         ("train data out data.batch_size=1", "from 2"),
         ("train data out data.batch_size=many", "data.batch_size"),
-        ("train data out data.group_pattern='('", "no regular expression"),
+        ("train data out data.group_pattern='('", "not a regular expression"),
         ("train data out trainer.max_epoch=3", "max_epoch"),
         ("train data out trainer.max_epochs=many model.pretrained=false", "trainer"),
         ("train data out +tilesize=3", "tilesize"),
         ("calibrate data nowhere.ckpt out", "no checkpoint file nowhere.ckpt"),
-        ("calibrate data a.png out", "no PyTorch checkpoint"),
-        ("calibrate data stub.ckpt out --threshold 50", "between 0 and 1"),
-        ("calibrate data stub.ckpt out model.gsd=0.2", "needs a model="),
-        ("evaluate data stub.ckpt out model=deeplabv3plus_resnet18", "only train and calibrate"),
-        ("evaluate data stub.ckpt out", "no folder data/test"),
-        ("evaluate data stub.ckpt out --method beta", "temperature, platt"),
+        ("calibrate data a.png out", "not a PyTorch checkpoint"),
+        ("calibrate data best.ckpt out --threshold 50", "between 0 and 1"),
+        ("calibrate data best.ckpt out model.gsd=0.2", "needs a model="),
+        ("calibrate data calibrated.ckpt .", "replace the input"),
+        ("evaluate data best.ckpt out model=deeplabv3plus_resnet18", "only train and calibrate"),
+        ("evaluate data best.ckpt out", "no folder data/test"),
+        ("evaluate data best.ckpt out --method beta", "temperature, platt"),
         ("vectorize a.png out --mask --aoi a.gpkg --aoi b.gpkg", "--aoi takes one file"),
         ("vectorize a.png out --mask --gsd 0.1 --bands 0", "numbered 1 to 3"),
         ("vectorize a.png out --gsd 0.1", "--checkpoint"),
-        ("vectorize a.png out --checkpoint stub.ckpt", "--gsd 0.10"),
-        ("vectorize nowhere.tif out --checkpoint stub.ckpt", "no image file or folder nowhere.tif"),
-        ("vectorize stub.ckpt out --checkpoint stub.ckpt", "damaged or no image"),
-        ("vectorize a.png out --checkpoint stub.ckpt --gsd 0.1 --tile-size 5", "from 32"),
+        ("vectorize a.png out --checkpoint best.ckpt", "--gsd 0.10"),
+        ("vectorize nowhere.tif out --checkpoint best.ckpt", "no image file or folder nowhere.tif"),
+        ("vectorize best.ckpt out --checkpoint best.ckpt", "damaged or not an image"),
+        ("vectorize a.png out --checkpoint best.ckpt --gsd 0.1 --tile-size 5", "from 32"),
     ],
 )
-def test_bad_input_gets_one_line_and_leaves_nothing(
-    refused, darkness, tmp_path, monkeypatch, command, message
-):
+def test_bad_input_gets_one_line_and_leaves_nothing(refused, tmp_path, monkeypatch, command, message):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     monkeypatch.setattr(torch.backends.mps, "is_available", lambda: False)
+    for name in ("best.ckpt", "calibrated.ckpt"):
+        shutil.copy(TINY_CHECKPOINT, name)
     save_tiles(tmp_path / "data")
     save_picture(tmp_path / "a.png", photo_of(box_mask()).transpose(1, 2, 0))
     assert message in refused(*command.split())

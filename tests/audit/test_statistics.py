@@ -10,13 +10,13 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import log_loss
 
 from benchmarks.intervals import TEMPERATURE, correlated_groups, pixel_interval, temperature_interval
-from pvlight.audit.predicting import Counted
-from pvlight.audit.figures import audit_figures
-from pvlight.audit.fitting import choose_method
-from pvlight.audit.folds import cross_validate
 from pvlight.audit.bootstrap import interval, resamples
-from pvlight.calibration.groups import GroupCounts
+from pvlight.audit.figures import audit_figures
+from pvlight.audit.fitting_records import choose_method
+from pvlight.audit.folds import cross_validate
+from pvlight.audit.predicting import Predictions
 from pvlight.calibration.fitting import fit_record
+from pvlight.calibration.groups import GroupCounts
 from pvlight.calibration.scalers import SCALERS, refit
 from tests.helpers import counts_of, drawn
 
@@ -34,8 +34,8 @@ def grouped(logits, labels):
 def audited(logits, labels, method="temperature", fitted_here=True):
     counts = counts_of(logits, labels)
     record = fit_record(counts, fingerprint="", tta="none", tile_size=None, gsd=None, method=method)
-    counted = Counted("none", {"none": counts}, {}, grouped(logits, labels), [])
-    return audit_figures(counted, record, 0.4, fitted_here=fitted_here)
+    predictions = Predictions("none", {"none": counts}, {}, grouped(logits, labels), [])
+    return audit_figures(predictions, record, 0.4, fitted_here=fitted_here)
 
 
 @pytest.mark.parametrize("method", ["temperature", "platt"])
@@ -43,7 +43,7 @@ def audited(logits, labels, method="temperature", fitted_here=True):
 def test_a_refit_finds_the_optimum_of_the_fit(method, temperature, shift):
     logits, target = drawn(50_000, temperature, spread=20 * temperature**0.5)
     counts = counts_of(logits + shift * (method == "platt"), target)
-    assert refit(method, counts).arguments() == pytest.approx(SCALERS[method]().fit(counts).arguments(), 1e-4)
+    assert refit(method, counts).parameters == pytest.approx(SCALERS[method]().fit(counts).arguments(), 1e-4)
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -96,7 +96,7 @@ def test_intervals_hold_their_figures_are_repeatable_and_have_the_width_that_the
     standard_error = 0.4**2 / np.sqrt((p * (1 - p) * logits**2).sum())  # From the Fisher information.
     assert np.ptp(intervals.temperature) == pytest.approx(2 * 1.96 * standard_error, rel=0.3)
     last = scores.bins[-1]
-    binomial = np.sqrt(last.pv_share * (1 - last.pv_share) / last.pixels)
+    binomial = np.sqrt(last.positive_share * (1 - last.positive_share) / last.pixels)
     assert np.ptp(intervals.pv_share[-1]) == pytest.approx(2 * 1.96 * binomial, rel=0.3)
 
 

@@ -6,10 +6,10 @@ import shapely
 from tests.helpers import iou, read_arrays
 
 
-def test_the_demo_reports_its_true_overlap_and_can_run_again(pvlight, tmp_path, monkeypatch):
+def test_the_demo_reports_its_true_overlap_and_can_run_again(command_line, tmp_path, monkeypatch):
     monkeypatch.setattr("pvlight.jobs.demo._VILLAGES", {"train": 4, "val": 1, "test": 1})
-    pvlight("demo", tmp_path, "trainer.max_steps=1", "tta=none")
-    printed = pvlight("demo", tmp_path, "trainer.max_epochs=5", "tta=none")
+    command_line("demo", tmp_path, "trainer.max_steps=1", "tta=none")
+    printed = command_line("demo", tmp_path, "trainer.max_epochs=5", "tta=none")
     found, truth = (
         shapely.union_all(read_arrays(tmp_path / name)[0]) for name in ("arrays", "scene.geojson")
     )

@@ -5,22 +5,26 @@ Never write those files again: a later format gets a folder of its own.
 """
 
 import inspect
+import io
 import json
 import shutil
 from pathlib import Path
 
+import ezdxf
 import geopandas
 import numpy as np
 import pytest
 import rasterio
+import shapely
 import torch
 from omegaconf import OmegaConf
+from PIL import Image
 
 import pvlight
 from pvlight import CalibrationCallback, cli, load_calibration
 from pvlight.data.loading import DataSet, load_splits
 from pvlight.data.synthetic import write_tiles
-from tests.helpers import read_json
+from tests.helpers import read_arrays, read_json
 from tests.training.toy import Toy, loader, trainer
 
 FILES = Path(__file__).with_name("format-1")
@@ -80,6 +84,45 @@ def test_the_checkpoint_maps_to_the_stored_arrays(command_line, tmp_path):
         rasterio.open(FILES / "map/probabilities.tif") as b,
     ):
         assert np.allclose(a.read(), b.read(), atol=1e-4)
+
+
+@pytest.mark.filterwarnings("error::pvlight.PvlightWarning")
+@pytest.mark.parametrize("kept", ["gpkg", "geojson", "csv"])
+def test_the_map_opens_whole_from_each_file_of_arrays(tmp_path, kept):
+    folder = shutil.copytree(FILES / "map", tmp_path / "map", ignore=shutil.ignore_patterns("arrays.*"))
+    shutil.copy(FILES / f"map/arrays.{kept}", folder)
+    pv_map, (outlines, fields) = pvlight.read_map(folder), read_arrays(FILES / "map")
+    assert pv_map.arrays.crs == "EPSG:25832"
+    assert shapely.equals_exact(pv_map.arrays.geometry.to_numpy(), outlines, 1e-9).all()
+    assert pv_map.arrays[list(fields[0])].to_dict("records") == fields
+    assert pv_map.arrays.modules.dtype == pv_map.arrays.id.dtype == np.int64
+    released = read_json(folder / "summary.json")
+    assert pv_map.summary.items() >= (released | {"format": pv_map.summary["format"]}).items()
+    zones = {
+        "zone": ["007", "=Süd"],
+        "arrays": [3, 2],
+        "area_m2": [78.541, 45.452],
+        "modules": [41, 23],
+        "kwp": [16.4, 9.2],
+        "mapped_share": [1, 1],
+        "kwp_expected": [16.22, 9.38],
+        "kwp_interval": ["[14.99, 17.53]", "[8.48, 10.37]"],
+        "kwp_low": [14.99, 8.48],
+        "kwp_high": [17.53, 10.37],
+    }
+    assert pv_map.zones[list(zones)].to_dict("list") == zones
+    assert Image.open(io.BytesIO(pv_map.overlay)).tobytes() == Image.open(FILES / "map/overlay.png").tobytes()
+    assert pv_map.probabilities.read_bytes() == (FILES / "map/probabilities.tif").read_bytes()
+
+
+def test_the_drawing_opens_and_is_drawn_again_from_the_map(tmp_path):
+    pv_map = pvlight.read_map(FILES / "map")
+    pv_map.write(tmp_path, ["dxf"])
+    then, now = (ezdxf.readfile(folder / "arrays.dxf").modelspace() for folder in (FILES / "map", tmp_path))
+    for drawing in (then, now):
+        outlines = [shapely.Polygon(line.get_points("xy")) for line in drawing.query("LWPOLYLINE")]
+        assert shapely.hausdorff_distance(outlines, pv_map.arrays.geometry.to_numpy()).max() < 1e-3
+    assert [text.dxf.text for text in now.query("TEXT")] == [text.dxf.text for text in then.query("TEXT")]
 
 
 def test_the_checkpoint_evaluates_to_the_stored_figures(command_line, data, tmp_path):

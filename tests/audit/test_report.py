@@ -1,25 +1,30 @@
 """The warnings, the worst groups and the page of ``calibrate`` and ``evaluate``."""
 
 import json
+import logging
 import os
+import re
 import shutil
+from html.parser import HTMLParser
 
 import numpy as np
 import pytest
 from playwright.sync_api import sync_playwright
 
-from pvlight import load_calibration
+import pvlight
+from pvlight import InputError, PvlightWarning, load_calibration
 from tests.helpers import (
     SMALL_RUN,
+    TINY_CHECKPOINT,
     box_mask,
+    fake_model,
     photo_of,
-    read_json,
     save_picture,
     save_raster,
-    save_stub_checkpoint,
     save_tiles,
 )
 
+pytestmark = pytest.mark.filterwarnings("ignore::pvlight.PvlightWarning")
 ODD_NAME = '<b>&"x"'
 
 
@@ -35,12 +40,12 @@ def regrouped(roofs, folder, names):
     return folder
 
 
-def test_the_page_is_whole_and_silent_in_a_browser_and_names_stay_text(pvlight, roofs, trained, tmp_path):
+def test_the_page_is_whole_and_silent_in_a_browser_and_names_stay_text(roofs, tmp_path):
     chromium = os.environ.get("PVLIGHT_CHROMIUM") or shutil.which("chromium") or shutil.which("google-chrome")
     if not chromium:
         pytest.skip("chromium is not on PATH, and PVLIGHT_CHROMIUM is not set")
     data = regrouped(roofs, tmp_path / "data", [*[ODD_NAME] * 9, *["W" * 200] * 9, *"abcdefghi"])
-    pvlight("calibrate", data, trained / "best.ckpt", tmp_path, "--tta", "none")
+    pvlight.calibrate(data, TINY_CHECKPOINT, tta="none").write(tmp_path)
     url, noise = (tmp_path / "report.html").as_uri(), []
     with sync_playwright() as playwright:
         page = playwright.chromium.launch(executable_path=chromium, args=["--disable-quic"]).new_page()
@@ -58,46 +63,62 @@ def test_the_page_is_whole_and_silent_in_a_browser_and_names_stay_text(pvlight, 
         assert ODD_NAME in page.locator("h3").all_text_contents()
         assert page.locator("b").count() == 0
         assert page.locator("img").count() >= 3 + 5
-        assert "resampling 11 groups" in page.locator("ul").first.inner_text()
+        assert "bootstrap intervals over 11 groups" in page.locator("ul").first.inner_text()
     assert noise == []
 
 
-def test_isotonic_is_stored_and_vectorize_applies_it_with_its_own_threshold(
-    pvlight, roofs, trained, tmp_path
-):
-    pvlight("calibrate", roofs, trained / "best.ckpt", tmp_path, "--method", "isotonic", "--tta", "none")
-    report, checkpoint = read_json(tmp_path / "calibration.json"), tmp_path / "calibrated.ckpt"
+def test_a_notebook_shows_the_whole_page_in_one_frame(roofs, tmp_path):
+    data = regrouped(roofs, tmp_path / "data", [ODD_NAME])
+    audit, parser, tags = pvlight.evaluate(data, TINY_CHECKPOINT, split="val", tta="none"), HTMLParser(), []
+    parser.handle_starttag = lambda name, attributes: tags.append((name, dict(attributes)))
+    parser.feed(audit._repr_html_())
+    audit.write(tmp_path)
+    ((name, attributes),) = tags
+    assert name == "iframe"
+    # Matplotlib gives the parts of each chart new random names, so the pictures are left out.
+    shown, written = (
+        re.sub(r"base64,[\w+/=]+", "", page)
+        for page in (attributes["srcdoc"], (tmp_path / "report.html").read_text(encoding="utf-8"))
+    )
+    assert shown == written
+
+
+def test_isotonic_is_stored_and_vectorize_applies_it_with_its_own_threshold(roofs, trained, tmp_path):
+    audit = pvlight.calibrate(roofs, trained / "best.ckpt", method="isotonic", tta="none")
+    audit.write(tmp_path)
+    report = audit.summary
     assert report["methods"]["isotonic"]["ece"] < 1e-5
     assert report["methods"]["isotonic"]["nll"] < report["methods"]["platt"]["nll"]
-    pvlight(
-        "vectorize", roofs / "val/images/val00-11.png", tmp_path, "--checkpoint", checkpoint, "--gsd", 0.2
-    )
-    summary = read_json(tmp_path / "summary.json")
+    summary = pvlight.vectorize(
+        roofs / "val/images/val00-11.png", tmp_path / "calibrated.ckpt", gsd=0.2
+    ).summary
     assert (summary["method"], summary["threshold"]) == ("isotonic", report["threshold"]["value"])
 
 
-def test_auto_belongs_to_jobs_that_fit(pvlight, refused, tmp_path):
-    data, settings = save_tiles(tmp_path / "data"), ["--method", "auto", "--tta", "none"]
-    printed = pvlight("train", data, tmp_path, *SMALL_RUN, "trainer.max_epochs=1", *settings)
-    assert "auto keeps temperature: a choice needs 10 groups, not 2" in printed
+def test_auto_belongs_to_jobs_that_fit(tmp_path, caplog):
+    data = save_tiles(tmp_path / "data")
+    with caplog.at_level(logging.INFO, "pvlight"):
+        model = pvlight.train(data, tmp_path, [*SMALL_RUN, "trainer.max_epochs=1", "method=auto", "tta=none"])
+    assert "auto keeps temperature: a choice needs 10 groups, not 2" in caplog.text
     assert load_calibration(tmp_path / "best.ckpt").method == "temperature"
-    assert "calibrate or train" in refused("evaluate", data, tmp_path / "best.ckpt", tmp_path, *settings)
+    with pytest.raises(InputError, match="calibrate or train"):
+        pvlight.evaluate(data, model, method="auto")
 
 
-def test_groups_of_the_training_and_of_the_calibration_are_known_again(pvlight, roofs, trained, tmp_path):
+def test_groups_of_the_training_and_of_the_calibration_are_known_again(roofs, trained, tmp_path):
     data = regrouped(roofs, tmp_path / "data", ["train01", "val00", "new"])
-    pvlight("evaluate", data, trained / "best.ckpt", tmp_path, "--split", "val", "--tta", "none")
-    warnings = " ".join(read_json(tmp_path / "evaluation.json")["warnings"])
+    warnings = " ".join(
+        pvlight.evaluate(data, trained / "best.ckpt", split="val", tta="none").summary["warnings"]
+    )
     assert "1 of these 3 groups (train01) were also used for training" in warnings
     assert "(val00) were also used for the calibration" in warnings
 
 
-def test_a_group_shared_with_the_datas_own_train_split_warns(pvlight, darkness, tmp_path):
+def test_a_group_shared_with_the_datas_own_train_split_warns(tmp_path):
     data = save_tiles(tmp_path / "data", ["train", "test"])
-    assert "also used" not in pvlight("evaluate", data, darkness, tmp_path)
-    assert "(a) were also used for training" in pvlight(
-        "evaluate", data, darkness, tmp_path, "data.group_pattern='-(a)'"
-    )
+    assert "also used" not in " ".join(pvlight.evaluate(data, fake_model()).summary["warnings"])
+    with pytest.warns(PvlightWarning, match=r"\(a\) were also used for training"):
+        pvlight.evaluate(data, fake_model(), group_pattern="-(a)")
 
 
 @pytest.mark.parametrize(
@@ -105,25 +126,24 @@ def test_a_group_shared_with_the_datas_own_train_split_warns(pvlight, darkness, 
     [
         ((64, 64), 30, 0.11, []),
         ((64, 64), 2, 0.1, ["only 768 PV pixels", "bin of only 768 pixels"]),
-        ((128, 128), 30, 0.1, ["PV share here is 2.34%, and 10.00%"]),
-        ((64, 64), 30, 0.05, ["GSD here is 0.05 m, and 0.1 m"]),
+        ((128, 128), 30, 0.1, ["PV share here is 2.34%, but it was 10.00%"]),
+        ((64, 64), 30, 0.05, ["GSD here is 0.05 m, but it was 0.1 m"]),
     ],
 )
-def test_warnings_come_only_with_their_cause(pvlight, darkness, tmp_path, size, count, gsd, expected):
-    save_stub_checkpoint(darkness, temperature=1.0)
-    printed = pvlight(
-        "evaluate", save_tiles(tmp_path, ["test"], count, size), darkness, tmp_path, "--gsd", gsd
+def test_warnings_come_only_with_their_cause(tmp_path, recwarn, size, count, gsd, expected):
+    audit = pvlight.evaluate(
+        save_tiles(tmp_path, ["test"], count, size), fake_model(temperature=1.0), gsd=gsd
     )
-    warnings = [
-        one for one in read_json(tmp_path / "evaluation.json")["warnings"] if gsd == 0.1 or "MCE" not in one
+    assert [str(one.message) for one in recwarn if one.category is PvlightWarning] == audit.summary[
+        "warnings"
     ]
+    warnings = [one for one in audit.summary["warnings"] if gsd == 0.1 or "MCE" not in one]
     assert len(warnings) == len(expected)
     for warning, words in zip(warnings, expected, strict=True):
         assert words in warning
-        assert warning in printed
 
 
-def test_the_worst_groups_are_found_among_many_with_their_exact_errors(pvlight, darkness, tmp_path):
+def test_the_worst_groups_are_found_among_many_with_their_exact_errors(tmp_path):
     data = save_tiles(tmp_path / "data", ["test"], count=1)
     for number in range(80):
         shown, wrong = box_mask((64, 64), (8, 24), (4, 28)), number * 37 % 80
@@ -133,8 +153,7 @@ def test_the_worst_groups_are_found_among_many_with_their_exact_errors(pvlight, 
         save_picture(data / f"test/masks/g{wrong}-a.png", label * np.uint8(255))
     save_raster(data / "test/images/void-a.tif", photo_of(shown), valid=np.zeros((64, 64), bool))
     save_picture(data / "test/masks/void-a.png", shown * np.uint8(255))
-    pvlight("evaluate", data, darkness, tmp_path, "data.group_pattern='^[^-]+'")
-    report = read_json(tmp_path / "evaluation.json")
+    report = pvlight.evaluate(data, fake_model(), group_pattern="^[^-]+").summary
     assert report["groups"] == 81
     found = [
         (one["name"], one["missed_pixels"], one["false_pixels"], one["shown"])
