@@ -108,7 +108,9 @@ def main() -> None:
     counts = filled_cells(fed(LogitHistogram(), batches))
     temperature, platt = TemperatureScaler().fit(counts), PlattScaler().fit(counts)
     print(f"{counts.pixels:,} pixels; {temperature}; {platt}")
-    print(f"Histogram ECE {score(counts).ece:.6f}, scaled {score(counts.scaled(temperature.scaling)).ece:.6f}")
+    print(
+        f"Histogram ECE {score(counts).ece:.6f}, scaled {score(counts.scaled(temperature.scaling)).ece:.6f}"
+    )
     for label, data in (("raw", batches), ("scaled", [(temperature(z), y) for z, y in batches])):
         exact = float64_ece(*(torch.cat(column).numpy() for column in zip(*data, strict=True)))
         ours, peer = (CONTENDERS[name](data) for name in ("ECE: pvlight", "ECE: torchmetrics"))

@@ -26,8 +26,7 @@ from shapely.geometry import shape
 from tabulate import tabulate
 
 from benchmarks.shapes import SHAPES, field_of, placed
-from pvlight.outlines.outliner import outline_of
-from pvlight.outlines.tracing import trace
+from pvlight.outlines.outliner import STYLES, Outliner
 
 RECTILINEAR = ["rectangle", "L-shape", "skylight"]
 
@@ -61,12 +60,11 @@ def known_shapes(seed: int) -> None:
             for kind in islice(cycle(kinds), 100):
                 truth = placed(SHAPES[kind](rng), gsd, rng)
                 field = field_of(truth, rng)
-                (found,), (staircase,) = trace(field, 0.5), staircases(field > 0.5)
-                traced = found.polygon
-                outlines = {
-                    "pvlight": outline_of(found, np.eye(2), "straight"),
-                    "pvlight, traced": traced,
-                }
+                (straight,), (traced,) = (Outliner(0.5, style=one).outline(field).polygons for one in STYLES)
+                (staircase,), outlines = (
+                    staircases(field > 0.5),
+                    {"pvlight": straight, "pvlight, traced": traced},
+                )
                 if group == "rectilinear":
                     outlines |= {"rasterio": staircase, "buildingregulariser": regularised(staircase, gsd)}
                 for name, outline in outlines.items():

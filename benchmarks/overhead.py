@@ -15,10 +15,9 @@ from typing import Any
 
 from lightning.pytorch import Trainer
 
-from pvlight import CalibrationCallback
-from pvlight.audit import counting
+from pvlight import Audit, CalibrationCallback
+from pvlight.audit import auditing, predicting
 from pvlight.cli import main
-from pvlight.jobs import audit_outputs, calibrate
 
 seconds: Counter[str] = Counter()
 
@@ -46,17 +45,12 @@ def train() -> None:
 
 
 def audit() -> None:
-    for module, name in (
-        (counting, "_predict"),
-        (calibrate, "calibrate_checkpoint"),
-        (calibrate, "write_audit"),
-        (audit_outputs, "audit_figures"),
-    ):
+    for module, name in ((predicting, "_predict"), (auditing, "calibrate_on"), (Audit, "write")):
         setattr(module, name, timed(getattr(module, name)))
     main()
-    statistics = seconds["calibrate_checkpoint"] - seconds["_predict"] + seconds["audit_figures"]
+    statistics = seconds["calibrate_on"] - seconds["_predict"]
     print(f"To {seconds['_predict']:.1f} s of prediction, counting and statistics add {statistics:.2f} s,")
-    print(f"and the charts and the report {seconds['write_audit'] - seconds['audit_figures']:.2f} s.")
+    print(f"and the charts and the report {seconds['write']:.2f} s.")
 
 
 if __name__ == "__main__":

@@ -3,11 +3,7 @@
 python -m benchmarks.tuning overlap|adaptive CHECKPOINT SCENE.tif…    labels in SCENE.geojson
 """
 
-import contextlib
-import io
-import json
 import sys
-import tempfile
 from collections import defaultdict
 from pathlib import Path
 from unittest.mock import patch
@@ -15,26 +11,22 @@ from unittest.mock import patch
 import geopandas
 import numpy as np
 import rasterio
-import torch
 from rasterio import Affine
 from rasterio.features import geometry_mask
 
-from benchmarks.vectorize import scene_iou
-from pvlight import load_calibration, load_segmenter
-from pvlight.cli import main
+from benchmarks.outlines import iou
+from pvlight import load_model, vectorize
 from pvlight.geo.colours import read_rgb
 from pvlight.geo.ground import shape_at
-from pvlight.models.devices import choose_dtype
-from pvlight.inference.predictor import Predictor
 
 BAND_PX = 32
 
 
 def overlap(checkpoint: Path, *scenes: Path) -> None:
     """Two tiles meet on an array. The band about their seam is held against one tile centred on it."""
-    record, cpu = load_calibration(checkpoint), torch.device("cpu")
+    model = load_model(checkpoint, tta="none")
+    record = model.record
     size, rng, counts = record.tile_size, np.random.default_rng(0), defaultdict(lambda: np.zeros(4))
-    predictor = Predictor(load_segmenter(checkpoint), size, "none", cpu, choose_dtype("auto", cpu))
     for scene in scenes:
         with rasterio.open(scene) as file:
             shape = shape_at(record.gsd, file.shape, file.res)
@@ -50,8 +42,8 @@ def overlap(checkpoint: Path, *scenes: Path) -> None:
             for pixels in (size, 2, size // 40, size // 20, size // 10, size // 4):
                 half = size - pixels // 2
                 with patch("pvlight.inference.tiling.least_overlap", return_value=min(pixels, size // 2)):
-                    logits = predictor.logits_by_mode(rgb[:, rows, x - half : x + half])["none"]
-                found = masks[pixels] = record.mask(logits[:, half - BAND_PX : half + BAND_PX]).numpy()
+                    probabilities = model.probabilities(rgb[:, rows, x - half : x + half])
+                found = masks[pixels] = probabilities[:, half - BAND_PX : half + BAND_PX] > model.threshold
                 others = truth[rows, x - BAND_PX : x + BAND_PX], masks[size]
                 counts[pixels] += [
                     join(found, other).sum() for other in others for join in (np.minimum, np.maximum)
@@ -61,33 +53,13 @@ def overlap(checkpoint: Path, *scenes: Path) -> None:
 
 
 def adaptive(checkpoint: Path, *scenes: Path) -> None:
-    predict, seen = Predictor._predict, {}
-
-    def remembered(self: Predictor, image: torch.Tensor, views: list) -> torch.Tensor:
-        key = hash(image.numpy().tobytes()), *views
-        if key not in seen:
-            seen[key] = predict(self, image, views)
-        return seen[key]
-
     for scene in scenes:
-        seen.clear()
-        for chance in (0, 0.05, 0.2):
-            with (
-                tempfile.TemporaryDirectory() as out,
-                patch.object(Predictor, "_predict", remembered),
-                patch("pvlight.jobs.prediction._least_chance", lambda one, *_, p=chance: logit_of(one, p)),
-                contextlib.redirect_stdout(io.StringIO()),
-            ):
-                main(["vectorize", str(scene), out, "--checkpoint", str(checkpoint), "--tta", "adaptive"])
-                summary, score = (
-                    json.loads(Path(out, "summary.json").read_bytes()),
-                    scene_iou(Path(out), scene),
-                )
-            print(f"{scene.stem}, bar {chance}: {summary['refined_share']:.0%} refined, IoU {score:.4f}")
-
-
-def logit_of(record, probability: float) -> float:
-    return record.temperature * torch.tensor(float(probability)).logit(1e-30).item()
+        labels = geopandas.read_file(scene.with_suffix(".geojson")).make_valid().union_all()
+        for bar in (0, 0.05, 0.2):
+            with patch("pvlight.inference.model._CANDIDATE_PROBABILITY", bar):
+                pv_map = vectorize(scene, checkpoint, tta="adaptive")
+            score, refined = iou(pv_map.arrays.union_all(), labels), pv_map.summary["refined_share"]
+            print(f"{scene.stem}, bar {bar}: {refined:.0%} refined, IoU {score:.4f}")
 
 
 if __name__ == "__main__":

@@ -23,11 +23,10 @@ from rasterio import Affine
 from tabulate import tabulate
 
 from benchmarks.outlines import iou
-from pvlight import load_calibration, load_segmenter
+from pvlight import load_calibration, load_model, load_segmenter
 from pvlight.geo.colours import read_rgb
 from pvlight.geo.ground import shape_at
 from pvlight.models.devices import choose_dtype
-from pvlight.inference.predictor import Predictor
 
 # A small process starts the command, since a child's peak counts its parent's size at the fork.
 MEASURED = """
@@ -86,12 +85,15 @@ def peer(checkpoint: Path, scene: Path, out: Path) -> float:
 @torch.inference_mode()
 def one_view(checkpoint: Path) -> None:
     size, network = load_calibration(checkpoint).tile_size, load_segmenter(checkpoint)
-    predictor, images = Predictor(network, size, "none", torch.device("cpu")), torch.rand(1, 3, size, size)
+    model, images = (
+        load_model(checkpoint, tta="none", device="cpu", precision=32),
+        torch.rand(1, 3, size, size),
+    )
     rgb = (images[0] * 255).byte().numpy()
     for name, work in {
         "the network as loaded": lambda: network(images),
-        "folded, channels last": lambda: predictor.network(images),
-        "one view of the predictor": lambda: predictor.logits_by_mode(rgb),
+        "folded, channels last": lambda: model.predictor.backend(images),
+        "one view, blended and calibrated": lambda: model.probabilities(rgb),
     }.items():
         print(f"{name}: {np.median(timeit.repeat(work, number=1, repeat=9)):.3f} s per tile")
 
@@ -99,7 +101,7 @@ def one_view(checkpoint: Path) -> None:
 def speed(out: Path, checkpoint: Path, *scenes: Path) -> None:
     one_view(checkpoint)
     modes = [("d4", "32"), ("adaptive", "32"), ("none", "32")]
-    if choose_dtype("auto", fastest_on=torch.device("cpu")) != torch.float32:
+    if choose_dtype("auto", torch.device("cpu")) != torch.float32:
         modes.append(("adaptive", "bf16"))
     for scene in scenes:
         slow = peer(checkpoint, scene, out)

@@ -51,7 +51,7 @@ def array_verdict(audit: Audit) -> Iterator[str]:
         if audit["fitted_here"] and audit["groups"] == audit["tiles"]:
             yield (
                 "Each tile counts as a group of its own. If neighbouring tiles have similar errors, the "
-                "interval is too narrow. Make the groups larger, with data.group_pattern or tile's group_size_m."
+                "interval is too narrow. Make larger groups with data.group_pattern or group_size_m."
             )
         yield OUTSIDE_THE_INTERVAL
     elif not arrays["no_interval_because"]:
