@@ -68,6 +68,8 @@ def calibrate(
     given = model.options if isinstance(model, Model) else ModelOptions(tta="d4")
     options = replace(given.updated(**model_options), method=None, calibrate=None)
     check_fitting_options(options.tta, method)
+    for key in architecture or ():
+        check_choice("A key of architecture", key, vars(ModelSettings()))
     settings = None if architecture is None else ModelSettings(**architecture)
     source = as_model(model, settings, **vars(options) | {"calibrate": False, "threshold": 0.5})
     if not isinstance(source.no_records_because, NotCalibratedError | None):

@@ -1,5 +1,6 @@
 """The calibration of one set of weights under one way of predicting."""
 
+import math
 from dataclasses import asdict, dataclass, field
 from typing import TYPE_CHECKING, Any, Self
 
@@ -128,6 +129,8 @@ class CalibrationRecord:
             if name in METHODS
         }
         record = cls(**known)
+        for name in ("tile_size", "gsd", "pixels", "positive_pixels"):
+            check_range(name, stored[name], 0, math.inf)
         for needed in ("temperature", record.method):
             check_choice("The method", needed, record.methods)
         for name, fit in record.methods.items():

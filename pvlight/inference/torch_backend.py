@@ -48,6 +48,9 @@ class TorchBackend:
     @torch.no_grad()
     def __call__(self, images: Tensor) -> Tensor:
         """Run the network, in smaller batches from now on if this one does not fit in memory."""
+        pixels = images[0, 0].numel()
+        if len(images) > (batch_size := max(1, self.batch_pixels // pixels)):
+            return torch.cat([self(part) for part in images.split(batch_size)])
         try:
             with torch.autocast(self.device, self._dtype, enabled=self._dtype != torch.float32):
                 return self.network(images)[:, 0].float()
@@ -59,8 +62,8 @@ class TorchBackend:
                     f"The {self.device} device is out of memory for one tile of {images.shape[-1]} px. "
                     "Free its memory, or use --precision bf16 or --device cpu."
                 ) from error
-        self.batch_pixels = len(images) // 2 * images[0, 0].numel()
-        return torch.cat([self(half) for half in images.chunk(2)])
+        self.batch_pixels = len(images) // 2 * pixels
+        return self(images)
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,10 @@ from contextlib import contextmanager
 from hydra import compose, initialize_config_module
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.override_parser.types import Quote, QuotedString
+from hydra.core.singleton import Singleton
+from hydra.core.utils import JobRuntime
 from hydra.errors import HydraException
+from hydra.version import VersionBase
 from omegaconf import DictConfig
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
@@ -28,13 +31,14 @@ def quoted(text: str) -> str:
 
 def compose_config(job: str, overrides: Sequence[str]) -> DictConfig:
     """Compose a job's config, even inside a user's own Hydra application."""
-    theirs = GlobalHydra.instance().hydra
-    GlobalHydra.instance().clear()
+    theirs = dict(Singleton._instances)
+    for kind in (GlobalHydra, JobRuntime, VersionBase):  # Hydra keeps its state in one instance of each.
+        Singleton._instances.pop(kind, None)
     try:
         with initialize_config_module("pvlight.conf", version_base="1.3"):
             return compose(job, list(overrides))
     finally:
-        GlobalHydra.instance().hydra = theirs
+        Singleton._instances = theirs
 
 
 @contextmanager

@@ -85,7 +85,7 @@ def tile(
         >>> import pvlight
         >>> labels = pvlight.read_map("map").arrays
         >>> pvlight.tile("ortho.tif", "tiles", labels, aoi=labels.union_all().envelope, tile_size=64)
-        Tiles of 64 px at 0.2 m per pixel, split by blocks of 13 m...
+        Tiles of 64 px at 0.2 m per pixel, split by blocks of 26 m...
     """
     if labels is None:
         raise InputError("Give the arrays' polygons with --labels FILE.")
