@@ -69,7 +69,7 @@ def local_cluster(workers: int, device: str | None) -> Iterator[Client]:
 
 
 def _block_interrupts() -> None:
-    """Keep Ctrl-C from this thread and the workers that it starts, so that the caller closes them in order."""
+    """Keep Ctrl-C from this thread and the workers that it starts, for the caller to close them in order."""
     if hasattr(signal, "pthread_sigmask"):  # Windows has none.
         resource_tracker.ensure_running()  # Starting it later would lift the block.
         signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])

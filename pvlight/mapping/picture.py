@@ -29,8 +29,8 @@ def thumbnail(values: NDArray, valid: NDArray[np.bool_], core: Window, window: W
     # Sampling 2 × 2 values for each thumbnail pixel is enough to avoid aliasing.
     sampled = np.s_[..., :: max(1, len(valid) // height // 2), :: max(1, valid.shape[1] // width // 2)]
     # Probabilities run from dark grey for 0 to blue for 1.
-    rgb = values[sampled] if values.ndim == 3 else np.multiply.outer((20, 90, 190), values[sampled]) + 50
-    rgba = np.dstack([*rgb.astype(np.uint8), valid[sampled] * np.uint8(255)])
+    rgb = values[sampled] if values.ndim == 3 else (values[sampled] * gain + 50 for gain in (20, 90, 190))
+    rgba = np.dstack([*(band.astype(np.uint8) for band in rgb), valid[sampled] * np.uint8(255)])
     return Image.fromarray(rgba).resize((width, height), Image.Resampling.BOX).tobytes()
 
 
