@@ -28,6 +28,7 @@ _CURVE_SAGITTA = 0.2  # How far the pieces of a curve may stray from it.
 _SMALLEST_CURVED_RING = 40.0  # Below this perimeter, blur makes any shape round.
 _MAX_SPAN = 256  # One run may skip this many candidate corners, which keeps the work linear in the perimeter.
 _STRETCH = 8192  # Where work grows faster than a ring's points, it takes only this many at once.
+_SAMPLE = 100_000  # Of a huge outline, this many points are enough to find its axis and to check its fit.
 _MAX_AREA_CHANGE = 0.01
 _MIN_IOU = 0.8
 
@@ -64,7 +65,7 @@ class _Ring:
         reach = min(round(_ROUNDING / self.step), count // 12)
         chords = np.roll(points, -reach) - points
         first = np.abs(np.angle(chords * np.roll(chords, reach).conj())).argmax()
-        self.chords = chords
+        self.chords = chords = chords[:: 1 + count // _SAMPLE].copy()
         self.points = points = np.concatenate([points[first:], points[: first + 1]])
         middles = (points[1:] + points[:-1]) / 2
         self._sums = [np.zeros(count + 1, kind) for kind in (complex, float, complex)]
@@ -278,6 +279,16 @@ def overlapping(polygons: NDArray[np.object_]) -> NDArray[np.intp]:
     return np.unique(one[one != other])
 
 
+def _iou(polygon: Polygon, trace: Polygon) -> float:
+    if shapely.get_num_coordinates(trace) < _SAMPLE:
+        common = polygon.intersection(trace).area
+        return common / (polygon.area + trace.area - common)
+    # An overlay would take a kilobyte for each time that the two outlines cross.
+    x, y = np.random.default_rng(0).uniform(trace.bounds[:2], trace.bounds[2:], (_SAMPLE, 2)).T
+    one, other = (shapely.contains_xy(shape, x, y) for shape in (polygon, trace))
+    return (one & other).sum() / max((one | other).sum(), 1)
+
+
 def with_area_of(trace: Polygon, polygon: Polygon) -> Polygon | None:
     """Offset the edges of ``polygon`` until its area is nearly that of ``trace``.
 
@@ -289,8 +300,7 @@ def with_area_of(trace: Polygon, polygon: Polygon) -> Polygon | None:
         if not (isinstance(polygon, Polygon) and polygon.is_valid and polygon.area):
             break
         if abs(change := polygon.area - trace.area) <= allowed:
-            common = polygon.intersection(trace).area
-            is_close = common > _MIN_IOU * (polygon.area + trace.area - common)
+            is_close = _iou(polygon, trace) > _MIN_IOU
             return polygon if is_close and len(polygon.interiors) == len(trace.interiors) else None
         offset = (math.copysign(0.95 * allowed, change) - change) / polygon.length
         polygon = polygon.buffer(offset, join_style="mitre")

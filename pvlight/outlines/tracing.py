@@ -112,7 +112,7 @@ def trace(
         (row_index, y), (column_index, x) = _around(rows, height, down), _around(columns, width, across)
         window = np.ix_(row_index, column_index)
         contour = _contour(labels[window] == label, probabilities[window], threshold, x, y)
-        contour = _filled(contour, min_hole_px)
+        contour = _tidied(contour, min_hole_px)
         # A shared pixel is counted in the window in which it comes last.
         own = (
             slice(max(rows.start, down.shares_first), rows.stop),
@@ -161,12 +161,16 @@ def _contour(
     return shapely.polygons(rings, indices=np.zeros(len(rings), int))[0]
 
 
-def _filled(polygon: Polygon, min_hole_px: float) -> Polygon:
-    if not shapely.get_num_interior_rings(polygon):
-        return polygon
+def _tidied(polygon: Polygon, min_hole_px: float) -> Polygon:
+    """Fill the small holes, and drop the points inside runs along a row or a column that have the same z."""
     rings = shapely.get_rings(polygon)
-    holes = rings[1:][shapely.area(shapely.polygons(rings[1:])) >= min_hole_px]
-    return Polygon(rings[0], holes.tolist())
+    is_kept = shapely.area(shapely.polygons(rings)) >= min_hole_px
+    tidy = []
+    for ring in [rings[0], *rings[1:][is_kept[1:]]]:
+        xyz = shapely.get_coordinates(ring, include_z=True)[:-1]
+        is_same = (xyz == np.roll(xyz, 1, axis=0)) & (xyz == np.roll(xyz, -1, axis=0))
+        tidy.append(xyz[~(is_same[:, :2].any(axis=1) & is_same[:, 2])])
+    return Polygon(tidy[0], tidy[1:])
 
 
 def joined(pieces: Sequence[Trace], min_area_px: float, min_hole_px: float = 0) -> Iterator[Trace]:
@@ -184,5 +188,5 @@ def joined(pieces: Sequence[Trace], min_area_px: float, min_hole_px: float = 0) 
         logit_sum, peak = sum(one.logit_sum for one in own), max(one.peak_logit for one in own)
         # The union has several polygons only if a sheet was readable in some blocks and not in others.
         for part in shapely.get_parts(shapely.union_all(contours[members])):
-            if (contour := _filled(part, min_hole_px)).area >= min_area_px:
+            if (contour := _tidied(part, min_hole_px)).area >= min_area_px:
                 yield Trace(contour, total, pixels, logit_sum, peak)

@@ -1,0 +1,145 @@
+"""Label and zone files as users have them."""
+
+import json
+import sqlite3
+import zipfile
+from contextlib import closing
+
+import ezdxf
+import numpy as np
+import pytest
+import rasterio
+import shapely
+from geopandas import GeoDataFrame
+
+from pvlight import InputError, PvlightWarning, tile, vectorize
+from pvlight.geo.clipping import clipped, intersections
+from tests.helpers import UTM, box_mask, photo_of, save_picture, save_raster
+
+pytestmark = pytest.mark.filterwarnings("error::pvlight.PvlightWarning")
+IN_PIXELS = GeoDataFrame(geometry=[shapely.box(x, 10, x + 20, 40) for x in (10, 80, 150)])
+LABELS = GeoDataFrame(geometry=IN_PIXELS.affine_transform(UTM.to_shapely()), crs=25832)
+TRUTH = sum(box_mask((64, 192), (10, 40), (x, x + 20)) for x in (10, 80, 150))
+WHOLE = shapely.box(*(UTM * (0, 64)), *(UTM * (192, 0)))
+
+
+@pytest.fixture
+def burnt(tmp_path):
+    """Cuts tiles with these labels, and returns their masks side by side."""
+
+    def run(labels, image=None, aoi=WHOLE, **options):
+        image = image or save_raster(tmp_path / "ortho.tif", photo_of(TRUTH))
+        tile(image, out := tmp_path / "tiles", labels, aoi=aoi, tile_size=64, **options)
+        return np.hstack([rasterio.open(path).read(1) for path in sorted((out / "masks").iterdir())])
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("name", "classes", "subset"),
+    [
+        ("a.gpkg", ["pv", "roof"], "|layername=a|subset=\"kind\" = 'pv'"),
+        ("a.shp", [1, 2], "|subset=kind='1'"),
+    ],
+)
+def test_several_classes_are_named_and_a_subset_picks_one(burnt, tmp_path, name, classes, subset):
+    shapes = [*LABELS.geometry, *LABELS.buffer(0.5)]
+    GeoDataFrame({"kind": np.repeat(classes, 3)}, geometry=shapes, crs=25832).to_file(tmp_path / name)
+    with pytest.raises(PvlightWarning, match=rf"kind \({classes[0]}, {classes[1]}\).*\|subset=kind="):
+        burnt(tmp_path / name)
+    for wrong, message in (("kind='7'", "No feature"), ("colour=1", "does not suit")):
+        with pytest.raises(InputError, match=message):
+            burnt(f"{tmp_path / name}|subset={wrong}")
+    assert np.array_equal(burnt(f"{tmp_path / name}{subset}"), TRUTH)
+
+
+@pytest.mark.parametrize("folder", ["", "export/Süd/"])
+@pytest.mark.parametrize("name", ["pv.shp", "pv.gpkg"])
+def test_a_zipped_folder_is_read(burnt, tmp_path, folder, name):
+    LABELS.to_file(tmp_path / name)
+    with zipfile.ZipFile(tmp_path / "a.ZIP", "w") as archive:
+        archive.writestr(f"__MACOSX/{folder}._{name}", "")
+        for part in tmp_path.glob("pv.*"):
+            archive.write(part, f"{folder}{part.name}")
+    assert np.array_equal(burnt(tmp_path / "a.ZIP"), TRUTH)
+
+
+@pytest.mark.parametrize("name", ["pv.shp", "pv.gpkg", "pv.geojson"])
+def test_an_exclamation_mark_in_a_path_is_no_archive(burnt, tmp_path, name):
+    (tmp_path / "plain").mkdir()
+    LABELS.to_file(tmp_path / "plain" / name)
+    assert np.array_equal(burnt((tmp_path / "plain").rename(tmp_path / "new! 50% & ü") / name), TRUTH)
+
+
+@pytest.mark.parametrize("srs_id", [-1, 0])
+def test_an_undefined_system_is_no_system(burnt, tmp_path, srs_id):
+    LABELS.to_file(tmp_path / "a.gpkg")
+    with closing(sqlite3.connect(tmp_path / "a.gpkg")) as database, database:
+        for table in ("gpkg_contents", "gpkg_geometry_columns"):
+            database.execute(f"UPDATE {table} SET srs_id = ?", [srs_id])
+    with pytest.warns(PvlightWarning, match="names no coordinate system"):
+        assert np.array_equal(burnt(tmp_path / "a.gpkg"), TRUTH)
+
+
+@pytest.mark.filterwarnings("ignore:.*has no position", "ignore:Without --aoi", "ignore:'crs' was not")
+@pytest.mark.parametrize("name", ["a.shp", "a.geojson"])
+def test_pixel_coordinates_are_named_and_the_cure_works(burnt, tmp_path, name):
+    IN_PIXELS.to_file(tmp_path / name)
+    picture = save_picture(tmp_path / "a.png", photo_of(TRUTH).transpose(1, 2, 0))
+    with pytest.raises(InputError, match=r"pixel coordinates.*\(height − row\) × GSD"):
+        burnt(tmp_path / name, picture, None, gsd=0.6)
+    in_metres = IN_PIXELS.affine_transform([0.6, 0, 0, -0.6, 0, 64 * 0.6]).set_crs(25832)
+    assert np.array_equal(burnt(in_metres, picture, None, gsd=0.6), TRUTH)
+
+
+def closed_lines(path):
+    drawing = ezdxf.new()
+    drawing.modelspace().add_lwpolyline(LABELS.geometry[0].exterior.coords[:-1], close=True)
+    drawing.saveas(path)
+
+
+@pytest.mark.filterwarnings("ignore:'crs' was not")
+@pytest.mark.parametrize(
+    ("name", "write", "message"),
+    [
+        ("a.dxf", closed_lines, "closed lines"),
+        ("a.json", lambda path: path.write_text(json.dumps({"images": [], "annotations": []})), "is COCO"),
+        ("a.json", lambda path: path.write_text(json.dumps({"shapes": [], "imagePath": "a"})), "is labelme"),
+        ("a.tif", lambda path: save_raster(path, TRUTH), "is a raster"),
+        ("a.geojson", IN_PIXELS.to_file, "pixel coordinates"),
+    ],
+)
+def test_a_sound_file_without_labels_is_named_for_what_it_is(burnt, tmp_path, name, write, message):
+    write(tmp_path / name)
+    with pytest.raises(InputError, match=message) as refusal:
+        burnt(tmp_path / name)
+    assert "damaged" not in str(refusal.value)
+
+
+def test_labels_that_overlap_count_once(burnt):
+    assert np.array_equal(burnt(LABELS.iloc[[0, 1, 2] * 5]), TRUTH)
+
+
+def test_a_wrong_cpg_file_is_named_and_the_right_one_works(tmp_path):
+    GeoDataFrame({"name": ["Mühldorf"]}, geometry=[WHOLE], crs=25832).to_file(
+        tmp_path / "z.shp", encoding="cp1252"
+    )
+    image, options = (
+        save_raster(tmp_path / "a.tif", TRUTH),
+        {"zones": tmp_path / "z.shp", "zone_field": "name"},
+    )
+    (tmp_path / "z.cpg").write_text("UTF-8")
+    with pytest.raises(InputError, match=r"z\.shp.*encoding.*1252"):
+        vectorize(image, mask=True, **options)
+    (tmp_path / "z.cpg").write_text("1252")
+    assert vectorize(image, mask=True, **options).zones["zone"].tolist() == ["Mühldorf"]
+
+
+def test_clipping_by_a_detailed_area_equals_the_plain_intersection():
+    rng = np.random.default_rng(0)
+    area = shapely.union_all(shapely.buffer(shapely.points(rng.uniform(0, 100, (150, 2))), 5))
+    corners = rng.integers(-10, 110, (300, 2))
+    shapes = shapely.box(*corners.T, *(corners + rng.integers(1, 20, (300, 2))).T)
+    expected = shapely.intersection(shapes, area)
+    for found in (clipped(shapes, area), intersections(np.full(300, area), shapes)):
+        assert shapely.area(shapely.symmetric_difference(found, expected)).max() < 1e-9

@@ -1,0 +1,179 @@
+"""Which pixels are valid, where a raster lies, and what a file that is no image is called."""
+
+import http.server
+import os
+import re
+import struct
+import threading
+import zipfile
+import zlib
+from functools import partial
+
+import numpy as np
+import pytest
+import rasterio
+import rasterio.shutil
+import shapely
+from geopandas import GeoDataFrame
+from pyproj import CRS
+from rasterio import Affine
+from rasterio.control import GroundControlPoint
+from rasterio.enums import ColorInterp
+from rasterio.vrt import WarpedVRT
+
+from pvlight import InputError, PvlightWarning, vectorize
+from tests.helpers import UTM, box_mask, fake_model, photo_of, save_picture, save_raster
+
+pytestmark = pytest.mark.filterwarnings("error::pvlight.PvlightWarning")
+BOUNDS = pytest.approx([680_002, 5_399_993, 680_010, 5_399_997], abs=0.01)
+GAUSS_KRUEGER = Affine(0.1, 0, 4_468_000, 0, -0.1, 5_333_000)
+OPAQUE = np.broadcast_to(np.arange(160) < 120, (120, 160))
+
+
+@pytest.mark.parametrize(
+    ("extra", "dtype", "white", "profile"),
+    [
+        (["undefined", "alpha"], "uint8", 255, {}),
+        (["alpha", "alpha"], "uint8", 255, {}),
+        (["alpha"], "float32", 1, {}),
+        (["alpha"], "int16", 32767, {}),
+        (["alpha"], "uint8", 255, {"nodata": 255}),
+    ],
+)
+def test_alpha_hides_the_black_void_wherever_its_band_is(tmp_path, extra, dtype, white, profile):
+    colours = photo_of(box_mask()) / 255 * OPAQUE
+    pixels = np.concatenate([colours, colours[: len(extra) - 1], OPAQUE[None]]) * white
+    tags = [ColorInterp[name] for name in ("red", "green", "blue", *extra)]
+    image = save_raster(tmp_path / "a.tif", pixels.astype(dtype), colorinterp=tags, **profile)
+    (area,) = vectorize(image, fake_model(), value_range=[0, white]).arrays["area_m2"]
+    assert area == pytest.approx(32, rel=0.01)
+
+
+def test_a_nodata_value_counts_beside_a_mask_band(tmp_path):
+    valid = np.broadcast_to(np.arange(120)[:, None] < 100, (120, 160))
+    image = save_raster(tmp_path / "a.tif", photo_of(box_mask()) * OPAQUE * valid, valid=valid, nodata=0)
+    assert vectorize(image, fake_model()).summary["area_m2"] == pytest.approx(32, rel=0.01)
+
+
+def test_control_points_are_named_and_warping_places_the_raster(tmp_path):
+    points = [GroundControlPoint(r, c, *(UTM * (c, r))) for r in (0, 120) for c in (0, 160)]
+    image = save_raster(tmp_path / "a.tif", box_mask(), None, gcps=points)
+    with pytest.raises(InputError, match=r"control points.*gdalwarp"):
+        vectorize(image, mask=True, gsd=0.1)
+    with rasterio.open(image) as source, WarpedVRT(source, src_crs="EPSG:25832") as warped:
+        rasterio.shutil.copy(warped, tmp_path / "warped.tif")
+    assert vectorize(tmp_path / "warped.tif", mask=True).arrays.total_bounds == BOUNDS
+
+
+@pytest.mark.parametrize(("top", "crs"), [(0, None), (120, None), (0, "EPSG:25832")])
+def test_a_placeholder_transform_is_no_position(tmp_path, top, crs):
+    image = save_raster(tmp_path / "a.tif", box_mask(), Affine(1, 0, 0, 0, -1, top), crs)
+    with pytest.warns(PvlightWarning, match="has no position"):
+        summary = vectorize(image, mask=True, gsd=0.1).summary
+    assert (summary["area_m2"], summary["placed"]) == (32, False)
+
+
+@pytest.mark.parametrize("crs", [None, "EPSG:4326"])
+def test_a_missing_datum_is_named_with_its_error(tmp_path, crs):
+    no_datum = "+proj=tmerc +lon_0=12 +x_0=4500000 +ellps=bessel"
+    image = save_raster(tmp_path / "a.tif", box_mask(), GAUSS_KRUEGER, no_datum)
+    with pytest.warns(PvlightWarning, match=r"100 m or more.*no datum shift.*--source-crs"):
+        guessed = vectorize(image, mask=True, crs=crs)
+    assert "no datum shift" in guessed.summary["warnings"][0]
+    with pytest.warns(PvlightWarning, match="replaces"):
+        named = vectorize(image, mask=True, source_crs="EPSG:31468")
+    assert (named.summary["crs"], named.summary["warnings"]) == ("EPSG:31468", [])
+
+
+def test_a_missing_grid_is_named_and_the_images_own_system_needs_none(tmp_path):
+    image = save_raster(tmp_path / "a.tif", box_mask(), GAUSS_KRUEGER, "EPSG:31468")
+    with pytest.warns(PvlightWarning, match=r"off by 3 m.*de_adv_BETA2007\.tif.*--crs"):
+        vectorize(image, mask=True, crs="EPSG:4326")
+    arrays = vectorize(image, mask=True, crs="EPSG:31468").arrays
+    assert arrays.total_bounds[0] == pytest.approx(4_468_002, abs=0.01)
+    with pytest.warns(PvlightWarning, match="polygons of the GeoDataFrame may be off by 3 m"):
+        vectorize(image, mask=True, aoi=arrays.to_crs(4326))
+
+
+@pytest.mark.parametrize(
+    ("code", "x", "y"), [(31468, 4_468_000, 5_333_000), (3035, 4_400_000, 2_800_000), (2193, 1.75e6, 5.43e6)]
+)
+def test_an_esri_prj_file_keeps_its_own_system(tmp_path, code, x, y):
+    (tmp_path / "a.pgw").write_text(f"0.1\n0\n0\n-0.1\n{x + 0.05}\n{y - 0.05}\n")
+    (tmp_path / "a.prj").write_text(CRS(code).to_wkt("WKT1_ESRI"))
+    arrays = vectorize(save_picture(tmp_path / "a.png", box_mask()), mask=True).arrays
+    assert arrays.crs.to_epsg() == code
+    assert arrays.total_bounds == pytest.approx([x + 2, y - 7, x + 10, y - 3], abs=0.01)
+
+
+@pytest.mark.parametrize(
+    ("name", "write", "message"),
+    [
+        ("a.gpkg", GeoDataFrame(geometry=[shapely.box(0, 0, 1, 1)], crs=4326).to_file, "is a vector file"),
+        ("a.tif", lambda path: save_raster(path, box_mask().astype(np.complex64)), "complex numbers"),
+        ("a.tif", lambda path: path.write_text("a letter"), "not an image in a format"),
+    ],
+)
+def test_a_sound_file_is_named_for_what_it_is(tmp_path, name, write, message):
+    write(tmp_path / name)
+    with pytest.raises(InputError, match=message) as refusal:
+        vectorize(tmp_path / name, mask=True)
+    assert "damaged" not in str(refusal.value)
+
+
+def test_a_name_that_is_not_utf_8_is_named(tmp_path):
+    image = save_raster(tmp_path / "a.tif", box_mask())
+    try:
+        image = image.rename(tmp_path / os.fsdecode(b"M\xfchle.tif"))
+    except (OSError, UnicodeError):
+        pytest.skip("this file system has only Unicode names")
+    with pytest.raises(InputError, match=r"M\\xfchle\.tif is not UTF-8"):
+        vectorize(image, mask=True)
+
+
+def test_a_huge_truncated_picture_is_refused_before_any_block_is_read(tmp_path, monkeypatch):
+    def chunk(kind, data):
+        return struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data))
+
+    header = chunk(b"IHDR", struct.pack(">IIBBBBB", 400_000, 400_000, 8, 0, 0, 0, 0))
+    (tmp_path / "a.png").write_bytes(
+        b"\x89PNG\r\n\x1a\n" + header + chunk(b"IDAT", zlib.compress(bytes(10**6)))
+    )
+    monkeypatch.delattr("pvlight.mapping.vectorizing.plan_blocks")
+    with pytest.raises(InputError, match="truncated"):
+        vectorize(tmp_path / "a.png", mask=True, gsd=0.1)
+
+
+def test_a_raster_in_an_archive_is_read_through_gdal(tmp_path):
+    with zipfile.ZipFile(tmp_path / "a.zip", "w") as archive:
+        archive.write(save_raster(tmp_path / "a.tif", box_mask()), "in/a.tif")
+    assert vectorize(f"/vsizip/{tmp_path}/a.zip/in/a.tif", mask=True).arrays.total_bounds == BOUNDS
+
+
+class Ranges(http.server.SimpleHTTPRequestHandler):
+    def do_GET(self):
+        if not (wanted := re.match(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))):
+            return super().do_GET()
+        with open(self.translate_path(self.path), "rb") as file:  # noqa: PTH123
+            whole, start = file.read(), int(wanted[1])
+        part = whole[start : int(wanted[2]) + 1]
+        self.send_response(206)
+        self.send_header("Content-Range", f"bytes {start}-{start + len(part) - 1}/{len(whole)}")
+        self.send_header("Content-Length", str(len(part)))
+        self.end_headers()
+        self.wfile.write(part)
+
+
+@pytest.mark.parametrize("prefix", ["", "/vsicurl/"])
+def test_a_cog_at_a_url_is_read_through_gdal(tmp_path, monkeypatch, prefix):
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    save_raster(tmp_path / "a.tif", box_mask(), driver="COG")
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), partial(Ranges, directory=tmp_path)) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        url = f"{prefix}http://127.0.0.1:{server.server_port}"
+        try:
+            assert vectorize(f"{url}/a.tif", mask=True, out=tmp_path / "out").arrays.total_bounds == BOUNDS
+            with pytest.raises(InputError, match=r"b\.tif cannot be read.*Check the path"):
+                vectorize(f"{url}/b.tif", mask=True)
+        finally:
+            server.shutdown()
