@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from itertools import islice, product
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
@@ -19,8 +19,6 @@ MIN_HOLE_M2 = 0.5
 # An edge is placed no better than the distance over which the logit rises by this much, so finer detail is
 # the network's and not the array's. Both were tuned on the South Tyrol val scenes.
 _SURE_RISE, _COARSEST_DETAIL_PX = 1.5, 4.0
-# Tracing a region takes about 50 bytes for each pixel of its bounding box, so large ones are cut up.
-_WINDOW_PX = 1280
 
 Piece = tuple[Trace, Polygon | None]
 """A trace with its outline. The outline is None if the trace runs on into another window."""
@@ -59,13 +57,8 @@ class Outliner:
 
     def pieces(self, probabilities: NDArray, logits: NDArray | None, down: Span, across: Span) -> list[Piece]:
         """Trace one window, and outline the traces that lie wholly inside it."""
-        traces: list[Trace] = []
-        smallest, (height, width) = smallest_trace_px(self.min_area_px), probabilities.shape
-        for (rows, y), (columns, x) in product(
-            down.parts(height, _WINDOW_PX), across.parts(width, _WINDOW_PX)
-        ):
-            own, raw = probabilities[rows, columns], None if logits is None else logits[rows, columns]
-            traces += trace(own, self.threshold, smallest, y, x, raw, self.min_hole_px)
+        smallest = smallest_trace_px(self.min_area_px)
+        traces = trace(probabilities, self.threshold, smallest, down, across, logits, self.min_hole_px)
         return [(one, None if one.is_cut else self._outline_of(one)) for one in traces]
 
     def complete(self, pieces: Iterable[tuple], load_trace: Callable[[int], Trace]) -> Outlines:

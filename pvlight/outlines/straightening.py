@@ -59,7 +59,8 @@ class _Ring:
     def __init__(self, xy: NDArray[np.float64]) -> None:
         closed = xy[:, 0] + 1j * xy[:, 1]
         along = np.concatenate([[0], np.abs(np.diff(closed)).cumsum()])
-        count = max(24, math.ceil(along[-1] / _SPACING))
+        spacing = _SPACING if along[-1] < _SAMPLE else 2 * _SPACING  # That halves a solar farm's memory.
+        count = max(24, math.ceil(along[-1] / spacing))
         self.length, self.step = along[-1], along[-1] / count
         points = np.interp(np.arange(count) * self.step, along, closed)
         reach = min(round(_ROUNDING / self.step), count // 12)

@@ -8,6 +8,7 @@ tracing the whole field.
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import product
 from typing import Any, NamedTuple
 
 import contourpy
@@ -18,6 +19,9 @@ from scipy import ndimage
 from scipy.sparse import coo_array, csgraph
 from scipy.special import logit
 from shapely import Polygon
+
+# Tracing takes about 50 bytes for each pixel of a region's bounding box, so larger regions are cut up.
+_WINDOW_PX = 900
 
 
 @dataclass(frozen=True)
@@ -64,10 +68,10 @@ class Span(NamedTuple):
     shares_first: bool = False
     shares_last: bool = False
 
-    def parts(self, length: int, size: int) -> Iterator[tuple[slice, "Span"]]:
-        """Split ``length`` pixels into windows of about ``size``, and yield each one's slice and span."""
-        for start in range(0, max(length - 1, 1), size):
-            stop = min(start + size + 1, length)
+    def parts(self, length: int) -> Iterator[tuple[slice, "Span"]]:
+        """Split ``length`` pixels into small windows, and yield each one's slice and span."""
+        for start in range(0, max(length - 1, 1), _WINDOW_PX):
+            stop = min(start + _WINDOW_PX + 1, length)
             yield (
                 slice(start, stop),
                 Span(self.start + start, start > 0 or self.shares_first, stop < length or self.shares_last),
@@ -95,7 +99,7 @@ def trace(
     logits: NDArray[np.floating] | None = None,
     min_hole_px: float = 0,
 ) -> Iterator[Trace]:
-    """Yield one valid polygon, with its holes, for each 4-connected region, from the top down.
+    """Yield one valid polygon, with its holes, for each 4-connected region or cut piece of one.
 
     The outline is the contour of the field at ``threshold``, interpolated between pixel centres. Uncut
     regions smaller than ``min_area_px`` are skipped, and holes smaller than ``min_hole_px`` are filled. NaN
@@ -104,8 +108,16 @@ def trace(
     if not (above := probabilities > threshold).any():
         return
     labels, _ = ndimage.label(above)
-    height, width = labels.shape
-    for label, (rows, columns) in enumerate(ndimage.find_objects(labels), start=1):
+    (height, width), regions = labels.shape, ndimage.find_objects(labels)
+    if max(labels[region].size for region in regions) > (_WINDOW_PX + 1) ** 2:
+        del labels
+        for (rows, top), (columns, left) in product(down.parts(height), across.parts(width)):
+            raw = None if logits is None else logits[rows, columns]
+            yield from trace(
+                probabilities[rows, columns], threshold, min_area_px, top, left, raw, min_hole_px
+            )
+        return
+    for label, (rows, columns) in enumerate(regions, start=1):
         is_cut = _is_cut(rows, height, down) or _is_cut(columns, width, across)
         if not is_cut and (rows.stop - rows.start + 1) * (columns.stop - columns.start + 1) < min_area_px:
             continue
