@@ -2,8 +2,8 @@
 
     python benchmarks/scaling.py [CASE ...]
 
-Each case is mapped at one and at ten times its size, each time in a new process. The time is that of the
-library call, from reading the files to writing the map, without Python's start and its imports.
+Each case is mapped at one and at ten times its size, each time in a new process. The time is the CPU
+time of the library call, from reading the files to writing the map, without Python's start and its imports.
 """
 
 import argparse
@@ -115,8 +115,8 @@ def sheets(folder, count):
     return {"image": folder}
 
 
-CASES = {farm: 10, slanted_farm: 10, pinholes: 2_500, holes: 1_000, town: 1_000}
-CASES |= {footprints: 1_000, border: 1_000, zones: 1_000, sheets: 400}
+CASES = {farm: 10, slanted_farm: 2.5, pinholes: 2_500, holes: 400, town: 1_000}
+CASES |= {footprints: 1_000, border: 1_000, zones: 400, sheets: 200}
 
 
 def mapped(options):
@@ -125,9 +125,9 @@ def mapped(options):
 
     warnings.simplefilter("ignore")
     with tempfile.TemporaryDirectory() as out:
-        start = time.perf_counter()
+        start = time.process_time()
         arrays = vectorize(mask=True, out=out, **options).summary["arrays"]
-        seconds = time.perf_counter() - start
+        seconds = time.process_time() - start
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     return arrays, seconds, peak / 1e6
 

@@ -68,7 +68,10 @@ def open_raster(path: Location) -> Iterator[DatasetReader]:
         raise UnreadableError(f"There is no image file {path}. Check the path.")
     # By default GDAL pads a truncated JPEG with grey, and its fast PNG decoder misses a truncation too.
     strict = rasterio.Env(
-        GDAL_ERROR_ON_LIBJPEG_WARNING=True, GDAL_PNG_WHOLE_IMAGE_OPTIM=False, GDAL_CACHEMAX=GDAL_CACHE_BYTES
+        GDAL_ERROR_ON_LIBJPEG_WARNING=True,
+        GDAL_PNG_WHOLE_IMAGE_OPTIM=False,
+        GDAL_CACHEMAX=GDAL_CACHE_BYTES,
+        GDAL_READDIR_LIMIT_ON_OPEN=50,  # In a larger folder, asking for each sidecar beats a listing.
     )
     _allow_unplaced()
     try:
