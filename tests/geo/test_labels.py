@@ -2,6 +2,7 @@
 
 import json
 import sqlite3
+import warnings
 import zipfile
 from contextlib import closing
 
@@ -81,9 +82,9 @@ def test_an_undefined_system_is_no_system(burnt, tmp_path, srs_id):
         assert np.array_equal(burnt(tmp_path / "a.gpkg"), TRUTH)
 
 
-@pytest.mark.filterwarnings("ignore:.*has no position", "ignore:Without --aoi", "ignore:'crs' was not")
 @pytest.mark.parametrize("name", ["a.shp", "a.geojson"])
 def test_pixel_coordinates_are_named_and_the_cure_works(burnt, tmp_path, name):
+    warnings.filterwarnings("ignore", ".*has no position|Without --aoi|'crs' was not")
     IN_PIXELS.to_file(tmp_path / name)
     picture = save_picture(tmp_path / "a.png", photo_of(TRUTH).transpose(1, 2, 0))
     with pytest.raises(InputError, match=r"pixel coordinates.*\(height − row\) × GSD"):

@@ -1,13 +1,12 @@
 """Which pixels are valid, where a raster lies, and what a file that is no image is called."""
 
-import http.server
 import os
-import re
 import struct
-import threading
+import subprocess
+import sys
 import zipfile
 import zlib
-from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -150,30 +149,17 @@ def test_a_raster_in_an_archive_is_read_through_gdal(tmp_path):
     assert vectorize(f"/vsizip/{tmp_path}/a.zip/in/a.tif", mask=True).arrays.total_bounds == BOUNDS
 
 
-class Ranges(http.server.SimpleHTTPRequestHandler):
-    def do_GET(self):
-        if not (wanted := re.match(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))):
-            return super().do_GET()
-        with open(self.translate_path(self.path), "rb") as file:  # noqa: PTH123
-            whole, start = file.read(), int(wanted[1])
-        part = whole[start : int(wanted[2]) + 1]
-        self.send_response(206)
-        self.send_header("Content-Range", f"bytes {start}-{start + len(part) - 1}/{len(whole)}")
-        self.send_header("Content-Length", str(len(part)))
-        self.end_headers()
-        self.wfile.write(part)
-
-
 @pytest.mark.parametrize("prefix", ["", "/vsicurl/"])
 def test_a_cog_at_a_url_is_read_through_gdal(tmp_path, monkeypatch, prefix):
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     save_raster(tmp_path / "a.tif", box_mask(), driver="COG")
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), partial(Ranges, directory=tmp_path)) as server:
-        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
-        url = f"{prefix}http://127.0.0.1:{server.server_port}"
+    # GDAL holds the interpreter's lock during some requests, so the server needs a process of its own.
+    script = Path(__file__).with_name("range_server.py")
+    with subprocess.Popen([sys.executable, script], cwd=tmp_path, stdout=subprocess.PIPE) as server:
         try:
+            url = f"{prefix}http://127.0.0.1:{int(server.stdout.readline())}"
             assert vectorize(f"{url}/a.tif", mask=True, out=tmp_path / "out").arrays.total_bounds == BOUNDS
             with pytest.raises(InputError, match=r"b\.tif cannot be read.*Check the path"):
                 vectorize(f"{url}/b.tif", mask=True)
         finally:
-            server.shutdown()
+            server.kill()
