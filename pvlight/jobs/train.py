@@ -145,7 +145,8 @@ def fit_and_calibrate(cfg: DictConfig) -> TrainingResult | None:
     shares = CropShares(settings.data.crops_on_pv, settings.data.crops_on_errors)
     _check_out(out, settings.resume)
     stated = {one.name: getattr(settings.data, one.name) for one in fields(DataSettings)}
-    splits = load_splits(DataSet(**stated | {"root": Path(stated["root"])}), ["train", "val"], ["test"])
+    stated["root"] = Path(stated["root"])
+    splits = load_splits(DataSet(**stated), ["train", "val"], ["test"])
     for split, tiles in splits.items():
         check_both_classes(split, tiles)
     train_tiles, val = splits["train"], splits["val"]
