@@ -8,7 +8,6 @@ from PIL import Image
 from scipy.ndimage import gaussian_filter
 
 from pvlight.data.loading import DataSet, load_splits
-from pvlight.data.masks import stated_reading
 from pvlight.errors import InputError, PvlightWarning
 from tests.helpers import box_mask, photo_of, save_picture, save_raster, save_tiles
 
@@ -201,7 +200,7 @@ def test_masks_with_a_suffix_are_read_once_it_is_given(root, folder, suffix):
 
 def test_a_palettes_classes_are_the_same_in_a_tile_that_lacks_one(root):
     with_palette(MASK, [0, 0, 0, 255, 255, 255, 255, 0, 0]).save(root / "val/masks/val0-a.png")
-    assert np.array_equal(target_of(root, reading=stated_reading([1], None)), MASK)
+    assert np.array_equal(target_of(root, positive_values=[1]), MASK)
 
 
 @pytest.mark.parametrize(
@@ -211,7 +210,7 @@ def test_a_masks_nodata_is_neither_background_nor_pv(root, pv, values, threshold
     (root / "val/masks/val0-a.png").unlink()
     codes = np.where(np.eye(64), 65535, MASK.astype(np.uint16) * pv)
     save_raster(root / "val/masks/val0-a.tif", codes, nodata=65535)
-    (tile,) = load(root, reading=stated_reading(values, threshold))
+    (tile,) = load(root, positive_values=values, mask_threshold=threshold)
     assert np.array_equal(tile.read(None)[1], np.where(np.eye(64), 255, MASK))
     assert tile.pixels == 64 * 63
 
@@ -222,11 +221,11 @@ def test_class_codes_are_listed_and_then_read_as_told(root):
     save_picture(root / "val/masks/val0-a.png", codes.astype(np.uint8))
     with pytest.raises(InputError, match=r"0, 7, 211, 212, 255.*data\.positive_values.*data\.mask_threshold"):
         load(root)
-    target = target_of(root, reading=stated_reading([211, 212], None))
+    target = target_of(root, positive_values=[211, 212])
     assert np.array_equal(target[:-1], MASK[:-1])
     assert (target[-1] == 255).all()
     with pytest.warns(PvlightWarning, match="names 213, which no mask holds"):
-        target_of(root, reading=stated_reading([211, 213], None))
+        target_of(root, positive_values=[211, 213])
 
 
 @pytest.mark.parametrize(
@@ -241,7 +240,7 @@ def test_jpeg_and_anti_aliased_masks_are_never_guessed(root, name, mask):
     save_picture(root / "val/masks" / name, mask)
     with pytest.raises(InputError, match=r"values 0, .*data\.positive_values.*data\.mask_threshold"):
         load(root)
-    assert np.array_equal(target_of(root, reading=stated_reading(None, 127)), np.roll(MASK, 3, (0, 1)))
+    assert np.array_equal(target_of(root, mask_threshold=127), np.roll(MASK, 3, (0, 1)))
 
 
 def test_a_split_whose_masks_hold_no_1_is_read_like_the_rest_of_its_data_set(tmp_path):

@@ -8,18 +8,18 @@ from PIL import Image
 from pyproj import CRS
 from rasterio import Affine
 
+from pvlight import InputError, PvlightWarning, vectorize
 from tests.helpers import (
     UTM,
     blobs,
     box_mask,
+    fake_model,
     photo_of,
     read_arrays,
-    read_json,
     results,
     save_picture,
     save_raster,
     save_sheets,
-    save_stub_checkpoint,
 )
 
 PHOTO = np.repeat((220 - 190 * blobs()).astype(np.uint8)[None], 3, axis=0)
@@ -27,9 +27,11 @@ AREA = shapely.Point(680_011, 5_399_992).buffer(6)
 
 
 @pytest.fixture
-def mapped(pvlight, tmp_path):
-    def run(*arguments):
-        pvlight("vectorize", *arguments, tmp_path / "out")
+def mapped(tmp_path):
+    """Maps an image, as a mask if there is no model, and returns its `results`."""
+
+    def run(image, model=None, **options):
+        vectorize(image, model, mask=model is None, out=tmp_path / "out", **options)
         return results(tmp_path / "out")
 
     return run
@@ -62,14 +64,14 @@ def save_vrt(path, sheets):
 def test_the_block_size_does_not_change_a_byte(mapped, tmp_path, outline, is_hard, seed):
     field = blobs(seed=seed)
     image = save_raster(tmp_path / "a.tif", (field > 0.5).astype(np.uint8) if is_hard else field)
-    flags = ["--mask", "--outline", outline, "--min-area", 0.01]
-    whole = mapped(image, *flags)
+    options = {"outline": outline, "min_area_m2": 0.01}
+    whole = mapped(image, **options)
     polygons, _ = read_arrays(tmp_path / "out")
     assert shapely.is_valid(polygons).all()
     assert shapely.union_all(polygons).area == pytest.approx(shapely.area(polygons).sum())
     assert max(polygon.bounds[2] - polygon.bounds[0] for polygon in polygons) > 20.9
     for size in (16, 30, 149):
-        assert mapped(image, *flags, "--block-size", size) == whole
+        assert mapped(image, **options, block_size=size) == whole
 
 
 @pytest.mark.parametrize(
@@ -78,41 +80,41 @@ def test_the_block_size_does_not_change_a_byte(mapped, tmp_path, outline, is_har
 def test_with_a_network_neither_blocks_nor_sheets_change_a_byte_or_add_work(
     mapped, wary, tmp_path, tta, gsd, has_aoi
 ):
-    save_stub_checkpoint(wary.checkpoint, gsd=gsd)
-    (tmp_path / "aoi.csv").write_text(f'id,WKT\n1,"{AREA.wkt}"\n')
-    flags = [*wary.flags, "--tta", tta, "--probabilities", *["--aoi", tmp_path / "aoi.csv"] * has_aoi]
+    model, aoi = fake_model(wary.network, gsd=gsd), AREA if has_aoi else None
 
-    def run(image, *more):
+    def run(image, **options):
         wary.calls.clear()
-        found = mapped(image, *flags, *more)
+        found = mapped(image, model, tta=tta, probabilities=True, aoi=aoi, **options)
         with rasterio.open(tmp_path / "out" / "probabilities.tif") as raster:
             return found, raster.read().tobytes(), raster.transform, sum(wary.calls)
 
     whole = run(save_raster(tmp_path / "a.tif", PHOTO))
-    assert run(tmp_path / "a.tif", "--block-size", 64) == whole
-    assert run(save_sheets(tmp_path / "sheets", PHOTO, overlap=7), "--block-size", 128) == whole
+    assert whole[-1] > 0
+    assert run(tmp_path / "a.tif", block_size=64) == whole
+    assert run(save_sheets(tmp_path / "sheets", PHOTO, overlap=7), block_size=128) == whole
 
 
 def test_blocks_done_apart_give_what_they_give_together(mapped, wary, tmp_path, monkeypatch):
-    arguments = [save_raster(tmp_path / "a.tif", PHOTO), *wary.flags, "--block-size", 64]
-    together = mapped(*arguments)
+    image, model = save_raster(tmp_path / "a.tif", PHOTO), fake_model(wary.network)
+    together = mapped(image, model, block_size=64)
     monkeypatch.setattr("pvlight.mapping.running._SQUARE", 2)
-    assert mapped(*arguments) == together
+    assert mapped(image, model, block_size=64) == together
 
 
-def test_a_folder_files_in_any_order_and_a_vrt_are_the_one_file(mapped, pvlight, tmp_path):
-    whole = mapped(save_raster(tmp_path / "a.tif", blobs()), "--mask")
+def test_a_folder_files_in_any_order_and_a_vrt_are_the_one_file(mapped, notes, tmp_path):
+    whole = mapped(save_raster(tmp_path / "a.tif", blobs()))
     folder = save_sheets(tmp_path / "year=2023, [a]", blobs(), overlap=5)
     sheets = sorted(folder.iterdir())
-    assert mapped(*sheets[::-1], sheets[0], "--mask") == whole
-    assert mapped(save_vrt(folder / "all.vrt", sheets), "--mask") == whole
+    assert mapped([*sheets[::-1], sheets[0]]) == whole
+    assert mapped(save_vrt(folder / "all.vrt", sheets)) == whole
     (folder / "north").mkdir()
     sheets[0].rename(folder / "north" / "A.TIF")
     for stray in (".DS_Store", "._0_1.tif", "readme.txt"):
         (folder / stray).write_text("no image")
     for out in (folder / "north", folder, folder, tmp_path / "elsewhere"):
-        printed = pvlight("vectorize", folder, out, "mask=true", "min_area_m2=1")
-        assert "9 sheet(s). Not mapped as sheets: 1 .txt, 1 .vrt." in printed
+        notes.clear()
+        vectorize(folder, mask=True, out=out)
+        assert "9 sheet(s). Not mapped as sheets: 1 .txt, 1 .vrt." in notes.text
         assert results(out) == whole
 
 
@@ -120,32 +122,34 @@ def test_the_last_sheet_by_its_links_name_covers_the_others(mapped, tmp_path):
     (tmp_path / "links").mkdir()
     for link, name, pixels in (("1.tif", "z.tif", 0 * box_mask()), ("2.tif", "a.tif", box_mask())):
         (tmp_path / "links" / link).symlink_to(save_raster(tmp_path / name, pixels))
-    assert mapped(tmp_path / "links", "--mask")[1]["area_m2"] == 32
+    assert mapped(tmp_path / "links")[1]["area_m2"] == 32
 
 
 def test_the_void_of_one_sheet_does_not_cover_another(mapped, tmp_path):
-    whole = mapped(save_raster(tmp_path / "a.tif", blobs()), "--mask")
+    whole = mapped(save_raster(tmp_path / "a.tif", blobs()))
     collar = save_raster(tmp_path / "b.tif", np.full((50, 50), -1, np.float32), nodata=-1)
-    assert mapped(tmp_path / "a.tif", collar, "--mask") == whole
+    assert mapped([tmp_path / "a.tif", collar]) == whole
 
 
 @pytest.mark.parametrize("as_vrt", [False, True])
-def test_gaps_are_not_read(mapped, pvlight, tmp_path, as_vrt):
+def test_gaps_are_not_read(mapped, tmp_path, as_vrt):
     far = Affine.translation(300_000, 200_000)
     sheets = [
         save_raster(tmp_path / name, box_mask(), place)
         for name, place in (("a.tif", UTM), ("b.tif", UTM * far))
     ]
     sheets = [save_vrt(tmp_path / "a.vrt", sheets)] if as_vrt else sheets
-    assert "Blocks: 2\n" in pvlight("vectorize", *sheets, tmp_path / "out", "--mask", "--dry-run")
-    mapped(*sheets, "--mask")
+    assert "Blocks: 2\n" in str(vectorize(sheets, mask=True, dry_run=True))
+    mapped(sheets)
     assert [polygon.bounds[0] for polygon in read_arrays(tmp_path / "out")[0]] == [680_002, 710_002]
 
 
 def test_tiles_of_nodata_are_not_predicted(mapped, wary, tmp_path):
     photo = np.pad(photo_of(box_mask((40, 40), (5, 25), (5, 25))), [(0, 0), (0, 400), (0, 400)])
     assert (
-        mapped(save_raster(tmp_path / "a.tif", photo, nodata=0), *wary.flags, "--tta", "none")[1]["tiles"]
+        mapped(save_raster(tmp_path / "a.tif", photo, nodata=0), fake_model(wary.network), tta="none")[1][
+            "tiles"
+        ]
         == 1
     )
     assert wary.calls == [1]
@@ -160,35 +164,36 @@ def test_tiles_of_nodata_are_not_predicted(mapped, wary, tmp_path):
         ({"transform": UTM * Affine.scale(1.01)}, "0.101 m, against 0.1 m"),
         ({"transform": UTM * Affine.scale(1, -1)}, "or rotation"),
         ({"transform": None, "crs": None}, "have no position"),
-        ({"pixels": box_mask().astype(np.float32)}, "other pixels than the uint8"),
+        ({"pixels": box_mask().astype(np.float32)}, r"another data type than .*a\.tif \(uint8\)"),
     ],
 )
-def test_sheets_that_do_not_belong_together_are_named_before_any_work(refused, tmp_path, other, message):
+def test_sheets_that_do_not_belong_together_are_named_before_any_work(mapped, tmp_path, other, message):
     sheets = (
         save_raster(tmp_path / "a.tif", box_mask()),
         save_raster(tmp_path / "b.tif", **{"pixels": box_mask()} | other),
     )
-    line = refused("vectorize", *sheets, tmp_path / "out", "--mask")
-    assert message in line
-    assert f": {sheets[1]}." in line
+    with pytest.raises(InputError, match=message) as error:
+        mapped(sheets)
+    assert f": {sheets[1]}." in str(error.value)
     assert not (tmp_path / "out").exists()
 
 
-def test_pictures_with_world_files_are_sheets_and_one_between_pixels_warns(pvlight, tmp_path):
+def test_pictures_with_world_files_are_sheets_and_one_between_pixels_warns(mapped, tmp_path):
     for name, part, x in (("a", box_mask()[:, :60], 680_000.05), ("b", box_mask()[:, 60:], 680_006.08)):
         save_picture(tmp_path / "in" / f"{name}.png", part)
         (tmp_path / "in" / f"{name}.pgw").write_text(f"0.1\n0\n0\n-0.1\n{x}\n5399999.95\n")
         (tmp_path / "in" / f"{name}.prj").write_text(
             CRS(25832).to_wkt("WKT1_ESRI" if name == "a" else "WKT1_GDAL")
         )
-    assert "b.png by 0.30 px" in pvlight("vectorize", tmp_path / "in", tmp_path, "--mask")
-    assert read_json(tmp_path / "summary.json")["arrays"] == 1
+    with pytest.warns(PvlightWarning, match=r"0\.30 px, for .*b\.png"):
+        assert mapped(tmp_path / "in")[1]["arrays"] == 1
 
 
-def test_a_mask_with_1_in_one_block_and_255_in_another_is_refused(refused, tmp_path):
+def test_a_mask_with_1_in_one_block_and_255_in_another_is_refused(mapped, tmp_path):
     mask = box_mask(rows=(5, 25)) + box_mask(rows=(70, 90)) * 255
     image = save_raster(tmp_path / "a.tif", mask)
-    assert "integers 0, 1, 255" in refused("vectorize", image, tmp_path, "--mask", "--block-size", 64)
+    with pytest.raises(InputError, match="integers 0, 1, 255"):
+        mapped(image, block_size=64)
 
 
 @pytest.mark.parametrize("palette", [[255, 255, 255, 255, 0, 0], [0, 0, 0, 255, 255, 255]])
@@ -196,38 +201,36 @@ def test_a_palette_reads_the_same_in_a_block_of_one_colour(mapped, tmp_path, pal
     picture = Image.fromarray(box_mask())
     picture.putpalette(palette)
     picture.save(tmp_path / "a.png")
-    assert mapped(tmp_path / "a.png", "--mask", "--gsd", 0.1, "--block-size", 16)[1]["area_m2"] == 32
+    assert mapped(tmp_path / "a.png", gsd=0.1, block_size=16)[1]["area_m2"] == 32
 
 
 @pytest.mark.parametrize("damage", ["header", "pixels", "gone from a VRT", "pixels in a VRT"])
 def test_an_unreadable_sheet_is_named_the_rest_is_kept_and_mending_it_completes_the_map(
-    mapped, pvlight, capsys, tmp_path, damage
+    mapped, notes, tmp_path, damage
 ):
-    folder, out = save_sheets(tmp_path / "sheets", blobs()), tmp_path / "out"
+    folder = save_sheets(tmp_path / "sheets", blobs())
     image = save_vrt(tmp_path / "a.vrt", sorted(folder.iterdir())) if "VRT" in damage else folder
-    whole, sheet = mapped(image, "--mask"), folder / "1_1.tif"
+    whole, sheet = mapped(image), folder / "1_1.tif"
     intact, holed = sheet.read_bytes(), blobs()
     holed[64:128, 80:160] = np.nan
-    expected = mapped(save_raster(tmp_path / "holed.tif", holed), "--mask")[0]
+    expected = mapped(save_raster(tmp_path / "holed.tif", holed))[0]
     sheet.write_bytes(intact[: 5 if damage == "header" else 1000])
     if "gone" in damage:
         sheet.unlink()
 
-    command = ["vectorize", image, out, "--mask", "--block-size", 32]
-    with pytest.raises(SystemExit, match="3"):
-        pvlight(*command)
-    assert f"error: The result is incomplete: {sheet} could not be read" in capsys.readouterr().err
-    found, summary = results(out)
+    with pytest.warns(PvlightWarning, match=r"1_1\.tif"):
+        found, summary = mapped(image, block_size=32)
     assert (found, summary["complete"], summary["unreadable"]) == (expected, False, [str(sheet)])
     sheet.write_bytes(intact)
-    assert "Resuming" in pvlight(*command)
-    assert results(out) == whole
+    assert mapped(image, block_size=32) == whole
+    assert "Resuming" in notes.text
 
 
-def test_a_lone_truncated_raster_is_an_error_that_leaves_the_earlier_results(mapped, refused, tmp_path):
+def test_a_lone_truncated_raster_is_an_error_that_leaves_the_earlier_results(mapped, tmp_path):
     image = save_raster(tmp_path / "a.tif", blobs())
-    before = mapped(image, "--mask")
+    before = mapped(image)
     image.write_bytes(image.read_bytes()[:50_000])
-    assert "truncated" in refused("vectorize", image, tmp_path / "out", "--mask", "--block-size", 32)
+    with pytest.raises(InputError, match="truncated"):
+        mapped(image, block_size=32)
     assert results(tmp_path / "out") == before
     assert len(list((tmp_path / "out").iterdir())) == 3

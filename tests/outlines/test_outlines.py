@@ -6,16 +6,13 @@ from scipy.special import expit
 from shapely import affinity
 
 from benchmarks.shapes import SHAPES, field_of, placed
-from pvlight.outlines.outliner import outline_of, separate
+from pvlight.outlines.outliner import Outliner
 from pvlight.outlines.tracing import trace
 from tests.helpers import box_mask, iou
 
 
 def outlines(field, threshold=0.5):
-    traces = list(trace(field, threshold))
-    straight = np.array([outline_of(one, np.eye(2), "straight") for one in traces], dtype=object)
-    separate(straight, traces.__getitem__, np.eye(2))
-    return np.array([one.polygon for one in traces], dtype=object), straight
+    return [Outliner(threshold, style=style).outline(field).polygons for style in ("traced", "straight")]
 
 
 def corners(polygon):
