@@ -8,7 +8,7 @@ from pathlib import Path
 
 from pvlight.errors import InputError, check_choice
 from pvlight.geo.ground import check_gsd
-from pvlight.geo.raster import PICTURE_SUFFIXES
+from pvlight.geo.locations import PICTURE_SUFFIXES
 
 SPLITS = {"train": ("train", "training"), "val": ("val", "valid", "validation"), "test": ("test", "testing")}
 _SPLIT_OF = {alias: split for split, aliases in SPLITS.items() for alias in aliases}

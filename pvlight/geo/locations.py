@@ -12,7 +12,8 @@ from pvlight.files import PathLike
 Location = Path | str
 """A path on disk or, as text, a URL or a ``/vsi…`` path, whose double slashes a ``Path`` would drop."""
 
-_VECTOR_SUFFIXES = {".shp", ".gpkg", ".geojson", ".fgb", ".gml", ".kml", ".tab", ".dxf"}
+PICTURE_SUFFIXES = {".bmp", ".jp2", ".jpeg", ".jpg", ".png", ".tif", ".tiff", ".webp"}
+VECTOR_SUFFIXES = {".shp", ".gpkg", ".geojson", ".fgb", ".gml", ".kml", ".tab", ".dxf"}
 
 
 def location_of(name: PathLike) -> Location:
@@ -43,7 +44,7 @@ def ogr_name(location: Location) -> str:
     if location.suffix.lower() == ".zip" and zipfile.is_zipfile(location):
         with zipfile.ZipFile(location) as archive:
             members = [PurePosixPath(one) for one in archive.namelist() if not one.startswith("__MACOSX")]
-        files = [one for one in members if one.suffix.lower() in _VECTOR_SUFFIXES]
+        files = [one for one in members if one.suffix.lower() in VECTOR_SUFFIXES]
         # GDAL opens a folder of shapefiles as one source with a layer for each.
         inner = files if len(files) == 1 else {one.parent for one in files}
         return f"/vsizip/{name}/{next(iter(inner)) if len(inner) == 1 else ''}".removesuffix("/.")

@@ -30,7 +30,6 @@ MAX_PIXELS = 250_000_000
 GDAL_CACHE_BYTES = 64 * 2**20
 """The size of GDAL's block cache, which by default would take 5% of the machine's memory."""
 
-PICTURE_SUFFIXES = {".bmp", ".jp2", ".jpeg", ".jpg", ".png", ".tif", ".tiff", ".webp"}
 _SYNTHETIC_TAG = "PVLIGHT_SYNTHETIC"
 
 

@@ -13,8 +13,8 @@ from urllib.request import Request, urlopen
 from xml.etree import ElementTree
 
 from pvlight.errors import InputError
-from pvlight.geo.locations import Location, absolute, location_of
-from pvlight.geo.raster import PICTURE_SUFFIXES, Raster, open_raster
+from pvlight.geo.locations import PICTURE_SUFFIXES, Location, absolute, location_of
+from pvlight.geo.raster import Raster, open_raster
 from pvlight.geo.windows import Window, common, window_at
 
 log = logging.getLogger(__name__)

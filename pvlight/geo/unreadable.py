@@ -9,9 +9,9 @@ from pathlib import Path
 import rasterio
 from rasterio.errors import RasterioError
 
-from pvlight.geo.locations import Location, gdal_name, ogr_name
+from pvlight.geo.locations import PICTURE_SUFFIXES, VECTOR_SUFFIXES, Location, gdal_name, ogr_name
 
-_UNKNOWN_FORMAT = re.compile("not recognized as|missing codec|support is not configured")
+_UNKNOWN_FORMAT = re.compile("not recognized as")
 _OUT_OF_REACH = re.compile("No such file|does not exist|Permission denied|HTTP|CURL", re.IGNORECASE)
 _ANNOTATION_FORMATS = {"annotations": "COCO", "shapes": "labelme"}
 
@@ -26,7 +26,7 @@ def why_no_raster(path: Location, error: BaseException) -> str:
                     f"{path} is a vector file, not an image. Give a raster here. Polygons serve as --labels, "
                     "--aoi or --zones."
                 )
-    return _by_error(path, error, "an image", "GeoTIFF, PNG or JPEG")
+    return _by_error(path, error, "an image", PICTURE_SUFFIXES, "GeoTIFF, PNG or JPEG")
 
 
 def why_no_vectors(path: Location, error: BaseException) -> str:
@@ -43,12 +43,14 @@ def why_no_vectors(path: Location, error: BaseException) -> str:
                 f"{path} is {kind} JSON, not GeoJSON with map coordinates. Export annotations that are in "
                 "pixels as masks, and give `pvlight train` the folders images/ and masks/."
             )
-    return _by_error(path, error, "a vector file", "GeoPackage, GeoJSON or Shapefile")
+    return _by_error(path, error, "a vector file", VECTOR_SUFFIXES, "GeoPackage, GeoJSON or Shapefile")
 
 
-def _by_error(path: Location, error: BaseException, kind: str, formats: str) -> str:
+def _by_error(path: Location, error: BaseException, kind: str, suffixes: set[str], formats: str) -> str:
     if _OUT_OF_REACH.search(str(error)):
         return f"{path} cannot be read ({error}). Check the path, and the right to read it."
-    if _UNKNOWN_FORMAT.search(str(error)):
+    if "codec" in str(error):
+        return f"{path} is compressed in a way that this GDAL lacks ({error}). Save it as {formats}."
+    if _UNKNOWN_FORMAT.search(str(error)) and Path(path).suffix.lower() not in suffixes:
         return f"{path} is not {kind} in a format that GDAL knows. Unpack it, or save it as {formats}."
-    return f"{path} is truncated or damaged ({error}). Copy it again, or save it as {formats}."
+    return f"{path} is truncated, damaged or not {kind} ({error}). Copy it again, or save it as {formats}."

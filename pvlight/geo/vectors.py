@@ -219,7 +219,7 @@ def _read_file(source: str, with_fields: bool) -> GeoDataFrame:
         layers = {str(i): name for i, (name, kind) in enumerate(pyogrio.list_layers(file)) if kind}
         wanted = options.get("layername") or layers.get(options.get("layerid", ""), options.get("layerid"))
         if not layers:
-            raise DataSourceError("not recognized as having a layer with geometries")
+            raise InputError(f"{path} holds no polygon, only tables. Save the layer with its geometries.")
         if wanted not in layers.values() and (wanted or len(layers) > 1):
             raise InputError(
                 f"{path} has the layers {', '.join(layers.values())}. Name the one that is meant: "

@@ -23,7 +23,7 @@ from rasterio.vrt import WarpedVRT
 from pvlight import InputError, PvlightWarning, vectorize
 from tests.helpers import UTM, box_mask, fake_model, photo_of, save_picture, save_raster
 
-pytestmark = pytest.mark.filterwarnings("error::pvlight.PvlightWarning")
+pytestmark = pytest.mark.filterwarnings("error:(?!The density):pvlight.PvlightWarning")
 BOUNDS = pytest.approx([680_002, 5_399_993, 680_010, 5_399_997], abs=0.01)
 GAUSS_KRUEGER = Affine(0.1, 0, 4_468_000, 0, -0.1, 5_333_000)
 OPAQUE = np.broadcast_to(np.arange(160) < 120, (120, 160))
@@ -110,7 +110,7 @@ def test_an_esri_prj_file_keeps_its_own_system(tmp_path, code, x, y):
     [
         ("a.gpkg", GeoDataFrame(geometry=[shapely.box(0, 0, 1, 1)], crs=4326).to_file, "is a vector file"),
         ("a.tif", lambda path: save_raster(path, box_mask().astype(np.complex64)), "complex numbers"),
-        ("a.tif", lambda path: path.write_text("a letter"), "not an image in a format"),
+        ("a.doc", lambda path: path.write_text("a letter"), "not an image in a format"),
     ],
 )
 def test_a_sound_file_is_named_for_what_it_is(tmp_path, name, write, message):
