@@ -129,7 +129,7 @@ def test_a_mistake_exits_with_one_line_and_no_traceback(tmp_path):
         ("vectorize a.png out --gsd 0.1", "--checkpoint"),
         ("vectorize a.png out --checkpoint best.ckpt", "--gsd 0.10"),
         ("vectorize nowhere.tif out --checkpoint best.ckpt", "no image file or folder nowhere.tif"),
-        ("vectorize best.ckpt out --checkpoint best.ckpt", "damaged or not an image"),
+        ("vectorize best.ckpt out --checkpoint best.ckpt", "is not an image in a format"),
         ("vectorize a.png out --checkpoint best.ckpt --gsd 0.1 --tile-size 5", "from 32"),
     ],
 )

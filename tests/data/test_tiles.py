@@ -91,7 +91,7 @@ def test_other_folder_names_and_stray_files_change_nothing(root):
         (lambda val: save_picture(val / "masks/val0-a.png", MASK * 211), "values 0, 211"),
         (
             lambda val: save_picture(val / "masks/val0-a.png", np.dstack([0 * MASK, MASK, MASK])),
-            "bands .* differ",
+            "values 0, 0x000101",
         ),
         (lambda val: (val / "images/val0-a.png").write_text("x"), r"val0-a\.png is truncated, damaged"),
     ],

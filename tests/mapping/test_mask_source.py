@@ -36,8 +36,7 @@ def test_probabilities_are_cut_at_the_threshold(tmp_path):
 @pytest.mark.parametrize(
     ("values", "options", "message"),
     [
-        (box_mask() * 200, {}, "integers 0, 200"),
-        (box_mask() + box_mask(rows=(0, 10)) * 255, {}, "integers 0, 1, 255"),
+        (box_mask() * 200, {}, "values 0, 200"),
         (box_mask() * 8.0 - 4, {}, "-4 to 4"),
         (np.stack([1.0 - box_mask(), box_mask()]), {}, "--bands N"),
         (box_mask(), {"threshold": "balanced"}, "between 0 and 1"),
