@@ -144,3 +144,22 @@ def test_clipping_by_a_detailed_area_equals_the_plain_intersection():
     expected = shapely.intersection(shapes, area)
     for found in (clipped(shapes, area), intersections(np.full(300, area), shapes)):
         assert shapely.area(shapely.symmetric_difference(found, expected)).max() < 1e-9
+
+
+@pytest.mark.parametrize(
+    ("name", "saved"),
+    [
+        ("a.geojson", lambda text: text.encode("utf-8-sig")),
+        ("Zonen Süd.GEOJSON", lambda text: text.replace("\n", "\r\n").encode()),
+        ("a.Json", lambda text: text.replace("\n", "\r").encode()),
+    ],
+)
+def test_marks_line_ends_accents_and_letter_case_change_nothing(burnt, tmp_path, name, saved):
+    LABELS.assign(Straße=["Mühle", "Łódź", "Évry"]).to_file(tmp_path / "clean.geojson")
+    (path := tmp_path / name).write_bytes(saved((tmp_path / "clean.geojson").read_text("utf-8")))
+    assert np.array_equal(burnt(path), TRUTH)
+    image = save_raster(tmp_path / "a.tif", TRUTH)
+    zones = vectorize(image, mask=True, zones=path, zone_field="Straße").zones
+    assert zones[["zone", "arrays"]].to_numpy().tolist() == [["Mühle", 1], ["Łódź", 1], ["Évry", 1]]
+    with pytest.raises(InputError, match="which has: Straße"):
+        vectorize(image, mask=True, zones=path, zone_field="STRASSE")
