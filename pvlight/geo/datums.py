@@ -21,7 +21,7 @@ def datum_cautions(source: CRS, target: CRS, xy: Sequence[float], what: str, cur
         what: What is converted, as the subject of the message.
         cure: How to do without the conversion.
     """
-    place = transformer(source, "EPSG:4326").transform(*xy)
+    place = transformer(source, "EPSG:4326").transform(xy[0], xy[1])
     if source == target or not np.isfinite(place).all():
         return []
     with warnings.catch_warnings(action="ignore"):  # pyproj warns of a missing grid in its own words.
