@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from pandas import DataFrame
 from pyproj import CRS
 
-from pvlight.errors import warn, warn_each
+from pvlight.errors import InputError, warn, warn_each
 from pvlight.files import read_csv, write_csv
 from pvlight.formats import MAP_ARRAYS
 from pvlight.geo.datums import datum_cautions
@@ -146,6 +146,8 @@ def read_arrays(path: Path, crs: str) -> GeoDataFrame:
         table = read_csv(path, ["zone", "WKT"])
         parts = table.filter(regex=f"^(WKT$|{_WKT_PART})")
         outlines = ["".join(row) for row in parts.astype(object).fillna("").to_numpy()]
+        if not all(outlines):
+            raise InputError(f"A row of {path.name} has no outline. The file may be cut short.")
         table = table.drop(columns=["x", "y", "crs", "longitude", "latitude", *parts], errors="ignore")
         arrays = GeoDataFrame(table, geometry=GeoSeries.from_wkt(outlines), crs=crs)
     else:
