@@ -118,10 +118,11 @@ def plan_blocks(extent: Extent, block_size: int, tile_size: int | None) -> list[
     # Resampling reads one pixel of the coarser grid beyond the context.
     around = _grown(contexts, 2 * max(1, *np.divide(extent.grid.shape, extent.mosaic.georeference.shape)))
     tree, sheets = shapely.STRtree(extent.sheet_boxes), extent.mosaic.sheets
-    return [
-        Block(order[i], *windows[i], [sheets[j] for j in np.sort(tree.query(around[i]))], areas[i], km2[i])
-        for i in np.flatnonzero(is_needed).tolist()
-    ]
+    blocks = []
+    for i in np.flatnonzero(is_needed).tolist():
+        (core, field, context), under = windows[i], [sheets[j] for j in np.sort(tree.query(around[i]))]
+        blocks.append(Block(order[i], core, field, context, under, areas[i], float(km2[i])))
+    return blocks
 
 
 def _grown(boxes: NDArray[np.object_], margin: float) -> NDArray[np.object_]:

@@ -71,7 +71,7 @@ def _count_tiles(extent: Extent, blocks: Sequence[Block], tile_size: int) -> int
         for tile in product(down.touching(block.core[0]), across.touching(block.core[1]))
     }
     boxes = np.array([box_of((down.span(row), across.span(column))) for row, column in tiles])
-    return np.count_nonzero(shapely.area(clipped(boxes, extent.footprint)))
+    return int(np.count_nonzero(shapely.area(clipped(boxes, extent.footprint))))
 
 
 def _seconds_per_view(model: Model) -> float:
