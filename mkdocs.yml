@@ -12,6 +12,7 @@ nav:
   - Mapping PV:
       - your-own-data.md
       - vectorize.md
+      - checking.md
       - capacity.md
       - scale.md
   - Networks:

@@ -1,6 +1,7 @@
 defaults:
   - prediction
   - imagery
+  - measuring
   - _self_
 
 checkpoint: null
@@ -9,18 +10,8 @@ calibrate: null # true: require a calibration; false: use raw probabilities; nul
 
 aoi: null # a vector file whose polygons limit the work
 outline: straight # straight or traced
-min_area_m2: 1.0
 min_existence: null # keep only arrays with at least this existence probability
-tilt_deg: 0.0
-module:
-  size_m: [1.722, 1.134]
-  wp: 400.0
-
-crs: null # the output's coordinate system; null: the image's own if its areas are true, else the local UTM zone
-formats: [geojson] # any of geojson, gpkg, dxf and csv
 probabilities: false # also write probabilities.tif
-zones: null # a vector file of polygons to total by
-zone_field: null # the field that names the zones
 
 block_size: 2560 # the rough side, in pixels, of a block that is mapped and saved at once; it does not change the result
 workers: null # start a local Dask cluster of this many processes

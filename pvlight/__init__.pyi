@@ -17,10 +17,14 @@ from .errors import PvlightError as PvlightError
 from .errors import PvlightWarning as PvlightWarning
 from .inference.model import Model as Model
 from .inference.model import load_model as load_model
+from .inventory.given_polygons import measure as measure
 from .inventory.pvmap import PVMap as PVMap
 from .inventory.pvmap import read_map as read_map
 from .jobs.train import train as train
 from .mapping.data_sets import tile as tile
 from .mapping.vectorizing import vectorize as vectorize
 from .models.segmenter import load_segmenter as load_segmenter
+from .review.estimating import estimate as estimate
+from .review.review import Review as Review
+from .review.sampling import draw_sample as draw_sample
 from .training.callback import CalibrationCallback as CalibrationCallback

@@ -106,6 +106,16 @@ _MEASURING = {
     "--zones": _file("zones", "total the arrays by this vector file's polygons"),
     "--zone-field": _flag("zone_field", "the field that names the zones", "NAME"),
 }
+_POLYGONS = {
+    "POLYGONS": _flag("polygons", "a vector file of the arrays' outlines"),
+    "--source-crs": _flag("source_crs", "the coordinate system of a file that names none", "CRS"),
+}
+_MAP = {"MAP": _flag("map", "the folder of a map that vectorize wrote")}
+_REVIEW = {"REVIEW": _flag("review", "the checked review.gpkg, or its folder")}
+_SAMPLING = {
+    "--plots": _flag("plots", "how many in all (default 100); a review in OUT is extended to this", "N", int),
+    "--seed": _flag("seed", "the seed of the draw (default 0)", "N", int),
+}
 _SCALE = {
     "--dry-run": _switch("dry_run", "print the area, the tiles and the time, and write nothing"),
     "--workers": _flag("workers", "start a local Dask cluster", "N", int),
@@ -131,6 +141,12 @@ _COMMANDS = {
         "turn orthophotos into PV arrays with module counts and kWp",
         _IMAGE | _OUT | _FINDING | _MEASURING | _SCALE | _RECORD | _THRESHOLD | _NETWORK,
     ),
+    "measure": ("give polygons their module counts and kWp", _POLYGONS | _OUT | _MEASURING),
+    "sample": ("draw random plots of a map, to check in QGIS", _MAP | _OUT | _SAMPLING),
+    "estimate": (
+        "estimate a map's true capacity from its checked plots",
+        _MAP | _REVIEW | _OUT | {"--format": _MEASURING["--format"]},
+    ),
 }
 
 
@@ -155,7 +171,8 @@ def _parser() -> _Parser:
             if name.startswith("-"):
                 command.add_argument(name, **options)
             else:
-                command.add_argument(**options | {"metavar": name})
+                positional: dict[str, Any] = options | {"metavar": name}
+                command.add_argument(**positional)
         command.add_argument("--cfg", choices=["job", "hydra", "all"], help="print the config and stop")
         command.add_argument("--multirun", "-m", action="store_true", help="run each combination of key=a,b")
     return parser

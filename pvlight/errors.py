@@ -5,6 +5,7 @@ import traceback
 import warnings
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from itertools import takewhile
 
 
@@ -59,8 +60,12 @@ class PvlightWarning(UserWarning):
     """
 
 
+_noted: ContextVar[list[str]] = ContextVar("noted")
+
+
 def warn(message: str) -> None:
     """Issue a warning that points at the first line outside pvlight, which is the user's own."""
+    _noted.get([]).append(message)
     modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe()))
     inside = takewhile(lambda name: name.startswith(("pvlight.", "contextlib")), modules)
     warnings.warn(message, PvlightWarning, stacklevel=len(list(inside)) + 1)
@@ -72,6 +77,16 @@ def warn_each(messages: Iterable[str]) -> list[str]:
     for message in issued:
         warn(message)
     return issued
+
+
+@contextmanager
+def noted_warnings() -> Iterator[list[str]]:
+    """Yield a list that gains each warning issued in the block, for a summary."""
+    token = _noted.set([])
+    try:
+        yield _noted.get()
+    finally:
+        _noted.reset(token)
 
 
 @contextmanager

@@ -82,13 +82,13 @@ def write_csv(path: Path, table: "DataFrame", byte_order_mark: bool) -> None:
         table.to_csv(file, header=False, index=False, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\r\n")
 
 
-def read_csv(path: Path, text_columns: Iterable[str]) -> "DataFrame":
+def read_csv(path: Path, types: Mapping[str, str]) -> "DataFrame":
     """Read a table that :func:`write_csv` wrote, with its text as it was before."""
     import pandas  # The callback imports this module too, and needs no pandas.
 
     table = pandas.read_csv(
         path,
-        dtype=dict.fromkeys(text_columns, str),
+        dtype=dict(types),
         keep_default_na=False,
         na_values=[""],
         float_precision="round_trip",

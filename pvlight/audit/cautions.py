@@ -1,6 +1,7 @@
 """Warnings about the conditions under which an audit's figures cannot be trusted."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import Any
 
 from pvlight.audit.figures import AuditFigures
 from pvlight.calibration.record import CalibrationRecord
@@ -13,6 +14,7 @@ _FEW_PV_PIXELS, _FEW_BIN_PIXELS = 10_000, 1_000
 # A resolution that differs from the calibration's by more than this factor counts as unlike it.
 _FAR_GSD = 1.25
 _LOW_COVERAGE = 0.8
+_NEGLIGIBLE_BRIER = 0.005
 
 
 def shared_groups(tiles: Sequence[Tile], others: Collection[str], used_for: str) -> Iterator[str]:
@@ -48,6 +50,17 @@ def narrow_interval(coverage: float | None, groups: int) -> Iterator[str]:
         yield (
             f"The capacity's 90% interval covers the labels in only {coverage:.0%} of sets of ten groups, so "
             "it is too narrow for such tiles. Look at the worst groups, and calibrate on more like them."
+        )
+
+
+def poor_existence(arrays: Mapping[str, Any]) -> Iterator[str]:
+    """Yield a warning if the existence probabilities do worse than one probability for all arrays."""
+    brier, constant = (arrays["out_of_fold"] or arrays)["brier"], arrays["brier_base_rate"]
+    # Where nearly all arrays are real, a constant is nearly perfect, and the difference means nothing.
+    if brier is not None and brier > constant + _NEGLIGIBLE_BRIER:
+        yield (
+            f"The existence probabilities have a Brier score of {brier:.3f}, which is worse than a constant "
+            f"guess ({constant:.3f}). Do not filter or rank arrays by them. Calibrate on more such tiles."
         )
 
 

@@ -15,6 +15,7 @@ from pvlight.calibration.fitting import fit_record
 from pvlight.calibration.groups import GroupCounts
 from pvlight.capacity.array_fit import ArrayFit, is_same_cut, raw_cut
 from pvlight.capacity.existence import Existence
+from pvlight.capacity.likeness import Likeness
 from pvlight.capacity.totals import Capacity
 from pvlight.inference.model import Model
 from pvlight.inference.options import AUTO
@@ -61,11 +62,17 @@ def _fit_arrays(model: Model, logits: LogitFile) -> tuple[list[ArrayFit], Matche
 
 
 def fit_to_arrays(method: str, cut: float, matched: Matched) -> ArrayFit:
-    found, pv, capacity = matched.found, matched.pv, None
-    if existence := Existence.fit(found["features"], found["is_real"]):
-        capacity = Capacity.fit(found, existence(found["features"]), matched.searched, pv, matched.missed)
+    found, pv, searched = matched.found, matched.pv, matched.searched
     counts = len(found), int(found["is_real"].sum()), len(pv), int(np.count_nonzero(pv))
-    return ArrayFit(method, cut, matched.min_area, *counts, existence, capacity)
+    if not (existence := Existence.fit(found["features"], found["is_real"])):
+        return ArrayFit(method, cut, matched.min_area, *counts, None, None)
+    probabilities = existence(found["features"])
+    capacity = Capacity.fit(found, probabilities, searched, pv, matched.missed)
+    likeness, error = (
+        Likeness.fit(found["group"], probabilities, searched),
+        float(found["area"].sum() / pv.sum() - 1),
+    )
+    return ArrayFit(method, cut, matched.min_area, *counts, existence, capacity, likeness, error)
 
 
 def choose_method(groups: GroupCounts) -> str:

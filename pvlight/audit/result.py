@@ -1,6 +1,5 @@
 """The result of `calibrate` and `evaluate`, and its files."""
 
-import html
 import json
 from dataclasses import asdict
 from importlib.metadata import version
@@ -11,7 +10,7 @@ from matplotlib.figure import Figure
 
 from pvlight import formats
 from pvlight.audit.array_figures import array_figures
-from pvlight.audit.cautions import narrow_interval, thin_evidence
+from pvlight.audit.cautions import narrow_interval, poor_existence, thin_evidence
 from pvlight.audit.figures import audit_figures
 from pvlight.audit.matching import Matched
 from pvlight.audit.predicting import Predictions
@@ -19,7 +18,8 @@ from pvlight.audit.worst_groups import worst_groups
 from pvlight.errors import warn_each
 from pvlight.files import PathLike, atomic_outputs, check_not_overwritten, write_json
 from pvlight.inference.model import Model
-from pvlight.reports.page import report_page, report_text
+from pvlight.reports.audit_page import report_page, report_text
+from pvlight.reports.html import framed
 from pvlight.reports.reliability import existence_diagram, reliability_diagram
 from pvlight.reports.threshold_curves import threshold_curves
 
@@ -57,6 +57,7 @@ class Audit:
         arrays = array_figures(matched, model.array_calibration, fitted_here)
         cautions = (
             *thin_evidence(self._figures),
+            *poor_existence(arrays),
             *narrow_interval(arrays["interval_coverage"], len(matched.pv)),
         )
         summary = {
@@ -124,8 +125,4 @@ class Audit:
         return f"Audit({self.summary['split']} split, {method}, ECE {ece:.2%}, IoU {iou:.3f})"
 
     def _repr_html_(self) -> str:
-        # The frame keeps the report's styles out of the notebook.
-        page = html.escape(report_page(self.summary, self._charts(), self._pictures))
-        return (
-            f'<iframe title="Audit" srcdoc="{page}" style="width: 100%; height: 40rem; border: 0"></iframe>'
-        )
+        return framed(report_page(self.summary, self._charts(), self._pictures))

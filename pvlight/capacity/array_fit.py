@@ -8,6 +8,7 @@ from scipy.special import expit
 
 from pvlight.calibration.record import CalibrationRecord
 from pvlight.capacity.existence import MIN_ARRAYS, MIN_REAL_ARRAYS, Existence
+from pvlight.capacity.likeness import Likeness
 from pvlight.capacity.totals import MIN_GROUPS, MIN_GROUPS_WITH_PV, Capacity, Spread
 from pvlight.errors import InputError
 from pvlight.formats import known_fields
@@ -26,6 +27,8 @@ class ArrayFit:
         min_area: The area of the smallest array that counts, in the model's pixels.
         found, real, groups, groups_with_pv: How many of each it was fitted to.
         existence, capacity: The fitted models. Both are None if too few arrays were found.
+        likeness: What is usual in the calibration data. The first release did not keep it.
+        outline_error: How far the outlines' area was from the labelled area, as a share of that.
     """
 
     method: str
@@ -37,6 +40,8 @@ class ArrayFit:
     groups_with_pv: int
     existence: Existence | None
     capacity: Capacity | None
+    likeness: Likeness | None = None
+    outline_error: float | None = None
 
     @classmethod
     def from_dict(cls, stored: dict[str, Any]) -> Self:
@@ -50,7 +55,16 @@ class ArrayFit:
                 raise ValueError("a capacity's factors must be finite and not negative")
             values["existence"] = Existence(**stored["existence"])
             values["capacity"] = Capacity(**factors, spread=spread and Spread(**spread))
+            counts = stored["found"], stored["real"], stored["groups"], factors["density"]
+            usual = stored.get("likeness")
+            values["likeness"] = Likeness(**usual) if usual else Likeness.from_counts(*counts)
         return cls(**values)
+
+    @property
+    def corrects_a_bias(self) -> bool:
+        """Whether the outlines' error lies outside the 90% interval of the scale that corrects it."""
+        spread = self.capacity and self.capacity.spread
+        return bool(spread and abs(self.outline_error or 0) > spread.quantile * np.sqrt(spread.of_scale))
 
 
 class ArrayCalibration(NamedTuple):
@@ -65,6 +79,8 @@ class ArrayCalibration(NamedTuple):
     existence: Existence | None = None
     capacity: Capacity | None = None
     min_area: float = np.inf
+    likeness: Likeness | None = None
+    corrects_a_bias: bool = False
 
     @classmethod
     def none(cls, because: str, pv_share: float | None = None) -> Self:
@@ -113,5 +129,14 @@ def array_calibration(record: CalibrationRecord | None, tta: str, threshold: flo
             else f"{fit.groups_with_pv} of the calibration's groups have PV, and {MIN_GROUPS_WITH_PV} must"
         )
         no_interval = None if fit.capacity.spread else too_few
-        return ArrayCalibration(None, no_interval, share, fit.existence, fit.capacity, fit.min_area)
+        return ArrayCalibration(
+            None,
+            no_interval,
+            share,
+            fit.existence,
+            fit.capacity,
+            fit.min_area,
+            fit.likeness,
+            fit.corrects_a_bias,
+        )
     return ArrayCalibration.none(because, share)

@@ -1,19 +1,25 @@
 """The capacity that a calibration expects on a map, in total and by zone."""
 
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from pvlight.capacity.array_fit import ArrayCalibration
 from pvlight.capacity.existence import Floats
-from pvlight.capacity.totals import FAR_PV_SHARE, Estimate
+from pvlight.capacity.likeness import UNSEEN_SHARE
+from pvlight.capacity.totals import FAR_PV_SHARE
 
-Kwp = tuple[float | None, list[float] | None]
-"""An expected capacity in kWp, and its interval."""
+_CURE = "Checking a sample of the map gives one: `pvlight sample MAP OUT`"
 
-# Arrays larger than any in the calibration get a warning once they hold this share of the area found.
-_UNSEEN_SHARE = 0.05
+
+class Kwp(NamedTuple):
+    """An expected capacity in kWp, and its interval or the reason why it has none."""
+
+    expected: float | None
+    interval: list[float] | None
+    no_interval_because: str | None
 
 
 class Expectation:
@@ -27,49 +33,75 @@ class Expectation:
     def __init__(
         self, fit: ArrayCalibration, areas: Floats, existence: Floats, searched: float, kwp_per_pixel: float
     ) -> None:
-        self._capacity, self._searched = fit.capacity if searched else None, searched
-        self._areas, self._kwp_per_pixel, self._fitted_share = areas, kwp_per_pixel, fit.pv_share
-        self._probabilities = np.where(areas >= fit.min_area, existence, 0)
-        self._whole = self._capacity and self._capacity.of_map(self._areas, self._probabilities, searched)
+        self._fit, self._searched, self._kwp_per_pixel = fit, searched, kwp_per_pixel
+        self._areas, self._existence = areas, existence
+        self.total = self._estimate(np.arange(len(areas)), searched, "map", fit.no_interval_because)
 
-    def kwp(self) -> Kwp:
-        return self._in_kwp(self._whole) if self._whole else (None, None)
+    @property
+    def beats_outlines(self) -> bool:
+        """Whether the calibration shows that its total is nearer the truth than the sum of the outlines."""
+        return bool(self.total.interval) and self._fit.corrects_a_bias
 
     def by_zone(self, members: Sequence[NDArray[np.intp]], shares: Floats) -> list[Kwp]:
         """Estimate each zone from the indices of its arrays and its share of the area searched.
 
         Each zone has its own density of PV. All are then scaled by one factor, to add up to the total.
         """
-        if not (self._capacity and self._whole):
-            return [(None, None)] * len(members)
+        if self.total.expected is None:
+            return [self.total] * len(members)
         zones = [
-            self._capacity.of_map(self._areas[own], self._probabilities[own], share * self._searched)
+            self._estimate(own, share * self._searched, "zone", self.total.no_interval_because, digits=9)
             for own, share in zip(members, shares, strict=True)
         ]
-        total = sum(zone.expected for zone in zones)
-        return [self._in_kwp(zone, self._whole.expected / total if total else 1) for zone in zones]
+        scale = self.total.expected / (sum(zone.expected or 0 for zone in zones) or np.inf) or 1
+        return [
+            Kwp(
+                round((expected or 0) * scale, 2),
+                interval and [round(end * scale, 2) for end in interval],
+                because,
+            )
+            for expected, interval, because in zones
+        ]
 
-    def _in_kwp(self, estimate: Estimate, scale: float = 1) -> Kwp:
-        areas = estimate.expected, *(estimate.interval or ())
-        kwp, *ends = (round(area * scale * self._kwp_per_pixel, 2) for area in areas)
-        return kwp, ends or None
+    def _estimate(
+        self, arrays: NDArray[np.intp], searched: float, what: str, because: str | None, digits: int = 2
+    ) -> Kwp:
+        capacity, likeness = self._fit.capacity, self._fit.likeness
+        if not self._searched:
+            return Kwp(None, None, because or "no pixel was mapped")
+        counted = arrays[self._areas[arrays] >= self._fit.min_area]
+        areas, existence = self._areas[counted], self._existence[counted]
+        if (
+            capacity
+            and likeness
+            and not because
+            and (unlike := likeness.why_unlike(capacity, areas, existence, searched))
+        ):
+            because = f"the {what} is unlike the calibration data: {unlike}"
+        if because and not because.endswith(_CURE):
+            because = f"{because}. {_CURE}"
+        if not capacity:
+            return Kwp(None, None, because)
+        expected, interval = capacity.of_map(areas, existence, searched)
+        kwp, *ends = (round(area * self._kwp_per_pixel, digits) for area in (expected, *(interval or ())))
+        return Kwp(kwp, None if because else ends, because)
 
     def cautions(self) -> Iterator[str]:
         """Yield how the map is unlike the calibration data."""
-        if not ((fitted_share := self._fitted_share) and self._searched):
+        if not ((fitted_share := self._fit.pv_share) and self._searched):
             return
-        area = self._whole.expected if self._whole else self._areas.sum()
+        area = self._areas.sum() if self.total.expected is None else self.total.expected / self._kwp_per_pixel
         if not 1 / FAR_PV_SHARE <= (share := area / self._searched) / fitted_share <= FAR_PV_SHARE:
             causes = "denser here, or many arrays are false"
             if share < fitted_share:
                 causes = "sparser here, or many arrays are missed"
             yield (
                 f"The density of the PV found, about {share:.2%} of the ground, is far from the "
-                f"calibration's {fitted_share:.2%}: either PV is {causes}. The probabilities and the "
-                "interval may not hold. Calibrate on tiles like this imagery."
+                f"calibration's {fitted_share:.2%}: either PV is {causes}. The probabilities "
+                "may not hold. Calibrate on tiles like this imagery."
             )
-        unseen = self._areas[self._areas > (self._capacity.largest if self._capacity else np.inf)]
-        if unseen.sum() > _UNSEEN_SHARE * self._areas.sum():
+        unseen = self._areas[self._areas > (self._fit.capacity.largest if self._fit.capacity else np.inf)]
+        if unseen.sum() > UNSEEN_SHARE * self._areas.sum():
             yield (
                 f"{unseen.sum() / self._areas.sum():.0%} of the area found is in {len(unseen):,} array(s) "
                 "larger than any in the calibration, so their existence probability is extrapolated. "

@@ -2,7 +2,7 @@
 
 import io
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,10 @@ from pyproj import CRS
 
 from pvlight.files import read_csv, write_csv
 from pvlight.formats import MAP_ARRAYS
+from pvlight.geo.geopackage import write_geopackage
 from pvlight.geo.georeference import grid_over, metric_crs
+
+Assumed = Mapping[str, float] | None
 
 
 def rounded(geometries: NDArray[np.object_], crs: CRS) -> NDArray[np.object_]:
@@ -31,36 +34,38 @@ def drawing_crs(arrays: GeoDataFrame) -> CRS:
     return metric_crs(grid_over(arrays.total_bounds, arrays.crs), arrays.crs, true_lengths=True)
 
 
-def _write_with_gdal(path: Path, arrays: GeoDataFrame, **options: Any) -> None:
-    memory = io.BytesIO()  # GDAL only logs a write that fails on closing, whereas Python raises an OSError.
-    arrays.to_file(memory, layer=path.stem, index=False, **options)
-    path.write_bytes(memory.getbuffer())
-
-
-def write_geojson(path: Path, arrays: GeoDataFrame) -> None:
+def write_geojson(path: Path, arrays: GeoDataFrame, assumptions: Assumed = None) -> None:
     """Write RFC 7946 for EPSG:4326. Any other system is named in the ``crs`` member, which QGIS reads."""
     options: dict[str, Any] = {"FOREIGN_MEMBERS_COLLECTION": json.dumps(MAP_ARRAYS.stamp({}))}
     if arrays.crs.to_epsg() == 4326:
         options |= {"RFC7946": "YES", "COORDINATE_PRECISION": 12}
-    _write_with_gdal(path, arrays, driver="GeoJSON", layer_options=options)
+    memory = io.BytesIO()  # GDAL only logs a write that fails on closing, whereas Python raises an OSError.
+    arrays.to_file(memory, layer=path.stem, index=False, driver="GeoJSON", layer_options=options)
+    path.write_bytes(memory.getbuffer())
 
 
-def _write_geopackage(path: Path, arrays: GeoDataFrame) -> None:
-    # Older releases of QGIS warn about any version after 1.2.
-    options = {"dataset_options": {"VERSION": "1.2"}, "layer_metadata": {"format": str(MAP_ARRAYS.number)}}
-    _write_with_gdal(
-        path, arrays, driver="GPKG", geometry_type="Polygon" if arrays.empty else None, **options
-    )
+def _write_geopackage(path: Path, arrays: GeoDataFrame, assumptions: Assumed) -> None:
+    about = {name: f"{value:g}" for name, value in MAP_ARRAYS.stamp(assumptions or {}).items()}
+    about["DESCRIPTION"] = (
+        "PV arrays. Their modules and kWp assume modules of {module_length_m} × {module_width_m} m and "
+        "{module_wp} Wp, at a tilt of {tilt_deg}°."
+    ).format(**about)
+    kind = "Polygon" if (arrays.geom_type == "Polygon").all() else "MultiPolygon"
+    write_geopackage(path, {path.stem: (arrays, "arrays")}, about, kind)
 
 
-def _write_csv(path: Path, arrays: GeoDataFrame) -> None:
+def _write_csv(path: Path, arrays: GeoDataFrame, assumptions: Assumed) -> None:
     x, y = shapely.get_coordinates(rounded(arrays.representative_point().to_numpy(), arrays.crs)).T
     outlines = arrays.geometry.to_wkt(rounding_precision=-1)
     table = arrays.drop(columns="geometry").assign(x=x, y=y, crs=arrays.crs.to_string(), WKT=outlines)
-    write_csv(path, table, byte_order_mark="zone" in table)
+    write_csv(
+        path,
+        table,
+        byte_order_mark=bool(table.select_dtypes(exclude="number").columns.difference(["crs", "WKT"]).size),
+    )
 
 
-def _write_dxf(path: Path, arrays: GeoDataFrame) -> None:
+def _write_dxf(path: Path, arrays: GeoDataFrame, assumptions: Assumed) -> None:
     import ezdxf  # It is slow to load, and few runs need it.
     from ezdxf.enums import TextEntityAlignment
 
@@ -75,10 +80,13 @@ def _write_dxf(path: Path, arrays: GeoDataFrame) -> None:
         drawing.layers.add(name, color=colour)
     space = drawing.modelspace()
     for array in arrays.itertuples():
-        for number, ring in enumerate(shapely.get_rings(array.geometry)):
-            layer = "PV_HOLES" if number else "PV_OUTLINES"
-            space.add_lwpolyline(ring.coords[:-1], format="xy", close=True, dxfattribs={"layer": layer})
-        label = f"{array.id}: {array.modules} modules, {array.kwp:g} kWp"
+        for part in shapely.get_parts(array.geometry):
+            for number, ring in enumerate(shapely.get_rings(part)):
+                layer = "PV_HOLES" if number else "PV_OUTLINES"
+                space.add_lwpolyline(ring.coords[:-1], format="xy", close=True, dxfattribs={"layer": layer})
+        # A user's own id must not be read as a control code, which starts with %% or ^.
+        name = " ".join(str(array.id).replace("%", "%%%").replace("^", "^ ").replace("\\", "/").split())
+        label = f"{name}: {array.modules} modules, {array.kwp:g} kWp"
         text = space.add_text(label, height=0.25, dxfattribs={"layer": "PV_LABELS"})
         text.set_placement(
             array.geometry.point_on_surface().coords[0], align=TextEntityAlignment.MIDDLE_CENTER
@@ -90,7 +98,7 @@ def _write_dxf(path: Path, arrays: GeoDataFrame) -> None:
     drawing.saveas(path)
 
 
-WRITERS: dict[str, Callable[[Path, GeoDataFrame], None]] = {
+WRITERS: dict[str, Callable[[Path, GeoDataFrame, Assumed], None]] = {
     "geojson": write_geojson,
     "gpkg": _write_geopackage,
     "dxf": _write_dxf,
@@ -99,17 +107,18 @@ WRITERS: dict[str, Callable[[Path, GeoDataFrame], None]] = {
 """The writer for each file extension."""
 
 # GeoJSON and CSV state no types, and an empty GeoJSON file has no fields at all.
-_FIELDS = dict.fromkeys(
-    ["id", "area_m2", "length_m", "width_m", "orientation_deg", "modules", "kwp"], "float"
-)
-_FIELDS |= {"id": "int64", "modules": "int64", "mean_probability": "float", "existence_probability": "float"}
+_FIELDS = {"area_m2": "float", "length_m": "float", "width_m": "float", "orientation_deg": "float"}
+_FIELDS |= {"modules": "int64", "kwp": "float", "mean_probability": "float", "existence_probability": "float"}
 
 
 def read_arrays(path: Path, crs: str) -> GeoDataFrame:
     """Read the arrays of a map, with the same columns and types from each format."""
     if path.suffix == ".csv":
-        table = read_csv(path, ["zone", "WKT"]).drop(columns=["x", "y", "crs"])
+        table = read_csv(path, {"zone": "str", "WKT": "str"}).drop(columns=["x", "y", "crs"])
         arrays = GeoDataFrame(table, geometry=GeoSeries.from_wkt(table.pop("WKT")), crs=crs)
     else:
-        arrays = geopandas.read_file(path.absolute())
-    return arrays.reindex(columns=list(dict.fromkeys([*_FIELDS, *arrays]))).astype(_FIELDS)
+        arrays = geopandas.read_file(path.absolute(), layer=0)
+    types = _FIELDS | (
+        {"id": "int64"} if "id" not in arrays or arrays["id"].dtype.kind == "i" or arrays.empty else {}
+    )
+    return arrays.reindex(columns=list(dict.fromkeys(["id", *_FIELDS, *arrays]))).astype(types)

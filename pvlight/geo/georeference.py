@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import shapely
@@ -83,6 +83,24 @@ class Georeference:
         """Convert polygons from pixel coordinates to ``crs``."""
         to_crs = transformer(self.crs, crs).transform
         return shapely.transform(polygons, lambda x, y: to_crs(*(self.transform * (x, y))), interleaved=False)
+
+    def to_pixels(self, shapes: NDArray[np.object_], crs: CRS) -> NDArray[np.object_]:
+        """Convert shapes from ``crs`` to pixel coordinates."""
+        to_grid = transformer(crs, self.crs).transform
+        with np.errstate(invalid="ignore"):  # What has no place in the grid's system is infinite.
+            return shapely.transform(shapes, lambda x, y: ~self.transform * to_grid(x, y), interleaved=False)
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "transform": self.transform[:6],
+            "crs": self.crs.to_wkt(),
+            "shape": self.shape,
+            "placed": self.placed,
+        }
+
+    @classmethod
+    def from_dict(cls, stored: dict[str, Any]) -> Self:
+        return cls(Affine(*stored["transform"]), CRS(stored["crs"]), tuple(stored["shape"]), stored["placed"])
 
     def area_error(self) -> float:
         """Return how far an area in the map's units is from true square metres, as a fraction."""

@@ -10,14 +10,13 @@ import pyogrio
 import shapely
 from geopandas import GeoDataFrame, GeoSeries
 from numpy.typing import NDArray
-from pandas import isna
+from pandas import factorize, isna
 from pyogrio.errors import DataLayerError, DataSourceError
 from shapely import Geometry
 
 from pvlight.errors import InputError, warn
 from pvlight.files import PathLike
 from pvlight.geo.georeference import CRS, Georeference, parse_crs
-from pvlight.geo.ground import transformer
 
 log = logging.getLogger(__name__)
 
@@ -33,7 +32,7 @@ Vectors: TypeAlias = PathLike | GeoDataFrame | GeoSeries | Geometry
 
 def read_area(source: Vectors, grid: Georeference) -> Geometry:
     """Return the union of the polygons, as far as they lie on ``grid``, in its pixel coordinates."""
-    (area,), _ = _on_grid(_read_polygons(source, grid), source_name(source), grid, united=True)
+    (area,), _ = _on_grid(_read_polygons(source, grid.crs), source_name(source), grid, united=True)
     return area.buffer(_SLIVER_PX, join_style="mitre").buffer(-_SLIVER_PX, join_style="mitre")
 
 
@@ -44,7 +43,7 @@ def read_named(
 
     That area is at the grid's scale, so it is only rough for a polygon that reaches far beyond the grid.
     """
-    features = _read_polygons(source, grid, field)
+    features = _read_polygons(source, grid.crs, field)
     near, areas = _on_grid(features, source_name(source), grid)
     return near, [_text(value) for value in features[field]], areas
 
@@ -55,8 +54,8 @@ def read_labels(source: Vectors, grid: Georeference) -> Polygons:
     Only their corners are converted, as on the screen that they were drawn on. The same corners therefore
     give the same pixels, in whichever system they are saved.
     """
-    polygons, path = _read_polygons(source, grid), source_name(source)
-    pixels = _to_pixels(polygons.geometry.to_numpy(), polygons.crs, grid)
+    polygons, path = _read_polygons(source, grid.crs), source_name(source)
+    pixels = grid.to_pixels(polygons.geometry.to_numpy(), polygons.crs)
     pixels = pixels[np.isfinite(shapely.bounds(pixels)).all(axis=1)]
     pixels = shapely.make_valid(
         shapely.transform(pixels, lambda xy: xy + _TIE_BREAK_PX), method="structure", keep_collapsed=False
@@ -71,6 +70,15 @@ def read_labels(source: Vectors, grid: Georeference) -> Polygons:
     return pixels
 
 
+def read_features(source: Vectors, crs: CRS | None, name: str) -> GeoDataFrame:
+    """Return the features that have polygons, with all their fields. ``crs`` is for a source without one."""
+    parts = _read_polygons(source, crs, name=name)
+    owners = factorize(parts.index)[0]
+    shapes = shapely.multipolygons(shapely.force_2d(parts.geometry.to_numpy()), indices=owners)
+    shapes = np.where(np.bincount(owners) == 1, shapely.get_geometry(shapes, 0), shapes)
+    return parts[~parts.index.duplicated()].set_geometry(shapes, crs=parts.crs).reset_index(drop=True)
+
+
 def clipped(shapes: NDArray[np.object_], area: Geometry | NDArray[np.object_]) -> NDArray[np.object_]:
     """Intersect ``shapes`` with ``area``, which is one geometry or one per shape.
 
@@ -78,12 +86,6 @@ def clipped(shapes: NDArray[np.object_], area: Geometry | NDArray[np.object_]) -
     """
     shapely.prepare(area)
     return shapely.intersection(shapes, area, out=shapes.copy(), where=~shapely.contains(area, shapes))
-
-
-def _to_pixels(polygons: Polygons, crs: CRS, grid: Georeference) -> Polygons:
-    to_grid = transformer(crs, grid.crs).transform
-    with np.errstate(invalid="ignore"):  # What has no place in the grid's system is infinite.
-        return shapely.transform(polygons, lambda x, y: ~grid.transform * to_grid(x, y), interleaved=False)
 
 
 def _on_grid(
@@ -104,7 +106,7 @@ def _on_grid(
     near = (
         shapely.segmentize(near, around.length / 256) if crs != grid.crs and around.length < np.inf else near
     )
-    pixels = shapely.make_valid(_to_pixels(near, crs, grid), method="structure")
+    pixels = shapely.make_valid(grid.to_pixels(near, crs), method="structure")
     scales = np.full(len(near), frame.buffer(8).area / around.area)
     np.divide(shapely.area(pixels), shapely.area(near), out=scales, where=shapely.area(near) > 0)
     pixels = shapely.intersection(pixels, frame)
@@ -118,13 +120,15 @@ def source_name(source: Vectors) -> str:
     return os.fspath(source) if isinstance(source, str | os.PathLike) else f"the {type(source).__name__}"
 
 
-def _read_polygons(source: Vectors, grid: Georeference, field: str | None = None) -> GeoDataFrame:
+def _read_polygons(
+    source: Vectors, assumed: CRS | None, field: str | None = None, name: str | None = None
+) -> GeoDataFrame:
     """Return one row for each single polygon, with its coordinate system settled."""
-    name = source_name(source)
+    all_fields, name = name is not None, name or source_name(source)
     if isinstance(source, str | os.PathLike):
-        features = _read_file(name, field)
+        features = _read_file(os.fspath(source), all_fields or field is not None)
     elif isinstance(source, Geometry):
-        features = GeoDataFrame(geometry=[source], crs=grid.crs)
+        features = GeoDataFrame(geometry=[source], crs=assumed)
     elif isinstance(source, GeoSeries | GeoDataFrame):
         features = GeoDataFrame(geometry=source) if isinstance(source, GeoSeries) else source
     else:
@@ -137,7 +141,7 @@ def _read_polygons(source: Vectors, grid: Georeference, field: str | None = None
         raise InputError(f"{name} has over {MAX_FEATURES:,} features, the limit. Cut it to the imagery.")
     _check_shapes(features.geometry.to_numpy(), name)
     # A collection can hold multi-polygons, so it is taken apart twice.
-    parts = features[features.geometry.notna()].explode().explode()
+    parts = features.reset_index(drop=True)[features.geometry.notna().to_numpy()].explode().explode()
     if not (is_polygon := parts.geom_type == "Polygon").any():
         cause = "Draw areas as polygons, not as lines or points" if len(parts) else "It is empty or damaged"
         raise InputError(f"{name} holds no polygon. {cause}.")
@@ -146,9 +150,10 @@ def _read_polygons(source: Vectors, grid: Georeference, field: str | None = None
             f"{name} also holds {(~is_polygon).sum()} points or lines, which enclose nothing and are "
             "skipped. If they stand for areas, redraw them as polygons."
         )
-    if parts.crs is None:
+    if not (crs := parse_crs(parts.crs, f"What {name} names") if parts.crs else assumed):
+        raise InputError(f"{name} names no coordinate system. Give it with --source-crs, such as EPSG:25833.")
+    if parts.crs is None and not all_fields:
         warn(f"{name} names no coordinate system and is taken to be in the image's.")
-    crs = parse_crs(parts.crs, f"What {name} names") if parts.crs else grid.crs
     if crs.is_geographic and (np.abs(parts.total_bounds) > (360, 90, 360, 90)).any():
         raise InputError(
             f"{name} counts as longitude and latitude, but its coordinates are not. "
@@ -157,7 +162,7 @@ def _read_polygons(source: Vectors, grid: Georeference, field: str | None = None
     return parts[is_polygon].set_crs(crs, allow_override=True)
 
 
-def _read_file(source: str, field: str | None) -> GeoDataFrame:
+def _read_file(source: str, with_fields: bool) -> GeoDataFrame:
     name, _, wanted = source.partition("|layername=")  # This is how QGIS writes a layer's source.
     if not (path := Path(name)).exists():
         raise InputError(f"There is no vector file {path}. Check the path.")
@@ -171,11 +176,16 @@ def _read_file(source: str, field: str | None) -> GeoDataFrame:
         if not layers:
             return GeoDataFrame(geometry=[])
         options: dict[str, Any] = {
-            "columns": [] if field is None else None,
+            "columns": None if with_fields else [],
             "on_invalid": "fix",
             "datetime_as_string": True,
         }
-        return pyogrio.read_dataframe(path.absolute(), wanted or layers[0], force_2d=True, **options)
+        features = pyogrio.read_dataframe(
+            path.absolute(), wanted or layers[0], force_2d=True, fid_as_index=True, **options
+        )
+        # GDAL takes a GeoPackage's key, or a GeoJSON feature's id, as the number of the feature.
+        has_own_ids = "id" not in features.columns.str.lower() and features.index.min() > 0
+        return features.assign(id=features.index) if with_fields and has_own_ids else features
     except (DataLayerError, DataSourceError) as error:
         raise InputError(
             f"{path} is damaged or not a vector file ({error}). Save it as GeoPackage, GeoJSON or Shapefile."

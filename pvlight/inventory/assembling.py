@@ -1,15 +1,13 @@
-"""The last step of mapping: from outlines to a PVMap with its totals."""
+"""The last step of every map: from outlines to a PVMap with its totals, its pictures and its report."""
 
-import io
-from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import numpy as np
 from geopandas import GeoDataFrame
-from numpy.typing import NDArray
-from pandas import Series
-from shapely import Geometry
+from pandas import DataFrame, Series
+from PIL import Image
 
 from pvlight import formats
 from pvlight.capacity.array_fit import ArrayCalibration
@@ -17,14 +15,18 @@ from pvlight.capacity.expectation import Expectation
 from pvlight.errors import warn_each
 from pvlight.geo.exports import rounded
 from pvlight.geo.georeference import CRS, Georeference
-from pvlight.geo.windows import Window
-from pvlight.inventory.measuring import Assumptions, measure_outlines
+from pvlight.inventory.backdrop import Backdrop, Bounds, Patch
+from pvlight.inventory.frame import SamplingFrame
+from pvlight.inventory.measuring import EXISTENCE, Assumptions, measure_outlines
+from pvlight.inventory.presenting import card_arrays, present
 from pvlight.inventory.pvmap import PVMap
 from pvlight.inventory.zones import Zones
-from pvlight.reports.overlay import overlay
-from pvlight.reports.totals import OUTSIDE_THE_INTERVAL, caption
+from pvlight.reports.cards import card_bounds
+from pvlight.reports.totals import OUTSIDE_THE_INTERVAL
 
-EXISTENCE = "existence_probability"
+_NO_MODEL = dict.fromkeys(
+    ["aoi", "gsd", "outline", "threshold", "tta", "method", "temperature", "checkpoint_sha256"]
+)
 
 
 @dataclass(frozen=True)
@@ -32,19 +34,31 @@ class Survey:
     """Where arrays were searched for, in the pixels of ``grid``, and how far what was found can be trusted.
 
     Attributes:
-        window, picture: The part of the grid that the overlay shows, and its imagery as RGBA.
-        mapped: The readable sheets, as far as they lie in the area of interest.
-        searched: The number of valid pixels in that area.
+        panels: A picture of each cluster of sheets.
         provenance: The fields of the summary that say how the arrays were found.
+        frame, searched: The plots that were searched, and the number of their valid pixels.
+        close_up: Reads the imagery in some bounds, if there is imagery.
     """
 
     grid: Georeference
-    window: Window
-    picture: NDArray[np.uint8]
-    mapped: Geometry
-    searched: float
     calibration: ArrayCalibration
-    provenance: Mapping[str, Any]
+    panels: list[Patch]
+    provenance: Mapping[str, Any] = field(default_factory=dict)
+    frame: SamplingFrame | None = None
+    searched: float = 0
+    close_up: Callable[[Bounds], Image.Image | None] = lambda bounds: None
+
+
+def measure_arrays(
+    found: GeoDataFrame, grid: Georeference, assumptions: Assumptions, zones: Zones | None
+) -> GeoDataFrame:
+    """Give outlines in the pixels of ``grid`` their sizes, capacities and zones, before their own fields."""
+    outlines = found.geometry.to_numpy()
+    table = measure_outlines(outlines, grid, assumptions).set_axis(found.index)
+    table = table.join(found.drop(columns=["geometry", *table], errors="ignore"))
+    if zones:
+        table["zone"] = Series(zones.of(outlines), found.index, dtype="str")
+    return GeoDataFrame(table, geometry=outlines)
 
 
 def assemble_map(
@@ -55,45 +69,70 @@ def assemble_map(
     zones: Zones | None,
     crs: CRS,
 ) -> PVMap:
-    """Measure, filter and total the arrays that were ``found``, whose outlines are in the survey's pixels."""
-    grid, outlines = survey.grid, found.geometry.to_numpy()
-    table = measure_outlines(outlines, grid, assumptions).join(found.drop(columns="geometry"))
-    if zones:
-        table["zone"] = Series(zones.of(outlines), dtype="str")
-    kept = table["area_m2"] >= assumptions.min_area_m2
+    """Measure, filter and total the arrays that were ``found``. Those without an ``id`` are numbered."""
+    grid, frame = survey.grid, survey.frame
+    measured = measure_arrays(found, grid, assumptions, zones)
+    kept = measured["area_m2"] >= assumptions.min_area_m2
     if min_existence:
-        kept &= table[EXISTENCE] >= min_existence
-    areas, existence = table["area_m2"].to_numpy() / grid.pixel_m2, table[EXISTENCE].to_numpy()
+        kept &= measured[EXISTENCE] >= min_existence
+    arrays = measured[kept].reset_index(drop=True)
+    arrays.insert(0, "id", arrays.pop("id") if "id" in arrays else np.arange(len(arrays)) + 1)
+
+    areas, existence = measured["area_m2"].to_numpy() / grid.pixel_m2, measured[EXISTENCE].to_numpy()
     kwp_per_pixel = assumptions.kwp_per_m2 * grid.pixel_m2
     expectation = Expectation(survey.calibration, areas, existence, survey.searched, kwp_per_pixel)
-    by_zone = zones.totals(table, kept, expectation, survey.mapped) if zones else None
-
-    table, outlines = table[kept].reset_index(drop=True), outlines[kept]
-    table.insert(0, "id", np.arange(len(table)) + 1)
-    kwp_expected, kwp_interval = expectation.kwp()
-    nothing_mapped = "no pixel was mapped" if kwp_expected is None else None
+    by_zone, whole = None, expectation.total
+    if zones:
+        mapped = frame.searched_area() if frame else None
+        mapped_areas = zones.mapped_areas(mapped)
+        shares = np.minimum(mapped_areas / mapped.area, 1) if mapped else np.zeros(len(mapped_areas))
+        estimates = expectation.by_zone(
+            zones.members(measured["zone"]), np.r_[shares, max(0, 1 - shares.sum())]
+        )
+        by_zone = zones.totals(arrays, mapped_areas, estimates)
     summary = {
-        "arrays": len(table),
-        "area_m2": round(float(table["area_m2"].sum()), 3),
-        "modules": int(table["modules"].sum()),
-        "kwp": round(float(table["kwp"].sum()), 6),
-        "kwp_expected": kwp_expected,
-        "kwp_interval": kwp_interval,
+        "kwp_expected": whole.expected,
+        "kwp_interval": whole.interval,
+        "interval_method": whole.interval and "calibration",
+        "headline": "kwp_expected" if expectation.beats_outlines else "kwp",
+        "sample": None,
         "no_existence_because": survey.calibration.no_existence_because,
-        "no_interval_because": survey.calibration.no_interval_because or nothing_mapped,
+        "no_interval_because": whole.no_interval_because,
         "min_existence": min_existence,
         "assumptions": {name: float(value) for name, value in asdict(assumptions).items()},
         "note": OUTSIDE_THE_INTERVAL,
+        "complete": True,
+        "unreadable": [],
         "crs": crs.to_string(),
         "placed": grid.placed,
+        **_NO_MODEL,
         **survey.provenance,
+        "warnings": [*survey.provenance.get("warnings", []), *warn_each(expectation.cautions())],
     }
-    summary["warnings"] = [*summary["warnings"], *warn_each(expectation.cautions())]
+    squares = (
+        card_bounds(one, grid.pixel_m2**0.5) for own in card_arrays(arrays).values() for one in own.geometry
+    )
+    close_ups = [(square, picture) for square in squares if (picture := survey.close_up(square))]
+    return finish_map(arrays, by_zone, summary, grid, Backdrop(survey.panels, close_ups), frame)
 
-    (rows, columns), png = survey.window, io.BytesIO()
-    bounds = columns.start, rows.start, columns.stop, rows.stop
-    shades = table[EXISTENCE].to_numpy() if survey.calibration.existence else None
-    picture = overlay(survey.picture, bounds, outlines, shades, grid.upright_step(), caption(summary))
-    picture.save(png, "png", compress_level=3)
-    arrays = GeoDataFrame(table, geometry=rounded(grid.project(outlines, crs), crs), crs=crs)
-    return PVMap(arrays, by_zone, formats.MAP_SUMMARY.stamp(summary), png.getvalue())
+
+def finish_map(
+    arrays: GeoDataFrame,
+    zones: DataFrame | None,
+    summary: Mapping[str, Any],
+    grid: Georeference,
+    backdrop: Backdrop,
+    frame: SamplingFrame | None,
+) -> PVMap:
+    """Add the sums of ``arrays`` to the summary, draw them, and convert them from the pixels of ``grid``."""
+    sums = {
+        "arrays": len(arrays),
+        "area_m2": round(float(arrays["area_m2"].sum()), 3),
+        "modules": int(arrays["modules"].sum()),
+        "kwp": round(float(arrays["kwp"].sum()), 6),
+    }
+    # The sums come first in the file, and replace any earlier ones.
+    summary, crs = formats.MAP_SUMMARY.stamp({**sums, **summary, **sums}), CRS(summary["crs"])
+    overlay, report = present(arrays, zones, summary, grid, backdrop)
+    arrays = arrays.set_geometry(rounded(grid.project(arrays.geometry.to_numpy(), crs), crs), crs=crs)
+    return PVMap(arrays, zones, summary, overlay, None, report, frame, backdrop if frame else None)

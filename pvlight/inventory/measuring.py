@@ -14,6 +14,9 @@ from shapely import Geometry
 from pvlight.errors import InputError, check_range
 from pvlight.geo.georeference import Georeference
 
+MEASURED = ["area_m2", "length_m", "width_m", "orientation_deg", "modules", "kwp"]
+EXISTENCE = "existence_probability"
+
 
 @dataclass(frozen=True)
 class Assumptions:
@@ -56,7 +59,7 @@ def measure_outlines(
     """Return the size, orientation, modules and kWp of each outline, which is in the pixels of ``grid``."""
     centres = shapely.get_coordinates(shapely.centroid(outlines))
     sizes = np.fromiter(map(_size_on_ground, outlines, centres, grid.ground_steps(centres)), (float, 4))
-    table = DataFrame(sizes[:, :3].round(3), columns=["area_m2", "length_m", "width_m"])
+    table = DataFrame(sizes[:, :3].round(3), columns=MEASURED[:3])
     table["orientation_deg"] = (sizes[:, 3] % 180).round(2) % 180
     table["modules"] = (table["area_m2"] * assumptions.modules_per_m2).round().astype("int64")
     table["kwp"] = (table["modules"] * assumptions.module_wp / 1000).round(6)

@@ -1,11 +1,13 @@
 """The map of PV arrays, and its files."""
 
+import html
 import json
 import shutil
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
+from zipfile import BadZipFile
 
 from geopandas import GeoDataFrame
 from pandas import DataFrame
@@ -22,17 +24,24 @@ from pvlight.files import (
     write_json,
 )
 from pvlight.geo.exports import WRITERS, drawing_crs, read_arrays
-from pvlight.reports.totals import totals_html, totals_text
+from pvlight.inventory.backdrop import Backdrop
+from pvlight.inventory.frame import SamplingFrame
+from pvlight.inventory.zones import ZONE_TYPES
+from pvlight.reports.html import framed
+from pvlight.reports.totals import totals_text
 
 SUMMARY, OVERLAY, ZONES, PROBABILITIES = "summary.json", "overlay.png", "zones.csv", "probabilities.tif"
-FILE_NAMES = [*(f"arrays.{name}" for name in WRITERS), SUMMARY, OVERLAY, ZONES, PROBABILITIES]
+REPORT, FRAME, BACKDROP = "report.html", "sampling.npz", "backdrop.zip"
+_OPTIONAL = [REPORT, OVERLAY, ZONES, PROBABILITIES, FRAME, BACKDROP]
+FILE_NAMES = [*(f"arrays.{name}" for name in WRITERS), SUMMARY, *_OPTIONAL]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class PVMap:
     """A map of PV arrays with their module counts and capacities.
 
-    `vectorize` and `read_map` return one. Printing it gives the totals, and a notebook shows the overlay too.
+    `vectorize`, `measure`, `estimate` and `read_map` return one. Printing it gives the totals, and a notebook
+    shows its report.
 
     Attributes:
         arrays: A GeoDataFrame with one row for each array.
@@ -40,6 +49,7 @@ class PVMap:
         summary: The totals and how they came about, as `summary.json` holds them.
         overlay: The outlines drawn over the imagery, as the bytes of a PNG file.
         probabilities: The path of the probability raster, if one was asked for.
+        report: The page that `report.html` holds.
 
     Examples:
         >>> import pvlight
@@ -53,6 +63,9 @@ class PVMap:
     summary: dict[str, Any]
     overlay: bytes | None = None
     probabilities: Path | None = None
+    report: str | None = None
+    frame: SamplingFrame | None = None
+    backdrop: Backdrop | None = None
 
     def write(self, out: PathLike, formats: Sequence[str] | str = ("geojson",)) -> list[Path]:
         """Write the map's files, all of them or none, and return their paths.
@@ -75,7 +88,16 @@ class PVMap:
         return "PVMap({arrays:,} arrays, {kwp:,.1f} kWp)".format(**self.summary)
 
     def _repr_html_(self) -> str:
-        return totals_html(self.summary, self.overlay)
+        return framed(self.report) if self.report else f"<pre>{html.escape(str(self))}</pre>"
+
+    def check_unedited(self) -> None:
+        """Refuse arrays that no longer are those that the summary counts."""
+        columns = self.arrays[["area_m2", "kwp"]].sum() - [self.summary["area_m2"], self.summary["kwp"]]
+        if len(self.arrays) != self.summary["arrays"] or (columns.abs() > 1e-2).any():
+            raise InputError(
+                "The map's arrays were edited, so its totals are outdated. `pvlight measure` gives the "
+                "totals of edited arrays."
+            )
 
 
 def array_file_names(formats: Sequence[str] | str) -> list[str]:
@@ -96,6 +118,7 @@ def check_out(out: PathLike | None, inputs: Iterable[object]) -> None:
 def write_map(pv_map: PVMap, out: Path, formats: Sequence[str] | str, scratch: Path | None = None) -> PVMap:
     """Write the files, and return the map as it was written. A raster that lies in ``scratch`` is moved."""
     summary = {key: value for key, value in pv_map.summary.items() if key not in ("dxf_crs", "files")}
+    pv_map.check_unedited()
     names, raster = array_file_names(formats), pv_map.probabilities
     with atomic_outputs(out, scratch) as stage:
         for name in names:
@@ -103,14 +126,19 @@ def write_map(pv_map: PVMap, out: Path, formats: Sequence[str] | str, scratch: P
             if name.endswith(".dxf"):
                 arrays = arrays.to_crs(drawing_crs(arrays)) if summary["placed"] else arrays
                 summary["dxf_crs"] = arrays.crs.to_string()
-            WRITERS[name.removeprefix("arrays.")](stage / name, arrays)
+            WRITERS[name.removeprefix("arrays.")](stage / name, arrays, summary["assumptions"])
         if pv_map.overlay:
             (stage / OVERLAY).write_bytes(pv_map.overlay)
+        if pv_map.report:
+            (stage / REPORT).write_text(pv_map.report, encoding="utf-8", errors="replace")
+        if pv_map.frame and pv_map.backdrop:
+            pv_map.frame.save(stage / FRAME)
+            pv_map.backdrop.save(stage / BACKDROP)
         if pv_map.zones is not None:
             write_csv(stage / ZONES, pv_map.zones, byte_order_mark=True)
         if raster:
             (shutil.move if raster.parent == scratch else shutil.copyfile)(raster, stage / PROBABILITIES)
-        others = [name for name in (OVERLAY, ZONES, PROBABILITIES) if (stage / name).exists()]
+        others = [name for name in _OPTIONAL if (stage / name).exists()]
         summary["files"] = [*names, SUMMARY, *others]
         write_json(stage / SUMMARY, summary)
     if stale := [name for name in FILE_NAMES if (out / name).exists() and name not in summary["files"]]:
@@ -141,10 +169,19 @@ def read_map(folder: PathLike) -> PVMap:
         if not readable:
             raise InputError("It has no arrays.gpkg, arrays.geojson or arrays.csv. Map it in such a format.")
         arrays = read_arrays(readable[0], summary["crs"])
-        zones = read_csv(present[ZONES], ["zone", "kwp_interval"]) if ZONES in present else None
+        zones = read_csv(present[ZONES], ZONE_TYPES) if ZONES in present else None
+        if zones is not None:
+            if "zone" not in arrays:  # A GeoJSON file without features has no fields.
+                arrays.insert(len(arrays.columns) - 1, "zone", None)
+            arrays["zone"] = arrays["zone"].astype("str")
+            if zones["arrays"].sum() != summary["arrays"]:
+                raise InputError(f"Its {ZONES} was edited or cut short, and does not count all arrays.")
+        frame = SamplingFrame.load(present[FRAME]) if FRAME in present else None
+        backdrop = Backdrop.load(present[BACKDROP]) if BACKDROP in present else None
         if len(arrays) != summary["arrays"]:
             warn(f"{readable[0]} was edited: it has {len(arrays)} arrays, so the map's totals are outdated.")
-    except (AttributeError, KeyError, RuntimeError, TypeError, ValueError) as error:
+    except (AttributeError, KeyError, RuntimeError, TypeError, ValueError, BadZipFile, EOFError) as error:
         raise InputError(f"The map in {folder} cannot be read. {error}") from error
     overlay = present[OVERLAY].read_bytes() if OVERLAY in present else None
-    return PVMap(arrays, zones, summary, overlay, present.get(PROBABILITIES))
+    report = present[REPORT].read_text(encoding="utf-8") if REPORT in present else None
+    return PVMap(arrays, zones, summary, overlay, present.get(PROBABILITIES), report, frame, backdrop)

@@ -34,7 +34,7 @@ def launch(job: str, arguments: Sequence[str] | None = None) -> None:
         sys.argv = argv  # Lightning starts the other ranks from the command as it was typed.
         if HydraConfig.get().mode == RunMode.MULTIRUN:
             cfg.out = escaped(str(Path(cfg.out, str(HydraConfig.get().job.num))))
-        if job != "tile" and not cfg.get("mask"):
+        if "device" in cfg and not cfg.get("mask"):
             keep_freed_memory()
         with _plain_errors():  # Without this, Hydra would add a line of its own.
             return import_module(f"pvlight.jobs.{job}").run(cfg)

@@ -1,6 +1,6 @@
 """The types of the config's keys. Hydra reads their values, and their defaults, from ``conf/``."""
 
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from typing import Any, TypeVar, cast
 
 from omegaconf import DictConfig, OmegaConf
@@ -43,6 +43,29 @@ class ImagerySettings:
     def __post_init__(self) -> None:
         # Hydra reads a name like 2024 as a number.
         self.image = [str(one) for one in (self.image if isinstance(self.image, list) else [self.image])]
+
+
+@dataclass
+class ModuleSettings:
+    size_m: list[float]
+    wp: float
+
+
+@dataclass
+class MeasuringSettings:
+    min_area_m2: float
+    tilt_deg: float
+    module: ModuleSettings
+    crs: str | None
+    formats: list[str]
+    zones: str | None
+    zone_field: str | None
+
+    def keywords(self) -> dict[str, Any]:
+        """Return all settings by the names of the library's keyword arguments."""
+        options = asdict(self)
+        module = options.pop("module")
+        return options | {f"module_{key}": value for key, value in module.items()}
 
 
 def typed(schema: type[T], cfg: DictConfig) -> T:

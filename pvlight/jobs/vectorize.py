@@ -1,37 +1,24 @@
 """``pvlight vectorize``: map the PV arrays of any amount of imagery, with module counts and kWp."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 
 from omegaconf import DictConfig
 
 from pvlight.errors import IncompleteError
 from pvlight.jobs.printing import print_closing_lines
-from pvlight.jobs.settings import ImagerySettings, NetworkSettings, typed
+from pvlight.jobs.settings import ImagerySettings, MeasuringSettings, NetworkSettings, typed
 from pvlight.mapping.vectorizing import vectorize
 
 
 @dataclass
-class ModuleSettings:
-    size_m: list[float]
-    wp: float
-
-
-@dataclass
-class VectorizeSettings(NetworkSettings, ImagerySettings):
+class VectorizeSettings(NetworkSettings, ImagerySettings, MeasuringSettings):
     checkpoint: str | None
     threshold: str | None
     calibrate: bool | None
     mask: bool
     outline: str
-    min_area_m2: float
-    tilt_deg: float
-    module: ModuleSettings
-    crs: str | None
-    formats: list[str]
     probabilities: bool
-    zones: str | None
-    zone_field: str | None
     block_size: int
     workers: int | None
     scheduler: str | None
@@ -41,14 +28,14 @@ class VectorizeSettings(NetworkSettings, ImagerySettings):
 
 def run(cfg: DictConfig) -> None:
     settings = typed(VectorizeSettings, cfg)
-    options = asdict(settings)
-    options |= {f"module_{key}": value for key, value in options.pop("module").items()}
+    options = settings.keywords()
     result = vectorize(model=options.pop("checkpoint"), **options)
     print(result)
     if settings.dry_run:
         return print("This was a dry run. Nothing was written.")
     written = [Path(settings.out, name) for name in result.summary["files"]]
-    print_closing_lines(written, ["qgis", written[0]])
+    review = Path(settings.out).absolute().name + "-review"
+    print_closing_lines(written, ["pvlight", "sample", settings.out, Path(settings.out).parent / review])
     if unreadable := result.summary["unreadable"]:
         names = ", ".join(unreadable[:10]) + (", …" if len(unreadable) > 10 else "")
         raise IncompleteError(

@@ -1,28 +1,40 @@
 """Putting the finished blocks together."""
 
 from collections.abc import Sequence
+from functools import partial
+from itertools import compress
 from pathlib import Path
 
 import numpy as np
 import shapely
 from geopandas import GeoDataFrame
+from PIL import Image
 
 from pvlight.capacity.existence import array_features
 from pvlight.errors import UnreadableError, warn
 from pvlight.geo.cog import write_cog
 from pvlight.geo.ground import mean_gsd
 from pvlight.geo.vectors import clipped
-from pvlight.geo.windows import within
-from pvlight.inventory.assembling import EXISTENCE, Survey
+from pvlight.geo.windows import box_of, common, window_at, within
+from pvlight.inventory.assembling import Survey
+from pvlight.inventory.backdrop import Bounds
+from pvlight.inventory.frame import SamplingFrame
+from pvlight.inventory.measuring import EXISTENCE
 from pvlight.inventory.pvmap import PROBABILITIES
+from pvlight.inventory.zones import Zones
+from pvlight.mapping.blocks import Block
 from pvlight.mapping.extent import Extent
-from pvlight.mapping.picture import assembled
-from pvlight.mapping.sources import Notes
+from pvlight.mapping.picture import as_picture, assembled
+from pvlight.mapping.sources import Notes, Source
 from pvlight.mapping.store import Store
 from pvlight.mapping.work import Plan
 
+_MAX_CLOSE_UP_PX, _KEPT_CLOSE_UP_PX = 2048, 400
 
-def collect(store: Store, plan: Plan, extent: Extent, notes: Sequence[Notes]) -> tuple[GeoDataFrame, Survey]:
+
+def collect(
+    store: Store, plan: Plan, extent: Extent, notes: Sequence[Notes], zones: Zones | None
+) -> tuple[GeoDataFrame, Survey]:
     """Return the arrays that were found, and where and how they were searched for."""
     mosaic, source, pixels = extent.mosaic, plan.source, sum(one.pixels for one in notes)
     faults = mosaic.unreadable | {name: why for one in notes for name, why in one.faults.items()}
@@ -43,12 +55,27 @@ def collect(store: Store, plan: Plan, extent: Extent, notes: Sequence[Notes]) ->
         **source.summarize(notes),
     }
     found, mapped = _collect_arrays(store, plan, extent), extent.footprint_without(faults)
-    picture = assembled(((block.core, store.picture(block)) for block in store.blocks), extent.window)
+    panels = assembled(((block.core, store.picture(block)) for block in store.blocks), plan.panels)
+    frame = SamplingFrame.of(map(store.plot_sums, store.blocks), extent.grid, mapped, zones)
     # The predicted pixels leave out nodata, but they include a margin around an area of interest.
-    searched = min(pixels, mapped.area)
-    return found, Survey(
-        extent.grid, extent.window, picture, mapped, searched, source.calibration, provenance
+    searched, close_up = min(pixels, mapped.area), partial(_close_up, source, extent)
+    return found, Survey(extent.grid, source.calibration, panels, provenance, frame, searched, close_up)
+
+
+def _close_up(source: Source, extent: Extent, bounds: Bounds) -> Image.Image | None:
+    """Read the imagery in ``bounds`` again. Larger bounds get none, because their panel shows them well."""
+    left, top, right, bottom = bounds
+    window = common((slice(top, bottom), slice(left, right)), window_at(0, 0, extent.grid.shape))
+    if not window or right - left > _MAX_CLOSE_UP_PX:
+        return None
+    sheets = list(
+        compress(extent.mosaic.sheets, shapely.intersects(extent.sheet_boxes, box_of(window).buffer(8)))
     )
+    reading = source.read(Block((0, 0), window, window, window, sheets, area=None, km2=0))
+    picture = Image.new("RGB", (right - left, bottom - top), "white")
+    picture.paste(as_picture(reading.values, reading.valid), (window[1].start - left, window[0].start - top))
+    picture.thumbnail((_KEPT_CLOSE_UP_PX,) * 2)
+    return picture
 
 
 def _collect_arrays(store: Store, plan: Plan, extent: Extent) -> GeoDataFrame:

@@ -9,7 +9,7 @@ import numpy as np
 
 from pvlight.errors import warn_each
 from pvlight.geo.colours import Colours, read_mosaic
-from pvlight.geo.ground import shape_at
+from pvlight.geo.ground import mean_gsd, shape_at
 from pvlight.geo.mosaic import Mosaic
 from pvlight.geo.windows import common, within
 from pvlight.inference.blending import Blender
@@ -19,6 +19,9 @@ from pvlight.mapping.blocks import Block
 from pvlight.mapping.sources import Advance, Field, Inference, Notes, Reading, Source
 
 log = logging.getLogger(__name__)
+
+# Imagery that is coarser than the model's by more than this factor lacks the calibration data's detail.
+_COARSER = 1.25
 
 
 class NetworkSource(Source):
@@ -30,6 +33,8 @@ class NetworkSource(Source):
         self.shape = shape_at(model.gsd, native.shape, native.pixel_size)
         self.threshold, self.gsd, self.tile_size = model.threshold, model.gsd, model.tile_size
         self.calibration = model.array_calibration
+        if because := self.calibration.no_interval_because or _why_no_interval(model, mosaic):
+            self.calibration = self.calibration._replace(no_interval_because=because)
         self.cautions = warn_each([*model.cautions(), *model.synthetic_caution(mosaic.first.synthetic)])
         self.settings = self.summarize([]), colours, model.options.device, str(model.options.precision)
         if model.gsd is None:
@@ -88,3 +93,17 @@ class NetworkSource(Source):
             return Field(probabilities, logits)
 
         return infer
+
+
+def _why_no_interval(model: Model, mosaic: Mosaic) -> str | None:
+    """Return why the calibration cannot vouch for this way of predicting, whatever is found."""
+    gsd, record = mean_gsd(mosaic.georeference.pixel_size), model.record
+    if record and record.tile_size not in (None, model.tile_size):
+        return f"the calibration was fitted in tiles of {record.tile_size} px, not {model.tile_size} px"
+    if record and record.unreliable:
+        return "the calibration is unreliable"
+    if model.card.synthetic and not mosaic.first.synthetic:
+        return "the model has seen only synthetic roofs"
+    if model.gsd and gsd > _COARSER * model.gsd:
+        return f"the imagery has {gsd:.3g} m per pixel, and the calibration data had {model.gsd:.3g} m"
+    return None

@@ -7,11 +7,15 @@ from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 import shapely
+from numpy.typing import NDArray
 from shapely import Polygon
 
 from pvlight.errors import InputError
+from pvlight.inventory.frame import PLOT_SUMS
 from pvlight.mapping.blocks import Block
 from pvlight.mapping.sources import Notes
 from pvlight.mapping.work import BlockResult
@@ -19,12 +23,12 @@ from pvlight.outlines.tracing import Trace
 
 _FOLDER = ".pvlight-work"
 # Raise the number whenever a block's result changes in form or value.
-_FILE = "blocks-3.sqlite"
+_FILE = "blocks-5.sqlite"
 _SUMS = ("probability_sum", "pixels", "logit_sum", "peak_logit")
 _SCHEMA = """
 PRAGMA locking_mode = EXCLUSIVE;
 BEGIN EXCLUSIVE;
-CREATE TABLE IF NOT EXISTS blocks (key TEXT PRIMARY KEY, notes TEXT, picture BLOB);
+CREATE TABLE IF NOT EXISTS blocks (key TEXT PRIMARY KEY, notes TEXT, picture BLOB, plots BLOB);
 CREATE TABLE IF NOT EXISTS traces (
     block TEXT, outline BLOB, contour BLOB, total REAL, pixels INTEGER, logits REAL, peak REAL
 );
@@ -58,7 +62,10 @@ class Store:
             database.execute("DELETE FROM traces WHERE block = ?", [key])
             database.executemany("INSERT INTO traces VALUES (?, ?, ?, ?, ?, ?, ?)", rows)
             notes = json.dumps(asdict(result.notes))
-            database.execute("REPLACE INTO blocks VALUES (?, ?, ?)", (key, notes, result.picture))
+            database.execute(
+                "REPLACE INTO blocks VALUES (?, ?, ?, ?)",
+                (key, notes, result.picture, result.plot_sums.tobytes()),
+            )
 
     def notes(self, block: Block) -> Notes | None:
         row = self._database.execute(
@@ -69,6 +76,12 @@ class Store:
     def picture(self, block: Block) -> bytes:
         query = "SELECT picture FROM blocks WHERE key = ?"
         return self._database.execute(query, [self._keys[block.index]]).fetchone()[0]
+
+    def plot_sums(self, block: Block) -> NDArray[Any]:
+        query = "SELECT plots FROM blocks WHERE key = ?"
+        return np.frombuffer(
+            self._database.execute(query, [self._keys[block.index]]).fetchone()[0], PLOT_SUMS
+        )
 
     def probabilities(self, block: Block) -> Path:
         return self.folder / f"{self._keys[block.index]}.tif"

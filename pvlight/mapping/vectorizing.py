@@ -9,6 +9,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal, overload
 
+import shapely
+
 from pvlight.errors import InputError, check_choice, check_range, own_warning_filters, warn_each
 from pvlight.files import PathLike
 from pvlight.geo.cog import MAX_COG_PIXELS
@@ -21,6 +23,7 @@ from pvlight.geo.windows import shape_of
 from pvlight.inference.model import Model, as_model
 from pvlight.inference.options import ModelOptions
 from pvlight.inventory.assembling import assemble_map
+from pvlight.inventory.backdrop import cluster_windows
 from pvlight.inventory.measuring import Assumptions
 from pvlight.inventory.pvmap import FILE_NAMES, PVMap, array_file_names, check_out, write_map
 from pvlight.inventory.zones import read_zones
@@ -146,14 +149,17 @@ def vectorize(
     blocks = plan_blocks(extent, block_size, source.tile_size)
     min_area_px = min(min_area_m2 / extent.grid.pixel_m2, source.calibration.min_area)
     outliner = Outliner(source.threshold, min_area_px, outline, extent.grid.upright_step())
-    plan = Plan(source, extent.window, outliner, probabilities)
+    panels = cluster_windows(shapely.get_parts(extent.footprint), extent.grid.pixel_m2**0.5)
+    plan = Plan(
+        source, extent.grid, extent.window, panels if panels[1:] else [extent.window], outliner, probabilities
+    )
     if dry_run:
         return estimate_workload(plan, blocks, extent)
 
     with ExitStack() as cleanup:
         folder = Path(out or cleanup.enter_context(tempfile.TemporaryDirectory(prefix="pvlight-")))
-        with open_store(folder, blocks, plan.identity(extent.grid, mosaic.georeference.shape)) as store:
-            found, survey = collect(store, plan, extent, complete(store, plan, runner))
+        with open_store(folder, blocks, plan.identity(mosaic.georeference.shape)) as store:
+            found, survey = collect(store, plan, extent, complete(store, plan, runner), zoning)
             pv_map = assemble_map(found, survey, assumptions, min_existence, zoning, result_crs)
             if probabilities:
                 pv_map = replace(pv_map, probabilities=collect_probabilities(store, plan, extent))

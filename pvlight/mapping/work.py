@@ -5,14 +5,17 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from importlib.metadata import version
 from itertools import zip_longest
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from pvlight.geo.cog import encoded_part
 from pvlight.geo.georeference import Georeference
 from pvlight.geo.windows import Shape, Window, within
+from pvlight.inventory.frame import sum_plots
 from pvlight.mapping.blocks import Block
-from pvlight.mapping.picture import thumbnail
+from pvlight.mapping.picture import thumbnails
 from pvlight.mapping.sources import Advance, Field, Notes, Reading, Source
 from pvlight.outlines.outliner import Outliner, Piece
 from pvlight.outlines.tracing import Span
@@ -20,16 +23,18 @@ from pvlight.outlines.tracing import Span
 
 @dataclass(frozen=True)
 class Plan:
-    """What all blocks share. ``window`` is the part of the grid that is mapped."""
+    """What all blocks share. ``window`` is the part of ``grid`` that is mapped, and ``panels`` are drawn."""
 
     source: Source
+    grid: Georeference
     window: Window
+    panels: list[Window]
     outliner: Outliner
     keeps_probabilities: bool
 
-    def identity(self, grid: Georeference, native_shape: Shape) -> str:
+    def identity(self, native_shape: Shape) -> str:
         """Describe all that a block's result depends on, besides the block's own place and sheets."""
-        place = grid.transform[:], grid.crs.to_wkt(), grid.placed, grid.shape, native_shape, self.window
+        place = self.grid.to_dict(), native_shape, self.window, self.panels
         return repr(
             (version("pvlight"), place, self.source.settings, self.outliner, self.keeps_probabilities)
         )
@@ -40,6 +45,7 @@ class BlockResult:
     index: tuple[int, int]
     traces: list[Piece]
     picture: bytes
+    plot_sums: NDArray[Any]
     probabilities: bytes | None
     notes: Notes
 
@@ -78,7 +84,8 @@ def _result(plan: Plan, block: Block, reading: Reading, field: Field) -> BlockRe
     core = within(block.core, block.context)
     reading.notes.pixels, reading.notes.arrays = int(np.count_nonzero(reading.wanted[core])), len(traces)
     values, wanted = reading.values[..., *core], reading.wanted[core]
-    picture = thumbnail(values, wanted, block.core, plan.window)
+    picture = thumbnails(values, wanted, block.core, plan.panels)
     probabilities = field.probabilities[within(block.core, block.field)]
     raster = encoded_part(probabilities) if plan.keeps_probabilities else None
-    return BlockResult(block.index, traces, picture, raster, reading.notes)
+    plot_sums = sum_plots(probabilities, plan.outliner.threshold, block.core, plan.grid)
+    return BlockResult(block.index, traces, picture, plot_sums, raster, reading.notes)

@@ -21,23 +21,34 @@ def arrays_table(arrays: Audit) -> Table:
     return Table(["arrays", "found", "labelled", "precision", "recall"], [*rows, row("all", arrays)])
 
 
+def capacity_verdict(audit: Audit) -> Iterator[str]:
+    """Yield the error of the capacity, which is the figure that users act on."""
+    arrays = audit["arrays"]
+    if (error := arrays["kwp_error"]) is not None:
+        yield f"The capacity of the outlines (kwp) is {_too(error)} than the labelled capacity."
+        if not audit["fitted_here"] and (expected := arrays["kwp_expected_error"]) is not None:
+            better = "better" if abs(expected) < abs(error) else "no better"
+            yield f"The expected capacity (kwp_expected) is {_too(expected)}, which is {better}."
+
+
+def _too(error: float) -> str:
+    return f"{abs(error):.1%} {'higher' if error > 0 else 'lower'}"
+
+
 def array_verdict(audit: Audit) -> Iterator[str]:
-    """Yield the sentences that summarize the existence probabilities and the capacity."""
+    """Yield the sentences that summarize the existence probabilities and the capacity's interval."""
     arrays = audit["arrays"]
     if because := arrays["no_existence_because"]:
         yield f"Existence probabilities and the expected capacity are not available, because {because}."
     elif arrays["found"]:
+        brier, constant = arrays["brier"], arrays["brier_base_rate"]
         yield (
-            f"The existence probabilities are off by {arrays['ece']:.1%} (ECE). Their Brier score (lower is "
-            f"better) is {arrays['brier']:.3g}, compared with {arrays['brier_base_rate']:.3g} for a constant "
-            f"guess and {arrays['mean_probability']['brier']:.3g} for the mean pixel probability."
+            f"The existence probabilities are off by {arrays['ece']:.1%} (ECE). Their Brier score is "
+            f"{brier:.3g}, which is {'better' if brier < constant else 'no better'} than a constant guess "
+            f"({constant:.3g}). The mean pixel probability scores {arrays['mean_probability']['brier']:.3g}."
         )
     if held := arrays["out_of_fold"]:
         yield f"On held-out groups, the ECE is {held['ece']:.1%} and the Brier score {held['brier']:.3g}."
-    if arrays["kwp_error"] is not None:
-        error = None if audit["fitted_here"] else arrays["kwp_expected_error"]
-        expected = "" if error is None else f", and kwp_expected by {error:+.1%}"
-        yield f"In total, kwp differs from the labelled capacity by {arrays['kwp_error']:+.1%}{expected}."
     if (sets := arrays["sets_of_ten"]) and sets["interval_width"] is not None:
         fitted = ", which it was fitted to" if audit["fitted_here"] else ""
         yield (

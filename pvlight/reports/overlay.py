@@ -23,7 +23,7 @@ _RINGED_INCHES, _RING_INCHES = 0.03, 0.09
 
 
 def overlay(
-    picture: NDArray[np.uint8],
+    picture: Image.Image,
     bounds: tuple[int, int, int, int],
     outlines: NDArray[np.object_],
     existence: NDArray[np.float64] | None,
@@ -33,7 +33,7 @@ def overlay(
     """Draw the outlines on a map with north up and a scale bar.
 
     Args:
-        picture: The background as RGBA (H, W, 4), at any resolution.
+        picture: The background, at any resolution.
         bounds: The left, top, right and bottom of the picture, on the grid of ``outlines``.
         existence: Each array's existence probability, which sets its colour.
         step: The 2 × 2 matrix from a step on that grid to metres east and north.
@@ -43,8 +43,8 @@ def overlay(
     low, high = corners.min(axis=0), corners.max(axis=0)
     inches_per_metre = _MAP_INCHES / (high - low).max()
     inches = np.maximum((high - low) * inches_per_metre, (6, 1))
-    dpi = max(100, max(picture.shape) // _MAP_INCHES)
-    foot = 0 if existence is None else 0.7
+    dpi = max(100, max(picture.size) // _MAP_INCHES)
+    foot = 0.9  # The scale bar and the legend stand below the map, where they hide nothing.
     height = inches[1] + 0.6 + foot
     figure = Figure(figsize=(inches[0], height), dpi=dpi, facecolor="none")
     axes = figure.add_axes((0, foot / height, 1, inches[1] / height))
@@ -54,20 +54,22 @@ def overlay(
     page_inches = np.sqrt(shapely.area(outlines)) * pixel_inches
     shades = np.ones(len(outlines)) if existence is None else existence
     shown = page_inches * dpi > 2
-    rings, owners = shapely.get_rings(outlines[shown], return_index=True)
+    parts, wholes = shapely.get_parts(outlines[shown], return_index=True)
+    rings, owners = shapely.get_rings(parts, return_index=True)
+    ring_shades = shades[shown][wholes][owners]
     corners_of = [shapely.get_coordinates(ring) for ring in rings]
-    colours = _SHADES(shades[shown][owners])
+    colours = _SHADES(ring_shades)
     for colour, line_width in (("black", 1.8), (colours, 0.9)):
         lines = LineCollection(corners_of, colors=colour, linewidths=line_width, transform=to_page)
         lines.set_joinstyle("round")
         axes.add_collection(lines, autolim=False)
     if existence is not None:
         # The lower an array's probability, the more opaque its fill.
-        fills = np.c_[colours[:, :3], 0.5 * (1 - shades[shown][owners]) * (np.diff(owners, prepend=-1) > 0)]
+        fills = np.c_[colours[:, :3], 0.5 * (1 - ring_shades) * (np.diff(owners, prepend=-1) > 0)]
         axes.add_collection(
             PolyCollection(corners_of, facecolors=fills, linewidths=0, transform=to_page), autolim=False
         )
-        bar = figure.add_axes((0.5 - 1.5 / inches[0], 0.45 / height, 3 / inches[0], 0.12 / height))
+        bar = figure.add_axes((1 - 3.4 / inches[0], 0.55 / height, 3 / inches[0], 0.12 / height))
         figure.colorbar(
             ScalarMappable(cmap=_SHADES), bar, orientation="horizontal", format=PercentFormatter(1)
         )
@@ -87,7 +89,18 @@ def overlay(
     metres = max(n * decade for n in (1, 2, 5) if n * decade <= quarter * 1.001)
     label, thickness = f"{metres / 1000:g} km" if metres >= 1000 else f"{metres:g} m", 0.04 / inches_per_metre
     axes.add_artist(
-        AnchoredSizeBar(axes.transData, metres, label, "lower left", 0.4, 0.8, 4, size_vertical=thickness)
+        AnchoredSizeBar(
+            axes.transData,
+            metres,
+            label,
+            "lower left",
+            0.4,
+            1.2,
+            4,
+            frameon=False,
+            size_vertical=thickness,
+            bbox_to_anchor=(0, 0),
+        )
     )
     axes.set(xlim=(low[0], high[0]), ylim=(low[1], high[1]), aspect="equal")
     axes.set_axis_off()
@@ -97,17 +110,15 @@ def overlay(
     canvas = FigureCanvasAgg(figure)
     canvas.draw()
     drawing = Image.fromarray(np.asarray(canvas.buffer_rgba()))
-    scale = (right - left) / picture.shape[1], (bottom - top) / picture.shape[0]
+    scale = (right - left) / picture.width, (bottom - top) / picture.height
     placing = (
         Affine2D().scale(*scale).translate(left, top)
         + to_page
         + Affine2D().scale(1, -1).translate(0, drawing.height)
     )
-    page = Image.new("RGB", drawing.size, "white")
     matrix = placing.inverted().get_matrix()[:2].ravel().tolist()
-    placed = Image.fromarray(picture).transform(
-        page.size, Image.Transform.AFFINE, matrix, Image.Resampling.BILINEAR
+    page = picture.transform(
+        drawing.size, Image.Transform.AFFINE, matrix, Image.Resampling.BILINEAR, fillcolor="white"
     )
-    for layer in (placed, drawing):
-        page.paste(layer, mask=layer)
+    page.paste(drawing, mask=drawing)
     return page

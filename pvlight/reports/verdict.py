@@ -2,13 +2,15 @@
 
 from collections.abc import Iterator
 
+from pvlight.reports.array_findings import capacity_verdict
 from pvlight.reports.tables import Audit
 
 _NAMES = {"temperature": "temperature scaling", "platt": "Platt scaling", "isotonic": "isotonic regression"}
 
 
 def verdict(audit: Audit) -> Iterator[str]:
-    """Yield the sentences that summarize the audit's pixel calibration."""
+    """Yield the sentences that summarize the audit: first the capacity, then the pixels."""
+    yield from capacity_verdict(audit)
     method, point = audit["method"], audit["threshold"]
     in_use, raw = audit["methods"][method], audit["methods"]["raw"]
     intervals = audit["intervals"] or {}

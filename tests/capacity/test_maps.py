@@ -8,13 +8,16 @@ from io import BytesIO
 
 import numpy as np
 import pytest
+import rasterio
 import shapely
 from geopandas import GeoDataFrame
 from PIL import Image
+from rasterio import Affine
 
 import pvlight
 from pvlight import InputError, PvlightWarning
-from tests.helpers import fake_model, reference_errors, save_picture, save_raster
+from pvlight.reports.verdict import verdict
+from tests.helpers import UTM, fake_model, reference_errors, save_picture, save_raster
 
 pytestmark = pytest.mark.filterwarnings("ignore::pvlight.PvlightWarning")
 KWP_PER_M2 = 0.4 / (1.722 * 1.134)
@@ -236,3 +239,60 @@ def test_the_overlay_shades_doubtful_arrays_apart_from_sure_ones(calibrated, tow
 
     assert doubtful_pixels(0.01) > 1000
     assert doubtful_pixels(0.7) == 0
+
+
+def test_a_map_of_arrays_that_are_less_sure_than_usual_has_no_interval_and_nor_have_its_zones(
+    calibrated, town, tmp_path
+):
+    photo = np.concatenate([street(np.random.default_rng(seed))[0] for seed in range(12)], axis=1)
+    hazy = save_raster(tmp_path / "hazy.tif", np.where(photo < 200, 90, photo))
+    model, zones = calibrated(16, threshold=0.2), boxes((0, 0, 384, 256), (0, 256, 384, 768))
+    pv_map = pvlight.vectorize(hazy, model, threshold=0.2, zones=zones, zone_field="name")
+    summary, because = pv_map.summary, pv_map.summary["no_interval_because"]
+    assert (summary["kwp_interval"], summary["interval_method"], summary["headline"]) == (None, None, "kwp")
+    assert f"mean existence probability is {pv_map.arrays.existence_probability.mean():.2f}" in because
+    assert "pvlight sample" in because
+    assert because in str(pv_map)
+    assert pv_map.zones.kwp_low.isna().all()
+    assert (pv_map.zones.no_interval_because == because).all()
+
+
+def test_another_tile_size_or_coarser_imagery_has_no_interval(calibrated, town, tmp_path):
+    with rasterio.open(town[0]) as file:
+        coarse = save_raster(tmp_path / "a.tif", file.read()[:, ::2, ::2], UTM * Affine.scale(2))
+    assert pvlight.vectorize(town[0], calibrated(12)).summary["interval_method"] == "calibration"
+    for image, options, reason in ((town[0], {"tile_size": 128}, "not 128 px"), (coarse, {}, "0.2 m per")):
+        summary = pvlight.vectorize(image, calibrated(12), **options).summary
+        assert summary["kwp_interval"] is None
+        assert reason in summary["no_interval_because"]
+
+
+@pytest.mark.parametrize(("is_biased", "headline"), [(True, "kwp_expected"), (False, "kwp")])
+def test_the_expected_capacity_leads_only_if_the_outlines_are_clearly_off(tmp_path, is_biased, headline):
+    rng = np.random.default_rng(0)
+    streets = [street(rng) for _ in range(16)]
+    for (photo, mask), too_large_or_small in zip(streets, [np.logical_or, np.logical_and] * 8, strict=True):
+        mask[:] = too_large_or_small(photo[0] < 200, np.roll(photo[0] < 200, 2))
+        mask[: 16 if is_biased else 0] = 0
+    save_streets(tmp_path / "own", "val", streets)
+    model = pvlight.calibrate(tmp_path / "own", fake_model(), tta="none").model
+    town = save_raster(tmp_path / "a.tif", np.concatenate([photo for photo, _ in streets], axis=1))
+    summary = pvlight.vectorize(town, model).summary
+    assert summary["no_interval_because"] is None
+    assert summary["headline"] == headline
+
+
+def test_the_verdict_opens_with_the_capacitys_error_and_warns_of_useless_existence_probabilities(
+    calibrated, tmp_path
+):
+    rng = np.random.default_rng(0)
+    streets = [street(rng) for _ in range(12)]
+    for photo, mask in streets:
+        mask[:] = (photo[0] > 40) & (photo[0] < 200)  # Here the darkest patches are the false ones.
+    save_streets(tmp_path, "test", streets)
+    audit = pvlight.evaluate(tmp_path, calibrated(16, threshold=0.2), threshold=0.2)
+    error = audit.summary["arrays"]["kwp_error"]
+    assert next(verdict(audit.summary)).startswith(
+        f"The capacity of the outlines (kwp) is {error:.1%} higher"
+    )
+    assert any("worse than a constant" in one for one in audit.summary["warnings"])

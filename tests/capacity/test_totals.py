@@ -122,3 +122,15 @@ def test_a_fit_comes_back_from_plain_values_and_a_damaged_one_is_refused():
     stored["capacity"]["scale"] = float("nan")
     with pytest.raises(ValueError, match="finite"):
         ArrayFit.from_dict(stored)
+
+
+@pytest.mark.parametrize(("false", "least", "most"), [(3, 0, 0.15), (15, 0.95, 1)])
+def test_the_interval_is_seldom_withheld_on_like_ground_and_nearly_always_among_false_arrays(
+    false, least, most
+):
+    rng, withheld = np.random.default_rng(2), []
+    for _ in range(200):
+        fit, (found, searched, _, _) = fitted(rng), survey(rng, 5, false=false)
+        existence = fit.existence(found["features"])
+        withheld.append(bool(fit.likeness.why_unlike(fit.capacity, found["area"], existence, searched.sum())))
+    assert least <= np.mean(withheld) <= most

@@ -122,7 +122,7 @@ def test_the_overlay_has_north_up_and_its_outline_on_the_array(from_mask, out, s
     from_mask(mask[::-1] if south_up else mask, flipped)
     picture = np.asarray(Image.open(out / "overlay.png").convert("RGB")).astype(int)
     scale = picture.shape[1] / 160
-    picture = picture[-round(120 * scale) :]
+    picture = picture[-90 - round(120 * scale) : -90]  # The scale bar stands below the map.
     for is_array in (picture[..., 0] - picture[..., 2] > 100, picture[..., 2] - picture[..., 0] > 100):
         rows, columns = np.nonzero(is_array)
         assert np.array([rows.min(), rows.max(), columns.min(), columns.max()]) / scale == pytest.approx(

@@ -1,8 +1,7 @@
 """Writing a map, reading it back, and showing it in a notebook."""
 
-import base64
+import html
 import json
-from dataclasses import replace
 from xml.etree import ElementTree
 
 import pytest
@@ -70,9 +69,9 @@ def test_a_written_map_reads_back_the_same(maps, tmp_path, name, kind):
 
 def test_a_map_can_be_written_over_the_folder_that_it_was_read_from(maps, tmp_path):
     before = {path: path.read_bytes() for path in maps["zoned"].write(tmp_path, ["geojson", "csv"])}
-    assert {
-        path: path.read_bytes() for path in read_map(tmp_path).write(tmp_path, ["geojson", "csv"])
-    } == before
+    assert read_map(tmp_path).write(tmp_path, ["geojson", "csv"]) == list(before)
+    changed = {path.name for path in before if path.read_bytes() != before[path]}
+    assert changed <= {"backdrop.zip"}  # Its JPEG pictures are encoded again.
 
 
 def test_files_of_an_earlier_run_are_not_read(maps, tmp_path):
@@ -126,10 +125,9 @@ def test_another_programs_summary_is_refused(tmp_path, text):
         read_map(tmp_path)
 
 
-def test_a_notebook_shows_the_totals_and_the_overlay_and_users_text_stays_text(maps):
-    text, pv_map = "</pre><b>Süd & Nord</b>", maps["plain"]
-    pv_map = replace(pv_map, summary=pv_map.summary | {"warnings": [text]})
-    page = ElementTree.fromstring(f"<div>{pv_map._repr_html_()}</img></div>")
-    assert [element.tag for element in page.iter()] == ["div", "pre", "img"]
-    assert page.find("pre").text == f"{pv_map}\nWarning: {text}"
-    assert base64.b64decode(page.find("img").get("src").partition(",")[2]) == pv_map.overlay
+def test_a_notebook_shows_the_report_in_a_frame(maps):
+    frame = ElementTree.fromstring(maps["zoned"]._repr_html_())
+    assert (frame.tag, html.unescape(frame.get("srcdoc")).split()) == (
+        "iframe",
+        html.unescape(maps["zoned"].report).split(),
+    )

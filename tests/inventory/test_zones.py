@@ -54,7 +54,7 @@ def test_each_array_counts_for_the_zone_that_holds_most_of_it_and_the_totals_add
     assert rows(tmp_path / "zones.csv") == [
         ["Süd", "1", "10.0", "5", "2.0", str(round(9 / 17, 3))],
         ["Nord", "1", "32.0", "16", "6.4", "1.0"],
-        ["far", "0", "0.0", "0", "0.0", "0.0"],
+        ["far", "", "", "", "", "0.0"],
         ["(no zone)", "1", "4.0", "2", "0.8", ""],
     ]
     summary = read_json(tmp_path / "summary.json")

@@ -1,16 +1,14 @@
 """An audit's report: as text for the terminal, and as one HTML file that needs no network."""
 
-import base64
-import io
 import textwrap
 from collections.abc import Mapping, Sequence
 
-from jinja2 import Environment, PackageLoader, StrictUndefined
 from matplotlib.figure import Figure
 from PIL import Image
 
 from pvlight.reports.array_findings import array_verdict, arrays_table
 from pvlight.reports.error_picture import OUTCOMES
+from pvlight.reports.html import render
 from pvlight.reports.tables import Audit, methods_table, out_of_fold_table, points_table
 from pvlight.reports.verdict import verdict
 
@@ -29,11 +27,8 @@ def report_text(audit: Audit) -> str:
 
 def report_page(audit: Audit, charts: Mapping[str, Figure], pictures: Sequence[Sequence[Image.Image]]) -> str:
     """Render the HTML. ``pictures`` has the tiles that are shown for each of the worst groups."""
-    templates = Environment(
-        loader=PackageLoader("pvlight.reports", "."), autoescape=True, undefined=StrictUndefined
-    )
-    templates.filters["embedded"] = _embedded
-    return templates.get_template("report.html").render(
+    return render(
+        "audit.html",
         audit=audit,
         verdict=verdict(audit),
         methods=methods_table(audit),
@@ -45,15 +40,3 @@ def report_page(audit: Audit, charts: Mapping[str, Figure], pictures: Sequence[S
         pictures=pictures,
         outcomes=OUTCOMES,
     )
-
-
-def _embedded(picture: Figure | Image.Image) -> str:
-    """Return a data URL. Charts are vectors, so that they print sharply."""
-    buffer = io.BytesIO()
-    if isinstance(picture, Figure):
-        kind = "svg+xml"
-        picture.savefig(buffer, format="svg", metadata={"Date": None, "Creator": None})
-    else:
-        kind = "png"
-        picture.save(buffer, "png")
-    return f"data:image/{kind};base64,{base64.b64encode(buffer.getvalue()).decode()}"

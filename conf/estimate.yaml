@@ -1,0 +1,7 @@
+defaults:
+  - job
+  - _self_
+
+map: ??? # the folder of the map that the review was drawn from
+review: ??? # review.gpkg, or its folder
+formats: [geojson] # any of geojson, gpkg, dxf and csv

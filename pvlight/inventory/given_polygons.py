@@ -1,0 +1,124 @@
+"""Measuring polygons that come from elsewhere: corrected outlines, labels, or another tool's result."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from geopandas import GeoDataFrame
+from pandas import Series, to_numeric
+
+from pvlight.capacity.array_fit import ArrayCalibration
+from pvlight.errors import InputError, noted_warnings, own_warning_filters, warn
+from pvlight.geo.georeference import grid_over, output_crs, parse_crs
+from pvlight.geo.vectors import Vectors, read_features, source_name
+from pvlight.inventory.assembling import Survey, assemble_map
+from pvlight.inventory.backdrop import Backdrop
+from pvlight.inventory.measuring import EXISTENCE, MEASURED, Assumptions
+from pvlight.inventory.overlaps import repaired, without_overlaps
+from pvlight.inventory.pvmap import PVMap
+from pvlight.inventory.zones import read_zones
+
+_PROBABILITIES = ["mean_probability", EXISTENCE]
+_CSV_COLUMNS = ["x", "y", "crs", "wkt", "longitude", "latitude"]
+
+
+@own_warning_filters()
+def measure(
+    polygons: Vectors,
+    *,
+    source_crs: str | None = None,
+    min_area_m2: float = 0.0,
+    tilt_deg: float = 0.0,
+    module_size_m: Sequence[float] = (1.722, 1.134),
+    module_wp: float = 400.0,
+    zones: Vectors | None = None,
+    zone_field: str | None = None,
+    crs: str | None = None,
+) -> PVMap:
+    """Measure the modules and the capacity of polygons, as `vectorize` does for the arrays that it finds.
+
+    Each feature is one array, and keeps its `id` and its other fields. Where polygons overlap, the area
+    counts once, for the first of them.
+
+    Args:
+        polygons: The outlines of PV arrays: a vector file, a GeoDataFrame or a shapely geometry.
+        source_crs: The coordinate system of polygons that name none, such as `EPSG:25833`.
+        min_area_m2: The smallest array to keep.
+        tilt_deg: The assumed tilt of the modules from the horizontal.
+        module_size_m: The assumed length and width of a module.
+        module_wp: The assumed peak power of a module.
+        zones: Polygons to total the arrays by, given like `polygons`.
+        zone_field: The field that names the zones.
+        crs: The coordinate system of the result. By default it is the polygons' own if its areas are true,
+            and otherwise the local UTM zone.
+
+    Examples:
+        >>> import pvlight, shapely
+        >>> roof = shapely.box(680_000, 5_400_000, 680_008, 5_400_004)
+        >>> pvlight.measure(roof, source_crs="EPSG:25832").arrays[["area_m2", "modules", "kwp"]]
+           area_m2  modules  kwp
+        0     32.0       16  6.4
+    """
+    assumptions, name = Assumptions.of(module_size_m, module_wp, tilt_deg, min_area_m2), source_name(polygons)
+    with noted_warnings() as cautions:
+        features = read_features(
+            polygons, parse_crs(source_crs, "--source-crs") if source_crs else None, name
+        )
+        grid = grid_over(features.total_bounds, features.crs)
+        if not np.isfinite(grid.pixel_m2):
+            raise InputError(f"The coordinates of {name} do not fit {features.crs.name}. Correct its system.")
+        outlines = repaired(grid.to_pixels(features.geometry.to_numpy(), features.crs), name)
+        found = GeoDataFrame(
+            _own_fields(features, zones is not None), geometry=without_overlaps(outlines, name)
+        )
+    if (is_empty := found.area == 0).all():
+        raise InputError(f"No polygon in {name} has an area. Redraw them.")
+    found = found[~is_empty].reset_index(drop=True)
+
+    panels = Backdrop.blank(found.geometry.to_numpy(), grid).panels
+    survey = Survey(
+        grid,
+        ArrayCalibration.none("the polygons are taken as they were given"),
+        panels,
+        {"warnings": cautions},
+    )
+    return assemble_map(
+        found, survey, assumptions, None, read_zones(zones, zone_field, grid), output_crs(grid, crs)
+    )
+
+
+def _own_fields(features: GeoDataFrame, has_zones: bool) -> dict[str, Series]:
+    """Return the fields to keep. One whose name the map needs gets the suffix ``_given``."""
+    given = {str(name): column for name, column in features.drop(columns=features.geometry.name).items()}
+    # The measurements of one of pvlight's own maps are made anew, and all else of it is kept.
+    is_own = {*MEASURED, *_PROBABILITIES} <= given.keys()
+    taken = {
+        *MEASURED,
+        *_PROBABILITIES,
+        *_CSV_COLUMNS,
+        "fid",
+        "geom",
+        "geometry",
+        *(["zone"] if has_zones else []),
+    }
+    fields = {}
+    for name, column in given.items():
+        if not (is_own and name.lower() in taken):
+            fields["id" if name.lower() == "id" else f"{name}_given" if name.lower() in taken else name] = (
+                column
+            )
+    for name in _PROBABILITIES:
+        fields[name] = to_numeric(given[name], errors="coerce") if is_own else Series(np.nan, features.index)
+    return fields | {"id": _complete_ids(fields.get("id", Series(np.nan, features.index)))}
+
+
+def _complete_ids(ids: Series) -> Series:
+    """Number the features that have no id, such as those newly drawn, after the highest number in use."""
+    first = int(np.nan_to_num(to_numeric(ids, errors="coerce").astype(float).max())) + 1
+    numbers = Series(np.arange(ids.isna().sum()) + first, ids.index[ids.isna()])
+    is_number = ids.dtype.kind in "iuf" and (ids.dropna() % 1 == 0).all()
+    ids = (
+        ids.fillna(numbers).astype("int64") if is_number else ids.astype(object).fillna(numbers).astype("str")
+    )
+    if ids.duplicated().any():
+        warn(f"Several polygons have the id {ids[ids.duplicated()].iloc[0]}. Each counts, and keeps its id.")
+    return ids

@@ -1,0 +1,106 @@
+"""From a checked review to the capacity of the whole map."""
+
+import numpy as np
+import shapely
+from geopandas import GeoDataFrame
+from numpy.typing import NDArray
+
+from pvlight.errors import InputError, noted_warnings, own_warning_filters, warn
+from pvlight.files import PathLike
+from pvlight.geo.vectors import read_features
+from pvlight.inventory.assembling import finish_map, measure_arrays
+from pvlight.inventory.backdrop import Backdrop
+from pvlight.inventory.frame import SamplingFrame
+from pvlight.inventory.measuring import Assumptions
+from pvlight.inventory.overlaps import repaired, without_overlaps
+from pvlight.inventory.pvmap import PVMap
+from pvlight.review.checking import count_checked, verify_plots
+from pvlight.review.comparing import Comparison
+from pvlight.review.correcting import corrected_map, corrected_outlines, cut_by
+from pvlight.review.design import Draw
+from pvlight.review.review import Review, as_review
+from pvlight.review.sampling import sampled_map
+
+_ARRAYS = "the review's layer of arrays"
+
+
+@own_warning_filters()
+def estimate(pv_map: PVMap | PathLike, review: Review | PathLike) -> PVMap:
+    """Estimate a map's true capacity from its checked plots, with a 90% interval that needs no good model.
+
+    Neither the map nor the review is changed.
+
+    Args:
+        pv_map: The map that the review was drawn from, or its folder.
+        review: The review, its GeoPackage, or the folder of that. Its first plots must be checked, with
+            none skipped.
+
+    Returns:
+        The map with the corrections in it. In its summary, `kwp_expected` and `kwp_interval` are the
+        estimate. `sample` has the map's precision and recall, and how many more plots halve the interval.
+
+    Examples:
+        >>> import pvlight
+        >>> pv_map = pvlight.vectorize("ortho.tif", "best.ckpt")
+        >>> review = pvlight.draw_sample(pv_map)
+        >>> review.arrays = pvlight.read_map("map").arrays.head(4)  # The fifth array is false.
+        >>> review.plots["checked"] = True
+        >>> summary = pvlight.estimate(pv_map, review).summary
+        >>> summary["arrays"], round(summary["kwp_expected"]), summary["interval_method"]
+        (4, 20, 'sample')
+    """
+    (pv_map, frame), review = sampled_map(pv_map), as_review(review)
+    seed, is_checked = verify_plots(review.plots, frame)
+    draw = Draw.of(frame.weights, count_checked(is_checked), seed)
+    grid, plots = frame.grid, frame.polygons(draw.plots)
+    assumptions = Assumptions(**pv_map.summary["assumptions"])
+    outlines = grid.to_pixels(pv_map.arrays.geometry.to_numpy(), pv_map.arrays.crs)
+    arrays = GeoDataFrame(pv_map.arrays.drop(columns="geometry"), geometry=outlines)
+    with noted_warnings() as cautions:
+        drawn = _drawn_outlines(review, frame)
+
+    replaced = np.unique(cut_by(plots, outlines)["shape"])
+    before = arrays.iloc[replaced]
+    after = corrected_outlines(before, plots, cut_by(plots, drawn).geometry.to_numpy())
+    after = measure_arrays(after, grid, assumptions, frame.zones)
+    comparison = Comparison(frame, draw, before, after, assumptions)
+    evidence = comparison.evidence(arrays)
+    total = evidence.capacity()
+    summary = {key: value for key, value in pv_map.summary.items() if key not in ("files", "dxf_crs")} | {
+        "kwp_expected": total.expected,
+        "kwp_interval": total.interval,
+        "interval_method": total.interval and "sample",
+        "headline": "kwp_expected" if total.interval else "kwp",
+        "no_interval_because": total.no_interval_because,
+        # The model's warnings are left out, because the estimate does not rest on the model.
+        "warnings": cautions,
+        "sample": {
+            "plots": len(plots),
+            "seed": seed,
+            "mapped_kwp": pv_map.summary["kwp"],
+            **evidence.accuracy(),
+            "more_plots_to_halve": evidence.more_plots_to_halve(frame.weights) if total.interval else None,
+        },
+    }
+    corrected, zones = corrected_map(arrays, replaced, after, assumptions), None
+    if frame.zones:
+        estimates = comparison.by_zone(frame.zones, arrays, corrected, evidence.estimate())
+        zones = frame.zones.totals(corrected, frame.zones.mapped_areas(frame.searched_area()), estimates)
+    return finish_map(
+        corrected, zones, summary, grid, pv_map.backdrop or Backdrop.blank([frame.footprint], grid), None
+    )
+
+
+def _drawn_outlines(review: Review, frame: SamplingFrame) -> NDArray[np.object_]:
+    """Return the review's arrays in the frame's pixels, valid and without overlaps."""
+    if not (review.arrays.geometry.notna() & ~review.arrays.is_empty).any():
+        return np.array([], dtype=object)
+    features, name = read_features(review.arrays, review.plots.crs, _ARRAYS), _ARRAYS
+    outlines = repaired(frame.grid.to_pixels(features.geometry.to_numpy(), features.crs), name)
+    plots = frame.grid.to_pixels(review.plots.geometry.to_numpy(), review.plots.crs)
+    inside = np.unique(shapely.STRtree(plots).query(outlines, predicate="intersects")[0])
+    if outside := len(outlines) - len(inside):
+        if not len(inside) and not shapely.intersects(frame.footprint, outlines).any():
+            raise InputError("The review's arrays all lie outside the map. Check their coordinate system.")
+        warn(f"{outside:,} of the review's arrays lie outside every plot, and do not count.")
+    return without_overlaps(outlines, name)
