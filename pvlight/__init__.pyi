@@ -5,6 +5,8 @@ from .audit.result import Audit as Audit
 from .calibration.histogram import LogitHistogram as LogitHistogram
 from .calibration.metrics import BinaryECE as BinaryECE
 from .calibration.metrics import BinaryMCE as BinaryMCE
+from .calibration.metrics import MulticlassECE as MulticlassECE
+from .calibration.metrics import MulticlassMCE as MulticlassMCE
 from .calibration.record import CalibrationRecord as CalibrationRecord
 from .calibration.scalers import IsotonicScaler as IsotonicScaler
 from .calibration.scalers import PlattScaler as PlattScaler

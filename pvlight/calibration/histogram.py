@@ -8,11 +8,10 @@ from torch import Tensor
 from torchmetrics import Metric
 
 from pvlight.calibration.counts import LogitCounts
-from pvlight.calibration.tensors import IGNORED, BadValuesError, chunks, count, finite_logits
+from pvlight.calibration.tensors import IGNORED, LARGEST_LOGIT, NO_PIXELS, BadValuesError, chunks, count, finite_logits
 from pvlight.errors import InputError
 
 _CELLS = 2**16
-_LARGEST = torch.finfo(torch.float16).max
 # Cell i holds the logits whose float16 bit pattern, read as a signed integer, is i - 2¹⁵.
 _CELL_LOGITS = np.arange(-_CELLS // 2, _CELLS // 2, dtype=np.int16).view(np.float16)
 _ASCENDING = np.argsort(_CELL_LOGITS, kind="stable")
@@ -60,7 +59,7 @@ class LogitHistogram(Metric):
         # Work on a copy: a refused batch must change nothing, and inference mode makes states read-only.
         counts = self.counts.clone()
         for chunk, codes in chunks(logits, target, self.ignore_index):
-            rounded = finite_logits(chunk).clamp_(-_LARGEST, _LARGEST).half()
+            rounded = finite_logits(chunk).clamp_(-LARGEST_LOGIT, LARGEST_LOGIT).half()
             cells = rounded.view(torch.int16).int().add_(_CELLS // 2).add_(codes, alpha=_CELLS)
             counts += count(cells, (IGNORED + 1) * _CELLS).view(-1, _CELLS)[:IGNORED].to(counts.device)
         self.counts = counts
@@ -78,10 +77,10 @@ def filled_cells(histogram: LogitHistogram | LogitCounts) -> LogitCounts:
         return histogram
     if not isinstance(histogram, LogitHistogram):
         raise InputError(
-            f"Expected a LogitHistogram, not {type(histogram).__name__}. Count the logits with its update()."
+            f"Expected a LogitHistogram, not {type(histogram).__name__}. Give one, or logits and a target."
         )
     counts = histogram.compute().cpu().numpy()
     cells = _ASCENDING[(counts[0] + counts[1])[_ASCENDING] > 0]
     if not cells.size:
-        raise BadValuesError("No pixels were counted: either there were none, or all of them are ignored.")
+        raise BadValuesError(NO_PIXELS)
     return LogitCounts(_CELL_LOGITS[cells].astype(np.float64), counts[0, cells], counts[1, cells])

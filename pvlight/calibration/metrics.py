@@ -1,18 +1,45 @@
 """Expected and maximum calibration error as torchmetrics metrics."""
 
+from collections.abc import Iterator
+from numbers import Integral
 from typing import Any
 
 import torch
 from torch import Tensor
 from torchmetrics import Metric
 
+from pvlight.calibration.classes import MAX_CLASSES, class_chunks, exponentials, gaps_of, top_class
 from pvlight.calibration.scores import N_BINS
-from pvlight.calibration.tensors import IGNORED, BadValuesError, chunks, finite_logits, widened
+from pvlight.calibration.tensors import IGNORED, BadValuesError, as_tensor, bin_indices, chunks, finite_logits, widened
 from pvlight.errors import InputError
 
 # Probabilities are summed as int64 multiples of 2⁻²⁶, so the order does not matter and no device needs
 # float64. The rounding error is under 1e-8 per pixel, and a bin can hold 137 billion pixels.
 _UNIT = 2**26
+
+
+def _checked(probabilities: Tensor, codes: Tensor) -> Tensor:
+    """Return the probabilities, or raise if one that is not ignored lies outside [0, 1]."""
+    low, high = probabilities.aminmax()
+    if not (low >= 0 and high <= 1):
+        probabilities = probabilities.masked_fill(codes == IGNORED, 0)
+        low, high = probabilities.aminmax()
+    if low.isnan():
+        raise BadValuesError("Some predictions are NaN. Check whether the network has diverged.")
+    if low < 0 or high > 1:
+        raise BadValuesError(
+            f"The predictions range from {low:g} to {high:g}, outside [0, 1]. "
+            "If they are logits, pass from_logits=True."
+        )
+    return probabilities
+
+
+def _mean_gap(excess: Tensor, pixels: Tensor) -> Tensor:
+    return excess.sum() / pixels.sum()
+
+
+def _largest_gap(excess: Tensor, pixels: Tensor) -> Tensor:
+    return (excess / pixels).max()
 
 
 class _BinnedCalibrationError(Metric):
@@ -43,39 +70,24 @@ class _BinnedCalibrationError(Metric):
         """Add a batch.
 
         Args:
-            preds: Probabilities of any shape, or logits if `from_logits` is set.
-            target: Labels of the same shape, apart from a channel axis of length 1 on either side.
+            preds: Probabilities, or logits if `from_logits` is set, as a tensor or an array.
+            target: Their labels, in the shape that the class describes.
         """
         # MPS cannot scatter int64, so both sums are computed on the CPU, whatever the device.
         pixels, sums = torch.zeros(2, IGNORED + 1, self.n_bins, dtype=torch.int64, device="cpu")
-        for chunk, codes in chunks(preds, target, self.ignore_index):
-            probabilities = self._probabilities(chunk, codes)
-            # Compare with the nearest edge, since ceil(p × n) puts some values on an edge in the next bin.
-            # Divide by a tensor: given a plain number, a GPU multiplies by its inexact reciprocal.
-            edge = (probabilities * self.n_bins).round_()
-            above = probabilities > edge / edge.new_full((), self.n_bins)
-            bins = edge.int().add_(above).sub_(1).clamp_(min=0)
-            cells = bins.add_(codes, alpha=self.n_bins).cpu()
+        for probabilities, codes in self._outcomes(preds, target):
+            cells = bin_indices(probabilities, self.n_bins).add_(codes, alpha=self.n_bins).cpu()
             units = (probabilities * _UNIT).round_().int().cpu()
             pixels += torch.bincount(cells, minlength=pixels.numel()).view_as(pixels)
             sums.view(-1).scatter_add_(0, cells.long(), units.long())
         self.pixels = self.pixels + pixels[:IGNORED].to(self.pixels.device)
         self.probability_sums = self.probability_sums + sums[:IGNORED].sum(dim=0).to(self.pixels.device)
 
-    def _probabilities(self, preds: Tensor, codes: Tensor) -> Tensor:
-        probabilities = finite_logits(preds).sigmoid_() if self.from_logits else widened(preds)
-        low, high = probabilities.aminmax()
-        if not (low >= 0 and high <= 1):
-            probabilities = probabilities.masked_fill(codes == IGNORED, 0)
-            low, high = probabilities.aminmax()
-        if low.isnan():
-            raise BadValuesError("Some predictions are NaN. Check whether the network has diverged.")
-        if low < 0 or high > 1:
-            raise BadValuesError(
-                f"The predictions range from {low:g} to {high:g}, outside [0, 1]. "
-                "If they are logits, pass from_logits=True."
-            )
-        return probabilities
+    def _outcomes(self, preds: Tensor, target: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+        """Yield flat chunks of probabilities, each with its class codes: 0, 1 or ``IGNORED``."""
+        for chunk, codes in chunks(preds, target, self.ignore_index):
+            probabilities = finite_logits(chunk).sigmoid_() if self.from_logits else widened(chunk)
+            yield _checked(probabilities, codes), codes
 
     def compute(self) -> Tensor:
         """Return the error as a float32 scalar, or NaN if no pixel was counted."""
@@ -87,7 +99,8 @@ class _BinnedCalibrationError(Metric):
         excess = (self.probability_sums.cpu() - positives * _UNIT).abs().double() / _UNIT
         return self._reduce(excess[filled], pixels[filled]).float().to(self.pixels.device)
 
-    def _reduce(self, excess: Tensor, pixels: Tensor) -> Tensor:
+    @staticmethod
+    def _reduce(excess: Tensor, pixels: Tensor) -> Tensor:
         """Return the error, given |Σp − positive pixels| and the pixel count of each filled bin."""
         raise NotImplementedError
 
@@ -120,8 +133,7 @@ class BinaryECE(_BinnedCalibrationError):
         tensor(0.4750)
     """
 
-    def _reduce(self, excess: Tensor, pixels: Tensor) -> Tensor:
-        return excess.sum() / pixels.sum()
+    _reduce = staticmethod(_mean_gap)
 
 
 class BinaryMCE(_BinnedCalibrationError):
@@ -147,5 +159,89 @@ class BinaryMCE(_BinnedCalibrationError):
         tensor(0.2500)
     """
 
-    def _reduce(self, excess: Tensor, pixels: Tensor) -> Tensor:
-        return (excess / pixels).max()
+    _reduce = staticmethod(_largest_gap)
+
+
+class _TopLabelError(_BinnedCalibrationError):
+    """Bins the probability of each pixel's predicted class, against whether that class is the true one."""
+
+    def __init__(
+        self,
+        num_classes: int,
+        n_bins: int = N_BINS,
+        from_logits: bool = False,
+        ignore_index: int | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(n_bins, from_logits, ignore_index, **kwargs)
+        if not isinstance(num_classes, Integral) or not 2 <= num_classes <= MAX_CLASSES:
+            raise InputError(f"num_classes must be an integer from 2 to {MAX_CLASSES:,}, not {num_classes!r}.")
+        self.num_classes = num_classes
+
+    def _outcomes(self, preds: Tensor, target: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+        if (preds := as_tensor(preds)).shape[1:2] != (self.num_classes,):
+            raise InputError(
+                f"The predictions have shape {tuple(preds.shape)}, but axis 1 must hold the "
+                f"{self.num_classes} classes."
+            )
+        for chunk, labels, ignored in class_chunks(preds, target, self.ignore_index):
+            if self.from_logits:
+                gaps = gaps_of(chunk, ignored)
+                confidence = exponentials(gaps).sum(dim=0).reciprocal_()
+            else:
+                chunk = _checked(chunk, ignored * IGNORED)
+                confidence = chunk.amax(dim=0)
+                gaps = chunk.sub_(confidence)
+            yield confidence, (top_class(gaps) == labels).int().masked_fill_(ignored, IGNORED)
+
+
+class MulticlassECE(_TopLabelError):
+    """The top-label expected calibration error (ECE) of multi-class predictions, as a torchmetrics metric.
+
+        ECE = Σ over bins of (share of all pixels) × |mean confidence − accuracy|
+
+    A pixel's confidence is its highest probability, and a tie goes to the first class. The bins are those of
+    `BinaryECE`. The metric keeps only sums per bin, so its memory does not grow with the data.
+
+    Predictions have shape (N, C, ...). The target holds class numbers in shape (N, ...) or (N, 1, ...), or is
+    one-hot. The result is a float32 scalar, which is NaN if no pixel was counted.
+
+    Args:
+        num_classes: The number of classes, C.
+        n_bins: The number of bins, 15 by default.
+        from_logits: Whether the predictions are logits. By default they are probabilities.
+        ignore_index: A label whose pixels are not counted. All other labels must be from 0 to C − 1.
+        **kwargs: Passed on to `torchmetrics.Metric`.
+
+    Example:
+        >>> import torch
+        >>> from pvlight import MulticlassECE
+        >>> MulticlassECE(3)(torch.tensor([[0.9, 0.1, 0.0], [0.2, 0.5, 0.3]]), torch.tensor([0, 2]))
+        tensor(0.3000)
+    """
+
+    _reduce = staticmethod(_mean_gap)
+
+
+class MulticlassMCE(_TopLabelError):
+    """The top-label maximum calibration error (MCE) of multi-class predictions, as a torchmetrics metric.
+
+        MCE = max over bins of |mean confidence − accuracy|
+
+    The bins and the shapes are those of `MulticlassECE`, and empty bins are skipped.
+
+    Args:
+        num_classes: The number of classes, C.
+        n_bins: The number of bins, 15 by default.
+        from_logits: Whether the predictions are logits. By default they are probabilities.
+        ignore_index: A label whose pixels are not counted. All other labels must be from 0 to C − 1.
+        **kwargs: Passed on to `torchmetrics.Metric`.
+
+    Example:
+        >>> import torch
+        >>> from pvlight import MulticlassMCE
+        >>> MulticlassMCE(3)(torch.tensor([[0.9, 0.1, 0.0], [0.2, 0.5, 0.3]]), torch.tensor([0, 2]))
+        tensor(0.5000)
+    """
+
+    _reduce = staticmethod(_largest_gap)

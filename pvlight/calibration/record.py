@@ -1,17 +1,19 @@
 """The calibration of one set of weights under one way of predicting."""
 
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Self
 
 from pvlight import formats
-from pvlight.calibration.scaling import METHODS, Scaling
+from pvlight.calibration.scaling import METHODS, Scaling, why_at_bound
 from pvlight.calibration.thresholds import BEST, OPERATING_POINTS
-from pvlight.errors import check_choice, check_range
+from pvlight.errors import InputError, check_choice, check_range, warn
 
 if TYPE_CHECKING:
-    from torch import Tensor
+    from torch import Tensor, nn
 
     from pvlight.calibration.scalers import Scaler
+
+TASKS = ("binary", "multiclass", "multilabel")
 
 
 @dataclass(frozen=True)
@@ -22,11 +24,12 @@ class MethodFit:
     thresholds: dict[str, float]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class CalibrationRecord:
     """The calibration that a checkpoint holds for one mode of test-time augmentation (TTA).
 
-    A record consists of plain values. Get one from `load_calibration` or `Model.record`.
+    A record consists of plain values. Get one from `load_calibration`, `CalibrationCallback.record` or
+    `Model.record`.
 
     Attributes:
         fingerprint: The SHA-256 of the weights that gave the logits.
@@ -34,13 +37,17 @@ class CalibrationRecord:
         tile_size: The side of the network's input in pixels, or None for a plain classifier.
         gsd: The ground resolution of that input in metres per pixel, if it is known.
         method: The key in `methods` that `probabilities` and `mask` apply.
-        methods: Each method's fitted `parameters`, and the `thresholds` of its operating points.
+        methods: Each method's fitted `parameters`, and the `thresholds` of its operating points. A
+            multi-class record has no thresholds, and a multi-label record has these in `labels`.
         pixels: The number of labelled pixels that it was fitted to.
-        positive_pixels: How many of those are positive.
+        positive_pixels: How many of those are positive, summed over the classes or labels.
         unreliable: Why the fit should not be trusted, or None.
         groups: The names of the groups of tiles that it was fitted to. The callback stores none.
-        channels: The number of channels of the head that the callback saw, 1 or 2.
+        channels: The number of channels of the head that the callback saw. A binary head has 1 or 2.
         arrays: The fits to whole objects that `calibrate` adds, as dicts. The callback stores none.
+        task: `binary`, `multiclass` or `multilabel`.
+        class_names: The names that the callback was given, or None.
+        labels: The binary record of each label of a multi-label task.
 
     Example:
         >>> import torch, pvlight
@@ -61,57 +68,131 @@ class CalibrationRecord:
     pixels: int
     positive_pixels: int
     unreliable: str | None
-    groups: list[str] = field(default_factory=list, repr=False)
+    groups: list[str] = field(default_factory=list)
     channels: int = 1
-    arrays: list[dict[str, Any]] = field(default_factory=list, repr=False)
+    arrays: list[dict[str, Any]] = field(default_factory=list)
+    task: str = "binary"
+    class_names: list[str] | None = None
+    labels: list["CalibrationRecord"] = field(default_factory=list)
 
     @property
-    def temperature(self) -> float:
-        """The fitted temperature T*, whichever method is in use."""
+    def temperature(self) -> Any:
+        """The fitted temperature T*, whichever method is in use. A multi-label record has a list."""
+        if self.labels:
+            return [one.temperature for one in self.labels]
         return self.methods["temperature"].parameters["temperature"]
 
     @property
-    def threshold(self) -> float:
-        """The threshold τ* on σ(z / T*), whichever method is in use."""
-        return self.methods["temperature"].thresholds[BEST]
+    def decision_threshold(self) -> Any:
+        """The threshold τ* on `probabilities`. It is a list for multi-label, and None for multi-class."""
+        return self._best_threshold(self.method)
 
-    def probabilities(self, logits: "Tensor") -> "Tensor":
-        """Return the calibrated probabilities by the method in use, on the device of `logits`.
+    @property
+    def threshold(self) -> Any:
+        """The threshold τ* on σ(z / T*). Reading it warns if another method is in use."""
+        if self.method != "temperature":
+            warn(
+                f"record.threshold belongs to temperature scaling, but this record uses {self.method}. "
+                "The threshold for record.probabilities() is record.decision_threshold."
+            )
+        return self._best_threshold("temperature")
+
+    def probabilities(self, logits: "Tensor", method: str | None = None) -> "Tensor":
+        """Return the calibrated probabilities, on the device of `logits`.
 
         Args:
-            logits: Raw logits of any shape, which the result has too. If the record was fitted to a head
-                with two channels, logits of shape (N, 2, ...) give probabilities of shape (N, ...).
+            logits: Raw logits, whose shape the result has too. A binary record takes any shape, and the
+                others take (N, C, ...). If a binary record was fitted to a head with two channels, logits
+                of shape (N, 2, ...) give probabilities of shape (N, ...).
+            method: `temperature`, `platt` or `isotonic`. By default it is the method in use.
         """
-        import torch
+        from pvlight.calibration.heads import CalibratedHead, warn_if_probabilities
+        from pvlight.calibration.tensors import as_tensor
 
-        from pvlight.calibration.tensors import channel_difference
+        warn_if_probabilities(logits := as_tensor(logits))
+        return CalibratedHead(self, method or self.method)(logits)
 
-        logits = torch.as_tensor(logits)
-        if self.channels == 2 and logits.shape[1:2] == (2,):
-            logits = channel_difference(logits)
-        return self.scaler(self.method)(logits).sigmoid()
+    def mask(self, logits: "Tensor", method: str | None = None) -> "Tensor":
+        """Return where the calibrated probability is above the method's τ*.
 
-    def mask(self, logits: "Tensor") -> "Tensor":
-        """Return where the calibrated probability is above the τ* of the method in use.
+        A multi-class record returns the number of the most probable class instead, in shape (N, ...).
 
         Args:
             logits: Raw logits, shaped as for `probabilities`.
+            method: As for `probabilities`.
         """
-        return self.probabilities(logits) > self.methods[self.method].thresholds[BEST]
+        probabilities = self.probabilities(logits, method)
+        if self.task == "multiclass":
+            return probabilities.argmax(dim=1)
+        threshold = probabilities.new_tensor(self._best_threshold(method or self.method))
+        if self.labels:
+            threshold = threshold.view(-1, *[1] * (probabilities.ndim - 2))
+        return probabilities > threshold
+
+    def wrap(self, network: "nn.Module", method: str | None = None) -> "nn.Module":
+        """Return a module that maps the network's input to calibrated probabilities.
+
+        It can be exported with `torch.export` and `torch.onnx.export`.
+
+        Args:
+            network: A module that maps one tensor to the logits. It is shared, not copied, and is put in
+                eval mode, in which it was calibrated.
+            method: As for `probabilities`.
+
+        Example:
+            >>> import torch, pvlight
+            >>> calibrated = pvlight.load_calibration("best.ckpt").wrap(pvlight.load_segmenter("best.ckpt"))
+            >>> calibrated(torch.rand(2, 3, 64, 64)).shape
+            torch.Size([2, 1, 64, 64])
+        """
+        from pvlight.calibration.heads import CalibratedHead, CalibratedNetwork
+
+        return CalibratedNetwork(network, CalibratedHead(self, method or self.method)).eval()
+
+    def using(self, method: str) -> Self:
+        """Return this binary record with another method in use, and with that method's own `unreliable`."""
+        self._fit(method)
+        # Every reason but a temperature at its bound lies in the data, and so holds for all methods.
+        at_bound = why_at_bound(self.temperature)
+        shared = None if self.unreliable == at_bound else self.unreliable
+        return replace(self, method=method, unreliable=shared or (at_bound if method == "temperature" else None))
 
     def scaling(self, method: str) -> Scaling:
         """Return a method's function from raw to calibrated logits, for NumPy arrays."""
-        return Scaling(method, self.methods[method].parameters)
+        return Scaling(method, self._fit(method).parameters)
 
     def scaler(self, method: str) -> "Scaler":
         """Return a method's function from raw to calibrated logits, as a torch module."""
         from pvlight.calibration.scalers import SCALERS
 
-        return SCALERS[method](**self.methods[method].parameters)
+        parameters = self._fit(method).parameters
+        return SCALERS[method](**parameters)
+
+    def _fit(self, method: str) -> MethodFit:
+        if self.labels:
+            raise InputError("A multi-label record has a scaler for each label. Take it from record.labels.")
+        check_choice("For this record, the method", method, self.methods)
+        return self.methods[method]
+
+    def _best_threshold(self, method: str) -> Any:
+        if self.labels:
+            return [one._best_threshold(method) for one in self.labels]
+        return self._fit(method).thresholds.get(BEST)
+
+    def __repr__(self) -> str:
+        shown = [self.task, f"method={self.method!r}"]
+        if self.task != "binary":
+            shown.append(f"channels={self.channels}")
+        if self.task != "multilabel":
+            shown.append(f"temperature={self.temperature:.4g}")
+        if self.task == "binary":
+            shown.append(f"decision_threshold={self.decision_threshold:g}")
+        shown += [f"tta={self.tta!r}", f"pixels={self.pixels}"]
+        return f"CalibrationRecord({', '.join(shown)}{', unreliable' if self.unreliable else ''})"
 
     def to_dict(self) -> dict[str, Any]:
         """Return the record as it is stored in a checkpoint."""
-        return formats.RECORD.stamp(asdict(self))
+        return formats.RECORD.stamp(asdict(self) | {"labels": [one.to_dict() for one in self.labels]})
 
     @classmethod
     def from_dict(cls, stored: dict[str, Any]) -> Self:
@@ -127,11 +208,17 @@ class CalibrationRecord:
             for name, fit in stored["methods"].items()
             if name in METHODS
         }
+        known["labels"] = [cls.from_dict(label) for label in stored.get("labels", [])]
         record = cls(**known)
-        for needed in ("temperature", record.method):
-            check_choice("The method", needed, record.methods)
-        for name, fit in record.methods.items():
-            record.scaling(name)
-            for point in OPERATING_POINTS:
-                check_range(point, fit.thresholds[point], 0, 1)
+        record._check()
         return record
+
+    def _check(self) -> None:
+        check_choice("The task", self.task, TASKS)
+        if len(self.labels) != (self.channels if self.task == "multilabel" else 0):
+            raise InputError(f"A {self.task} head of {self.channels} channels has {len(self.labels)} labels.")
+        for one in self.labels or [self]:
+            for name in {"temperature", self.method, *one.methods}:
+                one.scaling(name)
+                for point in () if self.task == "multiclass" else OPERATING_POINTS:
+                    check_range(point, one.methods[name].thresholds[point], 0, 1)

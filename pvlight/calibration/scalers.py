@@ -1,5 +1,6 @@
 """Scalers: functions from raw to calibrated logits, fitted by minimizing the negative log-likelihood."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, Self
 
@@ -8,17 +9,20 @@ import torch
 from scipy.optimize import isotonic_regression
 from torch import Tensor, nn
 
+from pvlight.calibration.classes import pixel_chunks
 from pvlight.calibration.counts import LogitCounts
 from pvlight.calibration.histogram import LogitHistogram, filled_cells
 from pvlight.calibration.regression import Solver, lbfgs, logistic_regression, newton
-from pvlight.calibration.scaling import Scaling
-from pvlight.calibration.tensors import finite_logits
+from pvlight.calibration.sample import LogitSample
+from pvlight.calibration.scaling import MAX_SLOPE, MIN_SLOPE, Scaling, why_at_bound
+from pvlight.calibration.softmax import best_temperature
+from pvlight.calibration.tensors import as_tensor, finite_logits
 from pvlight.errors import warn
 
-# These bounds on 1/T and on Platt's a keep the fit finite and increasing. Only degenerate data reach them.
-_MIN_SLOPE, _MAX_SLOPE = 1e-4, 1e3
 # Below this area under the ROC curve, logits count as uninformative. Random guessing scores 0.5.
 _MIN_AUC = 0.55
+# A softmax counts as uninformative if its NLL is above this share of a uniform guess's.
+_MAX_NLL_SHARE = 0.99
 # Isotonic probabilities stay this far from 0 and 1, where one wrong pixel would make the NLL infinite.
 _ISOTONIC_MARGIN = 1e-6
 
@@ -38,6 +42,11 @@ def why_unreliable(counts: LogitCounts) -> str | None:
     return None
 
 
+def warn_if_unreliable(reason: str | None) -> None:
+    if reason:
+        warn(f"The calibration is unreliable: {reason}.")
+
+
 def _parameter(value: float) -> nn.Parameter:
     return nn.Parameter(torch.tensor(value, dtype=torch.float32, device="cpu"), requires_grad=False)
 
@@ -55,25 +64,42 @@ class Scaler(nn.Module):
     def forward(self, logits: Tensor) -> Tensor:
         return finite_logits(logits)
 
-    def fit(self, histogram: LogitHistogram | LogitCounts) -> Self:
-        """Fit the scaler to the counted pixels, in float64 on the CPU, and return it.
+    def fit(self, histogram: Any, target: Any = None, *, ignore_index: int | None = None) -> Self:
+        """Fit the scaler on the CPU, and return it.
 
         If the fit is unreliable, this warns and stores the reason in `unreliable`.
 
         Args:
-            histogram: A `LogitHistogram` that has counted the validation logits.
+            histogram: A `LogitHistogram` that has counted the validation logits. Or, with `target`, the
+                logits themselves, as a tensor or an array.
+            target: The labels of those logits, 0 and 1, in the same shape. A `TemperatureScaler` also takes
+                class numbers (N, ...) for logits (N, C, ...), and then fits the temperature of their softmax.
+            ignore_index: A label in `target` whose pixels are not counted.
         """
-        counts = filled_cells(histogram)
-        self._solve(counts, lbfgs)
-        self.unreliable = why_unreliable(counts) or self._why_at_bound()
-        if self.unreliable:
-            warn(f"The calibration is unreliable: {self.unreliable}.")
+        if target is None:
+            self.fit_counts(filled_cells(histogram))
+        else:
+            self._fit_tensors(as_tensor(histogram), as_tensor(target), ignore_index)
+        warn_if_unreliable(self.unreliable)
         return self
 
+    def fit_counts(self, counts: LogitCounts) -> Self:
+        """Fit the scaler in float64 and set `unreliable`, without a warning."""
+        self._solve(counts, lbfgs)
+        self.unreliable = why_unreliable(counts) or self._why_at_bound()
+        return self
+
+    def _fit_tensors(self, logits: Tensor, target: Tensor, ignore_index: int | None) -> None:
+        histogram = LogitHistogram(ignore_index, sync_on_compute=False)
+        histogram.update(logits, target)
+        self.fit_counts(filled_cells(histogram))
+
     def _solve(self, counts: LogitCounts, solver: Solver) -> None:
-        optimum = self._optimum(counts, solver)
+        self._set(self._optimum(counts, solver))
+
+    def _set(self, values: list[float]) -> None:
         with torch.inference_mode():  # Only this mode can set parameters that were made in any mode.
-            for parameter, value in zip(self.parameters(), optimum, strict=True):
+            for parameter, value in zip(self.parameters(), values, strict=True):
                 parameter.fill_(value)
 
     def _optimum(self, counts: LogitCounts, solver: Solver) -> list[float]:
@@ -99,10 +125,10 @@ class Scaler(nn.Module):
 class TemperatureScaler(Scaler):
     """Temperature scaling: a module that divides logits by one fitted number.
 
-        p = σ(z / T)
+        p = σ(z / T)   or   p = softmax(z / T)
 
     It changes neither the ranking of pixels nor the decision at z = 0. Calling it maps raw logits of any
-    shape to calibrated logits of the same shape. Apply a sigmoid to get probabilities.
+    shape to calibrated logits of the same shape. Apply a sigmoid or a softmax to get probabilities.
 
     Args:
         temperature: T, which must be positive. `fit` replaces it.
@@ -117,6 +143,9 @@ class TemperatureScaler(Scaler):
         0.91
         >>> scaler(torch.tensor(1.0)).sigmoid()
         tensor(0.7500)
+        >>> logits = torch.tensor([[1.0, 0.0, 0.0]] * 4)  # Three classes, of which the first is right twice.
+        >>> round(TemperatureScaler().fit(logits, torch.tensor([0, 0, 1, 2])).temperature, 2)
+        1.44
     """
 
     method = "temperature"
@@ -134,14 +163,31 @@ class TemperatureScaler(Scaler):
     def forward(self, logits: Tensor) -> Tensor:
         return finite_logits(logits) / self._temperature
 
+    def fit_softmax(self, sample: LogitSample) -> Self:
+        """Fit the temperature of a softmax to a finished sample and set `unreliable`, without a warning."""
+        temperature, nll = best_temperature(sample)
+        self._set([temperature])
+        self.unreliable = sample.why_degenerate() or self._why_at_bound()
+        if nll > _MAX_NLL_SHARE * math.log(sample.classes):
+            self.unreliable = f"the logits are hardly better than a uniform guess (NLL {nll:.3f})"
+        return self
+
+    def _fit_tensors(self, logits: Tensor, target: Tensor, ignore_index: int | None) -> None:
+        if logits.numel() <= target.numel() or logits.ndim < 2:
+            super()._fit_tensors(logits, target, ignore_index)
+            return
+        sample = LogitSample(logits.shape[1])
+        for pixels in pixel_chunks(logits, target, ignore_index):
+            sample.add(pixels)
+        sample.finish()
+        self.fit_softmax(sample)
+
     def _optimum(self, counts: LogitCounts, solver: Solver) -> list[float]:
         (slope,) = logistic_regression(counts.logits[:, None], counts, solver)
-        return [1 / float(slope.clip(_MIN_SLOPE, _MAX_SLOPE))]
+        return [1 / float(slope.clip(MIN_SLOPE, MAX_SLOPE))]
 
     def _why_at_bound(self) -> str | None:
-        if _MIN_SLOPE * 1.001 < 1 / self.temperature < _MAX_SLOPE / 1.001:
-            return None
-        return f"no temperature from {1 / _MAX_SLOPE:g} to {1 / _MIN_SLOPE:g} fits these logits"
+        return why_at_bound(self.temperature)
 
 
 class PlattScaler(Scaler):
@@ -189,9 +235,9 @@ class PlattScaler(Scaler):
         centre = np.average(counts.logits, weights=counts.negatives + counts.positives)
         features = np.stack([counts.logits - centre, np.ones_like(counts.logits)], axis=1)
         slope, offset = logistic_regression(features, counts, solver)
-        if slope < _MIN_SLOPE:  # No increasing function beats a constant, so only the offset is fitted.
-            slope, (offset,) = _MIN_SLOPE, logistic_regression(features[:, 1:], counts, solver)
-        shrink = min(1.0, _MAX_SLOPE / slope)
+        if slope < MIN_SLOPE:  # No increasing function beats a constant, so only the offset is fitted.
+            slope, (offset,) = MIN_SLOPE, logistic_regression(features[:, 1:], counts, solver)
+        shrink = min(1.0, MAX_SLOPE / slope)
         return [float(slope * shrink), float((offset - slope * centre) * shrink)]
 
 
@@ -233,7 +279,7 @@ class IsotonicScaler(Scaler):
         if not self.knots:
             return logits
         z, p = logits.new_tensor(self.knots).T.contiguous()
-        right = torch.bucketize(logits.contiguous(), z).clamp(1, len(z) - 1)
+        right = _next_knots(logits, z)
         along = ((logits - z[right - 1]) / (z[right] - z[right - 1])).clamp(0, 1)
         return p[right - 1].lerp(p[right], along).logit()
 
@@ -254,6 +300,15 @@ class IsotonicScaler(Scaler):
 
     def extra_repr(self) -> str:
         return f"{len(self.knots)} knots"
+
+
+def _next_knots(logits: Tensor, knots: Tensor) -> Tensor:
+    """Return the index of the knot that ends each logit's segment, by bisection. ONNX lacks bucketize."""
+    left = torch.zeros_like(logits, dtype=torch.int64)
+    for bit in reversed(range((len(knots) - 2).bit_length())):
+        trial = (left + 2**bit).clamp(max=len(knots) - 2)
+        left = torch.where(knots[trial] < logits, trial, left)
+    return left + 1
 
 
 SCALERS: dict[str, type[Scaler]] = {

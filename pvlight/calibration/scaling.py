@@ -15,6 +15,15 @@ from pvlight.errors import InputError
 METHODS = ("temperature", "platt", "isotonic")
 INFINITE_LOGIT = 16.0
 """An infinite logit counts as this. σ(16) is about the last probability that float32 tells from 1."""
+MIN_SLOPE, MAX_SLOPE = 1e-4, 1e3
+"""Bounds on 1/T and on Platt's a, which keep a fit finite and increasing. Only degenerate data reach them."""
+
+
+def why_at_bound(temperature: float) -> str | None:
+    """Return a reason not to trust a temperature whose fit stopped at a bound, or else None."""
+    if MIN_SLOPE * 1.001 < 1 / temperature < MAX_SLOPE / 1.001:
+        return None
+    return f"no temperature from {1 / MAX_SLOPE:g} to {1 / MIN_SLOPE:g} fits these logits"
 
 
 @dataclass(frozen=True)

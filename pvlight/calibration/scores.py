@@ -47,32 +47,45 @@ class Scores:
 
 def binned(probabilities: NDArray, pixels: NDArray, positives: NDArray, n_bins: int = N_BINS) -> list[Bin]:
     """Sort pixels into bins, given the number of ``pixels`` and of ``positives`` at each probability."""
-    edges = (np.arange(n_bins + 1) / n_bins).tolist()
-    index = np.searchsorted(edges[1:-1], probabilities)
-    sums = (np.bincount(index, w, n_bins).tolist() for w in (pixels, pixels * probabilities, positives))
-    return [
-        Bin(edges[i], edges[i + 1], int(n), _ratio(expected, n), _ratio(found, n))
-        for i, (n, expected, found) in enumerate(zip(*sums, strict=True))
-    ]
+    return _bins_of(_bin_sums(probabilities, pixels, positives, n_bins))
 
 
 def score(counts: LogitCounts) -> Scores:
     """Score the probabilities σ(logit) of the counted pixels against their labels."""
     probabilities, pixels = expit(counts.logits), counts.negatives + counts.positives
-    bins = binned(probabilities, pixels, counts.positives)
-    gaps, sizes = np.array([(one.gap, one.pixels) for one in bins]).T
     log_p, log_not_p = log_expit(counts.logits), log_expit(-counts.logits)
     log_likelihood = counts.positives @ log_p + counts.negatives @ log_not_p
     squared_error = counts.positives @ (1 - probabilities) ** 2 + counts.negatives @ probabilities**2
+    sums = _bin_sums(probabilities, pixels, counts.positives, N_BINS)
+    return scores_of(sums, -log_likelihood / counts.pixels, squared_error / counts.pixels)
+
+
+def scores_of(sums: NDArray, nll: float, brier: float) -> Scores:
+    """Return the scores, given each bin's pixels, summed probability and positives, in shape (3, bins)."""
+    bins, (pixels, expected, found) = _bins_of(sums), sums
+    gaps = np.array([one.gap for one in bins])
     return Scores(
-        ece=float(gaps @ sizes / sizes.sum()),
+        ece=float(gaps @ pixels / pixels.sum()),
         mce=float(gaps.max()),
-        nll=float(-log_likelihood / sizes.sum()),
-        brier=float(squared_error / sizes.sum()),
-        foreground_ece=_ratio(gaps[1:] @ sizes[1:], sizes[1:].sum()),
-        area_ratio=_ratio(pixels @ probabilities, counts.positive_pixels),
+        nll=float(nll),
+        brier=float(brier),
+        foreground_ece=_ratio(gaps[1:] @ pixels[1:], pixels[1:].sum()),
+        area_ratio=_ratio(expected.sum(), found.sum()),
         bins=bins,
     )
+
+
+def _bin_sums(probabilities: NDArray, pixels: NDArray, positives: NDArray, n_bins: int) -> NDArray:
+    index = np.searchsorted(np.arange(1, n_bins) / n_bins, probabilities)
+    return np.array([np.bincount(index, w, n_bins) for w in (pixels, pixels * probabilities, positives)])
+
+
+def _bins_of(sums: NDArray) -> list[Bin]:
+    n_bins = sums.shape[1]
+    return [
+        Bin(i / n_bins, (i + 1) / n_bins, round(n), _ratio(expected, n), _ratio(found, n))
+        for i, (n, expected, found) in enumerate(sums.T.tolist())
+    ]
 
 
 def _ratio(numerator: float, denominator: float) -> float | None:
