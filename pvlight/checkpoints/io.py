@@ -5,11 +5,11 @@ import io
 import pickle
 import re
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import torch
 
+from pvlight.checkpoints.storage import open_file, write_file
 from pvlight.errors import InputError
 from pvlight.files import PathLike
 
@@ -18,9 +18,7 @@ Checkpoint = dict[str, Any]
 
 def read_checkpoint(path: PathLike, trust: bool = False) -> Checkpoint:
     """Load a checkpoint onto the CPU. Without ``trust``, it may hold only tensors and plain values."""
-    if not Path(path).is_file():
-        raise InputError(f"There is no checkpoint file {path}. Give the path of one, such as OUT/best.ckpt.")
-    with Path(path).open("rb") as file:
+    with open_file(path) as file:
         try:
             checkpoint = torch.load(file, map_location="cpu", weights_only=not trust)
         except Exception as error:  # torch raises many unrelated types for a damaged file.
@@ -45,9 +43,9 @@ def serialize(checkpoint: Checkpoint) -> bytes:
     return buffer.getvalue()
 
 
-def write_checkpoint(path: Path, checkpoint: Checkpoint) -> None:
+def write_checkpoint(path: PathLike, checkpoint: Checkpoint) -> None:
     # Python writes the file, so that a full disk is an OSError and not an assertion in torch's zip writer.
-    path.write_bytes(serialize(checkpoint))
+    write_file(path, serialize(checkpoint))
 
 
 def fingerprint(state_dict: Mapping[str, Any]) -> str:

@@ -1,6 +1,7 @@
 """Calibration records inside a checkpoint, each bound to the weights that it was fitted to."""
 
 from collections.abc import Iterable
+from contextlib import suppress
 
 from pvlight import formats
 from pvlight.calibration.record import CalibrationRecord
@@ -39,6 +40,14 @@ def stored_tta(checkpoint: Checkpoint) -> str | None:
     return checkpoint[RECORDS_KEY].get("tta")
 
 
+def stored_head(checkpoint: Checkpoint) -> tuple[str, int] | None:
+    """Return the task and the number of channels that the checkpoint's records name, if it has any."""
+    with suppress(AttributeError, KeyError, TypeError):
+        for record in checkpoint[RECORDS_KEY]["records"].values():
+            return record.get("task", "binary"), record.get("channels", 1)
+    return None
+
+
 def stored_records(checkpoint: Checkpoint) -> dict[str, CalibrationRecord]:
     """Return the records that match the checkpoint's weights, by TTA mode. Raise if there are none."""
     if RECORDS_KEY not in checkpoint:
@@ -67,7 +76,8 @@ def load_calibration(path: PathLike, tta: str = "none", trust: bool = False) -> 
     A record is returned only if it was fitted to exactly the weights that the checkpoint holds.
 
     Args:
-        path: A checkpoint that was saved with a `CalibrationCallback`, or by `pvlight calibrate`.
+        path: A checkpoint that was saved with a `CalibrationCallback`, or by `pvlight calibrate`. It may
+            be a URL that fsspec opens, such as `s3://bucket/best.ckpt`.
         tta: The test-time augmentation that your logits are computed with: `none`, `flips`, `rot4` or `d4`.
             Each mode has its own record, and the callback's is `none`.
         trust: Whether to open a file that holds pickled objects, which can run code.

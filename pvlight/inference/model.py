@@ -15,8 +15,9 @@ from pvlight.calibration.scaling import Scaling
 from pvlight.calibration.thresholds import BEST, OPERATING_POINTS
 from pvlight.capacity.array_fit import ArrayCalibration, array_calibration
 from pvlight.checkpoints.card import MIN_TILE_SIZE, ModelCard
+from pvlight.checkpoints.storage import write_file
 from pvlight.errors import InputError, NotCalibratedError, PvlightError, check_choice, warn_each
-from pvlight.files import PathLike, atomic_outputs, file_sha256
+from pvlight.files import PathLike, file_sha256
 from pvlight.inference.backend import Backend
 from pvlight.inference.blending import logits_by_mode
 from pvlight.inference.options import AUTO, ModelOptions, parse_threshold
@@ -80,7 +81,7 @@ class Model:
                 "--method needs a calibration record. Calibrate the checkpoint, or leave it out."
             )
         check_choice("For this checkpoint, --method", method, record.methods)
-        return replace(record, method=method)
+        return record.using(method)
 
     @cached_property
     def threshold(self) -> float:
@@ -113,8 +114,7 @@ class Model:
 
     def save(self, path: PathLike) -> None:
         """Write the weights and all their records to `path`, as a checkpoint that `load_model` opens."""
-        with atomic_outputs(Path(path).parent) as stage:
-            (stage / Path(path).name).write_bytes(self._serialize())
+        write_file(path, self._serialize())
 
     @cached_property
     def sha256(self) -> str:
@@ -212,7 +212,7 @@ def load_model(
     """Open a checkpoint that `train` or `calibrate` wrote.
 
     Args:
-        checkpoint: The path of the file.
+        checkpoint: The path of the file, or a URL that fsspec opens.
         tta: The test-time augmentation: `none`, `flips`, `rot4`, `d4` or `adaptive`. By default it is the
             mode that was calibrated last.
         tile_size: The side of the network's input in pixels. By default it is the calibration's.
@@ -250,7 +250,7 @@ def as_model(model: Model | PathLike, settings: "ModelSettings | None" = None, *
     if not isinstance(model, Model):
         from pvlight.inference.torch_backend import read_model  # Mapping a mask loads no torch.
 
-        model = read_model(Path(model), ModelOptions().updated(**options), settings)
+        model = read_model(model, ModelOptions().updated(**options), settings)
     elif (changed := model.options.updated(**options)) != model.options:
         model = replace(model, options=changed)
     _ = model.threshold  # This refuses options that the records cannot serve.

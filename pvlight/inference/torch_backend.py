@@ -15,9 +15,10 @@ from torch import Tensor, nn
 from pvlight.calibration.record import CalibrationRecord
 from pvlight.checkpoints.card import ModelCard
 from pvlight.checkpoints.io import Checkpoint, fingerprint, read_checkpoint, serialize
-from pvlight.checkpoints.records import store_records, stored_records, stored_tta
-from pvlight.errors import InputError, PvlightError
-from pvlight.files import file_sha256
+from pvlight.checkpoints.records import store_records, stored_head, stored_records, stored_tta
+from pvlight.checkpoints.storage import is_url
+from pvlight.errors import InputError, NotCalibratedError, PvlightError
+from pvlight.files import PathLike, file_sha256
 from pvlight.inference.model import Model
 from pvlight.inference.options import ModelOptions
 from pvlight.models.adopting import ModelSettings, adopt
@@ -90,10 +91,20 @@ def bound_to(checkpoint: Checkpoint, records: Iterable[CalibrationRecord]) -> li
     return [replace(record, fingerprint=weights) for record in records]
 
 
-def read_model(path: Path, options: ModelOptions, settings: ModelSettings | None) -> Model:
+def read_model(path: PathLike, options: ModelOptions, settings: ModelSettings | None) -> Model:
     checkpoint = read_checkpoint(path, options.trust_checkpoint)
+    task, channels = stored_head(checkpoint) or ("binary", 1)
+    # Two classes are background and PV to someone who says so, and can be calibrated anew as such.
+    if task != "binary" and not (settings and (task, settings.classes) == ("multiclass", channels)):
+        raise InputError(
+            f"{path} was calibrated for a {task} task with {channels} channels, but models and maps are "
+            "binary. Open its record with pvlight.load_calibration, and apply it with record.wrap(network)."
+        )
     segmenter, card = adopt(checkpoint, settings)
-    network, file = TorchNetwork(segmenter), (path.absolute(), file_sha256(path))
+    network = TorchNetwork(segmenter)
+    file = None if is_url(path) else (Path(path).absolute(), file_sha256(Path(path)))
+    if task != "binary":
+        return Model(network, card, {}, options, file, NotCalibratedError(f"Its record is for a {task} task."))
     try:
         records = stored_records(checkpoint)
     except PvlightError as error:

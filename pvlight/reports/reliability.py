@@ -10,6 +10,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
 from pvlight.calibration.scores import Bin, Scores
+from pvlight.reports.panels import panel_grid
 
 # Okabe and Ito's palette, whose colours colour-blind readers can tell apart.
 _COLOURS = ("#D55E00", "#0072B2", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
@@ -21,7 +22,11 @@ Band = tuple[str, Sequence[tuple[float, float] | None]]
 
 
 def reliability_diagram(
-    methods: Mapping[str, Scores], title: str, band: Band | None = None, positive: str = "positive"
+    methods: Mapping[str, Scores],
+    title: str,
+    band: Band | None = None,
+    positive: str = "positive",
+    xlabel: str = "Predicted probability",
 ) -> Figure:
     """Plot each method's share of positives against its mean probability per bin, above the pixel counts."""
     figure = Figure(figsize=(5.6, 7), dpi=110, layout="constrained")
@@ -39,8 +44,21 @@ def reliability_diagram(
             curves.fill_between(*rows.T, color=colour, alpha=0.2, linewidth=0, label=f"{name}: 95% band")
     curves.set_title(title, parse_math=False)
     figure.legend(loc="outside lower center", frameon=False)
-    counts.set(xlabel="Predicted probability", ylabel="Pixels")
+    counts.set(xlabel=xlabel, ylabel="Pixels")
     counts.set_ylim(bottom=0.7)
+    return figure
+
+
+def class_panels(names: Sequence[str], classes: Sequence[Mapping[str, Scores]], title: str) -> Figure:
+    """Plot a small reliability diagram for each class, from the scores of each of its methods."""
+    figure, panels = panel_grid(names, title, "Predicted probability", "Share that has the class")
+    for axes, methods in zip(panels, classes, strict=True):
+        _diagonal(axes)
+        for name, scores in methods.items():
+            _curve(axes, scores.bins, _METHODS.index(name), name).set_markersize(2.5)
+        errors = " → ".join(f"{scores.ece:.1%}" for scores in methods.values())
+        axes.text(0.04, 0.9, f"ECE {errors}", fontsize="small", bbox={"color": "white", "alpha": 0.7, "pad": 1})
+    figure.legend(handles=list(panels[0].lines), loc="lower center", ncols=3, frameon=False)
     return figure
 
 
@@ -95,9 +113,14 @@ def existence_diagram(arrays: Mapping[str, Any], title: str) -> Figure:
     return figure
 
 
-def _frame(axes: Axes, ylabel: str) -> None:
+def _diagonal(axes: Axes) -> None:
     axes.plot([0, 1], [0, 1], "--", color="0.5", linewidth=1, label="perfectly calibrated")
-    axes.set(xlim=(0, 1), ylim=(0, 1), ylabel=ylabel)
+
+
+def _frame(axes: Axes, ylabel: str) -> None:
+    _diagonal(axes)
+    axes.set(xlim=(0, 1), ylim=(0, 1))
+    axes.set_ylabel(ylabel, parse_math=False)
     axes.grid(alpha=0.25)
 
 

@@ -1,84 +1,87 @@
-"""Extracting one logit and one label per pixel from the validation batch of any LightningModule."""
+"""Checking that a batch's logits and target fit the task, and leaving out the samples that DDP repeats."""
 
 import math
-from collections.abc import Mapping
 from typing import Any
 
-from lightning.pytorch import Trainer
+import torch
 from torch import Tensor
 from torch.utils.data import DistributedSampler
 
-from pvlight.calibration.tensors import widened
+from pvlight.calibration.classes import class_target, is_one_hot
+from pvlight.calibration.tensors import channel_difference, check_shapes, widened
 from pvlight.errors import InputError, warn
 
+MAX_LABELS = 1024
+"""Each label of a multi-label task takes 1 MB."""
+# Without a task, a target (N, C) up to this wide is taken for classes. A wider one may be flattened pixels.
+_LIKELY_CLASSES = 32
+_OTHER_TASKS = "task='multiclass' if the classes exclude each other, or task='multilabel' if they do not"
 
-def from_outputs(outputs: Any, logits_key: str, target_key: str) -> tuple[Any, Any]:
-    """Return the logits and the target from the dict that ``validation_step`` returned."""
-    if isinstance(outputs, Mapping) and logits_key in outputs and target_key in outputs:
-        return outputs[logits_key], outputs[target_key]
-    received = f"the keys {list(outputs)}" if isinstance(outputs, Mapping) else type(outputs).__name__
-    raise InputError(
-        f"CalibrationCallback needs validation_step to return a dict with {logits_key!r} and {target_key!r}, "
-        f"but it returned {received}. Return them, set logits_key and target_key, or pass extract=."
+
+def for_task(task: str | None, logits: Tensor, target: Tensor, is_first: bool) -> tuple[Tensor, Tensor, int]:
+    """Return the logits and the target as the task counts them, and the number of the head's channels.
+
+    Args:
+        is_first: Whether this is the first batch, whose values are checked for signs of a wrong setup.
+    """
+    if task == "multiclass":
+        target = class_target(logits, target)
+        if is_first:
+            _warn_if_softmax(logits)
+        return logits, target, logits.shape[1]
+    if task == "multilabel":
+        if logits.shape != target.shape or logits.ndim < 2 or not 1 <= logits.shape[1] <= MAX_LABELS:
+            raise InputError(
+                f"With task='multilabel', the logits and the target need the same shape (N, labels, ...), with "
+                f"at most {MAX_LABELS:,} labels. They have {tuple(logits.shape)} and {tuple(target.shape)}."
+            )
+        return logits, target, logits.shape[1]
+    if is_first and logits.shape == target.shape and target.ndim > 1 and target.shape[1] > 1:
+        _check_axis_is_not_classes(task, target)
+    channels = _binary_channels(logits, target)
+    if channels == 2:
+        if is_first:
+            _warn_if_softmax(logits)
+        logits = channel_difference(logits)
+    check_shapes(logits, target)
+    return logits, target, channels
+
+
+def _check_axis_is_not_classes(task: str | None, target: Tensor) -> None:
+    """Raise if axis 1 of a binary target seems to hold classes, which would all be pooled."""
+    shape, width = tuple(target.shape), target.shape[1]
+    if target.numel() > width and is_one_hot(target):
+        raise InputError(
+            f"The target of shape {shape} is one-hot along axis 1. Set task='multiclass' or, to set one class "
+            "against the rest, give one label per pixel, such as target[:, 1]."
+        )
+    if task or (target.ndim == 3 and width > 2):
+        return
+    ambiguity = (
+        f"The logits and the target both have shape {shape}, so axis 1 may hold {width} classes, as in a "
+        f"one-hot target. If it does, set {_OTHER_TASKS}. If it holds pixels, set task='binary'."
     )
+    if target.ndim > 2 or width <= _LIKELY_CLASSES:
+        raise InputError(ambiguity)
+    warn(ambiguity)
 
 
-def tensor_pair(pair: Any) -> tuple[Tensor, Tensor]:
-    """Return ``pair`` as the logits and the target, or raise if it is not two tensors."""
-    items = list(pair) if isinstance(pair, tuple | list) else [pair]
-    if len(items) != 2 or not all(isinstance(item, Tensor) for item in items):
-        received = ", ".join(type(item).__name__ for item in items[:4])
-        raise InputError(
-            f"CalibrationCallback needs the logits and the target as two tensors, but got: {received}. "
-            "Pass an extract= that returns that pair."
-        )
-    return items[0], items[1]
-
-
-def head_channels(logits: Tensor, target: Tensor) -> int:
-    """Return the number of channels of the logits, 1 or 2. Logits without a channel axis have 1."""
-    if logits.shape == target.shape and (
-        target.shape[1:2] == (2,) or (target.ndim > 3 and target.shape[1] > 1)
-    ):
-        raise InputError(
-            f"The target has {target.shape[1]} channels (shape {tuple(target.shape)}), so it seems to be "
-            "one-hot. Give one label per pixel, such as target[:, 1]."
-        )
+def _binary_channels(logits: Tensor, target: Tensor) -> int:
+    """Return the number of channels of a binary head, 1 or 2. Logits without a channel axis have 1."""
     has_channels = logits.ndim > 1 and (
         logits.ndim == target.ndim + 1 or (logits.ndim == target.ndim and target.shape[1] == 1)
     )
     if has_channels and logits.shape[1] > 2:
         raise InputError(
-            f"The logits have {logits.shape[1]} channels (shape {tuple(logits.shape)}), but calibration is "
-            "binary. Give one or two channels, or pass extract= to set one class against the rest."
+            f"The logits have {logits.shape[1]} channels (shape {tuple(logits.shape)}), but a binary task has "
+            f"one or two. Set {_OTHER_TASKS}."
         )
     return logits.shape[1] if has_channels else 1
 
 
-def warn_if_softmax(two_channels: Tensor) -> None:
-    if (two_channels >= 0).all() and ((widened(two_channels).sum(dim=1) - 1).abs() < 0.01).all():
-        warn("The two channels add up to 1, like probabilities. Pass the logits from before the softmax.")
-
-
-def names_logged_in_steps(trainer: Trainer) -> set[str]:
-    """Return the names that ``validation_step`` logged and that a monitor sees without a loader suffix.
-
-    This reads the Trainer's private results, because ``callback_metrics`` does not say who logged a name.
-    """
-    return {
-        meta.name
-        for meta in (metric.meta for metric in (trainer._results or {}).values())
-        if meta.fx == "validation_step" and not (meta.add_dataloader_idx and meta.dataloader_idx is not None)
-    }
-
-
-def validation_loaders(trainer: Trainer) -> list[Any]:
-    """Return the validation loaders of the running loop.
-
-    ``trainer.val_dataloaders`` cannot be used, because it keeps the loaders of an earlier ``fit``.
-    """
-    loop = trainer.fit_loop.epoch_loop.val_loop if trainer.state.fn == "fit" else trainer.validate_loop
-    return loop._combined_loader.flattened if loop._combined_loader else []
+def _warn_if_softmax(logits: Tensor) -> None:
+    if logits.numel() and logits.min() >= 0 and ((widened(logits).sum(dim=1) - 1).abs() < 0.01).all():
+        warn("The channels add up to 1, like probabilities. Pass the logits from before the softmax.")
 
 
 def without_padding(logits: Tensor, target: Tensor, loader: Any, batch_idx: int) -> tuple[Tensor, Tensor]:
@@ -95,11 +98,11 @@ def without_padding(logits: Tensor, target: Tensor, loader: Any, batch_idx: int)
     if samples > getattr(batches, "batch_size", math.inf):  # drop_last has dropped it already.
         return logits, target
     if samples == 1:
-        return logits.reshape(-1)[:0], target.reshape(-1)[:0]
+        return torch.atleast_1d(logits)[:0], torch.atleast_1d(target)[:0]
     if len(logits) == samples:
         return logits[:-1], target[:-1]
     warn(
-        "A validation sample that DistributedSampler repeats is counted twice, because it cannot be "
+        "A sample that DistributedSampler repeats is counted twice, because it cannot be "
         "located in its batch. Return logits whose first axis is the batch, in batches of one size."
     )
     return logits, target

@@ -1,66 +1,63 @@
-"""The callback that calibrates a binary network after each validation."""
+"""The callback that calibrates a network after each validation, and scores that calibration in a test."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from functools import partial
+from typing import Any, Literal
 
+import pytorch_lightning
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
-from lightning.pytorch.callbacks import WeightAveraging
-from torch import Tensor
-from torchmetrics import MetricCollection
+from lightning.pytorch.utilities import CombinedLoader
 
-from pvlight.calibration.counts import LogitCounts
-from pvlight.calibration.fitting import fit_record
-from pvlight.calibration.histogram import LogitHistogram, filled_cells
-from pvlight.calibration.metrics import BinaryECE, BinaryMCE
-from pvlight.calibration.record import CalibrationRecord
-from pvlight.calibration.scalers import SCALERS
-from pvlight.calibration.scores import score
-from pvlight.calibration.tensors import BadValuesError, channel_difference, check_shapes
-from pvlight.calibration.thresholds import BEST, GRID, points
-from pvlight.checkpoints.io import fingerprint
-from pvlight.checkpoints.records import store_records
-from pvlight.errors import InputError, check_choice, check_range, warn
-from pvlight.reports.reliability import reliability_diagram
-from pvlight.reports.threshold_curves import threshold_curves
-from pvlight.training.batches import (
-    from_outputs,
-    head_channels,
-    names_logged_in_steps,
-    tensor_pair,
-    validation_loaders,
-    warn_if_softmax,
-    without_padding,
-)
-from pvlight.training.dashboards import log_figure, prepare_tensorboard
-
-_SCORES = ("ece", "mce", "nll", "brier")
-_METRICS = (*_SCORES, *(f"{name}_calibrated" for name in _SCORES), "temperature", "threshold", "iou")
+from pvlight.calibration.record import TASKS, CalibrationRecord
+from pvlight.calibration.scaling import METHODS
+from pvlight.calibration.tallies import SigmoidTally, SoftmaxTally, Tally, figure_names, score_names
+from pvlight.calibration.tensors import BadValuesError
+from pvlight.checkpoints.io import Checkpoint, fingerprint
+from pvlight.checkpoints.records import store_records, stored_records
+from pvlight.errors import InputError, PvlightError, check_choice, check_range, warn
+from pvlight.reports.evaluation_charts import evaluation_charts
+from pvlight.training.counting import CountingPass, Head
+from pvlight.training.dashboards import log_chart, prepare_tensorboard
+from pvlight.training.figures import forget_figures, log_figures, prefix_in_test
+from pvlight.training.logit_source import Extract, LogitSource
+from pvlight.training.weights import state_to_be_saved, weights_fingerprint, why_no_fingerprint
 
 
-class CalibrationCallback(Callback):
-    """A Lightning callback that calibrates a binary network after each validation.
+class CalibrationCallback(Callback, pytorch_lightning.Callback):  # type: ignore[misc]
+    """A Lightning callback that calibrates a network after each validation, in fixed memory.
 
-    It counts the validation logits, measures their calibration, and fits the temperature T* and the threshold
-    τ*. T* minimizes the negative log-likelihood of σ(z / T), and τ* maximizes the IoU of the calibrated
-    probabilities. The fit is stored in each checkpoint that holds exactly the validated weights, and
-    `load_calibration` reads it from there.
+    It counts the validation logits, measures their calibration, and fits the temperature T* that minimizes
+    the negative log-likelihood. For sigmoid outputs it also fits the threshold τ* that maximizes the IoU. The
+    fit is in `record`, and in each checkpoint that holds exactly the validated weights. `trainer.test` fits
+    nothing, and scores that record on held-out data.
 
-    The callback logs `val/ece`, `val/mce`, `val/nll` and `val/brier`, each also with the suffix
-    `_calibrated`, as well as `val/temperature`, `val/threshold` and `val/iou`.
+    The callback logs `val/ece`, `val/mce`, `val/nll`, `val/brier` and `val/foreground_ece`, each also with
+    the suffix `_calibrated`, as well as `val/temperature`, `val/iou` and `val/dice`. A multi-class task adds
+    `val/classwise_ece`, and the others add `val/threshold`. A test logs the same under `test/`.
 
-    The target has one label per pixel or sample, in a shape such as (N, H, W) or (N,). The logits have the
-    same shape, or an additional channel axis of length 1 or 2.
+    | task | logits | target |
+    |---|---|---|
+    | `binary` | (N, ...), (N, 1, ...) or (N, 2, ...) | (N, ...) or (N, 1, ...), of 0 and 1 |
+    | `multiclass` | (N, C, ...) | (N, ...) or (N, 1, ...), of 0 to C − 1; or one-hot |
+    | `multilabel` | (N, C, ...) | (N, C, ...), of 0 and 1 |
 
     Args:
-        logits_key: The key of the logits in the dict that `validation_step` returns.
-        target_key: The key of the labels, 0 and 1, in that dict.
+        logits_key: The key of the logits in the dict that the step returns. With `logits_from`, it is their
+            key or index in that submodule's output, unless the output is a tensor.
+        target_key: The key of the labels in that dict. With `logits_from`, their key or index in the batch.
         ignore_index: A label whose pixels are not counted.
-        method: The scaler to use: `temperature`, `platt` or `isotonic`. All three are fitted and stored.
+        method: The scaler to use: `temperature`, `platt` or `isotonic`. All three are fitted and stored. A
+            multi-class task has only `temperature`.
+        task: `binary`, `multiclass` or `multilabel`. Without it the task is binary, and a shape that could
+            belong to another task is an error.
+        class_names: A name for each class or label, for the charts. A binary task needs only the positive's.
+        logits_from: The name of the submodule whose output is the logits, such as `model`. The steps can
+            then return anything, and the network is not run again.
         extract: A function `(module, outputs, batch) -> (logits, target)` that replaces the two keys.
-        dataloader_idx: The validation loader to calibrate on, if there are several.
+        dataloader_idx: The validation or test loader to use, if there are several.
         gsd: The resolution of the validation images in metres per pixel, to be stored in the record.
         prefix: The prefix of the logged names. Change it if your module logs its own `val/iou`.
 
@@ -87,185 +84,171 @@ class CalibrationCallback(Callback):
 
     def __init__(
         self,
-        logits_key: str = "logits",
-        target_key: str = "target",
+        logits_key: str | int = "logits",
+        target_key: str | int = "target",
         ignore_index: int | None = None,
         method: str = "temperature",
         *,
-        extract: Callable[[Any, Any, Any], tuple[Tensor, Tensor]] | None = None,
+        task: Literal["binary", "multiclass", "multilabel"] | None = None,
+        class_names: Sequence[str] | None = None,
+        logits_from: str | None = None,
+        extract: Extract | None = None,
         dataloader_idx: int = 0,
         gsd: float | None = None,
         prefix: str = "val/",
     ) -> None:
         if method == "auto":
             raise InputError("method='auto' needs groups of tiles. Use `pvlight calibrate --method auto`.")
-        check_choice("method", method, SCALERS)
+        check_choice("method", method, METHODS)
+        check_choice("task", "binary" if task is None else task, TASKS)
         check_range("gsd, in metres per pixel,", gsd, 0, math.inf)
-        self.prefix = prefix
+        if task == "multiclass" and method != "temperature":
+            raise InputError(f"method={method!r} is for sigmoids. task='multiclass' has only 'temperature'.")
+        if logits_from is not None and (extract or not isinstance(logits_from, str)):
+            raise InputError("logits_from is the name of a submodule, such as 'model', in place of extract=.")
+        names = [class_names] if isinstance(class_names, str) else class_names
+        self.class_names = None if names is None else [str(name) for name in names]
         self.logits_key, self.target_key, self.ignore_index = logits_key, target_key, ignore_index
         self.method, self.extract, self.dataloader_idx, self.gsd = method, extract, dataloader_idx, gsd
+        self.task, self.logits_from, self.prefix = task, logits_from, prefix
         self._record: CalibrationRecord | None = None
         self._none_because = "no validation had run in the process that saved it"
+        self._no_fingerprint_because: str | None = None
+        self._source = LogitSource(logits_key, target_key, extract, logits_from)
+        self._pass: CountingPass | None = None
+
+    @property
+    def record(self) -> CalibrationRecord | None:
+        """The last fit, or the one that was restored from a checkpoint. It is None if there is neither."""
+        return self._record
 
     @property
     def state_key(self) -> str:
         """The key of the saved state. A resumed run restores the record only if these settings match."""
-        return self._generate_state_key(
-            logits_key=self.logits_key,
-            target_key=self.target_key,
-            ignore_index=self.ignore_index,
-            method=self.method,
-            dataloader_idx=self.dataloader_idx,
-        )
+        names = ["logits_key", "target_key", "ignore_index", "method", "dataloader_idx"]
+        if self._task != "binary":
+            names.append("task")
+        return f"{type(self).__qualname__}{ {name: getattr(self, name) for name in names}!r}"
 
-    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+    @property
+    def _task(self) -> str:
+        return self.task or "binary"
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:  # type: ignore[override]
         if sum(isinstance(one, CalibrationCallback) for one in trainer.callbacks) > 1:  # type: ignore[attr-defined]
             raise InputError("A checkpoint holds one calibration. Give the Trainer one CalibrationCallback.")
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._check_weights(trainer, pl_module)
         hyperparameters = {
             "calibration_method": self.method,
             **getattr(getattr(trainer, "datamodule", None), "hparams", {}),
             **pl_module.hparams,
         }
-        prepare_tensorboard(trainer, hyperparameters, self.prefix, _SCORES, _METRICS)
+        prepare_tensorboard(
+            trainer, hyperparameters, self.prefix, score_names(self._task), figure_names(self._task)
+        )
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if not 0 <= self.dataloader_idx < (count := len(validation_loaders(trainer))):
-            raise InputError(
-                f"dataloader_idx is {self.dataloader_idx}, but there are {count} validation loaders."
-            )
-        self._histogram = LogitHistogram(self.ignore_index).to(pl_module.device)
-        options: dict[str, Any] = {"from_logits": True, "ignore_index": self.ignore_index}
-        errors = MetricCollection(
-            {"ece": BinaryECE(**options), "mce": BinaryMCE(**options)}, compute_groups=[["ece", "mce"]]
-        )
-        self._errors = errors.to(pl_module.device)
-        self._fingerprint, self._channels = "", 1
-        self._tile_size: int | None = None
-        self._fault: str | None = None
+        self._start(trainer, pl_module, self.prefix, trainer.val_dataloaders)
+
+    def on_validation_batch_start(self, *args: Any, **kwargs: Any) -> None:
+        self._source.forget()
 
     def on_validation_batch_end(
         self,
         trainer: Trainer,
         pl_module: LightningModule,
-        outputs: Tensor | Mapping[str, Any] | None,
+        outputs: Any,
         batch: Any,
         batch_idx: int,
         dataloader_idx: int = 0,
     ) -> None:
-        if dataloader_idx != self.dataloader_idx:
-            return
-        # These checks also run in the sanity check, so that a wrong setup fails before the first epoch.
-        if self.extract:
-            with trainer.precision_plugin.val_step_context():
-                pair = self.extract(pl_module, outputs, batch)
-        else:
-            pair = from_outputs(outputs, self.logits_key, self.target_key)
-        logits, target = tensor_pair(pair)
-        self._channels = head_channels(logits, target)
-        if self._channels == 2:
-            if batch_idx == 0:
-                warn_if_softmax(logits)
-            logits = channel_difference(logits)
-        check_shapes(logits, target)
-        if trainer.sanity_checking:
-            return
-        # Fingerprint here, because weight averaging swaps the weights in the hooks around the batches.
-        self._fingerprint = self._fingerprint or fingerprint(pl_module.state_dict())
-        if logits.ndim > 2:
-            self._tile_size = max(self._tile_size or 0, *logits.shape[-2:])
-        loader = validation_loaders(trainer)[dataloader_idx]
-        logits, target = without_padding(logits, target.to(logits.device), loader, batch_idx)
-        try:
-            self._histogram.update(logits, target)
-            self._errors.update(logits, target)
-        except BadValuesError as error:
-            self._fault = str(error)
+        # This also runs in the sanity check, so that a wrong setup fails before the first epoch.
+        if self._pass and dataloader_idx == self._pass.loader_idx:
+            logits, target = self._source.pair(trainer, pl_module, outputs, batch)
+            self._pass.add(logits, target, batch_idx, partial(self._fingerprint, pl_module))
 
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if trainer.sanity_checking:
+        counted = self._stop()
+        if not counted or trainer.sanity_checking:
             return
         self._record = None
         try:
-            if trainer.strategy.reduce_boolean_decision(self._fault is not None, all=False):
-                raise BadValuesError(self._fault or "Another rank found values that cannot be counted.")
-            counts = filled_cells(self._histogram)
-            errors = {name: float(value) for name, value in self._errors.compute().items()}
+            tally, head = counted.finish()
         except BadValuesError as error:
             self._skip_calibration(error)
             # Log NaN, since a monitor would otherwise find no value or a stale one.
-            metrics = dict.fromkeys(_METRICS, math.nan)
+            figures = dict.fromkeys(figure_names(self._task), math.nan)
         else:
-            self._fit(counts)
-            metrics = self._report(trainer, counts) | errors
-        taken = names_logged_in_steps(trainer)
-        for metric, value in metrics.items():
-            if (name := self.prefix + metric) in taken:
-                warn(
-                    f"The module logs {name}, so the callback skips it. For both, set prefix='calibration/'."
-                )
-                continue
-            # All ranks hold the same values, so reducing by the maximum does not change them.
-            logged = torch.tensor(value, dtype=torch.float32, device=pl_module.device)
-            pl_module.log(name, logged, prog_bar=metric == "iou", sync_dist=True, reduce_fx="max")
+            self._fit(tally, head, counted.tile_size)
+            figures = self._evaluate(trainer, tally, self._record, self.prefix, f"Epoch {trainer.current_epoch}")
+        log_figures(trainer, pl_module, self.prefix, figures)
 
-    def _fit(self, counts: LogitCounts) -> None:
+    def on_test_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         try:
-            record = fit_record(
-                counts,
-                fingerprint=self._fingerprint,
-                tta="none",
-                tile_size=self._tile_size,
-                gsd=None if self.gsd is None else float(self.gsd),
-                method=str(self.method),
-            )
-            self._record = replace(record, channels=self._channels)
-        except Exception as error:  # A failed fit must not end the training run.
-            self._skip_calibration(error)
+            self._start(trainer, pl_module, prefix_in_test(self.prefix), trainer.test_dataloaders)
+        except InputError as error:
+            warn(f"CalibrationCallback cannot score this test. {error}")
 
-    def _skip_calibration(self, error: Exception) -> None:
-        self._none_because = f"the last validation could not be calibrated ({str(error).rstrip('.')})"
-        warn(f"This validation could not be calibrated. {error}")
+    def on_test_batch_start(self, *args: Any, **kwargs: Any) -> None:
+        self._source.forget()
 
-    def _report(self, trainer: Trainer, counts: LogitCounts) -> dict[str, float]:
-        """Log the diagrams and return the metrics. Without a record, these use raw probabilities and 0.5."""
-        scores = {"raw": score(counts)}
-        temperature, threshold = 1.0, 0.5
-        if record := self._record:
-            temperature, threshold = record.temperature, record.methods[self.method].thresholds[BEST]
-            counts = counts.scaled(record.scaling(self.method))
-            scores[self.method] = score(counts)
-        best, *grid = points(counts, [threshold, *GRID])
-        if trainer.is_global_zero and trainer.loggers:
-            title = f"Epoch {trainer.current_epoch}: T = {temperature:.3f}, τ = {threshold:.3f}"
-            log_figure(trainer, f"{self.prefix}reliability", reliability_diagram(scores, title))
-            log_figure(trainer, f"{self.prefix}thresholds", threshold_curves(grid, best, title))
-        raw, calibrated = scores["raw"], scores.get(self.method, scores["raw"])
-        return {
-            **{name: getattr(raw, name) for name in _SCORES},
-            **{f"{name}_calibrated": getattr(calibrated, name) for name in _SCORES},
-            "temperature": temperature,
-            "threshold": threshold,
-            "iou": best.iou,
-        }
+    def on_test_batch_end(self, *args: Any, **kwargs: Any) -> None:
+        if self._pass and not self._pass.fault:
+            try:
+                self.on_validation_batch_end(*args, **kwargs)
+            except Exception as error:  # A test_step that was not written for the callback must still run.
+                self._pass.fault = str(error) or type(error).__name__
 
-    def on_save_checkpoint(
-        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
-    ) -> None:
-        if self._record is None:
-            store_records(checkpoint, [], none_because=self._none_because)
+    def on_test_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if not (counted := self._stop()):
             return
-        # Weight averaging writes its weights to the checkpoint in this same hook, and may run later.
-        saved = checkpoint["state_dict"]
-        callbacks = trainer.callbacks  # type: ignore[attr-defined]
-        for later in callbacks[callbacks.index(self) + 1 :]:
-            if isinstance(later, WeightAveraging) and (average := getattr(later, "_average_model", None)):
-                saved = average.module.state_dict()
-        if self._record.fingerprint == fingerprint(saved):
-            store_records(checkpoint, [self._record])
+        try:
+            tally, head = counted.finish()
+        except BadValuesError as error:
+            warn(f"CalibrationCallback cannot score this test. {error}")
+            return
+        prefix, record = prefix_in_test(self.prefix), self._record_of(head)
+        figures = self._evaluate(trainer, tally, record, prefix, "Test")
+        if record is None:
+            reason = "its record was fitted to other weights" if self._record else "it has no record"
+            warn(
+                f"The test's figures are raw, not calibrated, because {self._no_fingerprint_because or reason}. "
+                "Validate these weights first, or give trainer.test a ckpt_path that holds a record."
+            )
+            figures = {k: v for k, v in figures.items() if not k.endswith(("_calibrated", "temperature"))}
+        log_figures(trainer, pl_module, prefix, figures)
+
+    def on_exception(self, *args: Any, **kwargs: Any) -> None:
+        self._stop()
+
+    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: Checkpoint) -> None:
+        if self._no_fingerprint_because or self._record is None:
+            store_records(checkpoint, [], none_because=self._no_fingerprint_because or self._none_because)
+            return
+        saved = state_to_be_saved(self, trainer, pl_module, checkpoint)
+        if self._record.fingerprint == weights_fingerprint(pl_module, saved):
+            # A reader has no module to tell metrics from weights, so it compares the whole state dict.
+            store_records(checkpoint, [replace(self._record, fingerprint=fingerprint(saved))])
         else:
             store_records(checkpoint, [], none_because="its weights are not those of the last validation")
+
+    def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: Checkpoint) -> None:
+        """Outside `fit`, restore the record of the checkpoint's weights, whichever callback saved it."""
+        if trainer.state.fn == "fit":
+            return
+        try:
+            record = stored_records(checkpoint).get("none")
+        except PvlightError:
+            record = None
+        if record and record.task == self._task:
+            weights = weights_fingerprint(pl_module, checkpoint["state_dict"])
+            self._record = replace(record, fingerprint=weights or "")
+        else:
+            self._record, self._none_because = None, "the checkpoint that it was loaded from had none"
+        # Lightning goes on to restore the saved state, whose record may belong to earlier weights.
+        checkpoint["callbacks"][self.state_key] = self.state_dict()
 
     def state_dict(self) -> dict[str, Any]:
         return {"record": self._record and self._record.to_dict(), "none_because": self._none_because}
@@ -273,3 +256,77 @@ class CalibrationCallback(Callback):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._record = state_dict["record"] and CalibrationRecord.from_dict(state_dict["record"])
         self._none_because = state_dict["none_because"]
+
+    def _check_weights(self, trainer: Trainer, module: LightningModule) -> None:
+        reason = why_no_fingerprint(trainer, module)
+        if reason and reason != self._no_fingerprint_because:
+            warn(
+                f"The checkpoints will hold no calibration record, because {reason}. The figures are logged, "
+                "and callback.record holds the fit. To store one, validate the whole weights on one device."
+            )
+        self._no_fingerprint_because = reason
+
+    def _fingerprint(self, module: LightningModule) -> str | None:
+        return None if self._no_fingerprint_because else weights_fingerprint(module, module.state_dict())
+
+    def _start(self, trainer: Trainer, module: LightningModule, prefix: str, loaders: Any) -> None:
+        self._stop()
+        self._check_weights(trainer, module)
+        loaders = CombinedLoader(loaders).flattened
+        index = 0 if trainer.testing and len(loaders) == 1 else self.dataloader_idx
+        if not 0 <= index < len(loaders):
+            kind = "test" if trainer.testing else "validation"
+            raise InputError(f"dataloader_idx is {index}, but there are {len(loaders)} {kind} loaders.")
+        forget_figures(trainer, prefix, figure_names(self._task))
+        self._source = LogitSource(self.logits_key, self.target_key, self.extract, self.logits_from)
+        self._source.attach(module)
+        new_tally = partial(self._new_tally, module.device, trainer.testing)
+        self._pass = CountingPass(self.task, index, loaders[index], new_tally)
+
+    def _stop(self) -> CountingPass | None:
+        self._source.detach()
+        counted, self._pass = self._pass, None
+        return counted
+
+    def _new_tally(self, device: torch.device, is_test: bool, head: Head) -> Tally:
+        allowed = (1, 2) if self._task == "binary" else (head.channels,)
+        if self.class_names is not None and len(self.class_names) not in allowed:
+            raise InputError(
+                f"class_names has {len(self.class_names)} names, but this {self._task} task has "
+                f"{allowed[-1]} classes."
+            )
+        if self._task != "multiclass":
+            return SigmoidTally(self._task, head.channels, self.ignore_index, device)
+        record = self._record_of(head) if is_test else None
+        return SoftmaxTally(head.channels, self.ignore_index, record.temperature if record else 1.0)
+
+    def _record_of(self, head: Head) -> CalibrationRecord | None:
+        return self._record if self._record and self._record.fingerprint == head.fingerprint else None
+
+    def _fit(self, tally: Tally, head: Head, tile_size: int | None) -> None:
+        try:
+            self._record = tally.fit(
+                fingerprint=head.fingerprint or "",
+                tta="none",
+                tile_size=tile_size,
+                gsd=None if self.gsd is None else float(self.gsd),
+                method=str(self.method),
+                class_names=self.class_names,
+            )
+        except Exception as error:  # A failed fit must not end the training run.
+            self._skip_calibration(error)
+
+    def _skip_calibration(self, error: Exception) -> None:
+        self._none_because = f"the last validation could not be calibrated ({str(error).rstrip('.')})"
+        warn(f"This validation could not be calibrated. {error}")
+
+    def _evaluate(
+        self, trainer: Trainer, tally: Tally, record: CalibrationRecord | None, prefix: str, title: str
+    ) -> dict[str, float]:
+        """Log the charts, and return the figures."""
+        evaluation = tally.evaluate(record)
+        if trainer.is_global_zero and trainer.loggers:
+            names = self.class_names or (record.class_names if record else None)
+            for name, chart in evaluation_charts(evaluation, self._task, names, title).items():
+                log_chart(trainer, prefix + name, chart)
+        return evaluation.figures

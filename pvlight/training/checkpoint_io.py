@@ -6,7 +6,6 @@ from typing import Any
 from lightning.pytorch.plugins import TorchCheckpointIO
 
 from pvlight.checkpoints.io import Checkpoint, read_checkpoint, write_checkpoint
-from pvlight.files import atomic_outputs
 
 
 class AtomicCheckpointIO(TorchCheckpointIO):
@@ -16,8 +15,7 @@ class AtomicCheckpointIO(TorchCheckpointIO):
     """
 
     def save_checkpoint(self, checkpoint: Checkpoint, path: str | Path, storage_options: Any = None) -> None:
-        with atomic_outputs(Path(path).parent) as stage:
-            write_checkpoint(stage / Path(path).name, checkpoint)
+        write_checkpoint(path, checkpoint)
 
     def load_checkpoint(self, path: str | Path, *args: Any, **kwargs: Any) -> Checkpoint:
         return read_checkpoint(path)

@@ -1,20 +1,20 @@
 """Sending the callback's charts to whichever loggers a Trainer has."""
 
+import io
 import re
 from collections.abc import Iterable, Mapping
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 from lightning.pytorch import Trainer
-from lightning.pytorch.loggers import Logger, MLFlowLogger, TensorBoardLogger
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 from PIL import Image
 from torch.utils.tensorboard.summary import hparams
 
+from pvlight.checkpoints.storage import write_file
 from pvlight.errors import warn
-from pvlight.files import atomic_outputs
+from pvlight.training.namespaces import is_a
 
 
 def prepare_tensorboard(
@@ -35,17 +35,18 @@ def prepare_tensorboard(
     plain = {
         str(key): v if isinstance(v, bool | int | float) else str(v) for key, v in hyperparameters.items()
     }
+    logger: Any
     for logger in trainer.loggers:
-        if isinstance(logger, TensorBoardLogger) and trainer.is_global_zero:
+        if is_a(logger, "TensorBoardLogger") and trainer.is_global_zero:
             logger.experiment.add_custom_scalars({"Raw and calibrated": charts})
             # Unlike log_hyperparams, this logs no placeholder value for each tag.
             for summary in hparams(plain, {prefix + name: 0 for name in figures}):
                 logger.experiment.file_writer.add_summary(summary)
 
 
-def log_figure(trainer: Trainer, name: str, figure: Figure) -> None:
-    """Log ``figure`` as an image to every logger, or save it as a PNG for loggers that take no images."""
-    canvas = FigureCanvasAgg(figure)
+def log_chart(trainer: Trainer, name: str, chart: Figure) -> None:
+    """Log ``chart`` as an image to every logger, or save it as a PNG for loggers that take no images."""
+    canvas = FigureCanvasAgg(chart)
     canvas.draw()
     image = Image.fromarray(np.asarray(canvas.buffer_rgba())).convert("RGB")
     for logger in trainer.loggers:
@@ -55,15 +56,15 @@ def log_figure(trainer: Trainer, name: str, figure: Figure) -> None:
             warn(f"{type(logger).__name__} could not log the {name} diagram: {error}")
 
 
-def _log_image(trainer: Trainer, logger: Logger, name: str, image: Image.Image) -> None:
+def _log_image(trainer: Trainer, logger: Any, name: str, image: Image.Image) -> None:
     step = trainer.global_step
-    file_name = f"{name.rpartition('/')[2]}-step{step:07}.png"
-    if isinstance(logger, TensorBoardLogger):
+    file_name = f"{'test-' if trainer.testing else ''}{name.rpartition('/')[2]}-step{step:07}.png"
+    if is_a(logger, "TensorBoardLogger"):
         logger.experiment.add_image(name, np.asarray(image), step, dataformats="HWC")
-    elif isinstance(logger, MLFlowLogger):
+    elif is_a(logger, "MLFlowLogger"):
         logger.experiment.log_image(logger.run_id, image, f"calibration/{file_name}")
     elif callable(log_image := getattr(logger, "log_image", None)):
         log_image(name, [image], step=step)
     else:
-        with atomic_outputs(Path(logger.log_dir or logger.save_dir or trainer.default_root_dir)) as stage:
-            image.save(stage / file_name)
+        image.save(png := io.BytesIO(), "PNG")
+        write_file(f"{logger.log_dir or logger.save_dir or trainer.default_root_dir}/{file_name}", png.getvalue())
