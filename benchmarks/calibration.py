@@ -1,56 +1,98 @@
-"""pvlight's metrics and temperature fit beside their peers, on 28.5 million stand-in pixels.
+"""pvlight's metrics and temperature fit beside their peers.
 
-    python -m benchmarks.calibration DATA/audit-bins.json
+    python -m benchmarks.calibration binary DATA/audit-bins.json   # 28.5 million stand-in pixels
+    python -m benchmarks.calibration multiclass                    # 10 million pixels of 12 classes
+    python -m benchmarks.calibration accuracy                      # the same, against float64
 
 Memory is the rise of the process's peak resident size, which needs Linux.
 """
 
 import argparse
+import ctypes
+import gc
 import re
 import statistics
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from multiprocessing import get_context
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
+from scipy.optimize import newton
 from scipy.special import expit
 from sklearn.calibration import _TemperatureScaling
 from tabulate import tabulate
 from torch import Tensor
-from torchmetrics import Metric
-from torchmetrics.classification import BinaryCalibrationError
+from torchmetrics.classification import BinaryCalibrationError, MulticlassCalibrationError
 
 from benchmarks.stand_in import stand_in_pixels
-from pvlight import BinaryECE, LogitHistogram, PlattScaler, TemperatureScaler
+from pvlight import BinaryECE, CalibrationRecord, LogitHistogram, MulticlassECE, PlattScaler, TemperatureScaler
 from pvlight.calibration.histogram import filled_cells
 from pvlight.calibration.scores import score
+from pvlight.calibration.tallies import SoftmaxTally
 
 BATCH = 8 * 320**2
+PIXELS, CLASSES, SIDE = 10_000_000, 12, 250
 Batches = list[tuple[Tensor, Tensor]]
 
 
-def fed(metric: Metric, batches: Batches) -> Metric:
+def fed(metric: Any, batches: Batches) -> Any:
     for batch in batches:
         metric.update(*batch)
     return metric
 
 
 def scikit_learn_temperature(batches: Batches) -> float:
-    logits, labels = (torch.cat(column).numpy() for column in zip(*batches, strict=True))
-    # The fitter behind CalibratedClassifierCV(method="temperature"). It would read one column as [-z, z].
-    columns = np.stack([np.zeros(len(logits)), logits], axis=1)
-    return 1 / float(_TemperatureScaling().fit(columns, labels).beta_)
+    """Use the fitter behind CalibratedClassifierCV(method="temperature"), which takes a row for each pixel."""
+    labels = torch.cat([labels.ravel() for _, labels in batches]).numpy()
+    if batches[0][0].ndim == 1:  # It would read one column as [-z, z].
+        rows = np.stack([np.zeros(len(labels)), torch.cat([logits for logits, _ in batches])], axis=1)
+    else:
+        rows = torch.cat([logits.movedim(1, -1).flatten(0, -2) for logits, _ in batches]).numpy()
+    return 1 / float(_TemperatureScaling().fit(rows, labels).beta_)
 
 
-CONTENDERS: dict[str, Callable[[Batches], float]] = {
-    "T: pvlight": lambda batches: TemperatureScaler().fit(fed(LogitHistogram(), batches)).temperature,
-    "T: scikit-learn": scikit_learn_temperature,
-    "ECE: pvlight": lambda batches: float(fed(BinaryECE(from_logits=True), batches).compute()),
-    "ECE: torchmetrics": lambda batches: float(fed(BinaryCalibrationError(15), batches).compute()),
+def softmax_fit(batches: Batches) -> tuple[SoftmaxTally, CalibrationRecord]:
+    """Count and fit as the callback does. That includes the exact raw ECE, NLL, Brier score and IoU."""
+    tally = fed(SoftmaxTally(batches[0][0].shape[1], None), batches)
+    tally.finish()
+    return tally, tally.fit(fingerprint="", tta="none", tile_size=None, gsd=None, method="temperature")
+
+
+CONTENDERS: dict[str, dict[str, Callable[[Batches], float]]] = {
+    "binary": {
+        "T: pvlight": lambda batches: TemperatureScaler().fit(fed(LogitHistogram(), batches)).temperature,
+        "T: scikit-learn": scikit_learn_temperature,
+        "ECE: pvlight": lambda batches: float(fed(BinaryECE(from_logits=True), batches).compute()),
+        "ECE: torchmetrics": lambda batches: float(fed(BinaryCalibrationError(15), batches).compute()),
+    },
+    "multiclass": {
+        "T: pvlight": lambda batches: softmax_fit(batches)[1].temperature,
+        "T: scikit-learn": scikit_learn_temperature,
+        "ECE: pvlight": lambda batches: float(fed(MulticlassECE(CLASSES, from_logits=True), batches).compute()),
+        "ECE: torchmetrics": lambda batches: float(fed(MulticlassCalibrationError(CLASSES), batches).compute()),
+    },
 }
+
+
+def drawn(pixels: int = PIXELS, classes: int = CLASSES, lead: float = 4.0, temperature: float = 2.0) -> Batches:
+    """Draw batches of eight tiles whose labels follow softmax(z / temperature).
+
+    One class of each pixel is ahead by ``lead`` on average, so a larger value gives more easy pixels.
+    """
+    generator, batches = torch.Generator().manual_seed(0), []
+    for _ in range(max(1, pixels // (8 * SIDE**2))):
+        logits = torch.randn(8, classes, SIDE, SIDE, generator=generator)
+        ahead = torch.randint(classes, (8, 1, SIDE, SIDE), generator=generator)
+        logits.scatter_add_(1, ahead, lead * (0.2 + 1.6 * torch.rand(ahead.shape, generator=generator)))
+        draws = torch.rand(ahead.shape, generator=generator)
+        labels = (logits.softmax(dim=1).cumsum(dim=1) < draws).sum(dim=1).clamp(max=classes - 1)
+        batches.append((logits.mul_(temperature), labels))
+    return batches
 
 
 def load(table: Path) -> Batches:
@@ -65,17 +107,40 @@ def megabytes(field: str) -> float:
     return int(re.findall(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[0]) / 1024
 
 
-def measure(name: str, table: Path, repeats: int, runs: int) -> tuple[float, float, float]:
+def measure(
+    task: str, name: str, make: Callable[[], Batches], repeats: int, runs: int
+) -> tuple[float, float, float]:
     """The value, the median seconds and the megabytes added."""
-    batches = load(table) * repeats
-    CONTENDERS[name]([tuple(column[:1000] for column in batches[0])])  # Loads the code, and no more.
+    batches, contender = make() * repeats, CONTENDERS[task][name]
+    # This loads the code, and no more.
+    contender([tuple(one[:1000] if one.ndim == 1 else one[..., :2, :] for one in batches[0])])
+    gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)  # Memory that was freed but kept would hide what is added.
     Path("/proc/self/clear_refs").write_text("5")
     before, seconds = megabytes("VmRSS"), []
     for _ in range(runs):
         start = time.perf_counter()
-        value = CONTENDERS[name](batches)
+        value = contender(batches)
         seconds.append(time.perf_counter() - start)
     return value, statistics.median(seconds), megabytes("VmHWM") - before
+
+
+def in_fresh_process(*arguments: Any) -> tuple[float, float, float]:
+    with ProcessPoolExecutor(1, get_context("spawn")) as fresh:
+        return fresh.submit(measure, *arguments).result()
+
+
+def race(task: str, make: Callable[[], Batches]) -> None:
+    rows, seconds = [], {}
+    for name in CONTENDERS[task]:
+        for repeats in (1, 10) if "pvlight" in name else (1,):
+            runs = 1 if repeats > 1 or "scikit" in name else 3
+            value, seconds[name, repeats], added = in_fresh_process(task, name, make, repeats, runs)
+            rows.append([name, f"×{repeats}", f"{value:.8f}", f"{seconds[name, repeats]:.3f}", f"{added:.0f}"])
+    print(tabulate(rows, ["", "pixels", "value", "seconds", "MB added"], disable_numparse=True))
+    for figure, peer in (("T", "scikit-learn"), ("ECE", "torchmetrics")):
+        ratio = seconds[f"{figure}: {peer}", 1] / seconds[f"{figure}: pvlight", 1]
+        print(f"{figure}: {ratio:.1f} times as fast as {peer}")
 
 
 def float64_ece(logits: np.ndarray, labels: np.ndarray) -> float:
@@ -84,26 +149,58 @@ def float64_ece(logits: np.ndarray, labels: np.ndarray) -> float:
     return float(np.abs(np.bincount(bins, probabilities - labels)).sum() / len(labels))
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("table", type=Path)
-    table = parser.parse_args().table
-    rows, seconds = [], {}
-    for name in CONTENDERS:
-        for repeats in (1, 10) if "pvlight" in name else (1,):
-            runs = 1 if repeats > 1 or "scikit" in name else 5
-            with ProcessPoolExecutor(1, get_context("spawn")) as fresh:
-                value, seconds[name, repeats], added = fresh.submit(
-                    measure, name, table, repeats, runs
-                ).result()
-            rows.append(
-                [name, f"×{repeats}", f"{value:.8f}", f"{seconds[name, repeats]:.3f}", f"{added:.0f}"]
-            )
-    print(tabulate(rows, ["", "pixels", "value", "seconds", "MB added"], disable_numparse=True))
-    for figure, peer in (("T", "scikit-learn"), ("ECE", "torchmetrics")):
-        ratio = seconds[f"{figure}: {peer}", 1] / seconds[f"{figure}: pvlight", 1]
-        print(f"{figure}: {ratio:.1f} times as fast as {peer}")
+def float64_temperature(batches: Batches, start: float) -> float:
+    """Find the root of the NLL's derivative by 1/T, on all pixels."""
 
+    def derivative(slope: float) -> float:
+        total = 0.0
+        for logits, labels in batches:
+            for z, y in zip(logits.double(), labels, strict=True):
+                total += float(((z * slope).softmax(dim=0) * z).sum() - z.gather(0, y[None]).sum())
+        return total
+
+    return 1 / newton(derivative, 1 / start, x1=1.001 / start, tol=1e-5 / start)
+
+
+def float64_top_label_ece(batches: Batches, temperature: float) -> float:
+    excess = np.zeros(15)
+    for logits, labels in batches:
+        for z, y in zip(logits.double(), labels, strict=True):
+            confidence, predicted = (z / temperature).softmax(dim=0).flatten(1).max(dim=0)
+            bins = np.searchsorted(np.arange(1, 15) / 15, confidence)
+            excess += np.bincount(bins, confidence - (predicted == y.ravel()).double(), 15)
+    return float(np.abs(excess).sum() / sum(labels.numel() for _, labels in batches))
+
+
+def accuracy() -> None:
+    rows = []
+    for lead, true in ((4, 0.2), (4, 1), (4, 10), (30, 0.5), (30, 3)):
+        batches = drawn(lead=lead, temperature=true)
+        tally, record = softmax_fit(batches)
+        figures, exact = tally.evaluate(record).figures, float64_temperature(batches, true)
+        metric = CONTENDERS["multiclass"]["ECE: pvlight"](batches)
+        rows.append(
+            [
+                true,
+                f"{figures['iou']:.2f}",
+                f"{exact:.5f}",
+                f"{record.temperature / exact - 1:+.3%}",
+                f"{figures['ece_calibrated'] - float64_top_label_ece(batches, exact):+.5f}",
+                f"{metric - float64_top_label_ece(batches, 1):+.1e}",
+            ]
+        )
+    errors = ["error of T", "of the calibrated ECE", "of MulticlassECE"]
+    print(tabulate(rows, ["true T", "mean IoU", "float64 T", *errors], disable_numparse=True))
+
+
+def multiclass() -> None:
+    race("multiclass", drawn)
+    _, seconds, added = in_fresh_process("multiclass", "T: pvlight", partial(drawn, 1, 150), 4, 1)
+    print(f"150 classes, {4 * 8 * SIDE**2:,} pixels: {seconds:.2f} s, {added:.0f} MB added")
+
+
+def binary(table: Path) -> None:
+    race("binary", partial(load, table))
     batches = load(table)
     counts = filled_cells(fed(LogitHistogram(), batches))
     temperature, platt = TemperatureScaler().fit(counts), PlattScaler().fit(counts)
@@ -111,11 +208,17 @@ def main() -> None:
     print(f"Histogram ECE {score(counts).ece:.6f}, scaled {score(counts.scaled(temperature.scaling)).ece:.6f}")
     for label, data in (("raw", batches), ("scaled", [(temperature(z), y) for z, y in batches])):
         exact = float64_ece(*(torch.cat(column).numpy() for column in zip(*data, strict=True)))
-        ours, peer = (CONTENDERS[name](data) for name in ("ECE: pvlight", "ECE: torchmetrics"))
+        ours, peer = (CONTENDERS["binary"][name](data) for name in ("ECE: pvlight", "ECE: torchmetrics"))
         print(
             f"{label} ECE: float64 {exact:.8f}, pvlight {ours - exact:+.1e}, torchmetrics {peer - exact:+.1e}"
         )
 
 
 if __name__ == "__main__":
-    main()
+    parser = argparse.ArgumentParser(description=__doc__)
+    commands = parser.add_subparsers(required=True)
+    for run in (multiclass, accuracy, binary):
+        (command := commands.add_parser(run.__name__)).set_defaults(run=run)
+    command.add_argument("table", type=Path)
+    arguments = vars(parser.parse_args())
+    arguments.pop("run")(**arguments)

@@ -5,6 +5,7 @@ defaults:
   - model: deeplabv3plus_resnet50
   - data: tiles
   - loss: focal_lovasz
+  - optimizer: adamw
   - trainer: default
   - callbacks: default
   - logger: tensorboard
@@ -16,7 +17,3 @@ init: null # a checkpoint whose weights to fine-tune
 tile_size: null # side of the network's input in validation and prediction; null: the val tiles' own
 tta: d4 # the mode that the last step calibrates, beside none
 method: temperature # temperature, platt, isotonic or auto
-
-optimizer:
-  learning_rate: 5.0e-4
-  weight_decay: 1.0e-2

@@ -10,14 +10,14 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from pvlight.calibration.tensors import LARGEST_LOGIT, BadValuesError, as_tensor, comparable, widened
+from pvlight.calibration.tensors import LARGEST_LOGIT, BadValuesError, as_tensor, comparable
 from pvlight.errors import InputError
 
 MAX_CLASSES = 2**15
 # On a CPU, temporaries of this many values stay in the cache. An accelerator needs more to be kept busy.
 CPU_CHUNK, _ACCELERATOR_CHUNK = 2**18, 2**24
-# Lower exponents add nothing to a sum of at least 1, and their squares would be slow denormal numbers.
-_LOWEST_EXPONENT = -40.0
+# Lower powers of 2 add nothing to a sum of at least 1, and their squares would be slow denormal numbers.
+_LOWEST_EXPONENT = -60.0
 
 
 @dataclass(frozen=True)
@@ -133,4 +133,5 @@ def top_class(gaps: Tensor) -> Tensor:
 
 def exponentials(gaps: Tensor, temperature: float = 1.0) -> Tensor:
     """Return the numerators of the softmax. That of the top class is 1."""
-    return (widened(gaps) * (1 / temperature)).clamp_(min=_LOWEST_EXPONENT).exp_()
+    # On an AMD CPU, torch's exp2 is four times as fast as its exp.
+    return (gaps * (math.log2(math.e) / temperature)).clamp_(min=_LOWEST_EXPONENT).exp2_()

@@ -35,11 +35,15 @@ def fit_record(counts: LogitCounts, **described: Any) -> CalibrationRecord:
 def fit_multilabel_record(counts: Sequence[LogitCounts | None], **described: Any) -> CalibrationRecord:
     """Fit a binary record to each label's ``counts``, which are None if all its pixels are ignored."""
     if not any(map(_has_both_classes, counts)):
-        raise BadValuesError("The pixels of each label are all of one class. A calibration needs both classes.")
+        raise BadValuesError(
+            "The pixels of each label are all of one class. A calibration needs both classes."
+        )
     labels = [_label_record(one, described | {"class_names": None}) for one in counts]
     names = described.get("class_names") or range(len(labels))
     reasons = [
-        f"for label {name!r}, {one.unreliable}" for name, one in zip(names, labels, strict=True) if one.unreliable
+        f"for label {name!r}, {one.unreliable}"
+        for name, one in zip(names, labels, strict=True)
+        if one.unreliable
     ]
     if len(reasons) > _NAMED_LABELS:
         reasons[_NAMED_LABELS:] = [f"record.labels gives the reasons for {len(reasons) - _NAMED_LABELS} more"]

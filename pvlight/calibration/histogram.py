@@ -8,7 +8,15 @@ from torch import Tensor
 from torchmetrics import Metric
 
 from pvlight.calibration.counts import LogitCounts
-from pvlight.calibration.tensors import IGNORED, LARGEST_LOGIT, NO_PIXELS, BadValuesError, chunks, count, finite_logits
+from pvlight.calibration.tensors import (
+    IGNORED,
+    LARGEST_LOGIT,
+    NO_PIXELS,
+    BadValuesError,
+    chunks,
+    count,
+    finite_logits,
+)
 from pvlight.errors import InputError
 
 _CELLS = 2**16

@@ -10,7 +10,15 @@ from torchmetrics import Metric
 
 from pvlight.calibration.classes import MAX_CLASSES, class_chunks, exponentials, gaps_of, top_class
 from pvlight.calibration.scores import N_BINS
-from pvlight.calibration.tensors import IGNORED, BadValuesError, as_tensor, bin_indices, chunks, finite_logits, widened
+from pvlight.calibration.tensors import (
+    IGNORED,
+    BadValuesError,
+    as_tensor,
+    bin_indices,
+    chunks,
+    finite_logits,
+    widened,
+)
 from pvlight.errors import InputError
 
 # Probabilities are summed as int64 multiples of 2⁻²⁶, so the order does not matter and no device needs
@@ -175,7 +183,9 @@ class _TopLabelError(_BinnedCalibrationError):
     ) -> None:
         super().__init__(n_bins, from_logits, ignore_index, **kwargs)
         if not isinstance(num_classes, Integral) or not 2 <= num_classes <= MAX_CLASSES:
-            raise InputError(f"num_classes must be an integer from 2 to {MAX_CLASSES:,}, not {num_classes!r}.")
+            raise InputError(
+                f"num_classes must be an integer from 2 to {MAX_CLASSES:,}, not {num_classes!r}."
+            )
         self.num_classes = num_classes
 
     def _outcomes(self, preds: Tensor, target: Tensor) -> Iterator[tuple[Tensor, Tensor]]:

@@ -155,7 +155,9 @@ class CalibrationRecord:
         # Every reason but a temperature at its bound lies in the data, and so holds for all methods.
         at_bound = why_at_bound(self.temperature)
         shared = None if self.unreliable == at_bound else self.unreliable
-        return replace(self, method=method, unreliable=shared or (at_bound if method == "temperature" else None))
+        return replace(
+            self, method=method, unreliable=shared or (at_bound if method == "temperature" else None)
+        )
 
     def scaling(self, method: str) -> Scaling:
         """Return a method's function from raw to calibrated logits, for NumPy arrays."""

@@ -103,7 +103,9 @@ class SigmoidTally:
             best, *_ = thresholds[label] = points(counts, [threshold, *GRID])
             row = _score_figures(scores) | {"temperature": temperature, "threshold": threshold}
             # As with classes, the mean overlap leaves out a label that is neither present nor predicted.
-            is_absent = not counts.positive_pixels and counts.logits[-1] <= math.log(threshold / (1 - threshold))
+            is_absent = not counts.positive_pixels and counts.logits[-1] <= math.log(
+                threshold / (1 - threshold)
+            )
             rows.append(row if is_absent else row | {"iou": best.iou, "dice": best.dice})
         overlap = {"iou": 0.0, "dice": 0.0}
         return Evaluation(overlap | _means(rows), by_class, thresholds=thresholds)
@@ -135,7 +137,10 @@ class SoftmaxTally:
     def finish(self) -> None:
         """Add up the ranks."""
         self._sample.finish(across_ranks=True)
-        for totals in (self._overlaps, *(part for one in self._exact.values() for part in (one.sums, one.losses))):
+        for totals in (
+            self._overlaps,
+            *(part for one in self._exact.values() for part in (one.sums, one.losses)),
+        ):
             totals[:] = np.sum(from_all_ranks(totals), axis=0)
 
     def fit(self, **described: Any) -> CalibrationRecord:

@@ -9,7 +9,11 @@ from pvlight.errors import InputError, check_choice, check_range
 
 CARD_KEY = "pvlight_model"
 MIN_TILE_SIZE, MAX_TILE_SIZE = 32, 4096
-_NETWORKS = ("deeplabv3plus", "deeplabv3", "fpn", "linknet", "manet", "segformer", "unet", "unetplusplus")
+# These are all of smp's architectures. A test holds the list to smp's own.
+NETWORKS = (
+    *("deeplabv3plus", "deeplabv3", "dpt", "fpn", "linknet", "manet"),
+    *("pan", "pspnet", "segformer", "unet", "unetplusplus", "upernet"),
+)
 
 
 @dataclass(frozen=True)
@@ -33,7 +37,7 @@ class Architecture:
     decoder_channels: list[int] | None = None
 
     def __post_init__(self) -> None:
-        check_choice("model.name", self.name, _NETWORKS)
+        check_choice("model.name", self.name, NETWORKS)
         check_choice("model.classes", str(self.classes), ["1", "2"])
         # timm would treat a name with a colon or a slash as the address of a config to download.
         if not re.fullmatch(r"[\w.-]+", self.encoder):

@@ -8,8 +8,8 @@ from torch import Tensor
 from pvlight.checkpoints.io import Checkpoint
 from pvlight.errors import InputError
 
-HEAD = "segmentation_head.0.weight"
-"""The key of the last convolution in smp's networks. Whatever precedes it is the network's prefix."""
+HEADS = ("segmentation_head.0.weight", "segmentation_head.head.4.weight")
+"""The key of the last convolution in smp's networks, and in DPT. What precedes it is the network's prefix."""
 
 # This is deep enough for any nesting in use, and stops the recursion if a dict contains itself.
 _MAX_DEPTH = 4
@@ -24,10 +24,10 @@ def network_weights(checkpoint: Checkpoint, prefix: str | None = None) -> dict[s
     if prefix is None and "pytorch-lightning_version" in checkpoint:
         checkpoint = {"state_dict": checkpoint.get("state_dict")}
     tensors = dict(_flattened(checkpoint, "", _MAX_DEPTH))
-    prefixes = [key.removesuffix(HEAD) for key in tensors if f".{key}".endswith(f".{HEAD}")]
+    prefixes = [key.removesuffix(head) for key in tensors for head in HEADS if f".{key}".endswith(f".{head}")]
     if not prefixes:
         raise InputError(
-            f"The checkpoint holds no segmentation_models_pytorch network: no key ends in {HEAD}. "
+            f"The checkpoint holds no segmentation_models_pytorch network: no key ends in {HEADS[0]}. "
             f"Its first keys are {list(tensors or checkpoint)[:3]}. Save the smp model's state dict."
         )
     chosen = [one for one in prefixes if prefix is None or one.startswith(f"{prefix.rstrip('.')}.")]

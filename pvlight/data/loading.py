@@ -15,9 +15,10 @@ from tqdm import tqdm
 
 from pvlight.data.listing import SPLITS, Entry, list_split, split_named
 from pvlight.data.masks import MaskReading, check_reading, choose_reading, read_mask, stated_reading
+from pvlight.data.oddities import EXIF_CURE, is_turned, oddities
 from pvlight.data.splitting import assign_splits
 from pvlight.data.tiles import Tile
-from pvlight.errors import InputError, warn
+from pvlight.errors import InputError, warn, warn_each
 from pvlight.geo.colours import read_rgb
 from pvlight.geo.ground import PixelSize, check_gsd, mean_gsd, pixel_size_of, same_gsd
 from pvlight.geo.raster import Raster, describe
@@ -107,6 +108,7 @@ def load_splits(data: DataSet, splits: Sequence[str], also_say: Sequence[str] = 
     unsplit = data.entries(None)
     listed = {"": unsplit} if unsplit else {name: data.entries(name) for name in names}
     scans = _scan_all([entry for entries in listed.values() for entry in entries], data.reading)
+    warn_each(oddities(scans))
     values = set().union(*(scan.values for scan in scans.values()))
     if reading := data.reading:
         check_reading(reading, values)
@@ -196,9 +198,14 @@ def _scan_all(entries: Sequence[Entry], reading: MaskReading | None) -> dict[Ent
 def _scan(entry: Entry, reading: MaskReading | None) -> _Scan:
     raster, labels = describe(entry.image), read_mask(entry.mask)
     if labels.shape != raster.shape:
+        cure = (
+            f"The image has an EXIF rotation. {EXIF_CURE}"
+            if is_turned(entry)
+            else "Export both at the same size."
+        )
         raise InputError(
             f"The mask {entry.mask} has {labels.shape[1]} × {labels.shape[0]} pixels and its image "
-            f"{raster.shape[1]} × {raster.shape[0]}. Export both at the same size."
+            f"{raster.shape[1]} × {raster.shape[0]}. {cure}"
         )
     _, valid = read_rgb(entry.image)
     values, counts = np.unique(labels[valid & ~np.isnan(labels)], return_counts=True)

@@ -70,7 +70,7 @@ class TilePredictor:
         backend, (unchanged, *others) = self.backend, VIEWS[self.tta]
         plain = backend.download(first)
         candidates = (plain > bar) & (weights > _MIN_WEIGHT)
-        if (windows := windows_around(candidates)) is None:
+        if (windows := windows_around(candidates, few_sizes=backend.device == "mps")) is None:
             return None
         mean = backend.upload(plain.copy())
         for window in windows:

@@ -104,7 +104,9 @@ def read_model(path: PathLike, options: ModelOptions, settings: ModelSettings | 
     network = TorchNetwork(segmenter)
     file = None if is_url(path) else (Path(path).absolute(), file_sha256(Path(path)))
     if task != "binary":
-        return Model(network, card, {}, options, file, NotCalibratedError(f"Its record is for a {task} task."))
+        return Model(
+            network, card, {}, options, file, NotCalibratedError(f"Its record is for a {task} task.")
+        )
     try:
         records = stored_records(checkpoint)
     except PvlightError as error:

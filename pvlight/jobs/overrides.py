@@ -1,13 +1,14 @@
 """Building Hydra's overrides and configs, and explaining its errors."""
 
 import re
+import shlex
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from hydra import compose, initialize_config_module
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.override_parser.types import Quote, QuotedString
-from hydra.errors import HydraException
+from hydra.errors import HydraException, OverrideParseException
 from omegaconf import DictConfig
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
@@ -46,11 +47,25 @@ def config_errors() -> Iterator[None]:
         raise InputError(_explain(error)) from error
 
 
+def _for_the_shell(override: str) -> str:
+    """Double quotes are easier to read around single ones, and work on Windows, but keep only plain text."""
+    return shlex.quote(override) if re.search(r'["$`!\\]', override) else f'"{override}"'
+
+
 def _explain(error: BaseException) -> str:
     if getattr(error, "full_key", None) == "model" or "Could not override 'model'." in str(error):
         return (
             "A model.* setting needs a model=… beside it, such as model=deeplabv3plus_resnet50, and only "
             "train and calibrate take them. Other commands use the checkpoint that those write."
+        )
+    if isinstance(error, OverrideParseException):
+        key, equals, value = error.override.partition("=")
+        if not equals:
+            return f"The argument {error.override} is not an override. Write it as key=value."
+        requoted = _for_the_shell(f"{key}={quoted(value)}")
+        return (
+            f"Hydra cannot read the argument {error.override}. If its value is text, such as a path with = "
+            f"or a comma in it, give it quotes that the shell keeps: {requoted}"
         )
     if isinstance(error, PvlightError):
         return str(error)

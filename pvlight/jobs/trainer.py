@@ -1,10 +1,13 @@
-"""Building the Lightning Trainer from the config."""
+"""Building the Lightning Trainer, the optimizer and the loss from the config."""
 
 import logging
 import os
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
 
 import torch
 from hydra.core.hydra_config import HydraConfig
@@ -12,11 +15,13 @@ from hydra.types import RunMode
 from hydra.utils import instantiate
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint, TQDMProgressBar
+from lightning.pytorch.loggers import Logger, MLFlowLogger
 from lightning.pytorch.utilities import disable_possible_user_warnings
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from lightning.pytorch.utilities.seed import isolate_rng
 from omegaconf import DictConfig
 
+from pvlight.data.masks import IGNORE_INDEX
 from pvlight.errors import InputError
 from pvlight.inference.options import AUTO
 from pvlight.training.callback import CalibrationCallback
@@ -66,7 +71,7 @@ def build_trainer(cfg: DictConfig, gsd: float | None, device: torch.device, dtyp
         "accelerator": device.type,
         "precision": _PRECISION[dtype],
         "callbacks": callbacks,
-        "logger": instantiate(cfg.logger, _partial_=True)(save_dir=out) if cfg.get("logger") else False,
+        "logger": _build_logger(cfg.logger, out) if cfg.get("logger") else False,
         "plugins": [AtomicCheckpointIO()],
         "default_root_dir": out,
     }
@@ -80,3 +85,37 @@ def build_trainer(cfg: DictConfig, gsd: float | None, device: torch.device, dtyp
             "--multirun runs each trial on one device. Set trainer.devices=1, or start runs singly."
         )
     return trainer
+
+
+def _build_logger(node: DictConfig, out: str) -> Logger:
+    """Build the logger, which writes to ``out`` unless the config gives it a ``save_dir``."""
+    logger = instantiate(node, _partial_=True, _convert_="all")
+    place = {} if node.get("save_dir") else {"save_dir": out}
+    if logger.func is MLFlowLogger and not node.get("tracking_uri"):
+        place = {"tracking_uri": Path(node.get("save_dir") or Path(out, "mlruns")).absolute().as_uri()}
+        os.environ.setdefault("MLFLOW_ALLOW_FILE_STORE", "true")  # MLflow 3 refuses a folder otherwise.
+    try:
+        return logger(**place)
+    except (ImportError, TypeError) as error:
+        raise InputError(f"Cannot build the logger {logger.func.__name__}: {error}") from error
+
+
+def build_optimizer(settings: dict[str, Any]) -> partial[torch.optim.Optimizer]:
+    """Return the optimizer's class with its arguments. A config without a ``_target_`` means AdamW."""
+    renamed = {"lr" if key == "learning_rate" else key: value for key, value in settings.items()}
+    optimizer = instantiate({"_target_": "torch.optim.AdamW"} | renamed, _partial_=True, _convert_="all")
+    try:
+        optimizer([torch.zeros(2, 2, requires_grad=True)])
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise InputError(f"{optimizer.func.__name__} refuses the optimizer.* settings: {error}") from error
+    return optimizer
+
+
+def build_loss(node: DictConfig) -> torch.nn.Module:
+    try:
+        return instantiate(node, _partial_=True, _convert_="all")(ignore_index=IGNORE_INDEX)
+    except TypeError as error:
+        raise InputError(
+            f"Cannot build the loss: {error}. Its class gets every loss.* key, and "
+            f"ignore_index={IGNORE_INDEX}, the label of the pixels that it must leave out."
+        ) from error

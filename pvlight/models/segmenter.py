@@ -8,10 +8,13 @@ import torch
 from torch import Tensor, nn
 
 from pvlight.checkpoints.card import Architecture, ModelCard
-from pvlight.checkpoints.foreign import HEAD, network_weights
+from pvlight.checkpoints.foreign import HEADS, network_weights
 from pvlight.checkpoints.io import read_checkpoint
 from pvlight.errors import InputError
 from pvlight.files import PathLike
+
+# PAN halves its deepest features, at a sixteenth of the input, three more times.
+_SMALLEST_INPUT = {"pan": 128}
 
 
 class Segmenter(nn.Module):
@@ -32,22 +35,27 @@ class Segmenter(nn.Module):
             options["decoder_atrous_rates"] = architecture.atrous_rates
         if architecture.name.startswith("unet") and (widths := architecture.decoder_channels):
             options |= {"decoder_channels": widths, "encoder_depth": len(widths)}
+        if architecture.name == "dpt":  # Its vision transformer would otherwise take one input size only.
+            options["dynamic_img_size"] = True
+        self.smallest_input = _SMALLEST_INPUT.get(architecture.name, 1)
         try:
             self.network = smp.create_model(architecture.name, architecture.encoder, **options)
         except Exception as error:  # smp, timm and the hub's client each have errors of their own.
-            cure = "Check its name"
+            cure = f"Check its name and that it suits {architecture.name}"
             if pretrained:
-                cure += " and the connection to huggingface.co, or set model.pretrained=false"
+                cure += ", and the connection to huggingface.co, or set model.pretrained=false"
             raise InputError(
                 f"Cannot build the encoder {architecture.encoder} ({str(error)[:120]}). {cure}."
             ) from error
+        # DPT halves its grid of patches once more.
+        self.stride = self.network.encoder.output_stride * (2 if architecture.name == "dpt" else 1)
 
     def forward(self, images: Tensor) -> Tensor:
         height, width = images.shape[-2:]
-        stride = self.network.encoder.output_stride
         inputs = (images - self.mean) / self.std
-        if height % stride or width % stride:
-            inputs = nn.functional.pad(inputs, (0, -width % stride, 0, -height % stride), mode="replicate")
+        right, below = (max(-side % self.stride, self.smallest_input - side) for side in (width, height))
+        if right or below:
+            inputs = nn.functional.pad(inputs, (0, right, 0, below), mode="replicate")
         logits = self.network(inputs)[..., :height, :width]
         return logits if logits.shape[1] == 1 else logits.diff(dim=1)
 
@@ -74,8 +82,9 @@ def _cure(weights: Mapping[str, Tensor], own: Mapping[str, Tensor]) -> str:
         return "Their encoder is timm's: use a model= without _smp, or a model.encoder starting with tu-."
     if wants_timm and not from_timm:
         return "Their encoder is smp's own: append _smp to model=, or use a model.encoder without tu-."
-    if (classes := len(weights[HEAD])) != len(own[HEAD]):
-        return f"Their head has {classes} channels: model.classes takes 1 or 2."
+    for head in HEADS:
+        if head in weights and head in own and len(weights[head]) != len(own[head]):
+            return f"Their head has {len(weights[head])} channels: model.classes takes 1 or 2."
     return "Set model= or model.name and model.encoder to what they were trained with."
 
 

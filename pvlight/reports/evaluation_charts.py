@@ -34,12 +34,17 @@ def evaluation_charts(
     noun = "class" if task == "multiclass" else "label"
     shown = list(evaluation.by_class)[:_MAX_PANELS]
     names = [class_names[number] if class_names else f"{noun} {number}" for number in shown]
-    cut = f", first {len(shown)} of {len(evaluation.by_class)}" if len(shown) < len(evaluation.by_class) else ""
+    cut = (
+        f", first {len(shown)} of {len(evaluation.by_class)}" if len(shown) < len(evaluation.by_class) else ""
+    )
     panels = class_panels(names, [evaluation.by_class[number] for number in shown], title + cut)
     if task == "multilabel":
         curves = label_curves(names, [evaluation.thresholds[number] for number in shown], title + cut)
         return {"reliability": panels, "thresholds": curves}
     top_label = reliability_diagram(
-        evaluation.top_label, title, positive="predicted correctly", xlabel="Probability of the predicted class"
+        evaluation.top_label,
+        title,
+        positive="predicted correctly",
+        xlabel="Probability of the predicted class",
     )
     return {"reliability": top_label, "reliability_by_class": panels}

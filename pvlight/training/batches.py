@@ -32,8 +32,9 @@ def for_task(task: str | None, logits: Tensor, target: Tensor, is_first: bool) -
     if task == "multilabel":
         if logits.shape != target.shape or logits.ndim < 2 or not 1 <= logits.shape[1] <= MAX_LABELS:
             raise InputError(
-                f"With task='multilabel', the logits and the target need the same shape (N, labels, ...), with "
-                f"at most {MAX_LABELS:,} labels. They have {tuple(logits.shape)} and {tuple(target.shape)}."
+                f"With task='multilabel', the logits and the target need the same shape (N, labels, ...), "
+                f"with at most {MAX_LABELS:,} labels. "
+ f"They have {tuple(logits.shape)} and {tuple(target.shape)}."
             )
         return logits, target, logits.shape[1]
     if is_first and logits.shape == target.shape and target.ndim > 1 and target.shape[1] > 1:
@@ -52,8 +53,8 @@ def _check_axis_is_not_classes(task: str | None, target: Tensor) -> None:
     shape, width = tuple(target.shape), target.shape[1]
     if target.numel() > width and is_one_hot(target):
         raise InputError(
-            f"The target of shape {shape} is one-hot along axis 1. Set task='multiclass' or, to set one class "
-            "against the rest, give one label per pixel, such as target[:, 1]."
+            f"The target of shape {shape} is one-hot along axis 1. Set task='multiclass' or, to set one "
+            "class against the rest, give one label per pixel, such as target[:, 1]."
         )
     if task or (target.ndim == 3 and width > 2):
         return
@@ -73,8 +74,8 @@ def _binary_channels(logits: Tensor, target: Tensor) -> int:
     )
     if has_channels and logits.shape[1] > 2:
         raise InputError(
-            f"The logits have {logits.shape[1]} channels (shape {tuple(logits.shape)}), but a binary task has "
-            f"one or two. Set {_OTHER_TASKS}."
+            f"The logits have {logits.shape[1]} channels (shape {tuple(logits.shape)}), but a binary task "
+            f"has one or two. Set {_OTHER_TASKS}."
         )
     return logits.shape[1] if has_channels else 1
 

@@ -182,7 +182,9 @@ class CalibrationCallback(Callback, pytorch_lightning.Callback):  # type: ignore
             figures = dict.fromkeys(figure_names(self._task), math.nan)
         else:
             self._fit(tally, head, counted.tile_size)
-            figures = self._evaluate(trainer, tally, self._record, self.prefix, f"Epoch {trainer.current_epoch}")
+            figures = self._evaluate(
+                trainer, tally, self._record, self.prefix, f"Epoch {trainer.current_epoch}"
+            )
         log_figures(trainer, pl_module, self.prefix, figures)
 
     def on_test_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -212,9 +214,10 @@ class CalibrationCallback(Callback, pytorch_lightning.Callback):  # type: ignore
         prefix, record = prefix_in_test(self.prefix), self._record_of(head)
         figures = self._evaluate(trainer, tally, record, prefix, "Test")
         if record is None:
-            reason = "its record was fitted to other weights" if self._record else "it has no record"
+            reason = "the record was fitted to other weights" if self._record else "there is no record"
+            reason = self._no_fingerprint_because or reason
             warn(
-                f"The test's figures are raw, not calibrated, because {self._no_fingerprint_because or reason}. "
+                f"The test's figures are raw, not calibrated, because {reason}. "
                 "Validate these weights first, or give trainer.test a ckpt_path that holds a record."
             )
             figures = {k: v for k, v in figures.items() if not k.endswith(("_calibrated", "temperature"))}
@@ -223,7 +226,9 @@ class CalibrationCallback(Callback, pytorch_lightning.Callback):  # type: ignore
     def on_exception(self, *args: Any, **kwargs: Any) -> None:
         self._stop()
 
-    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: Checkpoint) -> None:
+    def on_save_checkpoint(
+        self, trainer: Trainer, pl_module: LightningModule, checkpoint: Checkpoint
+    ) -> None:
         if self._no_fingerprint_because or self._record is None:
             store_records(checkpoint, [], none_because=self._no_fingerprint_because or self._none_because)
             return
@@ -234,7 +239,9 @@ class CalibrationCallback(Callback, pytorch_lightning.Callback):  # type: ignore
         else:
             store_records(checkpoint, [], none_because="its weights are not those of the last validation")
 
-    def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: Checkpoint) -> None:
+    def on_load_checkpoint(
+        self, trainer: Trainer, pl_module: LightningModule, checkpoint: Checkpoint
+    ) -> None:
         """Outside `fit`, restore the record of the checkpoint's weights, whichever callback saved it."""
         if trainer.state.fn == "fit":
             return

@@ -40,7 +40,9 @@ class CountingPass:
     fault: str | None = None
     _tally: Tally | None = None
 
-    def add(self, logits: Tensor, target: Tensor, batch_idx: int, fingerprint: Callable[[], str | None]) -> None:
+    def add(
+        self, logits: Tensor, target: Tensor, batch_idx: int, fingerprint: Callable[[], str | None]
+    ) -> None:
         """Count a batch. Wrong shapes raise at once, and wrong values become the ``fault``."""
         try:
             logits, target, channels = for_task(self.task, logits, target, is_first=self.head is None)
@@ -53,6 +55,8 @@ class CountingPass:
                 self.tile_size = max(self.tile_size or 0, *logits.shape[-2:])
             self._tally.update(*without_padding(logits, target, self.loader, batch_idx))
         except BadValuesError as error:
+            if self.head is None:  # A first batch that does not fit the task is a wrong setup.
+                raise
             self.fault = str(error)
 
     def finish(self) -> tuple[Tally, Head]:

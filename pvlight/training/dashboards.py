@@ -67,4 +67,6 @@ def _log_image(trainer: Trainer, logger: Any, name: str, image: Image.Image) -> 
         log_image(name, [image], step=step)
     else:
         image.save(png := io.BytesIO(), "PNG")
-        write_file(f"{logger.log_dir or logger.save_dir or trainer.default_root_dir}/{file_name}", png.getvalue())
+        write_file(
+            f"{logger.log_dir or logger.save_dir or trainer.default_root_dir}/{file_name}", png.getvalue()
+        )

@@ -27,7 +27,10 @@ def log_figures(trainer: Trainer, module: LightningModule, prefix: str, figures:
     with _apart_from_the_module(module):
         for figure, value in figures.items():
             if (name := prefix + figure) in taken:
-                warn(f"The module logs {name}, so the callback skips it. For both, set prefix='calibration/'.")
+                warn(
+                    f"The module logs {name}, so the callback skips it. "
+"For both, set prefix='calibration/'."
+                )
                 continue
             # All ranks hold the same values, so reducing by the maximum does not change them.
             logged = torch.tensor(value, dtype=torch.float32, device=module.device)

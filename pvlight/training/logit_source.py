@@ -51,7 +51,9 @@ class LogitSource:
         # The step may go on to change its logits in place, as with sigmoid_().
         self._outputs.append(logits.detach().clone() if isinstance(logits, Tensor) else output)
 
-    def pair(self, trainer: Trainer, module: LightningModule, outputs: Any, batch: Any) -> tuple[Tensor, Tensor]:
+    def pair(
+        self, trainer: Trainer, module: LightningModule, outputs: Any, batch: Any
+    ) -> tuple[Tensor, Tensor]:
         """Return the logits and the target of the step that has just returned ``outputs``."""
         pair: Any
         if self.extract:
@@ -63,11 +65,11 @@ class LogitSource:
         else:
             pair = _item(outputs, self.logits_key), _item(outputs, self.target_key)
             if pair[0] is None or pair[1] is None:
+                step = "test_step" if trainer.testing else "validation_step"
                 raise InputError(
-                    f"CalibrationCallback needs {'test' if trainer.testing else 'validation'}_step to return a "
-                    f"dict with {self.logits_key!r} and {self.target_key!r}, but it returned "
-                    f"{_described(outputs)}. Return them, set logits_key and target_key, name the network with "
-                    "logits_from=, or pass extract=."
+                    f"CalibrationCallback needs {step} to return a dict with {self.logits_key!r} and "
+                    f"{self.target_key!r}, but it returned {_described(outputs)}. Return them, set "
+                    "logits_key and target_key, name the network with logits_from=, or pass extract=."
                 )
         items = list(pair) if isinstance(pair, tuple | list) else [pair]
         if len(items) != 2 or not all(isinstance(item, Tensor) for item in items):

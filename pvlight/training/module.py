@@ -2,6 +2,7 @@
 
 import logging
 import math
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,10 +10,12 @@ from lightning.pytorch import LightningModule
 from lightning.pytorch.callbacks import Timer
 from lightning.pytorch.utilities.types import OptimizerLRSchedulerConfig
 from torch import Tensor, nn
+from torch.optim import Adam, AdamW, Optimizer
 
 from pvlight.checkpoints.card import ModelCard
 from pvlight.data.sampling import CellSampler
 from pvlight.models.segmenter import Segmenter
+from pvlight.training.resuming import adapt_to_this_device
 
 log = logging.getLogger(__name__)
 
@@ -20,12 +23,14 @@ _WARMUP_SHARE = 0.1
 
 
 class SegmentationModule(LightningModule):
-    """Trains a segmenter with AdamW, a linear warm-up and a cosine decay.
+    """Trains a segmenter with a linear warm-up and a cosine decay of the learning rate.
 
     The decay ends at the last step or at the time limit, whichever comes first.
 
     Args:
-        noted: Further plain values to show in the loggers' tables of hyperparameters.
+        loss: Maps logits (N, 1, H, W) and uint8 masks (N, H, W) to a scalar.
+        optimizer: The optimizer's class with all its arguments but the parameters.
+        noted: Plain values to show in the loggers' tables of hyperparameters.
         sampler: The crop sampler, which is told after each step where the false positives were.
     """
 
@@ -34,15 +39,14 @@ class SegmentationModule(LightningModule):
         segmenter: Segmenter,
         card: ModelCard,
         loss: nn.Module,
-        learning_rate: float,
-        weight_decay: float,
+        optimizer: partial[Optimizer],
         noted: dict[str, Any],
         sampler: CellSampler,
     ) -> None:
         super().__init__()
-        self.save_hyperparameters({"learning_rate": learning_rate, "weight_decay": weight_decay, **noted})
+        self.save_hyperparameters({"optimizer": optimizer.func.__name__, **noted})
         self.segmenter, self.card, self.loss, self.sampler = segmenter, card, loss, sampler
-        self.learning_rate, self.weight_decay = learning_rate, weight_decay
+        self.new_optimizer = optimizer
 
     def forward(self, images: Tensor) -> Tensor:
         return self.segmenter(images)
@@ -60,13 +64,12 @@ class SegmentationModule(LightningModule):
         return {"logits": logits, "target": batch["mask"]}
 
     def configure_optimizers(self) -> OptimizerLRSchedulerConfig:
-        optimizer = torch.optim.AdamW(
-            self.parameters(),
-            self.learning_rate,
-            weight_decay=self.weight_decay,
-            # In mixed precision, Lightning cannot clip the gradients of a fused optimizer.
-            fused=(self.device.type == "cpu" and not self.trainer.gradient_clip_val) or None,
-        )
+        # Fused Adam is faster on a CPU, but in mixed precision Lightning cannot clip its gradients.
+        can_fuse = self.new_optimizer.func in (Adam, AdamW) and not self.trainer.gradient_clip_val
+        is_open = not {"fused", "foreach"} & self.new_optimizer.keywords.keys()
+        kernel = {"fused": True} if can_fuse and is_open and self.device.type == "cpu" else {}
+        optimizer = self.new_optimizer(self.parameters(), **kernel)
+        optimizer.register_load_state_dict_pre_hook(adapt_to_this_device)
         steps = max(1, self.trainer.estimated_stepping_batches)
 
         def factor(step: int) -> float:

@@ -1,0 +1,3 @@
+_target_: torch.optim.Adam
+learning_rate: 5.0e-4
+weight_decay: 0.0
