@@ -30,7 +30,14 @@ from torch import Tensor
 from torchmetrics.classification import BinaryCalibrationError, MulticlassCalibrationError
 
 from benchmarks.stand_in import stand_in_pixels
-from pvlight import BinaryECE, CalibrationRecord, LogitHistogram, MulticlassECE, PlattScaler, TemperatureScaler
+from pvlight import (
+    BinaryECE,
+    CalibrationRecord,
+    LogitHistogram,
+    MulticlassECE,
+    PlattScaler,
+    TemperatureScaler,
+)
 from pvlight.calibration.histogram import filled_cells
 from pvlight.calibration.scores import score
 from pvlight.calibration.tallies import SoftmaxTally
@@ -47,7 +54,7 @@ def fed(metric: Any, batches: Batches) -> Any:
 
 
 def scikit_learn_temperature(batches: Batches) -> float:
-    """Use the fitter behind CalibratedClassifierCV(method="temperature"), which takes a row for each pixel."""
+    """The fitter behind CalibratedClassifierCV(method="temperature") takes a row for each pixel."""
     labels = torch.cat([labels.ravel() for _, labels in batches]).numpy()
     if batches[0][0].ndim == 1:  # It would read one column as [-z, z].
         rows = np.stack([np.zeros(len(labels)), torch.cat([logits for logits, _ in batches])], axis=1)
@@ -73,13 +80,19 @@ CONTENDERS: dict[str, dict[str, Callable[[Batches], float]]] = {
     "multiclass": {
         "T: pvlight": lambda batches: softmax_fit(batches)[1].temperature,
         "T: scikit-learn": scikit_learn_temperature,
-        "ECE: pvlight": lambda batches: float(fed(MulticlassECE(CLASSES, from_logits=True), batches).compute()),
-        "ECE: torchmetrics": lambda batches: float(fed(MulticlassCalibrationError(CLASSES), batches).compute()),
+        "ECE: pvlight": lambda batches: float(
+            fed(MulticlassECE(CLASSES, from_logits=True), batches).compute()
+        ),
+        "ECE: torchmetrics": lambda batches: float(
+            fed(MulticlassCalibrationError(CLASSES), batches).compute()
+        ),
     },
 }
 
 
-def drawn(pixels: int = PIXELS, classes: int = CLASSES, lead: float = 4.0, temperature: float = 2.0) -> Batches:
+def drawn(
+    pixels: int = PIXELS, classes: int = CLASSES, lead: float = 4.0, temperature: float = 2.0
+) -> Batches:
     """Draw batches of eight tiles whose labels follow softmax(z / temperature).
 
     One class of each pixel is ahead by ``lead`` on average, so a larger value gives more easy pixels.
@@ -136,7 +149,9 @@ def race(task: str, make: Callable[[], Batches]) -> None:
         for repeats in (1, 10) if "pvlight" in name else (1,):
             runs = 1 if repeats > 1 or "scikit" in name else 3
             value, seconds[name, repeats], added = in_fresh_process(task, name, make, repeats, runs)
-            rows.append([name, f"×{repeats}", f"{value:.8f}", f"{seconds[name, repeats]:.3f}", f"{added:.0f}"])
+            rows.append(
+                [name, f"×{repeats}", f"{value:.8f}", f"{seconds[name, repeats]:.3f}", f"{added:.0f}"]
+            )
     print(tabulate(rows, ["", "pixels", "value", "seconds", "MB added"], disable_numparse=True))
     for figure, peer in (("T", "scikit-learn"), ("ECE", "torchmetrics")):
         ratio = seconds[f"{figure}: {peer}", 1] / seconds[f"{figure}: pvlight", 1]
@@ -205,7 +220,9 @@ def binary(table: Path) -> None:
     counts = filled_cells(fed(LogitHistogram(), batches))
     temperature, platt = TemperatureScaler().fit(counts), PlattScaler().fit(counts)
     print(f"{counts.pixels:,} pixels; {temperature}; {platt}")
-    print(f"Histogram ECE {score(counts).ece:.6f}, scaled {score(counts.scaled(temperature.scaling)).ece:.6f}")
+    print(
+        f"Histogram ECE {score(counts).ece:.6f}, scaled {score(counts.scaled(temperature.scaling)).ece:.6f}"
+    )
     for label, data in (("raw", batches), ("scaled", [(temperature(z), y) for z, y in batches])):
         exact = float64_ece(*(torch.cat(column).numpy() for column in zip(*data, strict=True)))
         ours, peer = (CONTENDERS["binary"][name](data) for name in ("ECE: pvlight", "ECE: torchmetrics"))

@@ -1,11 +1,14 @@
-"""What the callback adds to training, and the audit to its pass. It takes the arguments of `pvlight`:
+"""What the callback adds to training, and the audit to its pass.
 
     python -m benchmarks.overhead train DATA OUT experiment=california_cpu
     python -m benchmarks.overhead calibrate DATA CHECKPOINT OUT --method auto
+    python -m benchmarks.overhead torchgeo DATA OUT --epochs 5
 
-The parts are timed inside one run, since two runs differ by more than they cost.
+The first two take the arguments of `pvlight`, and the last those of examples/torchgeo_land_cover.py. The
+parts are timed inside one run, since two runs differ by more than they cost.
 """
 
+import runpy
 import sys
 import time
 from collections import Counter
@@ -15,10 +18,10 @@ from typing import Any
 
 from lightning.pytorch import Trainer
 
-from pvlight import CalibrationCallback
-from pvlight.audit import counting
+from pvlight import Audit, CalibrationCallback
+from pvlight.audit import auditing, predicting
 from pvlight.cli import main
-from pvlight.jobs import audit_outputs, calibrate
+from pvlight.training.logit_source import LogitSource
 
 seconds: Counter[str] = Counter()
 
@@ -35,29 +38,38 @@ def timed(method: Callable[..., Any]) -> Callable[..., Any]:
     return run
 
 
-def train() -> None:
+def training(run: Callable[[], object]) -> None:
     for name, hook in list(vars(CalibrationCallback).items()):
         if name.startswith("on_") or name == "state_dict":
             setattr(CalibrationCallback, name, timed(hook))
-    Trainer.fit = timed(Trainer.fit)
-    main()
-    rest = seconds.pop("fit") - seconds.total()
-    print(f"The callback adds {seconds.total():.2f} s to {rest:.1f} s: {seconds.total() / rest:.2%}")
+    LogitSource._keep, fit = timed(LogitSource._keep), timed(Trainer.fit)
+
+    def fit_and_report(*args: Any, **kwargs: Any) -> None:
+        fit(*args, **kwargs)
+        rest = seconds.pop("fit") - (added := seconds.total())
+        print(f"The callback adds {added:.2f} s to {rest:.1f} s: {added / rest:.2%}")
+        print(", ".join(f"{name} {value:.2f} s" for name, value in seconds.most_common(3)))
+
+    Trainer.fit = fit_and_report
+    run()
+
+
+def torchgeo_example() -> None:
+    del sys.argv[1]
+    runpy.run_module("examples.torchgeo_land_cover", run_name="__main__")
 
 
 def audit() -> None:
-    for module, name in (
-        (counting, "_predict"),
-        (calibrate, "calibrate_checkpoint"),
-        (calibrate, "write_audit"),
-        (audit_outputs, "audit_figures"),
-    ):
-        setattr(module, name, timed(getattr(module, name)))
+    for owner, name in ((predicting, "_predict"), (auditing, "calibrate_on"), (Audit, "write")):
+        setattr(owner, name, timed(getattr(owner, name)))
     main()
-    statistics = seconds["calibrate_checkpoint"] - seconds["_predict"] + seconds["audit_figures"]
+    statistics = seconds["calibrate_on"] - seconds["_predict"]
     print(f"To {seconds['_predict']:.1f} s of prediction, counting and statistics add {statistics:.2f} s,")
-    print(f"and the charts and the report {seconds['write_audit'] - seconds['audit_figures']:.2f} s.")
+    print(f"and the charts and the report {seconds['write']:.2f} s.")
 
 
 if __name__ == "__main__":
-    {"train": train, "calibrate": audit}[sys.argv[1]]()
+    if sys.argv[1] == "calibrate":
+        audit()
+    else:
+        training({"train": main, "torchgeo": torchgeo_example}[sys.argv[1]])

@@ -11,6 +11,9 @@ from pvlight.errors import InputError, warn
 if TYPE_CHECKING:
     from pvlight.calibration.record import CalibrationRecord
 
+# Fewer logits than this may well lie between 0 and 1 by chance.
+_FEWEST_VALUES = 8
+
 
 class CalibratedHead(nn.Module):
     """Maps raw logits to the calibrated probabilities of a record, by one of its methods."""
@@ -47,7 +50,9 @@ class CalibratedNetwork(nn.Module):
 
 def warn_if_probabilities(logits: Tensor) -> None:
     """Warn if all values lie between 0 and 1. A graph that is being traced has no values to look at."""
-    if torch.compiler.is_compiling() or torch.jit.is_tracing() or logits.is_meta or not logits.numel():
+    if torch.compiler.is_compiling() or torch.jit.is_tracing() or logits.is_meta:
+        return
+    if logits.numel() < _FEWEST_VALUES:
         return
     low, high = logits.detach().aminmax()
     if 0 <= low < high <= 1:

@@ -121,13 +121,15 @@ class CalibrationRecord:
             logits: Raw logits, shaped as for `probabilities`.
             method: As for `probabilities`.
         """
+        import torch
+
         probabilities = self.probabilities(logits, method)
         if self.task == "multiclass":
             return probabilities.argmax(dim=1)
-        threshold = probabilities.new_tensor(self._best_threshold(method or self.method))
-        if self.labels:
-            threshold = threshold.view(-1, *[1] * (probabilities.ndim - 2))
-        return probabilities > threshold
+        threshold = self._best_threshold(method or self.method)
+        if not self.labels:
+            return probabilities > threshold
+        return torch.stack([probabilities[:, i] > one for i, one in enumerate(threshold)], dim=1)
 
     def wrap(self, network: "nn.Module", method: str | None = None) -> "nn.Module":
         """Return a module that maps the network's input to calibrated probabilities.
@@ -194,7 +196,12 @@ class CalibrationRecord:
 
     def to_dict(self) -> dict[str, Any]:
         """Return the record as it is stored in a checkpoint."""
-        return formats.RECORD.stamp(asdict(self) | {"labels": [one.to_dict() for one in self.labels]})
+        stored = asdict(self) | {"labels": [one.to_dict() for one in self.labels]}
+        # A binary record is stored without the fields that it does not use.
+        for name, unused in (("task", "binary"), ("class_names", None), ("labels", [])):
+            if stored[name] == unused:
+                del stored[name]
+        return formats.RECORD.stamp(stored)
 
     @classmethod
     def from_dict(cls, stored: dict[str, Any]) -> Self:

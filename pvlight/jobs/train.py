@@ -162,7 +162,7 @@ def _save_config(cfg: DictConfig, out: Path) -> None:
         if lost := [f"{key}={old[key]}" for key in old if key not in free and old[key] != new.get(key)]:
             warn(
                 f"The run goes on with other settings than it had: {' '.join(lost)}. "
-"Repeat any that should stay."
+                "Repeat any that should stay."
             )
     with atomic_outputs(out) as stage:
         OmegaConf.save(cfg, stage / "config.yaml")

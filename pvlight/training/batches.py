@@ -34,7 +34,7 @@ def for_task(task: str | None, logits: Tensor, target: Tensor, is_first: bool) -
             raise InputError(
                 f"With task='multilabel', the logits and the target need the same shape (N, labels, ...), "
                 f"with at most {MAX_LABELS:,} labels. "
- f"They have {tuple(logits.shape)} and {tuple(target.shape)}."
+                f"They have {tuple(logits.shape)} and {tuple(target.shape)}."
             )
         return logits, target, logits.shape[1]
     if is_first and logits.shape == target.shape and target.ndim > 1 and target.shape[1] > 1:

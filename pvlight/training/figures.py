@@ -28,8 +28,7 @@ def log_figures(trainer: Trainer, module: LightningModule, prefix: str, figures:
         for figure, value in figures.items():
             if (name := prefix + figure) in taken:
                 warn(
-                    f"The module logs {name}, so the callback skips it. "
-"For both, set prefix='calibration/'."
+                    f"The module logs {name}, so the callback skips it. For both, set prefix='calibration/'."
                 )
                 continue
             # All ranks hold the same values, so reducing by the maximum does not change them.
