@@ -59,7 +59,7 @@ def calibrate(
     Returns:
         The audit. Its `model` has the new calibration, and its `write` saves that model.
 
-    Example:
+    Examples:
         >>> import pvlight
         >>> audit = pvlight.calibrate("data", "best.ckpt", method="platt", tta="none")
         >>> audit.model.record.method, audit.summary["split"]
@@ -136,10 +136,14 @@ def evaluate(
         mask_threshold: As for `calibrate`.
         **model_options: Any keyword arguments of `load_model`, such as `tta` or `threshold`.
 
-    Example:
+    Returns:
+        The audit of the model as it was given.
+
+    Examples:
         >>> import pvlight
-        >>> pvlight.evaluate("data", "best.ckpt", tta="none")
-        Audit(test split, temperature, ECE 0...%, IoU 0.9...)
+        >>> audit = pvlight.evaluate("data", "best.ckpt", tta="none")
+        >>> audit.summary["split"], audit.summary["threshold"]["iou"] > 0.8
+        ('test', True)
     """
     model = as_model(model, **model_options)
     pattern = group_pattern or model.card.group_pattern

@@ -49,7 +49,7 @@ class CalibrationRecord:
         class_names: The names that the callback was given, or None.
         labels: The binary record of each label of a multi-label task.
 
-    Example:
+    Examples:
         >>> import torch, pvlight
         >>> record = pvlight.load_calibration("best.ckpt")
         >>> logits = torch.tensor([-1.0, 0.0, 1.0])

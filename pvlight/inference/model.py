@@ -20,7 +20,7 @@ from pvlight.errors import InputError, NotCalibratedError, PvlightError, check_c
 from pvlight.files import PathLike, file_sha256
 from pvlight.inference.backend import Backend
 from pvlight.inference.blending import logits_by_mode
-from pvlight.inference.options import AUTO, ModelOptions, parse_threshold
+from pvlight.inference.options import ModelOptions, parse_threshold
 from pvlight.inference.predictor import TilePredictor
 from pvlight.inference.tta import ADAPTIVE
 
@@ -37,7 +37,7 @@ class Model:
 
     Get one from `load_model`, `train` or `Audit.model`. `vectorize`, `calibrate` and `evaluate` take it.
 
-    Example:
+    Examples:
         >>> import numpy as np, pvlight
         >>> model = pvlight.load_model("best.ckpt")
         >>> model
@@ -205,8 +205,8 @@ def load_model(
     method: str | None = None,
     threshold: float | str | None = None,
     calibrate: bool | None = None,
-    device: str = AUTO,
-    precision: str | int = AUTO,
+    device: str = "auto",
+    precision: str | int = "auto",
     trust_checkpoint: bool = False,
 ) -> Model:
     """Open a checkpoint that `train` or `calibrate` wrote.
@@ -228,7 +228,7 @@ def load_model(
         InputError: If the file or an argument cannot be used.
         NotCalibratedError: If `calibrate` is True and the checkpoint has no record for its weights.
 
-    Example:
+    Examples:
         >>> import pvlight
         >>> model = pvlight.load_model("best.ckpt", tta="none", threshold=0.4)
         >>> model.record.tta, model.threshold
