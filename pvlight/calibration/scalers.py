@@ -267,8 +267,8 @@ class IsotonicScaler(Scaler):
         super().__init__()
         self.set_extra_state(knots)
 
-    def get_extra_state(self) -> list[list[float]]:
-        return self.knots
+    def get_extra_state(self) -> Tensor:
+        return torch.tensor(self.knots, dtype=torch.float64, device="cpu")  # Tracing takes only tensors.
 
     def set_extra_state(self, knots: Sequence[Sequence[float]]) -> None:
         self.knots = [[float(logit), float(probability)] for logit, probability in knots]

@@ -113,7 +113,11 @@ class Model:
         return self.scaling.probabilities(logits_by_mode(self.predictor, rgb)[self.tta])
 
     def save(self, path: PathLike) -> None:
-        """Write the weights and all their records to `path`, as a checkpoint that `load_model` opens."""
+        """Write the weights and all their records as a checkpoint that `load_model` opens.
+
+        Args:
+            path: The file to write, such as `model.ckpt`, or a URL that fsspec opens.
+        """
         write_file(path, self._serialize())
 
     @cached_property

@@ -116,6 +116,7 @@ class CalibrationCallback(Callback, pytorch_lightning.Callback):  # type: ignore
         self._no_fingerprint_because: str | None = None
         self._source = LogitSource(logits_key, target_key, extract, logits_from)
         self._pass: CountingPass | None = None
+        self._modules_names: set[str] = set()  # What the module logged in the sanity check.
 
     @property
     def record(self) -> CalibrationRecord | None:
@@ -185,7 +186,11 @@ class CalibrationCallback(Callback, pytorch_lightning.Callback):  # type: ignore
             figures = self._evaluate(
                 trainer, tally, self._record, self.prefix, f"Epoch {trainer.current_epoch}"
             )
-        log_figures(trainer, pl_module, self.prefix, figures)
+        log_figures(trainer, pl_module, self.prefix, figures, self._modules_names)
+
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if trainer.sanity_checking:
+            self._modules_names = set(trainer.callback_metrics)
 
     def on_test_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         try:
@@ -221,7 +226,7 @@ class CalibrationCallback(Callback, pytorch_lightning.Callback):  # type: ignore
                 "Validate these weights first, or give trainer.test a ckpt_path that holds a record."
             )
             figures = {k: v for k, v in figures.items() if not k.endswith(("_calibrated", "temperature"))}
-        log_figures(trainer, pl_module, prefix, figures)
+        log_figures(trainer, pl_module, prefix, figures, set())
 
     def on_exception(self, *args: Any, **kwargs: Any) -> None:
         self._stop()

@@ -22,14 +22,16 @@ def forget_figures(trainer: Trainer, prefix: str, names: Iterable[str]) -> None:
         trainer.callback_metrics.pop(prefix + name, None)
 
 
-def log_figures(trainer: Trainer, module: LightningModule, prefix: str, figures: Mapping[str, float]) -> None:
-    taken = set(trainer.callback_metrics)
+def log_figures(
+    trainer: Trainer, module: LightningModule, prefix: str, figures: Mapping[str, float], taken: set[str]
+) -> None:
+    """Log each figure, unless the module has logged its name in this pass or the name is ``taken``."""
+    taken = taken | set(trainer.callback_metrics)
     with _apart_from_the_module(module):
         for figure, value in figures.items():
             if (name := prefix + figure) in taken:
-                warn(
-                    f"The module logs {name}, so the callback skips it. For both, set prefix='calibration/'."
-                )
+                cure = "For both, set prefix='calibration/'."
+                warn(f"The module logs {name}, so the callback skips it. {cure}")
                 continue
             # All ranks hold the same values, so reducing by the maximum does not change them.
             logged = torch.tensor(value, dtype=torch.float32, device=module.device)

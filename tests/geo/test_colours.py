@@ -7,8 +7,8 @@ from rasterio.enums import ColorInterp
 from pvlight.errors import InputError
 from pvlight.geo.colours import Colours, check_colours, read_mosaic, read_rgb
 from pvlight.geo.mosaic import assemble
-from pvlight.geo.windows import window_at
 from pvlight.geo.raster import describe
+from pvlight.geo.windows import window_at
 from tests.helpers import UTM, save_picture, save_raster
 
 RGB = np.random.default_rng(0).integers(1, 256, size=(3, 40, 60), dtype=np.uint8)

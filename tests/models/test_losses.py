@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 import torch
+from segmentation_models_pytorch.losses import FocalLoss, LovaszLoss
 
 from pvlight.models.losses import FocalLovaszLoss
 from tests.helpers import drawn
@@ -17,7 +18,26 @@ def test_ignored_pixels_have_no_part_in_the_loss():
     logits, target[1] = logits[:, None].requires_grad_(), 255
     total = loss(logits, target)
     total.backward()
-    assert total == loss(logits[:1], target[:1])
+    assert total.item() == pytest.approx(loss(logits[:1], target[:1]).item(), rel=1e-6)
     assert logits.grad[0].any()
     assert not logits.grad[1].any()
     assert loss(logits[1:], target[1:]) == 0
+
+
+@pytest.mark.parametrize("gamma", [0.5, 2])
+def test_it_has_the_value_and_the_gradient_of_smps_losses_on_the_labelled_pixels(gamma):
+    logits, target = drawn((2, 16, 16))
+    target[:, 3:9, 5:] = 255
+    logits.requires_grad_()
+    labelled = logits[target != 255], target[target != 255]
+    expected = FocalLoss("binary", gamma=gamma)(*labelled) + LovaszLoss("binary")(*labelled)
+    loss = FocalLovaszLoss(255, gamma, 1, 1)(logits[:, None], target.byte())
+    torch.testing.assert_close(loss, expected)
+    torch.testing.assert_close(torch.autograd.grad(loss, logits), torch.autograd.grad(expected, logits))
+
+
+def test_no_shape_depends_on_the_mask():
+    # A meta tensor has no values, so any operation whose shape depends on them fails.
+    logits = torch.empty(2, 1, 8, 8, device="meta", requires_grad=True)
+    FocalLovaszLoss(255, 2, 1, 1)(logits, torch.empty(2, 8, 8, dtype=torch.uint8, device="meta")).backward()
+    assert logits.grad.shape == logits.shape

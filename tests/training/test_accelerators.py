@@ -10,10 +10,18 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import pvlight
-from pvlight import BinaryECE, CalibrationCallback, LogitHistogram, TemperatureScaler, load_calibration
+from pvlight import (
+    BinaryECE,
+    CalibrationCallback,
+    LogitHistogram,
+    MulticlassECE,
+    TemperatureScaler,
+    load_calibration,
+)
 from pvlight.inference.options import ModelOptions
 from pvlight.models.segmenter import Segmenter
 from tests.helpers import RESNET18, SMALL_RUN, drawn, fake_model, histogram_of, record_for
+from tests.training.tasks import Identity, batches, drawn_for
 from tests.training.toy import Toy, loader, trainer
 
 pytestmark = pytest.mark.filterwarnings("ignore::lightning.fabric.utilities.warnings.PossibleUserWarning")
@@ -88,6 +96,28 @@ def test_the_callback_makes_no_float64_on_the_device(tmp_path):
         )
     assert "sigmoid_" in device.operations
     assert [logged] == trainer(tmp_path, CalibrationCallback()).validate(Toy(), loader(), verbose=False)
+
+
+@pytest.mark.parametrize("task", ["multiclass", "multilabel"])
+def test_the_other_tasks_make_no_float64_on_the_device_either(tmp_path, task):
+    class Moved(Identity):
+        def forward(self, inputs):
+            return inputs.to("meta")
+
+    data, callback = batches(*drawn_for(task, (4, 3, 8, 8))), CalibrationCallback(task=task)
+    with Accelerator() as device:
+        (logged,) = trainer(tmp_path, callback, inference_mode=False).validate(Moved(), data, verbose=False)
+        assert callback.record.mask(data.dataset.tensors[0].to("meta")).is_meta
+    assert {"exp2_", "sigmoid_"} & device.operations
+    assert "bincount" not in device.operations
+    assert [logged] == trainer(tmp_path, callback).validate(Identity(), data, verbose=False)
+
+
+def test_the_multiclass_metric_makes_no_float64_on_the_device():
+    logits, target = drawn_for("multiclass", (4, 3, 8, 8))
+    with Accelerator():
+        error = MulticlassECE(3, from_logits=True).to("meta")(logits.to("meta"), target.to("meta")).cpu()
+    assert error == MulticlassECE(3, from_logits=True)(logits, target)
 
 
 @pytest.mark.parametrize("device", DEVICES)

@@ -3,7 +3,7 @@ import math
 import pytest
 import torch
 from lightning.pytorch.callbacks import EarlyStopping
-from sklearn.metrics import brier_score_loss, jaccard_score, log_loss
+from sklearn.metrics import brier_score_loss, f1_score, jaccard_score, log_loss
 from torch.utils.data import DataLoader, TensorDataset
 
 from examples import own_module
@@ -28,12 +28,13 @@ def test_it_logs_the_figures_of_the_validation_pixels(tmp_path):
     assert logged.pop("val/temperature") == pytest.approx(0.5, rel=0.1)
     calibrated = (LOGITS.double().ravel() / TEMPERATURE).sigmoid()
     mask = calibrated > logged.pop("val/threshold")
-    expected = {"val/iou": jaccard_score(labels, mask)}
+    expected = {"val/iou": jaccard_score(labels, mask), "val/dice": f1_score(labels, mask)}
     for suffix, p in (("", LOGITS.double().ravel().sigmoid()), ("_calibrated", calibrated)):
         figures = (*reference_errors(p, labels), log_loss(labels, p), brier_score_loss(labels, p))
         expected |= {
             f"val/{name}{suffix}": v for name, v in zip(("ece", "mce", "nll", "brier"), figures, strict=True)
         }
+        expected[f"val/foreground_ece{suffix}"], _ = reference_errors(p[p > 1 / 15], labels[p > 1 / 15])
     assert logged == pytest.approx(expected, abs=3e-3)
     assert (logged["val/ece"], logged["val/mce"]) == pytest.approx(
         (expected["val/ece"], expected["val/mce"]), abs=1e-7

@@ -66,7 +66,5 @@ if __name__ == "__main__":
         saver = ModelCheckpoint(place, "best", monitor="val/iou", mode="max")
         ranks = trainer(place, callback, saver, devices=2, strategy=strategy, max_epochs=1)
         ranks.fit(Logging(), loader(), loader(samples, batch_size))
-        if strategy == "ddp":
-            counts = callback._histogram.compute()
-            if ranks.is_global_zero:
-                torch.save({"counts": counts, **ranks.callback_metrics}, place / "seen.pt")
+        if strategy == "ddp" and ranks.is_global_zero:
+            torch.save(ranks.callback_metrics, place / "seen.pt")
