@@ -2,7 +2,7 @@
 
     python -m benchmarks.overhead train DATA OUT experiment=california_cpu
     python -m benchmarks.overhead calibrate DATA CHECKPOINT OUT --method auto
-    python -m benchmarks.overhead torchgeo DATA OUT --epochs 5
+    python -m benchmarks.overhead torchgeo DATA OUT --precision bf16-mixed
 
 The first two take the arguments of `pvlight`, and the last those of examples/torchgeo_land_cover.py. The
 parts are timed inside one run, since two runs differ by more than they cost.

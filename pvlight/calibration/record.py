@@ -1,5 +1,6 @@
 """The calibration of one set of weights under one way of predicting."""
 
+import math
 from dataclasses import asdict, dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Self
 
@@ -224,6 +225,8 @@ class CalibrationRecord:
 
     def _check(self) -> None:
         check_choice("The task", self.task, TASKS)
+        for field_name in ("tile_size", "gsd", "pixels", "positive_pixels"):
+            check_range(field_name, getattr(self, field_name), 0, math.inf)
         if len(self.labels) != (self.channels if self.task == "multilabel" else 0):
             raise InputError(f"A {self.task} head of {self.channels} channels has {len(self.labels)} labels.")
         for one in self.labels or [self]:

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import partial
 from typing import Any, Literal
 
@@ -15,15 +14,14 @@ from pvlight.calibration.record import TASKS, CalibrationRecord
 from pvlight.calibration.scaling import METHODS
 from pvlight.calibration.tallies import SigmoidTally, SoftmaxTally, Tally, figure_names, score_names
 from pvlight.calibration.tensors import BadValuesError
-from pvlight.checkpoints.io import Checkpoint, fingerprint
-from pvlight.checkpoints.records import store_records, stored_records
-from pvlight.errors import InputError, PvlightError, check_choice, check_range, warn
+from pvlight.checkpoints.io import Checkpoint
+from pvlight.errors import InputError, check_choice, check_range, warn
 from pvlight.reports.evaluation_charts import evaluation_charts
 from pvlight.training.counting import CountingPass, Head
 from pvlight.training.dashboards import log_chart, prepare_tensorboard
 from pvlight.training.figures import forget_figures, log_figures, prefix_in_test
 from pvlight.training.logit_source import Extract, LogitSource
-from pvlight.training.weights import state_to_be_saved, weights_fingerprint, why_no_fingerprint
+from pvlight.training.record_keeper import RecordKeeper, state_to_be_saved
 
 
 class CalibrationCallback(Callback, pytorch_lightning.Callback):  # type: ignore[misc]
@@ -111,9 +109,7 @@ class CalibrationCallback(Callback, pytorch_lightning.Callback):  # type: ignore
         self.logits_key, self.target_key, self.ignore_index = logits_key, target_key, ignore_index
         self.method, self.extract, self.dataloader_idx, self.gsd = method, extract, dataloader_idx, gsd
         self.task, self.logits_from, self.prefix = task, logits_from, prefix
-        self._record: CalibrationRecord | None = None
-        self._none_because = "no validation had run in the process that saved it"
-        self._no_fingerprint_because: str | None = None
+        self._keeper = RecordKeeper()
         self._source = LogitSource(logits_key, target_key, extract, logits_from)
         self._pass: CountingPass | None = None
         self._modules_names: set[str] = set()  # What the module logged in the sanity check.
@@ -121,7 +117,7 @@ class CalibrationCallback(Callback, pytorch_lightning.Callback):  # type: ignore
     @property
     def record(self) -> CalibrationRecord | None:
         """The last fit, or the one that was restored from a checkpoint. It is None if there is neither."""
-        return self._record
+        return self._keeper.record
 
     @property
     def state_key(self) -> str:
@@ -140,7 +136,7 @@ class CalibrationCallback(Callback, pytorch_lightning.Callback):  # type: ignore
             raise InputError("A checkpoint holds one calibration. Give the Trainer one CalibrationCallback.")
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._check_weights(trainer, pl_module)
+        self._keeper.check_weights(trainer, pl_module)
         hyperparameters = {
             "calibration_method": self.method,
             **getattr(getattr(trainer, "datamodule", None), "hparams", {}),
@@ -168,13 +164,12 @@ class CalibrationCallback(Callback, pytorch_lightning.Callback):  # type: ignore
         # This also runs in the sanity check, so that a wrong setup fails before the first epoch.
         if self._pass and dataloader_idx == self._pass.loader_idx:
             logits, target = self._source.pair(trainer, pl_module, outputs, batch)
-            self._pass.add(logits, target, batch_idx, partial(self._fingerprint, pl_module))
+            self._pass.add(logits, target, batch_idx, partial(self._keeper.fingerprint, pl_module))
 
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         counted = self._stop()
         if not counted or trainer.sanity_checking:
             return
-        self._record = None
         try:
             tally, head = counted.finish()
         except BadValuesError as error:
@@ -184,7 +179,7 @@ class CalibrationCallback(Callback, pytorch_lightning.Callback):  # type: ignore
         else:
             self._fit(tally, head, counted.tile_size)
             figures = self._evaluate(
-                trainer, tally, self._record, self.prefix, f"Epoch {trainer.current_epoch}"
+                trainer, tally, self.record, self.prefix, f"Epoch {trainer.current_epoch}"
             )
         log_figures(trainer, pl_module, self.prefix, figures, self._modules_names)
 
@@ -216,13 +211,11 @@ class CalibrationCallback(Callback, pytorch_lightning.Callback):  # type: ignore
         except BadValuesError as error:
             warn(f"CalibrationCallback cannot score this test. {error}")
             return
-        prefix, record = prefix_in_test(self.prefix), self._record_of(head)
+        prefix, record = prefix_in_test(self.prefix), self._keeper.record_of(head.fingerprint)
         figures = self._evaluate(trainer, tally, record, prefix, "Test")
         if record is None:
-            reason = "the record was fitted to other weights" if self._record else "there is no record"
-            reason = self._no_fingerprint_because or reason
             warn(
-                f"The test's figures are raw, not calibrated, because {reason}. "
+                f"The test's figures are raw, not calibrated, because {self._keeper.why_not_applicable()}. "
                 "Validate these weights first, or give trainer.test a ckpt_path that holds a record."
             )
             figures = {k: v for k, v in figures.items() if not k.endswith(("_calibrated", "temperature"))}
@@ -234,56 +227,27 @@ class CalibrationCallback(Callback, pytorch_lightning.Callback):  # type: ignore
     def on_save_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: Checkpoint
     ) -> None:
-        if self._no_fingerprint_because or self._record is None:
-            store_records(checkpoint, [], none_because=self._no_fingerprint_because or self._none_because)
-            return
-        saved = state_to_be_saved(self, trainer, pl_module, checkpoint)
-        if self._record.fingerprint == weights_fingerprint(pl_module, saved):
-            # A reader has no module to tell metrics from weights, so it compares the whole state dict.
-            store_records(checkpoint, [replace(self._record, fingerprint=fingerprint(saved))])
-        else:
-            store_records(checkpoint, [], none_because="its weights are not those of the last validation")
+        self._keeper.store(checkpoint, pl_module, state_to_be_saved(self, trainer, pl_module, checkpoint))
 
     def on_load_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: Checkpoint
     ) -> None:
         """Outside `fit`, restore the record of the checkpoint's weights, whichever callback saved it."""
-        if trainer.state.fn == "fit":
-            return
-        try:
-            record = stored_records(checkpoint).get("none")
-        except PvlightError:
-            record = None
-        if record and record.task == self._task:
-            weights = weights_fingerprint(pl_module, checkpoint["state_dict"])
-            self._record = replace(record, fingerprint=weights or "")
-        else:
-            self._record, self._none_because = None, "the checkpoint that it was loaded from had none"
-        # Lightning goes on to restore the saved state, whose record may belong to earlier weights.
-        checkpoint["callbacks"][self.state_key] = self.state_dict()
+        if trainer.state.fn != "fit":
+            self._keeper.restore(checkpoint, pl_module, self._task)
+            # Lightning goes on to load the saved state, whose record may belong to earlier weights.
+            checkpoint["callbacks"][self.state_key] = self.state_dict()
 
     def state_dict(self) -> dict[str, Any]:
-        return {"record": self._record and self._record.to_dict(), "none_because": self._none_because}
+        return {"record": self.record and self.record.to_dict(), "none_because": self._keeper.none_because}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._record = state_dict["record"] and CalibrationRecord.from_dict(state_dict["record"])
-        self._none_because = state_dict["none_because"]
-
-    def _check_weights(self, trainer: Trainer, module: LightningModule) -> None:
-        reason = why_no_fingerprint(trainer, module)
-        if reason and reason != self._no_fingerprint_because:
-            warn(
-                f"The checkpoints will hold no calibration record, because {reason}. The figures are logged, "
-                "and callback.record holds the fit. To store one, validate the whole weights on one device."
-            )
-        self._no_fingerprint_because = reason
-
-    def _fingerprint(self, module: LightningModule) -> str | None:
-        return None if self._no_fingerprint_because else weights_fingerprint(module, module.state_dict())
+        self._keeper.record = state_dict["record"] and CalibrationRecord.from_dict(state_dict["record"])
+        self._keeper.none_because = state_dict["none_because"]
 
     def _start(self, trainer: Trainer, module: LightningModule, prefix: str, loaders: Any) -> None:
         self._stop()
-        self._check_weights(trainer, module)
+        self._keeper.check_weights(trainer, module)
         loaders = CombinedLoader(loaders).flattened
         index = 0 if trainer.testing and len(loaders) == 1 else self.dataloader_idx
         if not 0 <= index < len(loaders):
@@ -309,15 +273,12 @@ class CalibrationCallback(Callback, pytorch_lightning.Callback):  # type: ignore
             )
         if self._task != "multiclass":
             return SigmoidTally(self._task, head.channels, self.ignore_index, device)
-        record = self._record_of(head) if is_test else None
+        record = self._keeper.record_of(head.fingerprint) if is_test else None
         return SoftmaxTally(head.channels, self.ignore_index, record.temperature if record else 1.0)
-
-    def _record_of(self, head: Head) -> CalibrationRecord | None:
-        return self._record if self._record and self._record.fingerprint == head.fingerprint else None
 
     def _fit(self, tally: Tally, head: Head, tile_size: int | None) -> None:
         try:
-            self._record = tally.fit(
+            self._keeper.record = tally.fit(
                 fingerprint=head.fingerprint or "",
                 tta="none",
                 tile_size=tile_size,
@@ -329,7 +290,7 @@ class CalibrationCallback(Callback, pytorch_lightning.Callback):  # type: ignore
             self._skip_calibration(error)
 
     def _skip_calibration(self, error: Exception) -> None:
-        self._none_because = f"the last validation could not be calibrated ({str(error).rstrip('.')})"
+        self._keeper.drop(f"the last validation could not be calibrated ({str(error).rstrip('.')})")
         warn(f"This validation could not be calibrated. {error}")
 
     def _evaluate(

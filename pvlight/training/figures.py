@@ -43,7 +43,8 @@ def _apart_from_the_module(module: LightningModule) -> Iterator[None]:
     """Log as if from the hook at the start of the epoch, so that the module's own values replace ours.
 
     Lightning refuses a name that is logged twice from one hook, and the module's hook at the end of the
-    epoch runs after the callback's. No public member avoids this. If the private one is gone, this does nothing.
+    epoch runs after the callback's. No public member avoids this. If the private one is gone, this does
+    nothing.
     """
     attribute = "_current_fx_name"
     hook = getattr(module, attribute, None)
