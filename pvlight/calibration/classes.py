@@ -15,7 +15,7 @@ from pvlight.errors import InputError
 
 MAX_CLASSES = 2**15
 # On a CPU, temporaries of this many values stay in the cache. An accelerator needs more to be kept busy.
-CPU_CHUNK, _ACCELERATOR_CHUNK = 2**19, 2**24
+CPU_CHUNK, _ACCELERATOR_CHUNK = 2**18, 2**24
 # Lower powers of 2 add nothing to a sum of at least 1, and their squares would be slow denormal numbers.
 _LOWEST_EXPONENT = -60.0
 

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from lightning.pytorch import LightningModule
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.loggers import TensorBoardLogger
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
@@ -71,6 +72,22 @@ def test_a_checkpoint_of_unvalidated_weights_restores_no_record_for_prediction(t
     assert callback.record is None
     runner.predict(module, inputs, ckpt_path=tmp_path / "validated.ckpt")
     assert callback.record == load_calibration(tmp_path / "validated.ckpt")
+
+
+def test_a_wrapped_network_gives_calibrated_predictions(tmp_path):
+    class Calibrated(LightningModule):
+        def __init__(self, network):
+            super().__init__()
+            self.network = network
+
+        def predict_step(self, batch):
+            return self.network(batch[0])
+
+    callback, loader = CalibrationCallback(task="multiclass"), data("multiclass")
+    trainer(tmp_path, callback).validate(Identity(), loader, verbose=False)
+    predicted = trainer(tmp_path).predict(Calibrated(callback.record.wrap(torch.nn.Identity())), loader)
+    expected = (loader.dataset.tensors[0] / callback.record.temperature).softmax(dim=1)
+    torch.testing.assert_close(torch.cat(predicted), expected)
 
 
 def test_a_test_step_that_returns_nothing_still_runs(tmp_path):

@@ -46,6 +46,17 @@ def test_the_network_runs_once_and_may_have_its_output_changed_in_place(tmp_path
     assert not module.model._forward_hooks
 
 
+@pytest.mark.parametrize("whole", [False, True])
+def test_a_compiled_network_or_module_needs_no_setting(tmp_path, whole):
+    module = Closed()
+    if whole:
+        module = torch.compile(module, backend="eager")
+    else:
+        module.model = torch.compile(module.model, backend="eager")
+    for _ in range(2):
+        assert validate(tmp_path, module).temperature == TEMPERATURE
+
+
 @pytest.mark.parametrize(("pack", "key"), [(lambda z: {"out": z, "aux": -z}, "out"), (lambda z: (z, -z), 0)])
 def test_logits_key_picks_one_of_several_outputs(tmp_path, pack, key):
     assert validate(tmp_path, Closed(pack), logits_key=key).temperature == TEMPERATURE
