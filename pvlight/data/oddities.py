@@ -42,7 +42,7 @@ def _orientation(path: Path) -> int:
     """Return the EXIF orientation, in which 1 is upright. GDAL reports it for JPEG files only."""
     try:
         with warnings.catch_warnings(action="ignore"), Image.open(path) as image:
-            orientation = image.getexif().get(ExifTags.Base.Orientation)
+            orientation = image.getexif().get(ExifTags.Base.Orientation, 1)
     except Exception:  # Pillow has many errors for files that only GDAL reads, which no viewer turns.
         return 1
     return orientation if orientation in range(2, 9) else 1
