@@ -177,7 +177,8 @@ def _flattened(nested: Any, prefix: str = "") -> dict[str, Any]:
 
 def _load_tiles(data: DataSettings) -> tuple[list[Tile], list[Tile]]:
     stated = {one.name: getattr(data, one.name) for one in fields(DataSettings)}
-    splits = load_splits(DataSet(**stated | {"root": Path(data.root)}), ["train", "val"], ["test"])
+    stated["root"] = Path(data.root)
+    splits = load_splits(DataSet(**stated), ["train", "val"], ["test"])
     for split, tiles in splits.items():
         check_both_classes(split, tiles)
     return splits["train"], splits["val"]
