@@ -174,6 +174,7 @@ def _parser() -> _Parser:
                 positional: dict[str, Any] = options | {"metavar": name}
                 command.add_argument(**positional)
         command.add_argument("--cfg", choices=["job", "hydra", "all"], help="print the config and stop")
+        command.add_argument("--config-dir", metavar="DIR", help="a folder of your own config groups")
         command.add_argument("--multirun", "-m", action="store_true", help="run each combination of key=a,b")
     return parser
 
@@ -198,4 +199,6 @@ def main(argv: Sequence[str] | None = None) -> None:
         f"{key}={_override_value(value)}" for key in keys if (value := getattr(parsed, key)) is not None
     ]
     hydra_flags = (["--cfg", parsed.cfg] if parsed.cfg else []) + (["--multirun"] if parsed.multirun else [])
+    if parsed.config_dir:
+        hydra_flags.append(f"--config-dir={parsed.config_dir}")
     launch(parsed.job, [*hydra_flags, *from_flags, *overrides])

@@ -100,3 +100,14 @@ def test_an_override_that_hydra_cannot_read_is_shown_with_quotes_that_work(path)
         compose_config("calibrate", [f"checkpoint={path}"])
     cure = shlex.split(str(refusal.value).rpartition("keeps: ")[2])
     assert compose_config("calibrate", cure).checkpoint == path
+
+
+def test_the_command_takes_a_folder_of_ones_own_config_groups(command_line, refused, roofs, tmp_path):
+    (tmp_path / "my conf" / "loss").mkdir(parents=True)
+    dice = "_target_: segmentation_models_pytorch.losses.DiceLoss\nmode: binary\n"
+    (tmp_path / "my conf" / "loss" / "dice.yaml").write_text(dice)
+    command_line(
+        "train", roofs, tmp_path / "run", "--config-dir", tmp_path / "my conf", "loss=dice", *ONE_STEP
+    )
+    assert "DiceLoss" in (tmp_path / "run" / "config.yaml").read_text()
+    assert "nowhere" in refused("train", roofs, tmp_path / "other", "--config-dir", tmp_path / "nowhere")
