@@ -5,6 +5,8 @@ from .audit.result import Audit as Audit
 from .calibration.histogram import LogitHistogram as LogitHistogram
 from .calibration.metrics import BinaryECE as BinaryECE
 from .calibration.metrics import BinaryMCE as BinaryMCE
+from .calibration.metrics import MulticlassECE as MulticlassECE
+from .calibration.metrics import MulticlassMCE as MulticlassMCE
 from .calibration.record import CalibrationRecord as CalibrationRecord
 from .calibration.scalers import IsotonicScaler as IsotonicScaler
 from .calibration.scalers import PlattScaler as PlattScaler
@@ -17,10 +19,14 @@ from .errors import PvlightError as PvlightError
 from .errors import PvlightWarning as PvlightWarning
 from .inference.model import Model as Model
 from .inference.model import load_model as load_model
+from .inventory.given_polygons import measure as measure
 from .inventory.pvmap import PVMap as PVMap
 from .inventory.pvmap import read_map as read_map
 from .jobs.train import train as train
 from .mapping.data_sets import tile as tile
 from .mapping.vectorizing import vectorize as vectorize
 from .models.segmenter import load_segmenter as load_segmenter
+from .review.estimating import estimate as estimate
+from .review.review import Review as Review
+from .review.sampling import draw_sample as draw_sample
 from .training.callback import CalibrationCallback as CalibrationCallback

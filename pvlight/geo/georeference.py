@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import shapely
@@ -90,6 +90,24 @@ class Georeference:
         return (
             datum_cautions(self.crs, crs, self.transform * self.centre_xy, what, cure) if self.placed else []
         )
+
+    def to_pixels(self, shapes: NDArray[np.object_], crs: CRS) -> NDArray[np.object_]:
+        """Convert shapes from ``crs`` to pixel coordinates."""
+        to_grid = transformer(crs, self.crs).transform
+        with np.errstate(invalid="ignore"):  # What has no place in the grid's system is infinite.
+            return shapely.transform(shapes, lambda x, y: ~self.transform * to_grid(x, y), interleaved=False)
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "transform": self.transform[:6],
+            "crs": self.crs.to_wkt(),
+            "shape": self.shape,
+            "placed": self.placed,
+        }
+
+    @classmethod
+    def from_dict(cls, stored: dict[str, Any]) -> Self:
+        return cls(Affine(*stored["transform"]), CRS(stored["crs"]), tuple(stored["shape"]), stored["placed"])
 
     def area_error(self) -> float:
         """Return how far an area in the map's units is from true square metres, as a fraction."""

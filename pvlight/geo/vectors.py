@@ -11,7 +11,7 @@ import pyogrio
 import shapely
 from geopandas import GeoDataFrame, GeoSeries
 from numpy.typing import NDArray
-from pandas import isna
+from pandas import factorize, isna
 from pyogrio.errors import DataLayerError, DataSourceError
 from shapely import Geometry
 
@@ -20,7 +20,6 @@ from pvlight.files import PathLike
 from pvlight.geo.clipping import Polygons, clipped, united
 from pvlight.geo.exports import OWN_FIELDS
 from pvlight.geo.georeference import CRS, DEFAULT_CRS, Georeference, parse_crs
-from pvlight.geo.ground import transformer
 from pvlight.geo.locations import location_of, ogr_name
 from pvlight.geo.unreadable import why_no_vectors
 
@@ -39,7 +38,7 @@ Vectors: TypeAlias = PathLike | GeoDataFrame | GeoSeries | Geometry
 
 def read_area(source: Vectors, grid: Georeference) -> Geometry:
     """Return the union of the polygons, as far as they lie on ``grid``, in its pixel coordinates."""
-    polygons, _ = _on_grid(_read_polygons(source, grid), source_name(source), grid)
+    polygons, _ = _on_grid(_read_for(grid, source), source_name(source), grid)
     if len(polygons) == 1:
         return united(polygons)
     # Buffering a multi-polygon takes time with the square of its parts, so each part is buffered alone.
@@ -54,7 +53,7 @@ def read_named(
 
     That area is at the grid's scale, so it is only rough for a polygon that reaches far beyond the grid.
     """
-    features = _read_polygons(source, grid, field)
+    features = _read_for(grid, source, field)
     near, areas = _on_grid(features, source_name(source), grid)
     return near, [_text(value) for value in features[field]], areas
 
@@ -65,10 +64,10 @@ def read_labels(source: Vectors, grid: Georeference) -> Polygons:
     Only their corners are converted, as on the screen that they were drawn on. The same corners therefore
     give the same pixels, in whichever system they are saved.
     """
-    polygons, path = _read_polygons(source, grid, all_fields=True), source_name(source)
+    polygons, path = _read_for(grid, source, all_fields=True), source_name(source)
     if "|subset=" not in path:
         _check_one_class(polygons, source)
-    pixels = _to_pixels(polygons.geometry.to_numpy(), polygons.crs, grid)
+    pixels = grid.to_pixels(polygons.geometry.to_numpy(), polygons.crs)
     pixels = pixels[np.isfinite(shapely.bounds(pixels)).all(axis=1)]
     pixels = shapely.make_valid(
         shapely.transform(pixels, lambda xy: xy + TIE_BREAK_PX), method="structure", keep_collapsed=False
@@ -81,6 +80,15 @@ def read_labels(source: Vectors, grid: Georeference) -> Polygons:
             "%d polygons in %s lie outside the image or have no area.", len(polygons) - len(pixels), path
         )
     return pixels
+
+
+def read_features(source: Vectors, crs: CRS | None, name: str) -> GeoDataFrame:
+    """Return the features that have polygons, with all their fields. ``crs`` is for a source without one."""
+    parts = _with_crs(_read_polygons(source, name, crs, all_fields=True), name, crs)
+    owners = factorize(parts.index)[0]
+    shapes = shapely.multipolygons(shapely.force_2d(parts.geometry.to_numpy()), indices=owners)
+    shapes = np.where(np.bincount(owners) == 1, shapely.get_geometry(shapes, 0), shapes)
+    return parts[~parts.index.duplicated()].set_geometry(shapes, crs=parts.crs).reset_index(drop=True)
 
 
 def _check_one_class(labels: GeoDataFrame, source: Vectors) -> None:
@@ -115,12 +123,6 @@ def _pixel_hint(features: GeoDataFrame, grid: Georeference) -> str:
     return " If they are pixel coordinates, convert them with the image's transform." if fits else ""
 
 
-def _to_pixels(polygons: Polygons, crs: CRS, grid: Georeference) -> Polygons:
-    to_grid = transformer(crs, grid.crs).transform
-    with np.errstate(invalid="ignore"):  # What has no place in the grid's system is infinite.
-        return shapely.transform(polygons, lambda x, y: ~grid.transform * to_grid(x, y), interleaved=False)
-
-
 def _on_grid(features: GeoDataFrame, name: str, grid: Georeference) -> tuple[Polygons, NDArray[np.float64]]:
     polygons, crs = features.geometry.to_numpy(), features.crs
     # Cut to the image's surroundings first: a country's outline need not be valid in the image's system.
@@ -133,7 +135,7 @@ def _on_grid(features: GeoDataFrame, name: str, grid: Georeference) -> tuple[Pol
     near = (
         shapely.segmentize(near, around.length / 256) if crs != grid.crs and around.length < np.inf else near
     )
-    pixels = shapely.make_valid(_to_pixels(near, crs, grid), method="structure")
+    pixels = shapely.make_valid(grid.to_pixels(near, crs), method="structure")
     scales = np.full(len(near), frame.buffer(8).area / around.area)
     np.divide(shapely.area(pixels), shapely.area(near), out=scales, where=shapely.area(near) > 0)
     pixels = clipped(pixels, frame)
@@ -152,14 +154,13 @@ def _is_path(source: Vectors) -> bool:
 
 
 def _read_polygons(
-    source: Vectors, grid: Georeference, field: str | None = None, all_fields: bool = False
+    source: Vectors, name: str, own: CRS | None, field: str | None = None, all_fields: bool = False
 ) -> GeoDataFrame:
-    """Return one row for each single polygon, with its coordinate system settled."""
-    name = source_name(source)
+    """Return a row for each single polygon, in the system that it states. A bare geometry is in ``own``."""
     if isinstance(source, str | os.PathLike):
-        features = _read_file(name, all_fields or field is not None)
+        features = _read_file(os.fspath(source), all_fields or field is not None)
     elif isinstance(source, Geometry):
-        features = GeoDataFrame(geometry=[source], crs=grid.crs)
+        features = GeoDataFrame(geometry=[source], crs=own)
     elif isinstance(source, GeoSeries | GeoDataFrame):
         features = GeoDataFrame(geometry=source) if isinstance(source, GeoSeries) else source
     else:
@@ -172,7 +173,7 @@ def _read_polygons(
         raise InputError(f"{name} has over {MAX_FEATURES:,} features, the limit. Cut it to the imagery.")
     _check_shapes(features.geometry.to_numpy(), name)
     # A collection can hold multi-polygons, so it is taken apart twice.
-    parts = features[features.geometry.notna()].explode().explode()
+    parts = features.reset_index(drop=True)[features.geometry.notna().to_numpy()].explode().explode()
     if not (is_polygon := parts.geom_type == "Polygon").any():
         cause = "Draw areas as polygons, not as lines or points" if len(parts) else "It is empty"
         if parts.is_closed.any():
@@ -183,28 +184,41 @@ def _read_polygons(
             f"{name} also holds {(~is_polygon).sum()} points or lines, which enclose nothing and are "
             "skipped. If they stand for areas, redraw them as polygons."
         )
-    return parts[is_polygon].set_crs(_crs_of(parts, name, grid), allow_override=True)
-
-
-def _crs_of(features: GeoDataFrame, name: str, grid: Georeference) -> CRS:
     # A GeoPackage without a system names an "Undefined Cartesian SRS" or an "Undefined geographic SRS".
-    stated = features.crs if features.crs and not features.crs.name.startswith("Undefined") else None
-    crs = parse_crs(stated, f"What {name} names") if stated else grid.crs
-    if not grid.placed and not (stated and crs == grid.crs):
+    is_stated = parts.crs and not parts.crs.name.startswith("Undefined")
+    crs = parse_crs(parts.crs, f"What {name} names") if is_stated else None
+    return parts[is_polygon].set_crs(crs, allow_override=True)
+
+
+def _read_for(
+    grid: Georeference, source: Vectors, field: str | None = None, all_fields: bool = False
+) -> GeoDataFrame:
+    """Read the polygons that are to be placed on ``grid``, with their coordinate system settled."""
+    name = source_name(source)
+    features = _read_polygons(source, name, grid.crs, field, all_fields)
+    if not grid.placed and features.crs != grid.crs:
         raise InputError(
             f"The image has no position, so it is unclear where the polygons of {name} lie on it. If they "
             "are in pixel coordinates, convert them to metres from its lower left corner, as x × GSD and "
             f"(height − row) × GSD, and save them as {DEFAULT_CRS}. Otherwise place the image with --origin."
         )
-    if not stated:
+    if features.crs is None:
         warn(f"{name} names no coordinate system and is taken to be in the image's.")
+    features = _with_crs(features, name, grid.crs, _pixel_hint(features, grid))
+    cure = "give polygons in the image's system"
+    warn_each(grid.datum_cautions(features.crs, f"The polygons of {name}", cure))
+    return features
+
+
+def _with_crs(features: GeoDataFrame, name: str, assumed: CRS | None, hint: str = "") -> GeoDataFrame:
+    if not (crs := features.crs or assumed):
+        raise InputError(f"{name} names no coordinate system. Give it with --source-crs, such as EPSG:25833.")
     if crs.is_geographic and (np.abs(features.total_bounds) > (360, 90, 360, 90)).any():
         raise InputError(
             f"{name} counts as longitude and latitude, but its coordinates are not. Save it with its "
-            f"coordinate system named, for example as a GeoPackage.{_pixel_hint(features, grid)}"
+            f"coordinate system named, for example as a GeoPackage.{hint}"
         )
-    warn_each(grid.datum_cautions(crs, f"The polygons of {name}", "give polygons in the image's system"))
-    return crs
+    return features.set_crs(crs)
 
 
 def _read_file(source: str, with_fields: bool) -> GeoDataFrame:
@@ -231,6 +245,7 @@ def _read_file(source: str, with_fields: bool) -> GeoDataFrame:
             columns=None if with_fields or subset else [],
             where=subset or None,
             force_2d=True,
+            fid_as_index=True,
             on_invalid="fix",
             datetime_as_string=True,
         )
@@ -245,7 +260,9 @@ def _read_file(source: str, with_fields: bool) -> GeoDataFrame:
         raise error if isinstance(error, InputError) else InputError(why_no_vectors(path, error)) from error
     if subset and features.empty:
         raise InputError(f"No feature of {path} is in the subset {subset!r}. Check its spelling.")
-    return features
+    # GDAL takes a GeoPackage's key, or a GeoJSON feature's id, as the number of the feature.
+    has_own_ids = "id" not in features.columns.str.lower() and features.index.min() > 0
+    return features.assign(id=features.index) if with_fields and has_own_ids else features
 
 
 def _check_shapes(shapes: Polygons, name: str) -> None:
