@@ -68,7 +68,8 @@ def _panel(
     caption += "" if summary["complete"] else " (incomplete)"
     # An array that a person added has no existence probability, and is drawn as a sure one.
     shades = arrays[EXISTENCE].fillna(1).to_numpy() if arrays[EXISTENCE].notna().any() else None
-    return overlay(picture, bounds, arrays.geometry.to_numpy(), shades, grid.upright_step(), caption)
+    side = 10 if is_whole_map else 6
+    return overlay(picture, bounds, arrays.geometry.to_numpy(), shades, grid.upright_step(), caption, side)
 
 
 def _place(grid: Georeference, shape: shapely.Geometry) -> str | None:

@@ -15,7 +15,6 @@ from mpl_toolkits.axes_grid1.anchored_artists import AnchoredSizeBar
 from numpy.typing import NDArray
 from PIL import Image
 
-_MAP_INCHES = 10
 # Low probabilities are magenta and high ones yellow. They differ in lightness, and from roofs and plants.
 _SHADES = LinearSegmentedColormap.from_list("existence", ["#FF00E6", "#FF8A73", "#FFE600"])
 # An array of under a millimetre on the page would vanish, so it gets a ring. Close arrays share a ring.
@@ -29,6 +28,7 @@ def overlay(
     existence: NDArray[np.float64] | None,
     step: NDArray[np.float64],
     caption: str,
+    side: int,
 ) -> Image.Image:
     """Draw the outlines on a map with north up and a scale bar.
 
@@ -37,13 +37,14 @@ def overlay(
         bounds: The left, top, right and bottom of the picture, on the grid of ``outlines``.
         existence: Each array's existence probability, which sets its colour.
         step: The 2 × 2 matrix from a step on that grid to metres east and north.
+        side: The map's longer side in inches. The smaller it is, the larger the lines and letters look.
     """
     left, top, right, bottom = bounds
     corners = np.array([[left, top], [right, top], [right, bottom], [left, bottom]]) @ step.T
     low, high = corners.min(axis=0), corners.max(axis=0)
-    inches_per_metre = _MAP_INCHES / (high - low).max()
+    inches_per_metre = side / (high - low).max()
     inches = np.maximum((high - low) * inches_per_metre, (6, 1))
-    dpi = max(100, max(picture.size) // _MAP_INCHES)
+    dpi = max(100, max(picture.size) // side)
     foot = 0.9  # The scale bar and the legend stand below the map, where they hide nothing.
     height = inches[1] + 0.6 + foot
     figure = Figure(figsize=(inches[0], height), dpi=dpi, facecolor="none")
