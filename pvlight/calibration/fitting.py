@@ -60,12 +60,23 @@ def fit_multilabel_record(counts: Sequence[LogitCounts | None], **described: Any
     )
 
 
-def fit_multiclass_record(sample: LogitSample, labelled: NDArray, **described: Any) -> CalibrationRecord:
-    """Fit the temperature of a softmax. ``labelled`` is the number of pixels of each class."""
+def fit_multiclass_record(
+    sample: LogitSample, labelled: NDArray, like_probabilities: bool, **described: Any
+) -> CalibrationRecord:
+    """Fit the temperature of a softmax.
+
+    Args:
+        labelled: The number of pixels of each class.
+        like_probabilities: Whether all logits lay between 0 and 1.
+    """
     pixels = int(labelled.sum())
     if np.count_nonzero(labelled) < 2:
         raise BadValuesError(f"All {pixels:,} labelled pixels are of one class. A calibration needs two.")
     scaler = TemperatureScaler().fit_softmax(sample)
+    if like_probabilities and not scaler.unreliable:
+        scaler.unreliable = (
+            "all logits lie between 0 and 1, like probabilities; pass the values from before the softmax"
+        )
     warn_if_unreliable(scaler.unreliable)
     return CalibrationRecord(
         **described,

@@ -1,5 +1,6 @@
 """A record as torch modules, made only of operations that ``torch.export`` and ONNX can express."""
 
+from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 import torch
@@ -45,7 +46,13 @@ class CalibratedNetwork(nn.Module):
         self.network, self.head = network, head
 
     def forward(self, inputs: Tensor) -> Tensor:
-        return self.head(self.network(inputs))
+        logits = self.network(inputs)
+        if isinstance(logits, Mapping | tuple | list):
+            raise InputError(
+                f"record.wrap needs a network that returns the logits, but it returned a "
+                f"{type(logits).__name__}. Wrap a module whose forward() picks the logits out of that."
+            )
+        return self.head(logits)
 
 
 def warn_if_probabilities(logits: Tensor) -> None:

@@ -123,8 +123,11 @@ class SoftmaxTally:
         self._sample = LogitSample(classes)
         self._exact = {one: TopLabelSums(one) for one in (1.0, temperature)}
         self._overlaps = np.zeros((3, classes))  # The labelled, the predicted and the correct pixels.
+        self._like_probabilities = True  # The sample keeps only differences of logits, and cannot tell.
 
     def update(self, logits: Tensor, target: Tensor) -> None:
+        if self._like_probabilities and logits.numel():
+            self._like_probabilities = bool(logits.min() >= 0 and logits.max() <= 1)
         for pixels in pixel_chunks(logits, target, self.ignore_index):
             self._sample.add(pixels)
             for sums in self._exact.values():
@@ -137,6 +140,7 @@ class SoftmaxTally:
     def finish(self) -> None:
         """Add up the ranks."""
         self._sample.finish(across_ranks=True)
+        self._like_probabilities = all(from_all_ranks(self._like_probabilities))
         for totals in (
             self._overlaps,
             *(part for one in self._exact.values() for part in (one.sums, one.losses)),
@@ -144,7 +148,7 @@ class SoftmaxTally:
             totals[:] = np.sum(from_all_ranks(totals), axis=0)
 
     def fit(self, **described: Any) -> CalibrationRecord:
-        return fit_multiclass_record(self._sample, self._overlaps[0], **described)
+        return fit_multiclass_record(self._sample, self._overlaps[0], self._like_probabilities, **described)
 
     def evaluate(self, record: CalibrationRecord | None) -> Evaluation:
         temperatures = {"raw": 1.0} | ({record.method: record.temperature} if record else {})

@@ -13,8 +13,6 @@ from pvlight.errors import InputError, warn
 
 MAX_LABELS = 1024
 """Each label of a multi-label task takes 1 MB."""
-# Without a task, a target (N, C) up to this wide is taken for classes. A wider one may be flattened pixels.
-_LIKELY_CLASSES = 32
 _OTHER_TASKS = "task='multiclass' if the classes exclude each other, or task='multilabel' if they do not"
 
 
@@ -49,20 +47,25 @@ def for_task(task: str | None, logits: Tensor, target: Tensor, is_first: bool) -
 
 
 def _check_axis_is_not_classes(task: str | None, target: Tensor) -> None:
-    """Raise if axis 1 of a binary target seems to hold classes, which would all be pooled."""
+    """Raise or warn if axis 1 of a binary target seems to hold classes, which would all be pooled."""
     shape, width = tuple(target.shape), target.shape[1]
     if target.numel() > width and is_one_hot(target):
-        raise InputError(
-            f"The target of shape {shape} is one-hot along axis 1. Set task='multiclass' or, to set one "
-            "class against the rest, give one label per pixel, such as target[:, 1]."
+        one_hot = (
+            f"The target of shape {shape} is one-hot along axis 1. If that axis holds classes, set "
+            "task='multiclass' or give one label per pixel, such as target[:, 1]."
         )
+        if width == 2:
+            raise InputError(one_hot)
+        if task is None:
+            raise InputError(f"{one_hot} If it holds pixels, set task='binary'.")
+        warn(one_hot)  # The mask of a thin line also has one positive pixel in each column.
     if task or (target.ndim == 3 and width > 2):
         return
     ambiguity = (
         f"The logits and the target both have shape {shape}, so axis 1 may hold {width} classes, as in a "
         f"one-hot target. If it does, set {_OTHER_TASKS}. If it holds pixels, set task='binary'."
     )
-    if target.ndim > 2 or width <= _LIKELY_CLASSES:
+    if target.ndim > 2 or width == 2:
         raise InputError(ambiguity)
     warn(ambiguity)
 

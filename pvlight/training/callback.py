@@ -1,7 +1,7 @@
 """The callback that calibrates a network after each validation, and scores that calibration in a test."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any, Literal
 
@@ -50,7 +50,7 @@ class CalibrationCallback(Callback, pytorch_lightning.Callback):  # type: ignore
         method: The scaler to use: `temperature`, `platt` or `isotonic`. All three are fitted and stored. A
             multi-class task has only `temperature`.
         task: `binary`, `multiclass` or `multilabel`. Without it the task is binary, and a shape that could
-            belong to another task is an error.
+            belong to another task gives an error or a warning.
         class_names: A name for each class or label, for the charts. A binary task needs only the positive's.
         logits_from: The name of the submodule whose output is the logits, such as `model`. The steps can
             then return anything, and the network is not run again.
@@ -104,6 +104,9 @@ class CalibrationCallback(Callback, pytorch_lightning.Callback):  # type: ignore
             raise InputError(f"method={method!r} is for sigmoids. task='multiclass' has only 'temperature'.")
         if logits_from is not None and (extract or not isinstance(logits_from, str)):
             raise InputError("logits_from is the name of a submodule, such as 'model', in place of extract=.")
+        if isinstance(class_names, Mapping | set):
+            kind = type(class_names).__name__
+            raise InputError(f"class_names must be a list in the order of the channels, not a {kind}.")
         names = [class_names] if isinstance(class_names, str) else class_names
         self.class_names = None if names is None else [str(name) for name in names]
         self.logits_key, self.target_key, self.ignore_index = logits_key, target_key, ignore_index
@@ -219,6 +222,11 @@ class CalibrationCallback(Callback, pytorch_lightning.Callback):  # type: ignore
                 "Validate these weights first, or give trainer.test a ckpt_path that holds a record."
             )
             figures = {k: v for k, v in figures.items() if not k.endswith(("_calibrated", "temperature"))}
+        elif record.method != self.method:
+            warn(
+                f"The test's figures are calibrated by the record's method, {record.method!r}, and not by "
+                f"the callback's. To score {self.method!r}, validate these weights with this callback first."
+            )
         log_figures(trainer, pl_module, prefix, figures, set())
 
     def on_exception(self, *args: Any, **kwargs: Any) -> None:

@@ -75,6 +75,9 @@ class RecordKeeper:
         if record and record.task == task:
             weights = _weights_fingerprint(module, checkpoint["state_dict"])
             self.record = replace(record, fingerprint=weights or "")
+        elif record:
+            warn(f"The checkpoint's record is not used, because its task is {record.task!r}, not {task!r}.")
+            self.drop("the checkpoint that it was loaded from had one of another task")
         else:
             self.drop("the checkpoint that it was loaded from had none")
 

@@ -82,6 +82,13 @@ def test_each_method_has_its_own_reason_to_be_unreliable():
     assert replace(record, unreliable="one class").using("platt").unreliable == "one class"
 
 
+@pytest.mark.parametrize("task", TASKS)
+def test_a_wrapped_network_that_returns_a_tuple_is_named(task):
+    record, logits = fitted(task)
+    with pytest.raises(InputError, match="returned a tuple"):
+        record.wrap(torch.nn.MaxPool2d(1, return_indices=True))(logits)
+
+
 def wrapped(task, method):
     record, logits = fitted(task, method)
     network = torch.nn.Sequential(torch.nn.Conv2d(len(logits[0]), len(logits[0]), 1), torch.nn.Dropout())

@@ -60,6 +60,19 @@ def test_without_a_record_of_these_weights_the_figures_are_raw(tmp_path, task):
     assert not [name for name in after if "calibrated" in name or "temperature" in name]
 
 
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [({"method": "isotonic"}, "record's method, 'platt'"), ({"task": "multilabel"}, "its task is 'binary'")],
+)
+def test_a_record_of_another_method_or_task_is_named(tmp_path, arguments, message):
+    runner, loader = trainer(tmp_path, CalibrationCallback(method="platt")), data("multilabel")
+    runner.validate(Identity(), data(), verbose=False)
+    runner.save_checkpoint(tmp_path / "a.ckpt", weights_only=False)
+    runner = trainer(tmp_path, CalibrationCallback(**arguments))
+    with pytest.warns(PvlightWarning, match=message):
+        runner.test(Identity(), loader if "task" in arguments else data(), tmp_path / "a.ckpt", verbose=False)
+
+
 def test_a_checkpoint_of_unvalidated_weights_restores_no_record_for_prediction(tmp_path):
     callback, module = CalibrationCallback(), Identity()
     runner = trainer(tmp_path, callback)

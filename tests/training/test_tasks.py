@@ -121,10 +121,10 @@ LOGITS, TARGET = drawn_for("multiclass", (40, 5))
     ("logits", "target", "arguments", "message"),
     [
         (LOGITS, one_hot(TARGET), {}, "one-hot.*task='multiclass'"),
-        (LOGITS, one_hot(TARGET), {"task": "binary"}, "one-hot.*task='multiclass'"),
+        (LOGITS[:, :2], one_hot(TARGET % 2), {"task": "binary"}, "one-hot.*task='multiclass'"),
         (torch.ones(4, 90), one_hot(torch.arange(4), 90), {}, "one-hot.*task="),
         (torch.ones(4, 5, 9), one_hot(TARGET[:36].view(4, 9), 5).mT, {}, "one-hot.*task="),
-        (*drawn_for("multilabel", (40, 5)), {}, "task='multilabel'"),
+        (*drawn_for("multilabel", (40, 2)), {}, "task='multilabel'"),
         (*drawn_for("multilabel", (4, 5, 8, 8)), {}, "task='multilabel'.*task='binary'"),
         (LOGITS, TARGET, {}, "5 channels.*task='multiclass'"),
         (LOGITS, TARGET, {"task": "multilabel"}, "same shape"),
@@ -132,6 +132,7 @@ LOGITS, TARGET = drawn_for("multiclass", (40, 5))
         (*drawn_for("multilabel", (40, 5)), {"task": "multiclass"}, "not one-hot.*task='multilabel'"),
         (torch.ones(2, 8, 8, 3), torch.ones(2, 8, 8), {"task": "multiclass"}, "classes on axis 1"),
         (LOGITS, TARGET, {"task": "multiclass", "class_names": ["a", "b"]}, "2 names.*5 classes"),
+        (LOGITS, TARGET, {"task": "multiclass", "class_names": dict(enumerate("abcde"))}, "list.*not a dict"),
         (LOGITS, TARGET, {"task": "multiclass", "method": "platt"}, "only 'temperature'"),
         (LOGITS, TARGET, {"task": "multi-class"}, "binary, multiclass, multilabel"),
     ],
@@ -141,11 +142,27 @@ def test_a_setup_that_does_not_fit_the_task_is_named(tmp_path, logits, target, a
         validate(tmp_path, logits, target, 20, **arguments)
 
 
-def test_flattened_pixels_are_still_pooled_without_a_task(tmp_path):
-    logits, target = drawn_for("multilabel", (4, 600))
+@pytest.mark.parametrize("shape", [(4, 600), (30, 16)])
+def test_flattened_pixels_are_still_pooled_without_a_task(tmp_path, shape):
+    logits, target = drawn_for("multilabel", shape)
     with pytest.warns(PvlightWarning, match="task='binary'"):
         record, _ = validate(tmp_path, logits, target)
     assert record == validate(tmp_path, logits.ravel(), target.ravel(), 600)[0]
+
+
+def test_the_mask_of_a_thin_line_is_binary_if_the_task_says_so(tmp_path):
+    logits, rows = drawn_for("multiclass", (4, 12, 20))
+    line = one_hot(rows, 12).mT
+    with pytest.warns(PvlightWarning, match="one-hot"):
+        _, logged = validate(tmp_path, logits, line, task="binary")
+    assert logged["ece"] == pytest.approx(reference_errors(logits.sigmoid(), line)[0], abs=1e-6)
+
+
+@pytest.mark.parametrize("outputs", [LOGITS.softmax(dim=1), (LOGITS / 4).sigmoid()])
+def test_a_multiclass_record_of_probabilities_is_stored_as_unreliable(tmp_path, outputs):
+    with pytest.warns(PvlightWarning, match="like probabilities"):
+        record, _ = validate(tmp_path, outputs, TARGET, 20, task="multiclass")
+    assert "between 0 and 1" in record.unreliable
 
 
 @pytest.mark.parametrize(
