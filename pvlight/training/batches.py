@@ -13,6 +13,8 @@ from pvlight.errors import InputError, warn
 
 MAX_LABELS = 1024
 """Each label of a multi-label task takes 1 MB."""
+# Without a task, a target (N, C) up to this wide is taken for classes. A wider one may be flattened pixels.
+_LIKELY_CLASSES = 32
 _OTHER_TASKS = "task='multiclass' if the classes exclude each other, or task='multilabel' if they do not"
 
 
@@ -65,7 +67,7 @@ def _check_axis_is_not_classes(task: str | None, target: Tensor) -> None:
         f"The logits and the target both have shape {shape}, so axis 1 may hold {width} classes, as in a "
         f"one-hot target. If it does, set {_OTHER_TASKS}. If it holds pixels, set task='binary'."
     )
-    if target.ndim > 2 or width == 2:
+    if target.ndim > 2 or width <= _LIKELY_CLASSES:
         raise InputError(ambiguity)
     warn(ambiguity)
 

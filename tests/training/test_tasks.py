@@ -124,7 +124,7 @@ LOGITS, TARGET = drawn_for("multiclass", (40, 5))
         (LOGITS[:, :2], one_hot(TARGET % 2), {"task": "binary"}, "one-hot.*task='multiclass'"),
         (torch.ones(4, 90), one_hot(torch.arange(4), 90), {}, "one-hot.*task="),
         (torch.ones(4, 5, 9), one_hot(TARGET[:36].view(4, 9), 5).mT, {}, "one-hot.*task="),
-        (*drawn_for("multilabel", (40, 2)), {}, "task='multilabel'"),
+        (*drawn_for("multilabel", (40, 5)), {}, "task='multilabel'"),
         (*drawn_for("multilabel", (4, 5, 8, 8)), {}, "task='multilabel'.*task='binary'"),
         (LOGITS, TARGET, {}, "5 channels.*task='multiclass'"),
         (LOGITS, TARGET, {"task": "multilabel"}, "same shape"),
@@ -142,7 +142,7 @@ def test_a_setup_that_does_not_fit_the_task_is_named(tmp_path, logits, target, a
         validate(tmp_path, logits, target, 20, **arguments)
 
 
-@pytest.mark.parametrize("shape", [(4, 600), (30, 16)])
+@pytest.mark.parametrize("shape", [(4, 600), (30, 36)])
 def test_flattened_pixels_are_still_pooled_without_a_task(tmp_path, shape):
     logits, target = drawn_for("multilabel", shape)
     with pytest.warns(PvlightWarning, match="task='binary'"):
