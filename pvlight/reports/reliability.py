@@ -57,7 +57,7 @@ def class_panels(names: Sequence[str], classes: Sequence[Mapping[str, Scores]], 
         for name, scores in methods.items():
             _curve(axes, scores.bins, _METHODS.index(name), name).set_markersize(2.5)
         errors = " → ".join(f"{scores.ece:.1%}" for scores in methods.values())
-        axes.text(0.04, 0.9, f"ECE {errors}", fontsize="small")
+        axes.text(0.04, 0.9, f"ECE {errors}", fontsize="small", backgroundcolor=(1, 1, 1, 0.8))
     figure.legend(handles=list(panels[0].lines), loc="lower center", ncols=3, frameon=False)
     return figure
 
