@@ -49,13 +49,18 @@ def for_task(task: str | None, logits: Tensor, target: Tensor, is_first: bool) -
 
 
 def _check_axis_is_not_classes(task: str | None, target: Tensor) -> None:
-    """Raise if axis 1 of a binary target seems to hold classes, which would all be pooled."""
+    """Raise or warn if axis 1 of a binary target seems to hold classes, which would all be pooled."""
     shape, width = tuple(target.shape), target.shape[1]
     if target.numel() > width and is_one_hot(target):
-        raise InputError(
-            f"The target of shape {shape} is one-hot along axis 1. Set task='multiclass' or, to set one "
-            "class against the rest, give one label per pixel, such as target[:, 1]."
+        one_hot = (
+            f"The target of shape {shape} is one-hot along axis 1. If that axis holds classes, set "
+            "task='multiclass' or give one label per pixel, such as target[:, 1]."
         )
+        if width == 2:
+            raise InputError(one_hot)
+        if task is None:
+            raise InputError(f"{one_hot} If it holds pixels, set task='binary'.")
+        warn(one_hot)  # The mask of a thin line also has one positive pixel in each column.
     if task or (target.ndim == 3 and width > 2):
         return
     ambiguity = (
