@@ -14,7 +14,17 @@ import numpy as np
 from tqdm import tqdm
 
 from pvlight.data.listing import SPLITS, Entry, list_split, split_named
-from pvlight.data.masks import MaskReading, check_reading, choose_reading, read_mask, stated_reading
+from pvlight.data.masks import (
+    TRANSPARENT,
+    MaskReading,
+    check_pv_share,
+    check_reading,
+    choose_reading,
+    distinct,
+    read_mask,
+    stated_reading,
+    warn_if_drawn_in_alpha,
+)
 from pvlight.data.oddities import EXIF_CURE, is_turned, oddities
 from pvlight.data.splitting import assign_splits
 from pvlight.data.tiles import Tile
@@ -27,6 +37,8 @@ log = logging.getLogger(__name__)
 
 # Only this many masks are sampled from an unused split, so a large train split costs an audit only seconds.
 _SAMPLED_MASKS = 1000
+# What these values mean is known only once all masks are read.
+_UNDECIDED = (255, TRANSPARENT)
 
 
 @dataclass(frozen=True)
@@ -88,7 +100,7 @@ class _Scan(NamedTuple):
 
     Attributes:
         values: The distinct mask values, or a selection if there are very many.
-        counts: The number of pixels with 0, 1 and 255, after decoding if the user stated a reading.
+        counts: The number of pixels of background (0), of PV (1), and with each ``_UNDECIDED`` value.
     """
 
     raster: Raster
@@ -114,15 +126,20 @@ def load_splits(data: DataSet, splits: Sequence[str], also_say: Sequence[str] = 
         check_reading(reading, values)
     else:
         reading = _reading_of(data, scans, [*listed])
+        warn_if_drawn_in_alpha(values, "the masks")
+    reading = reading.with_background(values)
     log.info("Masks: %s.", reading.describe(values))
     tiles = {name: [_tile(data, one, scans[one], reading) for one in own] for name, own in listed.items()}
+    read = [tile for own in tiles.values() for tile in own]
+    pv_pixels, pixels = sum(one.positive_pixels for one in read), sum(one.pixels for one in read)
+    check_pv_share(pv_pixels, pixels, data.reading, "the masks")
     if unsplit:
         tiles = _split_by_group(tiles[""], data.root, names)
     for name in also_say:
         if not unsplit and (entries := data.entries_if_any(name)):
             try:
                 own = _scan_all(entries, data.reading)
-                other = reading if data.reading else _reading_of(data, own, [name])
+                other = reading if data.reading else _reading_of(data, own, [name]).with_background(values)
                 tiles[name] = [_tile(data, *one, other) for one in own.items()]
             except InputError as error:
                 warn(f"The {name} split is not needed now, but it has a problem: {error}")
@@ -209,14 +226,15 @@ def _scan(entry: Entry, reading: MaskReading | None) -> _Scan:
         )
     _, valid = read_rgb(entry.image)
     values, counts = np.unique(labels[valid & ~np.isnan(labels)], return_counts=True)
-    keys = reading.decode(values) if reading else values
-    totals = Counter({key: int(counts[keys == key].sum()) for key in (0.0, 1.0, 255.0)})
-    # More than 256 distinct values cannot be class codes, so the first 256 and the largest are enough.
-    return _Scan(raster, {*values[:256].tolist(), *values[-1:].tolist()}, totals)
+    keys = np.where(np.isin(values, _UNDECIDED), values, reading.decode(values)) if reading else values
+    totals = Counter({key: int(counts[keys == key].sum()) for key in (0.0, 1.0, *_UNDECIDED)})
+    return _Scan(raster, distinct(values), totals)
 
 
 def _tile(data: DataSet, entry: Entry, scan: _Scan, reading: MaskReading) -> Tile:
-    pv = scan.counts[1 if data.reading else reading.positive_values[0]]
+    counts = Counter({0: scan.counts[0], 1: scan.counts[1]})
+    for value, kind in zip(_UNDECIDED, reading.decode(np.array(_UNDECIDED)).tolist(), strict=True):
+        counts[kind] += scan.counts[value]
     return Tile(
         image=entry.image,
         mask=entry.mask,
@@ -225,8 +243,8 @@ def _tile(data: DataSet, entry: Entry, scan: _Scan, reading: MaskReading) -> Til
         group=data.group(entry),
         synthetic=scan.raster.synthetic,
         reading=reading,
-        pixels=scan.counts[0] + pv,
-        positive_pixels=pv,
+        pixels=counts[0] + counts[1],
+        positive_pixels=counts[1],
     )
 
 

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -66,7 +67,8 @@ def build_trainer(cfg: DictConfig, gsd: float | None, device: torch.device, dtyp
         if isinstance(callback, CalibrationCallback):
             callback.gsd = gsd
     if cfg.trainer.get("enable_progress_bar", True):
-        callbacks.append(TQDMProgressBar())
+        # A log file gets a line for each epoch, and not one for each step.
+        callbacks.append(TQDMProgressBar(refresh_rate=1 if sys.stdout.isatty() else sys.maxsize))
     arguments = {
         "accelerator": device.type,
         "precision": _PRECISION[dtype],
