@@ -112,4 +112,4 @@ def check_range(name: str, value: float | None, low: float, high: float) -> None
     if isinstance(value, str):
         raise InputError(f"{name} must be a number, not the text {value!r}.")
     if value is not None and not low <= value <= high:
-        raise InputError(f"{name} must be from {low:g} to {high:g}, not {value:g}.")
+        raise InputError(f"{name} must be from {low:.10g} to {high:.10g}, not {value:.10g}.")

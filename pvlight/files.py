@@ -24,6 +24,12 @@ PathLike = str | os.PathLike[str]
 _FORMULA_START = r"'*(?:\s*[=+\-@]|[\t\r])"
 
 
+def check_path(name: str, value: object, or_else: str = "") -> None:
+    if not isinstance(value, str | os.PathLike):
+        kinds = f"a path or {or_else}" if or_else else "a path"
+        raise InputError(f"{name} must be {kinds}, but its type is {type(value).__name__}.")
+
+
 def check_writable(folder: Path) -> None:
     """Fail now, and create nothing, if ``folder`` could not take results later."""
     nearest = next(path for path in (folder, *folder.absolute().parents) if os.path.lexists(path))
@@ -47,6 +53,8 @@ def atomic_outputs(folder: Path, scratch: Path | None = None) -> Iterator[Path]:
     If the block fails, ``folder`` stays as it was. The staging folder is made in ``scratch``, which must
     be on the same disk, or else in ``folder`` itself.
     """
+    if folder.is_file():
+        raise InputError(f"{folder} is a file. Give a folder for the results.")
     folder.mkdir(parents=True, exist_ok=True)
     # On Windows, files from a folder of `tempfile` would stay readable to their owner alone.
     partial = (scratch or folder) / f".partial-{uuid4().hex[:8]}"

@@ -100,12 +100,16 @@ def _own_fields(features: GeoDataFrame, has_zones: bool) -> dict[str, Series]:
         "geometry",
         *(["zone"] if has_zones else []),
     }
-    fields = {}
+    fields: dict[str, Series] = {}
     for name, column in given.items():
-        if not (is_own and name.lower() in taken):
-            fields["id" if name.lower() == "id" else f"{name}_given" if name.lower() in taken else name] = (
-                column
-            )
+        if is_own and name.lower() in taken:
+            continue
+        name = "id" if name.lower() == "id" else name
+        # A GeoPackage's field names must differ in more than their letter case.
+        while name.lower() in taken | {one.lower() for one in fields}:
+            name += "_given"
+        # GDAL's integer fields are read as floats if they have gaps.
+        fields[name] = column.convert_dtypes() if column.dtype.kind == "f" and column.hasnans else column
     for name in _PROBABILITIES:
         fields[name] = to_numeric(given[name], errors="coerce") if is_own else Series(np.nan, features.index)
     return fields | {"id": _complete_ids(fields.get("id", Series(np.nan, features.index)))}

@@ -25,7 +25,7 @@ def repaired(polygons: Polygons, name: str) -> Polygons:
         return polygons
     warn(
         f"{is_invalid.sum():,} polygon(s) in {name} are invalid, as those that cross themselves are. The "
-        f"first is number {is_invalid.argmax() + 1}. Each counts with the area that it encloses. Check them."
+        f"first is in row {is_invalid.argmax() + 1} of its table. Each counts with the area that it encloses."
     )
     polygons = polygons.copy()
     polygons[is_invalid] = shapely.make_valid(polygons[is_invalid], method="structure", keep_collapsed=False)
@@ -43,7 +43,7 @@ def without_overlaps(polygons: Polygons, name: str) -> Polygons:
         trimmed[own] = rest if rest.area > _SLIVER * polygons[own].area else shapely.Polygon()
     if (is_cut := shapely.area(trimmed) < (1 - _SLIVER) * shapely.area(polygons)).any():
         warn(
-            f"{is_cut.sum():,} polygon(s) in {name} overlap others. The first is number "
-            f"{is_cut.argmax() + 1}. The area that they share counts once."
+            f"{is_cut.sum():,} polygon(s) in {name} overlap others. The first is in row "
+            f"{is_cut.argmax() + 1} of its table. The area that they share counts once."
         )
     return trimmed

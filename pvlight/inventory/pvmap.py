@@ -18,6 +18,7 @@ from pvlight.files import (
     PathLike,
     atomic_outputs,
     check_not_overwritten,
+    check_path,
     check_writable,
     read_csv,
     write_csv,
@@ -78,7 +79,7 @@ class PVMap:
         Examples:
             >>> import pvlight
             >>> [path.name for path in pvlight.read_map("map").write("copy", ["gpkg"])]
-            ['arrays.gpkg', 'summary.json', 'overlay.png', 'zones.csv', 'probabilities.tif']
+            ['arrays.gpkg', 'summary.json', ...]
         """
         return [Path(out, name) for name in write_map(self, Path(out), formats).summary["files"]]
 
@@ -166,6 +167,7 @@ def read_map(folder: PathLike) -> PVMap:
         0   007       3  16.4
         1  =Süd       2   9.2
     """
+    check_path("The map", folder)
     folder = Path(folder)
     if not (folder / SUMMARY).is_file():
         raise InputError(f"There is no map in {folder}: it has no {SUMMARY}. Give the folder of a map.")

@@ -24,7 +24,7 @@ def render(template: str, **values: Any) -> str:
 
 def _code(sentence: str) -> Markup:
     """Set what stands between backticks as code."""
-    return Markup(re.sub(r"`([^`]+)`", r"<code>\1</code>", escape(sentence)))
+    return Markup(re.sub(r"`([^`]+)`", r"<code>\1</code>", str(escape(sentence))))
 
 
 def framed(page: str) -> str:

@@ -60,7 +60,7 @@ def overlay(
     ring_shades = shades[shown][wholes][owners]
     corners_of = [shapely.get_coordinates(ring) for ring in rings]
     colours = _SHADES(ring_shades)
-    for colour, line_width in (("black", 1.8), (colours, 0.9)):
+    for colour, line_width in (("black", 2.2), (colours, 1.4)):
         lines = LineCollection(corners_of, colors=colour, linewidths=line_width, transform=to_page)
         lines.set_joinstyle("round")
         axes.add_collection(lines, autolim=False)

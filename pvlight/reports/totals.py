@@ -46,7 +46,7 @@ def trust(summary: Summary) -> Iterator[str]:
             expected, interval = rough_kwp(summary["kwp_expected"], summary["kwp_interval"])
             yield (
                 f"Allowing for false and missed arrays, the calibration expects {expected} kWp (90% "
-                f"interval: {interval}), but its data does not show that this figure is the better one."
+                f"interval: {interval}). Its data does not show that this is nearer the truth than the sum."
             )
     if summary["interval_method"] == "calibration":
         yield (
@@ -60,15 +60,15 @@ def trust(summary: Summary) -> Iterator[str]:
 
 
 def _by_sample(summary: Summary, sample: Summary) -> Iterator[str]:
-    yield f"By {sample['plots']:,} checked plots, the capacity is {headline(summary)}."
+    yield f"From {sample['plots']:,} checked plots, the capacity is estimated at {headline(summary)}."
     yield (
-        f"Before the check, the map had {rough(sample['mapped_kwp'])} kWp. Its outlines are corrected only "
-        "in those plots, so their sum is not the estimate."
+        f"Before the check, the map had {rough(sample['mapped_kwp'])} kWp. The outlines now add up to "
+        f"{rough(summary['kwp'])} kWp, but they are corrected only inside the checked plots."
     )
     if sample["precision"] is not None and sample["recall"] is not None:
         yield (
-            f"About {sample['precision']:.0%} of the area that it had outlined is PV (precision), and about "
-            f"{sample['recall']:.0%} of the PV was outlined (recall)."
+            f"About {sample['precision']:.0%} of the area that the map had outlined is PV (precision), and "
+            f"about {sample['recall']:.0%} of the PV was outlined (recall)."
         )
     if more := sample["more_plots_to_halve"]:
         yield f"About {more:,} more plots would halve the interval."
@@ -84,7 +84,9 @@ def assumptions(summary: Summary) -> Iterator[str]:
         yield "On roofs of 35°, that makes the capacity 18% too low. Set the usual tilt with --tilt."
     if summary["kwp_interval"]:
         yield OUTSIDE_THE_INTERVAL
+    unfiltered = ", but not out of the interval" if summary["kwp_interval"] else ""
     if assumed["min_area_m2"]:
-        yield f"Arrays under {assumed['min_area_m2']:g} m² are left out."
+        yield f"Arrays under {assumed['min_area_m2']:g} m² are left out of the outlines{unfiltered}."
     if summary["min_existence"]:
-        yield f"Arrays with an existence probability under {summary['min_existence']:g} are left out."
+        doubtful = f"Arrays with an existence probability under {summary['min_existence']:g}"
+        yield f"{doubtful} are left out of the outlines{unfiltered}."

@@ -22,6 +22,7 @@ from pvlight.review.review import Review, as_review
 from pvlight.review.sampling import sampled_map
 
 _ARRAYS = "the review's layer of arrays"
+_SAVE = "If that is not what you found, save the layer arrays too: QGIS saves each layer on its own."
 
 
 @own_warning_filters()
@@ -56,12 +57,15 @@ def estimate(pv_map: PVMap | PathLike, review: Review | PathLike) -> PVMap:
     assumptions = Assumptions(**pv_map.summary["assumptions"])
     outlines = grid.to_pixels(pv_map.arrays.geometry.to_numpy(), pv_map.arrays.crs)
     arrays = GeoDataFrame(pv_map.arrays.drop(columns="geometry"), geometry=outlines)
-    with noted_warnings() as cautions:
-        drawn = _drawn_outlines(review, frame)
-
     replaced = np.unique(cut_by(plots, outlines)["shape"])
     before = arrays.iloc[replaced]
-    after = corrected_outlines(before, plots, cut_by(plots, drawn).geometry.to_numpy())
+    with noted_warnings() as cautions:
+        checked = cut_by(plots, _drawn_outlines(review, frame)).geometry.to_numpy()
+        after = corrected_outlines(before, plots, checked)
+        if len(before) and not len(checked):
+            warn(f"The checked plots hold no array, but the map has {len(before):,} in them. {_SAVE}")
+        elif len(before) and set(before.geometry.to_wkb()) == set(after.geometry.to_wkb()):
+            warn(f"No outline in the checked plots was changed. {_SAVE}")
     after = measure_arrays(after, grid, assumptions, frame.zones)
     comparison = Comparison(frame, draw, before, after, assumptions)
     evidence = comparison.evidence(arrays)

@@ -7,8 +7,8 @@ from pathlib import Path
 from geopandas import GeoDataFrame
 
 from pvlight import formats
-from pvlight.errors import InputError
-from pvlight.files import PathLike, atomic_outputs
+from pvlight.errors import InputError, warn
+from pvlight.files import PathLike, atomic_outputs, check_path
 from pvlight.geo.geopackage import read_layer, write_geopackage
 
 FILE = "review.gpkg"
@@ -56,9 +56,9 @@ class Review:
             layers = {"plots": (self.plots, "plots"), "arrays": (self.arrays, "arrays")}
             write_geopackage(stage / path.name, layers, about, "MultiPolygon")
             if path.exists():
-                path.rename(
-                    next(old for n in count(1) if not (old := path.with_suffix(f".{n}.gpkg")).exists())
-                )
+                kept = next(old for n in count(1) if not (old := path.with_suffix(f".{n}.gpkg")).exists())
+                warn(f"{path} is written anew. The earlier file is kept whole, as {kept.name}.")
+                path.rename(kept)
         return path
 
     def __repr__(self) -> str:
@@ -75,6 +75,7 @@ def review_path(place: PathLike) -> Path:
 def as_review(review: Review | PathLike) -> Review:
     """Return the review, read from its file or folder if it is a path. Field names are in lower case."""
     if not isinstance(review, Review):
+        check_path("The review", review, "a Review")
         if not (path := review_path(review)).is_file():
             raise InputError(f"There is no review {path}. Draw one with `pvlight sample MAP OUT`.")
         (plots, about), (arrays, _) = read_layer(path, "plots"), read_layer(path, "arrays")

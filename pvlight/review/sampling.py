@@ -45,6 +45,8 @@ def draw_sample(
     """
     check_range("--plots", plots, 1, MAX_PLOTS)
     check_range("--seed", seed, 0, 2**32 - 1)
+    if plots % 1 or seed % 1:
+        raise InputError("--plots and --seed must be whole numbers.")
     pv_map, frame = sampled_map(pv_map)
     earlier = None if extend is None else as_review(extend)
     own_seed, kept = (verify_plots(earlier.plots, frame)[0], len(earlier.plots)) if earlier else (seed, 0)

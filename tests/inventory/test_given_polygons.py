@@ -3,6 +3,7 @@
 import json
 
 import ezdxf
+import geopandas
 import pandas
 import pytest
 import shapely
@@ -73,3 +74,20 @@ def test_polygons_without_a_system_need_one_to_be_named():
         pvlight.measure(frame(ROOFS).set_crs(None, allow_override=True), source_crs=CRS).summary["modules"]
         == 26
     )
+
+
+def test_fields_whose_names_clash_are_all_kept_and_integers_with_gaps_stay_integers(tmp_path):
+    fields = {"kwp": [1, 2], "kwp_given": [3, 4], "Name": ["a", "b"], "name": ["c", "d"], "house": [7, None]}
+    roofs = shapely.box([680_000, 680_020], 5_400_000, [680_008, 680_028], 5_400_004)
+    pvlight.measure(geopandas.GeoDataFrame(fields, geometry=roofs, crs=25832)).write(
+        tmp_path, ["gpkg", "csv"]
+    )
+    first = pvlight.read_map(tmp_path).arrays.iloc[0]
+    assert first[["kwp", "kwp_given", "kwp_given_given", "Name", "name_given"]].tolist() == [
+        6.4,
+        1,
+        3,
+        "a",
+        "c",
+    ]
+    assert ",7," in (tmp_path / "arrays.csv").read_text("utf-8")

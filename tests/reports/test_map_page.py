@@ -5,6 +5,7 @@ import re
 import numpy as np
 import pyogrio
 import pytest
+import shapely
 from PIL import Image
 from rasterio import Affine
 
@@ -70,3 +71,8 @@ def test_a_geopackage_carries_its_style_and_assumptions(tmp_path):
     (style,) = pyogrio.read_dataframe(path, "layer_styles").to_dict("records")
     assert (style["f_table_name"], style["useAsDefault"]) == ("arrays", True)
     assert "existence_probability" in style["styleQML"]
+
+
+def test_a_command_in_a_sentence_is_set_as_code():
+    roof = shapely.box(680_000, 5_400_000, 680_008, 5_400_004)
+    assert "<code>pvlight sample MAP OUT</code>" in pvlight.measure(roof, source_crs="EPSG:25832").report

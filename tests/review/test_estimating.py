@@ -230,3 +230,18 @@ def test_the_command_gives_the_librarys_result_and_changes_neither_the_review_no
     assert {
         one: hashlib.sha256(one.read_bytes()).digest() for one in (*town.iterdir(), *path.parent.iterdir())
     } == before
+
+
+@pytest.mark.parametrize(("rows", "message"), [(None, "No outline .* was changed"), (0, "hold no array")])
+def test_a_layer_of_arrays_that_may_not_have_been_saved_warns(pv_map, rows, message):
+    review = pvlight.draw_sample(pv_map, 30)
+    review.plots["checked"], review.arrays = True, review.arrays[:rows]
+    with pytest.warns(pvlight.PvlightWarning, match=message):
+        assert "QGIS saves each layer" in pvlight.estimate(pv_map, review).report
+
+
+def test_swapped_arguments_are_refused(pv_map):
+    review = pvlight.draw_sample(pv_map, 30)
+    for arguments in ((review, pv_map), (pv_map, review.plots)):
+        with pytest.raises(pvlight.InputError, match="must be a path"):
+            pvlight.estimate(*arguments)

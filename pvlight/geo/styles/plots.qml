@@ -1,4 +1,4 @@
-<qgis version="3.22" styleCategories="Symbology|Labeling|Forms" labelsEnabled="1">
+<qgis version="3.22" styleCategories="LayerConfiguration|Symbology|Labeling|Forms" labelsEnabled="1">
   <renderer-v2 type="RuleRenderer">
     <rules>
       <rule symbol="0" label="Checked" filter="checked"/>
@@ -30,7 +30,7 @@
       <text-style fieldName="plot" fontSize="10" textColor="0,0,0,255" textOpacity="1">
         <text-buffer bufferDraw="1" bufferSize="1" bufferColor="255,255,255,255" bufferOpacity="1"/>
       </text-style>
-      <placement placement="8" dist="1"/>
+      <placement placement="1" quadOffset="4" centroidInside="1"/>
       <rendering drawLabels="1"/>
     </settings>
   </labeling>
@@ -38,4 +38,5 @@
     <field name="plot" editable="0"/>
     <field name="sample" editable="0"/>
   </editable>
+  <previewExpression>"plot"</previewExpression>
 </qgis>
