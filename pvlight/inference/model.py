@@ -17,7 +17,7 @@ from pvlight.capacity.array_fit import ArrayCalibration, array_calibration
 from pvlight.checkpoints.card import MIN_TILE_SIZE, ModelCard
 from pvlight.checkpoints.storage import write_file
 from pvlight.errors import InputError, NotCalibratedError, PvlightError, check_choice, warn_each
-from pvlight.files import PathLike, file_sha256
+from pvlight.files import PathLike, check_path, file_sha256
 from pvlight.inference.backend import Backend
 from pvlight.inference.blending import logits_by_mode
 from pvlight.inference.options import ModelOptions, parse_threshold
@@ -254,6 +254,7 @@ def as_model(model: Model | PathLike, settings: "ModelSettings | None" = None, *
     if not isinstance(model, Model):
         from pvlight.inference.torch_backend import read_model  # Mapping a mask loads no torch.
 
+        check_path("The model", model, "a Model")
         model = read_model(model, ModelOptions().updated(**options), settings)
     elif (changed := model.options.updated(**options)) != model.options:
         model = replace(model, options=changed)
