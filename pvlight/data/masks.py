@@ -85,7 +85,8 @@ def _is_among(values: NDArray, few: Iterable[float]) -> NDArray[np.bool_]:
 
 def _listed(values: Set[float]) -> str:
     """List values as ``positive_values`` takes them: numbers first, then colours."""
-    numbers = [f"{one:g}" for one in sorted(values) if one != TRANSPARENT and not is_colour(one)]
+    plain = [one for one in sorted(values) if one != TRANSPARENT and not is_colour(one)]
+    numbers = [f"{one:.15g}" if one % 1 == 0 else f"{one:g}" for one in plain]
     colours = [f"0x{int(TRANSPARENT - one):06x}" for one in sorted(values) if is_colour(one)]
     return listed([*numbers, *colours, *(["transparent"] if TRANSPARENT in values else [])])
 

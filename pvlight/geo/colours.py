@@ -133,6 +133,8 @@ def _bands(dataset: DatasetReader, path: Location, colours: Colours) -> list[int
         bands = list(colours.bands)
     elif set(tags) <= set(dataset.colorinterp):
         bands = [dataset.colorinterp.index(tag) + 1 for tag in tags]
+    elif dataset.count == 4 and dataset.colorinterp[0] == ColorInterp.alpha:
+        bands = [2, 3, 4]
     elif dataset.count in (3, 4):
         bands = [1, 2, 3]
     else:

@@ -24,6 +24,7 @@ def datum_cautions(source: CRS, target: CRS, xy: Sequence[float], what: str, cur
     place = transformer(source, "EPSG:4326").transform(xy[0], xy[1])
     if source == target or not np.isfinite(place).all():
         return []
+    place = (place[0] + 180) % 360 - 180, place[1]  # Some rasters count longitudes from 0 to 360.
     with warnings.catch_warnings(action="ignore"):  # pyproj warns of a missing grid in its own words.
         group = TransformerGroup(source, target, area_of_interest=AreaOfInterest(*place, *place))
     used, systems = next(iter(group.transformers), None), f"from {source.name!r} to {target.name!r}"

@@ -31,8 +31,8 @@ def read_values(
         whole = window_at(0, 0, dataset.shape)
         window = window or whole
         check_size(shape_of(window), str(path))
-        others = [i + 1 for i, kind in enumerate(dataset.colorinterp) if i and kind != ColorInterp.alpha]
-        bands = [1, *others] if band is None else [band]
+        not_alpha = [i + 1 for i, kind in enumerate(dataset.colorinterp) if kind != ColorInterp.alpha]
+        bands = (not_alpha or [1]) if band is None else [band]
         check_bands(dataset, path, bands)
         layers = dataset.read(bands, window=windows.Window.from_slices(*window))
         values, nodata = _one_value(layers, path), nodata_pixels(dataset, bands, layers)

@@ -18,7 +18,7 @@ from pvlight.geo.raster import open_raster
 from pvlight.geo.windows import Window
 
 _SAMPLE_PX = 256
-_LOWEST = -3.4e38
+_HUGE = 3.4e38
 # Transparent, and opaque in each data type.
 _ALPHA_VALUES = (0, 1, 255, 32767, 65535)
 
@@ -30,10 +30,13 @@ def nodata_pixels(dataset: DatasetReader, bands: list[int], values: NDArray) -> 
     if values.dtype.kind == "f":
         nodata |= np.isnan(values).any(axis=0)
     if None not in declared:
-        # Files often state the lowest float with too few digits to be equal to it.
-        pairs = zip(values, declared, strict=True)
-        nodata |= np.all([band < _LOWEST if one < _LOWEST else band == one for band, one in pairs], axis=0)
+        nodata |= np.all([_equals(band, one) for band, one in zip(values, declared, strict=True)], axis=0)
     return nodata
+
+
+def _equals(band: NDArray, nodata: float) -> NDArray[np.bool_]:
+    # Files often state the lowest or the highest float with too few digits to be equal to it.
+    return band * np.sign(nodata) > _HUGE if abs(nodata) > _HUGE else band == nodata
 
 
 def transparent_pixels(
@@ -47,7 +50,8 @@ def transparent_pixels(
     """
     region, flags = windows.Window.from_slices(*window), set(dataset.mask_flag_enums[bands[0] - 1])
     hidden = np.zeros((region.height, region.width), dtype=bool)
-    if not flags & {MaskFlags.all_valid, MaskFlags.alpha, MaskFlags.nodata}:
+    # A nodata colour, which GDAL keeps in the tag NODATA_VALUES, has the flags per_dataset and nodata.
+    if not flags & {MaskFlags.all_valid, MaskFlags.alpha} and flags != {MaskFlags.nodata}:
         hidden |= dataset.read_masks(bands[0], window=region) == 0
     for band, tag in enumerate(dataset.colorinterp, start=1):
         if tag == ColorInterp.alpha and band not in bands:
@@ -67,7 +71,9 @@ def sample(dataset: DatasetReader, bands: list[int], window: windows.Window) -> 
 def _is_infrared(path: Location, band: int, sheet: windows.Window, version: int) -> bool:
     """Return whether a band that is tagged as alpha holds infrared, as in some survey offices' files.
 
-    Real alpha is fully transparent or opaque nearly everywhere. ``version`` only serves as a cache key.
+    Real alpha is fully transparent or at its highest value nearly everywhere. That value can be 4095 in
+    12-bit imagery, or 128 in a half-transparent overlay. ``version`` only serves as a cache key.
     """
     with open_raster(path) as dataset:
-        return bool(np.isin(np.nan_to_num(sample(dataset, [band], sheet)), _ALPHA_VALUES).mean() <= 0.9)
+        values = np.nan_to_num(sample(dataset, [band], sheet))
+    return bool(np.isin(values, [*_ALPHA_VALUES, values.max()]).mean() <= 0.9)

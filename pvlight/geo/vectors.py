@@ -1,8 +1,10 @@
 """Reading an area of interest, named zones or labels from a vector file, a GeoDataFrame or a geometry."""
 
+import json
 import logging
 import os
 import re
+from contextlib import suppress
 from pathlib import Path
 from typing import TypeAlias
 
@@ -102,9 +104,9 @@ def _check_one_class(labels: GeoDataFrame, source: Vectors) -> None:
             found[field] = values
     if found:
         name, fields = source_name(source), sorted(found, key=lambda field: len(found[field]))
-        cure = (
-            f"""give --labels "{name}|subset={fields[0]}='VALUE'\"""" if _is_path(source) else "select them"
-        )
+        # SQL needs quotes around a name such as "class name", and the shell needs those escaped.
+        field = fields[0] if str(fields[0]).isidentifier() else f'\\"{fields[0]}\\"'
+        cure = f"""give --labels "{name}|subset={field}='VALUE'\"""" if _is_path(source) else "select them"
         held = "; ".join(f"{field} ({listed(found[field])})" for field in fields[:5])
         warn(
             f"Every polygon of {name} is taken as PV, but these fields may name classes: {held}. If only "
@@ -234,6 +236,8 @@ def _read_file(source: str, with_fields: bool) -> GeoDataFrame:
         wanted = options.get("layername") or layers.get(options.get("layerid", ""), options.get("layerid"))
         if not layers:
             raise InputError(f"{path} holds no polygon, only tables. Save the layer with its geometries.")
+        if wanted and wanted not in layers.values():
+            wanted = next((one for one in layers.values() if one.lower() == wanted.lower()), wanted)
         if wanted not in layers.values() and (wanted or len(layers) > 1):
             raise InputError(
                 f"{path} has the layers {', '.join(layers.values())}. Name the one that is meant: "
@@ -260,9 +264,23 @@ def _read_file(source: str, with_fields: bool) -> GeoDataFrame:
         raise error if isinstance(error, InputError) else InputError(why_no_vectors(path, error)) from error
     if subset and features.empty:
         raise InputError(f"No feature of {path} is in the subset {subset!r}. Check its spelling.")
+    if not subset and isinstance(path, Path) and path.suffix.lower() in (".geojson", ".json"):
+        _check_none_skipped(path, len(features))
     # GDAL takes a GeoPackage's key, or a GeoJSON feature's id, as the number of the feature.
     has_own_ids = "id" not in features.columns.str.lower() and features.index.min() > 0
     return features.assign(id=features.index) if with_fields and has_own_ids else features
+
+
+def _check_none_skipped(path: Path, read: int) -> None:
+    """Warn of the features of a GeoJSON file that GDAL skips in silence, because their type is misspelt."""
+    with suppress(OSError, ValueError, TypeError):
+        # Each object is reduced to its list of features at once, so that no coordinates stay in memory.
+        held = len(json.loads(path.read_bytes(), object_hook=lambda one: one.get("features")))
+        if held > read:
+            warn(
+                f"{held - read} of the {held} features of {path} are skipped. Each needs "
+                '"type": "Feature", in exactly this spelling.'
+            )
 
 
 def _check_shapes(shapes: Polygons, name: str) -> None:

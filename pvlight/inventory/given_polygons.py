@@ -7,7 +7,7 @@ from geopandas import GeoDataFrame
 from pandas import Series, to_numeric
 
 from pvlight.capacity.array_fit import ArrayCalibration
-from pvlight.errors import InputError, noted_warnings, own_warning_filters, warn
+from pvlight.errors import InputError, noted_warnings, own_warning_filters, warn, warn_each
 from pvlight.geo.georeference import grid_over, output_crs, parse_crs
 from pvlight.geo.vectors import Vectors, read_features, source_name
 from pvlight.inventory.assembling import Survey, assemble_map
@@ -60,12 +60,18 @@ def measure(
     """
     assumptions, name = Assumptions.of(module_size_m, module_wp, tilt_deg, min_area_m2), source_name(polygons)
     with noted_warnings() as cautions:
-        features = read_features(
-            polygons, parse_crs(source_crs, "--source-crs") if source_crs else None, name
-        )
+        assumed = parse_crs(source_crs, "--source-crs") if source_crs else None
+        features = read_features(polygons, assumed, name)
+        if assumed and not assumed.equals(features.crs, ignore_axis_order=True):
+            warn(
+                f"--source-crs {source_crs} is not used, because {name} is in {features.crs.name!r}. If that "
+                "is wrong, assign the right coordinate system to the polygons themselves."
+            )
         grid = grid_over(features.total_bounds, features.crs)
         if not np.isfinite(grid.pixel_m2):
             raise InputError(f"The coordinates of {name} do not fit {features.crs.name}. Correct its system.")
+        result_crs, cure = output_crs(grid, crs), "keep the polygons' own system with --crs"
+        warn_each(grid.datum_cautions(result_crs, "The arrays' positions", cure))
         outlines = repaired(grid.to_pixels(features.geometry.to_numpy(), features.crs), name)
         found = GeoDataFrame(
             _own_fields(features, zones is not None), geometry=without_overlaps(outlines, name)
@@ -81,9 +87,7 @@ def measure(
         panels,
         {"warnings": cautions},
     )
-    return assemble_map(
-        found, survey, assumptions, None, read_zones(zones, zone_field, grid), output_crs(grid, crs)
-    )
+    return assemble_map(found, survey, assumptions, None, read_zones(zones, zone_field, grid), result_crs)
 
 
 def _own_fields(features: GeoDataFrame, has_zones: bool) -> dict[str, Series]:

@@ -83,9 +83,12 @@ class MaskSource(Source):
             if self.stated:
                 nodata &= ~np.isin(values, self.stated.positive_values)
             probabilities, known = self._decode(values, ~nodata, sheet.name, notes)
-            notes.pv_pixels += int(np.count_nonzero(known & (probabilities > self.threshold)))
+            is_pv = known & (probabilities > self.threshold)
+            notes.pv_pixels += int(np.count_nonzero(is_pv))
             # Many masks declare their background as nodata, or leave it transparent.
             is_background = (values == 0) | (values == TRANSPARENT) | np.isnan(values)
+            if np.array_equal(is_pv, known):
+                is_background |= nodata
             notes.mask_pixels += int(np.count_nonzero(known | is_background))
             return probabilities, known
 

@@ -1,6 +1,7 @@
 """Label and zone files as users have them."""
 
 import json
+import shlex
 import sqlite3
 import warnings
 import zipfile
@@ -52,6 +53,30 @@ def test_several_classes_are_named_and_a_subset_picks_one(burnt, tmp_path, name,
         with pytest.raises(InputError, match=message):
             burnt(f"{tmp_path / name}|subset={wrong}")
     assert np.array_equal(burnt(f"{tmp_path / name}{subset}"), TRUTH)
+
+
+@pytest.mark.parametrize("name", ["a.gpkg", "a.geojson"])
+def test_the_suggested_subset_works_for_a_field_with_a_space(burnt, tmp_path, name):
+    shapes, classes = [*LABELS.geometry, *LABELS.buffer(0.5)], np.repeat(["pv", "roof"], 3)
+    GeoDataFrame({"class name": classes}, geometry=shapes, crs=25832).to_file(tmp_path / name)
+    with pytest.raises(PvlightWarning) as caught:
+        burnt(tmp_path / name)
+    (labels,) = shlex.split(str(caught.value).split("--labels")[1].removesuffix("."))
+    assert np.array_equal(burnt(labels.replace("VALUE", "pv")), TRUTH)
+
+
+def test_a_layer_is_found_in_any_letter_case(burnt, tmp_path):
+    LABELS.to_file(tmp_path / "a.gpkg", layer="ARRAYS")
+    LABELS.buffer(1).to_file(tmp_path / "a.gpkg", layer="PLOTS")
+    assert np.array_equal(burnt(f"{tmp_path / 'a.gpkg'}|layername=arrays"), TRUTH)
+
+
+def test_a_feature_with_a_misspelt_type_is_not_skipped_in_silence(burnt, tmp_path):
+    (path := tmp_path / "a.geojson").write_text(LABELS.to_json().replace('"Feature"', '"feature"', 1))
+    with pytest.raises(PvlightWarning, match=r'1 of the 3 features.*"type": "Feature"'):
+        burnt(path)
+    path.write_text(path.read_text().replace('"feature"', '"Feature"'))
+    assert np.array_equal(burnt(path), TRUTH)
 
 
 @pytest.mark.parametrize("folder", ["", "export/Süd/"])

@@ -20,7 +20,7 @@ from rasterio.control import GroundControlPoint
 from rasterio.enums import ColorInterp
 from rasterio.vrt import WarpedVRT
 
-from pvlight import InputError, PvlightWarning, vectorize
+from pvlight import InputError, PvlightWarning, measure, vectorize
 from tests.helpers import UTM, box_mask, fake_model, photo_of, save_picture, save_raster
 
 pytestmark = pytest.mark.filterwarnings("error:(?!The density):pvlight.PvlightWarning")
@@ -36,6 +36,8 @@ OPAQUE = np.broadcast_to(np.arange(160) < 120, (120, 160))
         (["alpha", "alpha"], "uint8", 255, {}),
         (["alpha"], "float32", 1, {}),
         (["alpha"], "int16", 32767, {}),
+        (["alpha"], "uint16", 4095, {}),
+        (["alpha"], "uint8", 254, {}),
         (["alpha"], "uint8", 255, {"nodata": 255}),
     ],
 )
@@ -46,6 +48,48 @@ def test_alpha_hides_the_black_void_wherever_its_band_is(tmp_path, extra, dtype,
     image = save_raster(tmp_path / "a.tif", pixels.astype(dtype), colorinterp=tags, **profile)
     (area,) = vectorize(image, fake_model(), value_range=[0, white]).arrays["area_m2"]
     assert area == pytest.approx(32, rel=0.01)
+
+
+def test_a_leading_alpha_band_is_no_colour_and_no_mask_value(tmp_path):
+    alpha = OPAQUE[None] * np.uint8(255)
+    photo = save_raster(
+        tmp_path / "photo.tif",
+        np.concatenate([alpha, photo_of(box_mask()) * OPAQUE]),
+        colorinterp=[ColorInterp.alpha, *[ColorInterp.undefined] * 3],
+        photometric="minisblack",
+    )
+    assert vectorize(photo, fake_model()).arrays.total_bounds == BOUNDS
+    tags = [ColorInterp.alpha, ColorInterp.gray]
+    mask = save_raster(tmp_path / "mask.tif", np.stack([alpha[0], box_mask()]), colorinterp=tags)
+    assert vectorize(mask, mask=True).arrays.total_bounds == BOUNDS
+
+
+def test_a_half_transparent_overlay_is_a_mask(tmp_path):
+    pixels = np.stack([*np.full((3, 120, 160), 255, np.uint8), box_mask() * 128])
+    tags = [ColorInterp[name] for name in ("red", "green", "blue", "alpha")]
+    image = save_raster(tmp_path / "a.tif", pixels, colorinterp=tags)
+    assert vectorize(image, mask=True).arrays.total_bounds == BOUNDS
+
+
+def test_a_nodata_colour_is_void(tmp_path):
+    image = save_raster(tmp_path / "a.tif", photo_of(box_mask()) * OPAQUE)
+    with rasterio.open(image, "r+") as dataset:
+        dataset.update_tags(NODATA_VALUES="0 0 0")
+    assert vectorize(image, fake_model()).arrays.total_bounds == BOUNDS
+
+
+@pytest.mark.parametrize("sign", [-1, 1])
+def test_an_extreme_float_is_nodata_even_if_stated_with_few_digits(tmp_path, sign):
+    pixels = np.where(OPAQUE, box_mask(), sign * np.finfo(np.float32).max)
+    image = save_raster(tmp_path / "a.tif", pixels, nodata=sign * 3.40282e38)
+    assert vectorize(image, mask=True).arrays.total_bounds == BOUNDS
+
+
+def test_a_long_class_code_is_named_with_all_its_digits(tmp_path):
+    image = save_raster(tmp_path / "a.tif", box_mask() * np.int32(1234567))
+    with pytest.raises(InputError, match="values 0, 1234567,"):
+        vectorize(image, mask=True)
+    assert vectorize(image, mask=True, positive_values=[1234567]).arrays.total_bounds == BOUNDS
 
 
 def test_a_nodata_value_counts_beside_a_mask_band(tmp_path):
@@ -92,6 +136,28 @@ def test_a_missing_grid_is_named_and_the_images_own_system_needs_none(tmp_path):
     assert arrays.total_bounds[0] == pytest.approx(4_468_002, abs=0.01)
     with pytest.warns(PvlightWarning, match="polygons of the GeoDataFrame may be off by 3 m"):
         vectorize(image, mask=True, aoi=arrays.to_crs(4326))
+
+
+def test_measure_names_a_missing_grid_and_the_polygons_own_system_needs_none():
+    roof = shapely.box(4_468_000, 5_333_000, 4_468_008, 5_333_004)
+    with pytest.warns(PvlightWarning, match=r"off by 3 m.*--crs"):
+        summary = measure(roof, source_crs="EPSG:31468", crs="EPSG:4326").summary
+    assert "off by 3 m" in summary["warnings"][0]
+    arrays = measure(roof, source_crs="EPSG:31468", crs="EPSG:31468").arrays
+    assert arrays.total_bounds == pytest.approx(roof.bounds, abs=0.01)
+
+
+def test_measure_says_that_the_polygons_own_system_overrules_source_crs():
+    roofs = GeoDataFrame(geometry=[shapely.box(680_000, 5_400_000, 680_008, 5_400_004)], crs=25832)
+    with pytest.warns(PvlightWarning, match="EPSG:25833 is not used"):
+        assert measure(roofs, source_crs="EPSG:25833").summary["crs"] == "EPSG:25832"
+    assert measure(roofs, source_crs="EPSG:25832").summary["warnings"] == []
+
+
+def test_longitudes_beyond_180_degrees_need_no_datum_shift(tmp_path):
+    image = save_raster(tmp_path / "a.tif", box_mask(), Affine(1e-6, 0, 240, 0, -1e-6, 35), "EPSG:4326")
+    summary = vectorize(image, mask=True).summary
+    assert (summary["crs"], summary["warnings"]) == ("EPSG:32611", [])
 
 
 @pytest.mark.parametrize(

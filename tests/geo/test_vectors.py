@@ -93,8 +93,9 @@ def test_zones_in_a_geodataframe_give_the_totals_of_their_file_and_stay_unchange
 
 @pytest.mark.parametrize("zones", [AREA, geopandas.GeoSeries([AREA], crs=25832)])
 def test_zones_without_a_field_for_their_names_are_refused_like_such_a_file(image, tmp_path, zones):
-    geopandas.GeoSeries([AREA], crs=25832).to_file(tmp_path / "a.gpkg")
-    for given in (tmp_path / "a.gpkg", zones):
+    # A GeoPackage would not do, because its key serves as the field id.
+    geopandas.GeoSeries([AREA], crs=25832).to_file(tmp_path / "a.geojson")
+    for given in (tmp_path / "a.geojson", zones):
         with pytest.raises(InputError, match="which has: none"):
             vectorize(image, mask=True, zones=given)
 

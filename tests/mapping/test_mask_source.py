@@ -22,6 +22,7 @@ from tests.helpers import box_mask, save_raster
         (np.where(box_mask(), 1.0, -9999), {"nodata": -9999}),
     ],
 )
+@pytest.mark.filterwarnings("error::pvlight.PvlightWarning")
 def test_masks_and_probabilities_give_the_same_array(tmp_path, values, profile):
     summary = vectorize(save_raster(tmp_path / "a.tif", values, **profile), mask=True).summary
     assert (summary["arrays"], summary["area_m2"]) == (1, pytest.approx(32, abs=0.002))
