@@ -149,11 +149,11 @@ def read_arrays(path: Path, crs: str) -> GeoDataFrame:
     if path.suffix == ".csv":
         table = read_csv(path, {"zone": "str", "WKT": "str"})
         parts = table.filter(regex=f"^(WKT$|{_WKT_PART})")
-        outlines = ["".join(row) for row in parts.astype(object).fillna("").to_numpy()]
-        if not all(outlines):
+        texts = ["".join(row) for row in parts.astype(object).fillna("").to_numpy()]
+        if (outlines := GeoSeries.from_wkt(texts, on_invalid="ignore")).isna().any():
             raise InputError(f"A row of {path.name} has no outline. The file may be cut short.")
         table = table.drop(columns=["x", "y", "crs", "longitude", "latitude", *parts], errors="ignore")
-        arrays = GeoDataFrame(table, geometry=GeoSeries.from_wkt(outlines), crs=crs)
+        arrays = GeoDataFrame(table, geometry=outlines, crs=crs)
     else:
         arrays = geopandas.read_file(ogr_name(path), layer=0)
     types = _FIELDS | (

@@ -110,11 +110,13 @@ def test_a_later_format_is_refused(maps, tmp_path):
 
 @pytest.mark.parametrize("name", ["summary.json", "zones.csv", *(f"arrays.{kind}" for kind in READABLE)])
 @pytest.mark.parametrize("kept", [0, 0.6])
-def test_a_truncated_file_is_refused(maps, tmp_path, name, kept):
+@pytest.mark.filterwarnings("error::pvlight.PvlightWarning")
+def test_a_truncated_file_is_never_read_in_silence(maps, tmp_path, name, kept):
     maps["zoned"].write(tmp_path, name.removeprefix("arrays.") if "arrays" in name else "geojson")
     content = (tmp_path / name).read_bytes()
     (tmp_path / name).write_bytes(content[: int(kept * len(content))])
-    with pytest.raises(InputError, match="cannot be read"):
+    # A table that is cut at the end of a row cannot be told from one whose last rows were deleted.
+    with pytest.raises((InputError, PvlightWarning), match=r"cannot be read|arrays\.csv was edited"):
         read_map(tmp_path)
 
 

@@ -118,3 +118,8 @@ def test_the_checked_plots_are_labels_for_tile(town, tmp_path):
     assert sum((mask != 255).sum() for mask in masks) == 60 * 40 * 40
     labelled_m2 = geopandas.read_file(path, layer="arrays").area.sum()
     assert sum((mask == 1).sum() for mask in masks) == pytest.approx(4 * labelled_m2)
+
+
+def test_a_review_can_lie_in_a_folder_of_any_name(town, tmp_path):
+    path = pvlight.draw_sample(town, 5).write(tmp_path / "Prüfung! #1")
+    assert len(pvlight.draw_sample(town, 8, extend=path).plots) == 8
