@@ -186,7 +186,7 @@ class _TopLabelError(_BinnedCalibrationError):
             raise InputError(
                 f"num_classes must be an integer from 2 to {MAX_CLASSES:,}, not {num_classes!r}."
             )
-        self.num_classes = num_classes
+        self.num_classes: int = num_classes
 
     def _outcomes(self, preds: Tensor, target: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
         if (preds := as_tensor(preds)).shape[1:2] != (self.num_classes,):

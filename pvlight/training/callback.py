@@ -24,7 +24,7 @@ from pvlight.training.logit_source import Extract, LogitSource
 from pvlight.training.record_keeper import RecordKeeper, state_to_be_saved
 
 
-class CalibrationCallback(Callback, pytorch_lightning.Callback):  # type: ignore[misc]
+class CalibrationCallback(Callback, pytorch_lightning.Callback):
     """A Lightning callback that calibrates a network after each validation, in fixed memory.
 
     It counts the validation logits, measures their calibration, and fits the temperature T* that minimizes
@@ -134,7 +134,7 @@ class CalibrationCallback(Callback, pytorch_lightning.Callback):  # type: ignore
     def _task(self) -> str:
         return self.task or "binary"
 
-    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:  # type: ignore[override]
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if sum(isinstance(one, CalibrationCallback) for one in trainer.callbacks) > 1:  # type: ignore[attr-defined]
             raise InputError("A checkpoint holds one calibration. Give the Trainer one CalibrationCallback.")
 
