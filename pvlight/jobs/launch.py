@@ -13,7 +13,6 @@ from contextlib import contextmanager
 from importlib import import_module
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 import hydra
 from hydra.core.hydra_config import HydraConfig
@@ -47,11 +46,15 @@ def launch(job: str, arguments: Sequence[str] | None = None) -> None:
 
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then leaves exceptions to us.
     sys.argv = argv if arguments is None else [argv[0], *arguments]
+    # From Python 3.14 on, argparse checks help texts, and refuses the lazy one in Hydra 1.3's parser.
+    # This hides the inherited check while Hydra runs.
+    parser: Any = argparse.ArgumentParser
+    parser._check_help = lambda *_: None
     try:
-        # From Python 3.14 on, argparse checks help texts, and refuses the lazy one in Hydra 1.3's parser.
-        with _terminal(), patch.object(argparse.ArgumentParser, "_check_help", create=True):
+        with _terminal():
             run()
     finally:
+        del parser._check_help
         sys.argv = argv
 
 

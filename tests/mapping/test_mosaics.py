@@ -228,9 +228,9 @@ def test_an_unreadable_sheet_is_named_the_rest_is_kept_and_mending_it_completes_
 
 def test_a_lone_truncated_raster_is_an_error_that_leaves_the_earlier_results(mapped, tmp_path):
     image = save_raster(tmp_path / "a.tif", blobs())
-    before = mapped(image)
+    before, files = mapped(image), {path.name for path in (tmp_path / "out").iterdir()}
     image.write_bytes(image.read_bytes()[:50_000])
     with pytest.raises(InputError, match="truncated"):
         mapped(image, block_size=32)
     assert results(tmp_path / "out") == before
-    assert len(list((tmp_path / "out").iterdir())) == 3
+    assert {path.name for path in (tmp_path / "out").iterdir()} == files

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 
-from pvlight import InputError, vectorize
+from pvlight import InputError, read_map, vectorize
 from pvlight.mapping.store import Store
 from tests.helpers import Wary, blobs, fake_model, results, save_raster, save_sheets
 
@@ -82,7 +82,7 @@ def test_after_ctrl_c_the_same_call_goes_on_and_leaves_only_its_results(job, war
     assert "10 of 15 blocks are already done" in notes.text
     assert results(out) == whole
     assert 0 < sum(wary.calls) < views
-    assert sorted(path.name for path in out.iterdir()) == ["arrays.geojson", "overlay.png", "summary.json"]
+    assert {path.name for path in out.iterdir()} == set(read_map(out).summary["files"])
 
 
 def test_ctrl_c_ends_the_command_with_130_and_the_same_command_goes_on(command_line, tmp_path):

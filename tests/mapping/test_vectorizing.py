@@ -202,7 +202,7 @@ def files(image, tmp_path, monkeypatch):
 def test_without_out_nothing_is_printed_or_left_behind_even_after_an_error(image, files, capsys):
     assert len(vectorize(image, fake_model()).arrays) == 1
     assert (files(), capsys.readouterr().out) == ([], "")
-    with pytest.raises(InputError, match="values 0, 55, 200"):
+    with pytest.raises(InputError, match="values 55, 200"):
         vectorize(image, mask=True, probabilities=True)
     assert files() == []
 

@@ -5,7 +5,6 @@ import re
 import numpy as np
 import pyogrio
 import pytest
-import shapely
 from PIL import Image
 from rasterio import Affine
 
@@ -73,6 +72,6 @@ def test_a_geopackage_carries_its_style_and_assumptions(tmp_path):
     assert "existence_probability" in style["styleQML"]
 
 
-def test_a_command_in_a_sentence_is_set_as_code():
-    roof = shapely.box(680_000, 5_400_000, 680_008, 5_400_004)
-    assert "<code>pvlight sample MAP OUT</code>" in pvlight.measure(roof, source_crs="EPSG:25832").report
+def test_a_command_in_a_sentence_is_set_as_code(tmp_path):
+    pv_map = pvlight.vectorize(save_raster(tmp_path / "mask.tif", box_mask()), mask=True)
+    assert "<code>pvlight sample MAP OUT</code>" in pv_map.report

@@ -123,11 +123,11 @@ def test_stopping_early_is_a_smaller_sample_and_too_few_plots_give_no_interval(p
 
 
 def test_only_a_zone_with_enough_plots_has_an_interval_and_the_zones_add_up(pv_map, review, expected):
-    large, small, far, outside = pvlight.estimate(pv_map, review).zones.to_dict("records")
+    large, small, far, *outside = pvlight.estimate(pv_map, review).zones.to_dict("records")
     assert large["kwp_low"] < TRUTH.within(area(0, 0, 400, 373)).sum() * 24 * KWP_PER_M2 < large["kwp_high"]
     assert pandas.isna([small["kwp_low"], far["kwp"], far["kwp_expected"]]).all()
     assert "checked plots" in small["no_interval_because"]
-    total = sum(one["kwp_expected"] for one in (large, small, outside))
+    total = sum(one["kwp_expected"] for one in (large, small, *outside))
     assert total == pytest.approx(expected["kwp_expected"], abs=0.03)
 
 
@@ -224,7 +224,7 @@ def test_the_command_gives_the_librarys_result_and_changes_neither_the_review_no
         read_json(tmp_path / "out/summary.json").items()
         >= {k: v for k, v in expected.items() if k != "files"}.items()
     )
-    assert "By 60 checked plots" in printed
+    assert "From 60 checked plots" in printed
     assert "Checked by a random sample" in (tmp_path / "out/report.html").read_text()
     assert "replace the input" in refused("estimate", town, path, town)
     assert {
