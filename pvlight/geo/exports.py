@@ -27,6 +27,8 @@ _WKT_PART = "long_WKT_"
 
 Assumed = Mapping[str, float] | None
 
+_BATCH = 10_000
+
 
 def rounded(geometries: NDArray[np.object_], crs: CRS) -> NDArray[np.object_]:
     """Round coordinates to about 0.1 mm where that leaves the shape valid, and turn shells anticlockwise."""
@@ -60,9 +62,16 @@ def write_geojson(path: Path, arrays: GeoDataFrame, assumptions: Assumed = None)
     options: dict[str, Any] = {"FOREIGN_MEMBERS_COLLECTION": json.dumps(MAP_ARRAYS.stamp({}))}
     if arrays.crs.to_epsg() == 4326:
         options |= {"RFC7946": "YES", "COORDINATE_PRECISION": 12}
-    memory = io.BytesIO()  # GDAL only logs a write that fails on closing, whereas Python raises an OSError.
-    arrays.to_file(memory, layer=path.stem, index=False, driver="GeoJSON", layer_options=options)
-    path.write_bytes(memory.getbuffer())
+    # GDAL only logs a write that fails on closing, whereas Python raises an OSError. So GDAL writes into
+    # memory, a batch at a time, and the batches' lists of features are joined in the file.
+    with path.open("wb") as file:
+        for start in range(0, max(len(arrays), 1), _BATCH):
+            memory, batch = io.BytesIO(), arrays.iloc[start : start + _BATCH]
+            batch.to_file(memory, layer=path.stem, index=False, driver="GeoJSON", layer_options=options)
+            head, opening, rest = memory.getvalue().partition(b'"features": [')
+            features, closing, tail = rest.rpartition(b"\n]")
+            file.write((b"," if start else head + opening) + features)
+        file.write(closing + tail)
 
 
 def _write_geopackage(path: Path, arrays: GeoDataFrame, assumptions: Assumed) -> None:
