@@ -25,8 +25,10 @@ def datum_cautions(source: CRS, target: CRS, xy: Sequence[float], what: str, cur
     if source == target or not np.isfinite(place).all():
         return []
     place = (place[0] + 180) % 360 - 180, place[1]  # Some rasters count longitudes from 0 to 360.
+    # Older releases of PROJ find no datum shift for an area that is a single point.
+    west, south, east, north = np.clip([place, np.add(place, 1e-4)], (-180, -90), (180, 90)).ravel()
     with warnings.catch_warnings(action="ignore"):  # pyproj warns of a missing grid in its own words.
-        group = TransformerGroup(source, target, area_of_interest=AreaOfInterest(*place, *place))
+        group = TransformerGroup(source, target, area_of_interest=AreaOfInterest(west, south, east, north))
     used, systems = next(iter(group.transformers), None), f"from {source.name!r} to {target.name!r}"
     is_guess = used is None or "ballpark" in used.description.lower()
     # Systems on the ellipsoids of satellite geodesy nearly always have a datum close to WGS 84.
