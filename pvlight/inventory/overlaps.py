@@ -4,11 +4,9 @@ from itertools import groupby
 
 import numpy as np
 import shapely
-from numpy.typing import NDArray
 
 from pvlight.errors import warn
-
-Polygons = NDArray[np.object_]
+from pvlight.geo.clipping import Polygons
 
 # Polygons that were snapped together overlap by rounding. Less than this share of one is not worth a warning.
 _SLIVER = 1e-3

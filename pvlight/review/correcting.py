@@ -6,10 +6,9 @@ from geopandas import GeoDataFrame
 from numpy.typing import NDArray
 from pandas import DataFrame, concat
 
+from pvlight.geo.clipping import Polygons
 from pvlight.inventory.measuring import Assumptions
 from pvlight.inventory.overlaps import polygonal
-
-Polygons = NDArray[np.object_]
 
 # Rounding leaves gaps and slivers narrower than this along the plots' edges.
 _SLIVER_PX = 0.02
