@@ -2,6 +2,7 @@
 
 import io
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -43,16 +44,19 @@ def present(
     """Return the overlay as a PNG file and the report as HTML. The ``arrays`` are in pixels of ``grid``."""
     step, patches = grid.upright_step(), [*backdrop.panels, *backdrop.close_ups]
     panels = [_panel(arrays, summary, grid, patch, len(backdrop.panels) == 1) for patch in backdrop.panels]
-    cards = {
-        title: [
-            Card(one, _place(grid, one["geometry"]), card_picture(one["geometry"], patches, step))
-            for one in chosen.to_dict("records")
-        ]
-        for title, chosen in card_arrays(arrays).items()
-    }
     png = io.BytesIO()
-    contact_sheet(panels).save(png, "png", compress_level=3)
-    return png.getvalue(), map_page(summary, zones, panels, cards)
+    with ThreadPoolExecutor(1) as other_core:
+        saved = other_core.submit(contact_sheet(panels).save, png, "png", compress_level=1)
+        cards = {
+            title: [
+                Card(one, _place(grid, one["geometry"]), card_picture(one["geometry"], patches, step))
+                for one in chosen.to_dict("records")
+            ]
+            for title, chosen in card_arrays(arrays).items()
+        }
+        page = map_page(summary, zones, panels, cards)
+        saved.result()
+    return png.getvalue(), page
 
 
 def _panel(

@@ -4,14 +4,16 @@ import base64
 import html
 import io
 import re
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup, escape
-from matplotlib.figure import Figure
 from PIL import Image
 
 from pvlight.reports.rounding import rough
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 
 def render(template: str, **values: Any) -> str:
@@ -33,12 +35,12 @@ def framed(page: str) -> str:
     return f'<iframe title="Report" srcdoc="{html.escape(page)}" style="{style}"></iframe>'
 
 
-def _embedded(picture: Figure | Image.Image, kind: str = "png") -> str:
+def _embedded(picture: "Figure | Image.Image", kind: str = "png") -> str:
     """Return a data URL. Charts are vectors, so that they print sharply."""
     buffer = io.BytesIO()
-    if isinstance(picture, Figure):
+    if isinstance(picture, Image.Image):
+        picture.save(buffer, kind)
+    else:
         kind = "svg+xml"
         picture.savefig(buffer, format="svg", metadata={"Date": None, "Creator": None})
-    else:
-        picture.save(buffer, kind)
     return f"data:image/{kind};base64,{base64.b64encode(buffer.getvalue()).decode()}"

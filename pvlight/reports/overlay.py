@@ -1,24 +1,20 @@
-"""A picture of the arrays' outlines over the orthophoto."""
+"""A picture of the arrays' outlines over the orthophoto. Pillow draws it, as matplotlib is slow to import."""
 
 import math
 
 import numpy as np
 import shapely
-from matplotlib.backends.backend_agg import FigureCanvasAgg
-from matplotlib.cm import ScalarMappable
-from matplotlib.collections import LineCollection, PolyCollection
-from matplotlib.colors import LinearSegmentedColormap
-from matplotlib.figure import Figure
-from matplotlib.ticker import PercentFormatter
-from matplotlib.transforms import Affine2D
-from mpl_toolkits.axes_grid1.anchored_artists import AnchoredSizeBar
 from numpy.typing import NDArray
-from PIL import Image
+from PIL import Image, ImageDraw, ImageFont
 
 # Low probabilities are magenta and high ones yellow. They differ in lightness, and from roofs and plants.
-_SHADES = LinearSegmentedColormap.from_list("existence", ["#FF00E6", "#FF8A73", "#FFE600"])
+_SHADES = np.array([(255, 0, 230), (255, 138, 115), (255, 230, 0)])
 # An array of under a millimetre on the page would vanish, so it gets a ring. Close arrays share a ring.
 _RINGED_INCHES, _RING_INCHES = 0.03, 0.09
+# The caption stands above the map, and the scale bar and the legend below it, where they hide nothing.
+_HEAD_INCHES, _FOOT_INCHES = 0.6, 0.9
+# Pillow does not smooth lines, so a page of a lower resolution is drawn at twice its size and then reduced.
+_SMOOTH_DPI = 160
 
 
 def overlay(
@@ -39,87 +35,89 @@ def overlay(
         step: The 2 × 2 matrix from a step on that grid to metres east and north.
         side: The map's longer side in inches. The smaller it is, the larger the lines and letters look.
     """
-    left, top, right, bottom = bounds
-    corners = np.array([[left, top], [right, top], [right, bottom], [left, bottom]]) @ step.T
-    low, high = corners.min(axis=0), corners.max(axis=0)
-    inches_per_metre = side / (high - low).max()
-    inches = np.maximum((high - low) * inches_per_metre, (6, 1))
+    low, high = np.reshape(bounds, (2, 2))
+    metres = np.abs(step) @ (high - low)
+    inches = np.maximum(metres * side / metres.max(), (6, 1))
     dpi = max(100, max(picture.size) // side)
-    foot = 0.9  # The scale bar and the legend stand below the map, where they hide nothing.
-    height = inches[1] + 0.6 + foot
-    figure = Figure(figsize=(inches[0], height), dpi=dpi, facecolor="none")
-    axes = figure.add_axes((0, foot / height, 1, inches[1] / height))
-    to_page = Affine2D(np.pad(step, (0, 1)) + np.diag([0, 0, 1])) + axes.transData
+    zoom = 2 if dpi < _SMOOTH_DPI else 1
+    width, height = (zoom * round(one * dpi) for one in (inches[0], inches[1] + _HEAD_INCHES + _FOOT_INCHES))
+    dpi *= zoom
+    pixels_per_metre = side * dpi / metres.max()
+    linear = np.diag([1, -1]) @ step * pixels_per_metre
+    shift = (width / 2, (_HEAD_INCHES + inches[1] / 2) * dpi) - linear @ (low + high) / 2
 
-    pixel_inches = np.sqrt(abs(np.linalg.det(step))) * inches_per_metre
-    page_inches = np.sqrt(shapely.area(outlines)) * pixel_inches
+    to_picture = np.diag(picture.size / (high - low)) @ np.linalg.inv(linear)
+    matrix = np.c_[to_picture * zoom, -to_picture @ (shift + linear @ low)].ravel().tolist()
+    page = picture.transform(
+        (width // zoom, height // zoom),
+        Image.Transform.AFFINE,
+        matrix,
+        Image.Resampling.BILINEAR,
+        fillcolor="white",
+    ).resize((width, height), Image.Resampling.NEAREST)
+    draw = ImageDraw.Draw(page, "RGBA")
+    draw.font = ImageFont.load_default(0.15 * dpi)
     shades = np.ones(len(outlines)) if existence is None else existence
-    shown = page_inches * dpi > 2
+    _draw_arrays(draw, shapely.transform(outlines, lambda xy: xy @ linear.T + shift), shades, dpi, zoom)
+    draw.text((width / 2, _HEAD_INCHES / 2 * dpi), caption, "black", anchor="mm")
+    foot = height - 0.65 * dpi
+    _draw_scale_bar(draw, foot, max(metres[0] / 4, metres.max() / 20), pixels_per_metre, dpi)
+    if existence is not None:
+        _draw_legend(draw, width - 3.4 * dpi, foot, dpi)
+    return page.reduce(zoom)
+
+
+def _colours(shades: NDArray[np.float64]) -> list[tuple[int, ...]]:
+    channels = [np.interp(shades, [0, 0.5, 1], channel).round().astype(int).tolist() for channel in _SHADES.T]
+    return list(zip(*channels, strict=True))
+
+
+def _draw_arrays(
+    draw: ImageDraw.ImageDraw, outlines: NDArray[np.object_], shades: NDArray[np.float64], dpi: int, zoom: int
+) -> None:
+    """Draw ``outlines``, which are in the pixels of the page."""
+    sizes = np.sqrt(shapely.area(outlines))
+    shown = sizes > 2 * zoom
     parts, wholes = shapely.get_parts(outlines[shown], return_index=True)
     rings, owners = shapely.get_rings(parts, return_index=True)
     ring_shades = shades[shown][wholes][owners]
-    corners_of = [shapely.get_coordinates(ring) for ring in rings]
-    colours = _SHADES(ring_shades)
-    for colour, line_width in (("black", 2.2), (colours, 1.4)):
-        lines = LineCollection(corners_of, colors=colour, linewidths=line_width, transform=to_page)
-        lines.set_joinstyle("round")
-        axes.add_collection(lines, autolim=False)
-    if existence is not None:
-        # The lower an array's probability, the more opaque its fill.
-        fills = np.c_[colours[:, :3], 0.5 * (1 - ring_shades) * (np.diff(owners, prepend=-1) > 0)]
-        axes.add_collection(
-            PolyCollection(corners_of, facecolors=fills, linewidths=0, transform=to_page), autolim=False
-        )
-        bar = figure.add_axes((1 - 3.4 / inches[0], 0.55 / height, 3 / inches[0], 0.12 / height))
-        figure.colorbar(
-            ScalarMappable(cmap=_SHADES), bar, orientation="horizontal", format=PercentFormatter(1)
-        )
-        bar.set_xlabel("Existence probability", labelpad=2)
+    # Repeating the second corner gives the first one a joint too.
+    corners = [
+        [*one, *one[2:4]] for one in (shapely.get_coordinates(ring).ravel().tolist() for ring in rings)
+    ]
+    colours = _colours(ring_shades)
+    # The lower an array's probability, the more opaque its fill.
+    opacities = (127 * (1 - ring_shades) * (np.diff(owners, prepend=-1) > 0)).astype(int)
+    for number in np.flatnonzero(opacities):
+        draw.polygon(corners[number], (*colours[number], opacities[number]))
+    for ring in corners:
+        draw.line(ring, "black", round(0.03 * dpi), "curve")
+    for ring, colour in zip(corners, colours, strict=True):
+        draw.line(ring, colour, round(0.02 * dpi), "curve")
+
     # A shared ring has the colour of its least probable array.
-    small = np.flatnonzero(page_inches < _RINGED_INCHES)
-    small = small[np.argsort(shades[small], kind="stable")]
+    small = np.flatnonzero(sizes < _RINGED_INCHES * dpi)
+    small, radius = small[np.argsort(shades[small], kind="stable")], _RING_INCHES / 2 * dpi
     middles = shapely.bounds(outlines[small]).reshape(-1, 2, 2).mean(axis=1)
-    ringed = np.unique(middles * pixel_inches // (_RING_INCHES / 2), return_index=True, axis=0)[1]
-    (x, y), size, edges = middles[ringed].T, (72 * _RING_INCHES) ** 2, _SHADES(shades[small[ringed]])
-    axes.scatter(
-        x, y, s=size, facecolors="none", edgecolors=edges.tolist(), linewidths=0.7, transform=to_page
-    )
-
-    quarter = max((high - low)[0] / 4, (high - low).max() / 20)
-    decade = 10.0 ** math.floor(math.log10(quarter))
-    metres = max(n * decade for n in (1, 2, 5) if n * decade <= quarter * 1.001)
-    label, thickness = f"{metres / 1000:g} km" if metres >= 1000 else f"{metres:g} m", 0.04 / inches_per_metre
-    axes.add_artist(
-        AnchoredSizeBar(
-            axes.transData,
-            metres,
-            label,
-            "lower left",
-            0.4,
-            1.2,
-            4,
-            frameon=False,
-            size_vertical=thickness,
-            bbox_to_anchor=(0, 0),
+    ringed = np.unique(middles // radius, return_index=True, axis=0)[1]
+    for (x, y), colour in zip(middles[ringed].tolist(), _colours(shades[small[ringed]]), strict=True):
+        draw.ellipse(
+            (x - radius, y - radius, x + radius, y + radius), outline=colour, width=round(0.01 * dpi)
         )
-    )
-    axes.set(xlim=(low[0], high[0]), ylim=(low[1], high[1]), aspect="equal")
-    axes.set_axis_off()
-    figure.text(0.5, 1 - 0.3 / height, caption, ha="center", va="center", parse_math=False)
 
-    # Pillow puts the picture under the drawing, since matplotlib would need twenty times the picture's size.
-    canvas = FigureCanvasAgg(figure)
-    canvas.draw()
-    drawing = Image.fromarray(np.asarray(canvas.buffer_rgba()))
-    scale = (right - left) / picture.width, (bottom - top) / picture.height
-    placing = (
-        Affine2D().scale(*scale).translate(left, top)
-        + to_page
-        + Affine2D().scale(1, -1).translate(0, drawing.height)
-    )
-    matrix = placing.inverted().get_matrix()[:2].ravel().tolist()
-    page = picture.transform(
-        drawing.size, Image.Transform.AFFINE, matrix, Image.Resampling.BILINEAR, fillcolor="white"
-    )
-    page.paste(drawing, mask=drawing)
-    return page
+
+def _draw_scale_bar(draw: ImageDraw.ImageDraw, top: float, most_m: float, per_metre: float, dpi: int) -> None:
+    decade = 10.0 ** math.floor(math.log10(most_m))
+    metres = max(n * decade for n in (1, 2, 5) if n * decade <= most_m * 1.001)
+    left, length = 0.4 * dpi, metres * per_metre
+    draw.rectangle((left, top + 0.08 * dpi, left + length, top + 0.12 * dpi), "black")
+    label = f"{metres / 1000:g} km" if metres >= 1000 else f"{metres:g} m"
+    draw.text((left + length / 2, top + 0.26 * dpi), label, "black", anchor="mm")
+
+
+def _draw_legend(draw: ImageDraw.ImageDraw, left: float, top: float, dpi: int) -> None:
+    for x, colour in enumerate(_colours(np.linspace(0, 1, 3 * dpi))):
+        draw.line((left + x, top, left + x, top + 0.12 * dpi), colour)
+    for share in np.linspace(0, 1, 5):
+        draw.text((left + 3 * dpi * share, top + 0.26 * dpi), f"{share:.0%}", "black", anchor="mm")
+    draw.text((left + 1.5 * dpi, top + 0.46 * dpi), "Existence probability", "black", anchor="mm")
