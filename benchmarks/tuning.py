@@ -1,6 +1,6 @@
-"""What the tiles' overlap and the bar of adaptive TTA cost in accuracy. Run it on the val scenes.
+"""What overlap, the bar of adaptive TTA and stopping early cost in accuracy. Run it on the val scenes.
 
-python -m benchmarks.tuning overlap|adaptive CHECKPOINT SCENE.tif…    labels in SCENE.geojson
+python -m benchmarks.tuning overlap|adaptive|early CHECKPOINT SCENE.tif…    labels in SCENE.geojson
 """
 
 import sys
@@ -16,8 +16,12 @@ from rasterio.features import geometry_mask
 
 from benchmarks.outlines import iou
 from pvlight import load_model, vectorize
+from pvlight.capacity.array_fit import raw_cut
 from pvlight.geo.colours import read_rgb
 from pvlight.geo.ground import shape_at
+from pvlight.inference.predictor import TilePredictor
+from pvlight.inference.refining import windows_around
+from pvlight.inference.tta import VIEWS
 
 BAND_PX = 32
 
@@ -62,5 +66,36 @@ def adaptive(checkpoint: Path, *scenes: Path) -> None:
             print(f"{scene.stem}, bar {bar}: {refined:.0%} refined, IoU {score:.4f}")
 
 
+def early(checkpoint: Path, *scenes: Path) -> None:
+    """Stopping in each window whose first two views differ in under a tenth of its PV pixels."""
+    model, views = (
+        load_model(checkpoint, tta="adaptive"),
+        sorted(VIEWS["d4"], key=lambda view: view.turns % 2),
+    )
+    cut = raw_cut(model.record, model.record.method, model.threshold)
+
+    def refine(predictor, image, first, weights, bar):
+        counts.append([first.size, 0, 0, 0])
+        windows = windows_around((first > bar) & (weights > 0.1))
+        for window in [np.s_[:, :]] if windows is None else windows:
+            logits = np.concatenate(
+                [predictor._predict(image[:, *window], one) for one in (views[:4], views[4:])]
+            )
+            one, other, both, every = (
+                (part.mean(0) - logits[0] + first[window] > cut) & (weights[window] > 0.1)
+                for part in (logits[:1], logits[1:2], logits[:2], logits)
+            )
+            stops = (one ^ other).sum() < 0.1 * (one | other).sum()
+            counts.append([8 * one.size, 6 * one.size * stops, every.sum(), (both ^ every).sum() * stops])
+        return first, 0
+
+    for scene in scenes:
+        counts = []
+        with patch.object(TilePredictor, "_refine_windows", refine):
+            vectorize(scene, model)
+        work, saved, pv, changed = np.sum(counts, axis=0)
+        print(f"{scene.stem}: {saved / work:.0%} less work for the network, {changed / pv:.1%} of PV changed")
+
+
 if __name__ == "__main__":
-    {"overlap": overlap, "adaptive": adaptive}[sys.argv[1]](*map(Path, sys.argv[2:]))
+    {"overlap": overlap, "adaptive": adaptive, "early": early}[sys.argv[1]](*map(Path, sys.argv[2:]))

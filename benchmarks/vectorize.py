@@ -1,8 +1,10 @@
 """Speed and memory of `pvlight vectorize`, as a whole command.
 
-python -m benchmarks.vectorize speed CHECKPOINT SCENE.tif…   beside MONAI with ttach; labels in SCENE.geojson
-python -m benchmarks.vectorize masks                         one sheet of 10,000² and ten
-python -m benchmarks.vectorize memory CHECKPOINT SCENE.tif   the scene, and ten of it
+python -m benchmarks.vectorize speed CHECKPOINT INT8.onnx SCENE.tif…   beside MONAI; labels in SCENE.geojson
+python -m benchmarks.vectorize start SCENE.tif MODEL…                  one small tile of the scene
+python -m benchmarks.vectorize same CHECKPOINT FLOAT32.onnx SCENE.tif  the arrays of both
+python -m benchmarks.vectorize masks                                   one sheet of 10,000² and ten
+python -m benchmarks.vectorize memory CHECKPOINT SCENE.tif             the scene, and ten of it
 """
 
 import json
@@ -10,7 +12,6 @@ import subprocess
 import sys
 import tempfile
 import time
-import timeit
 from pathlib import Path
 
 import geopandas
@@ -20,12 +21,14 @@ import torch
 import ttach
 from monai.inferers import sliding_window_inference
 from rasterio import Affine
+from rasterio.windows import Window
 from tabulate import tabulate
 
 from benchmarks.outlines import iou
-from pvlight import load_calibration, load_model, load_segmenter
+from pvlight import load_calibration, load_segmenter, read_map
 from pvlight.geo.colours import read_rgb
 from pvlight.geo.ground import shape_at
+from pvlight.inference.allocator import keep_freed_memory
 from pvlight.models.devices import choose_dtype
 
 # A small process starts the command, since a child's peak counts its parent's size at the fork.
@@ -35,11 +38,36 @@ start = time.perf_counter()
 subprocess.run(sys.argv[1:], check=True, capture_output=True)
 print(time.perf_counter() - start, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 1024)
 """
+# This runs the command, and notes the seconds that the bare network takes of each core that runs one.
+COMMAND = """
+import pathlib, sys, time
+from pvlight.cli import main
+from pvlight.inference.model import Model
+
+seconds, predictor = [], Model.predictor.func
+
+def timed_predictor(model):
+    backend = (result := predictor(model)).backend
+    owner, name = (backend, "_run") if model.is_onnx else (backend.network, "forward")
+    run = getattr(owner, name)
+
+    def timed(images):
+        start, logits = time.perf_counter(), run(images)
+        seconds.append((time.perf_counter() - start) / backend.tiles_at_once)
+        return logits
+
+    setattr(owner, name, timed)
+    return result
+
+Model.predictor.func = timed_predictor
+main()
+pathlib.Path(sys.argv[3], "network.txt").write_text(str(sum(seconds)))
+"""
 
 
 def vectorize(image: Path, out: Path, *flags: object) -> tuple[float, float, dict]:
     """Seconds, peak megabytes and the summary."""
-    command = [sys.executable, "-m", "pvlight", "vectorize", image, out, *map(str, flags)]
+    command = [sys.executable, "-c", COMMAND, "vectorize", image, out, *map(str, flags)]
     seconds, megabytes = map(
         float, subprocess.check_output([sys.executable, "-c", MEASURED, *command]).split()
     )
@@ -66,6 +94,7 @@ def save(path: Path, pixels: np.ndarray, transform: Affine, **profile: object) -
 @torch.inference_mode()
 def peer(checkpoint: Path, scene: Path, out: Path) -> float:
     """The seconds of inference alone. Its logits then get pvlight's calibration and outlines."""
+    keep_freed_memory()
     record = load_calibration(checkpoint, "d4")
     with rasterio.open(scene) as file:
         shape = shape_at(record.gsd, file.shape, file.res)
@@ -82,38 +111,52 @@ def peer(checkpoint: Path, scene: Path, out: Path) -> float:
     return seconds
 
 
-@torch.inference_mode()
-def one_view(checkpoint: Path) -> None:
-    size, network = load_calibration(checkpoint).tile_size, load_segmenter(checkpoint)
-    model, images = (
-        load_model(checkpoint, tta="none", device="cpu", precision=32),
-        torch.rand(1, 3, size, size),
-    )
-    rgb = (images[0] * 255).byte().numpy()
-    for name, work in {
-        "the network as loaded": lambda: network(images),
-        "folded, channels last": lambda: model.predictor.backend(images),
-        "one view, blended and calibrated": lambda: model.probabilities(rgb),
-    }.items():
-        print(f"{name}: {np.median(timeit.repeat(work, number=1, repeat=9)):.3f} s per tile")
-
-
-def speed(out: Path, checkpoint: Path, *scenes: Path) -> None:
-    one_view(checkpoint)
-    modes = [("d4", "32"), ("adaptive", "32"), ("none", "32")]
+def speed(out: Path, checkpoint: Path, int8: Path, *scenes: Path) -> None:
+    runs = [
+        ("int8", "adaptive", "auto"),
+        ("int8", "d4", "auto"),
+        ("torch", "adaptive", 32),
+        ("torch", "d4", 32),
+    ]
     if choose_dtype("auto", torch.device("cpu")) != torch.float32:
-        modes.append(("adaptive", "bf16"))
+        runs.append(("torch", "adaptive", "bf16"))
     for scene in scenes:
         slow = peer(checkpoint, scene, out)
-        rows = [["MONAI, ttach", "32", slow, 1.0, scene_iou(out, scene)]]
-        for tta, precision in modes:
-            seconds, _, summary = vectorize(
-                scene, out, "--checkpoint", checkpoint, "--tta", tta, "--precision", precision
+        rows = [["MONAI, ttach", "float32", slow, 1.0, scene_iou(out, scene)]]
+        for kind, tta, precision in runs:
+            flags = (
+                "--checkpoint",
+                int8 if kind == "int8" else checkpoint,
+                "--tta",
+                tta,
+                "--precision",
+                precision,
             )
-            counts = summary["tiles"], summary["refined_share"], summary["arrays"]
-            rows.append([tta, precision, seconds, slow / seconds, scene_iou(out, scene), *counts])
-        headers = [scene.stem, "precision", "seconds", "times as fast", "IoU", "tiles", "refined", "arrays"]
-        print(tabulate(rows, headers, floatfmt=("", "", ".1f", ".2f", ".4f", "", ".2f")), flush=True)
+            seconds, _, summary = vectorize(scene, out, *flags)
+            network = float((out / "network.txt").read_text()) / seconds
+            rows.append([tta, summary["precision"], seconds, slow / seconds, scene_iou(out, scene), network])
+            rows[-1] += [summary["tiles"], summary["refined_share"]]
+        headers = [scene.stem, "precision", "seconds", "times as fast", "IoU", "network", "tiles", "refined"]
+        print(tabulate(rows, headers, floatfmt=("", "", ".1f", ".2f", ".4f", ".0%", "", ".0%")), flush=True)
+
+
+def start(out: Path, scene: Path, *models: Path) -> None:
+    """The models take turns, five times, on 400 × 400 pixels from the middle of the scene."""
+    with rasterio.open(scene) as file:
+        window = Window(file.width // 2 - 200, file.height // 2 - 200, 400, 400)
+        tile = save(out / "tile.tif", file.read([1, 2, 3], window=window), file.window_transform(window))
+    runs = [[vectorize(tile, out, "--checkpoint", model)[:2] for model in models] for _ in range(5)]
+    for model, (seconds, megabytes) in zip(models, np.median(runs, axis=0), strict=True):
+        print(f"{model}: {seconds:.2f} s, {megabytes:.0f} MB")
+
+
+def same(out: Path, checkpoint: Path, exported: Path, scene: Path) -> None:
+    areas = []
+    for model in (checkpoint, exported):
+        vectorize(scene, out, "--checkpoint", model, "--precision", 32)
+        areas.append(read_map(out).arrays.area.to_numpy())
+    print(f"{len(areas[0])} and {len(areas[1])} arrays")
+    print(f"The areas differ by at most {np.abs(areas[1] / areas[0] - 1).max():.5%}.")
 
 
 def growth(out: Path, sheets: list[Path], *flags: object) -> None:
@@ -155,6 +198,6 @@ def memory(out: Path, checkpoint: Path, scene: Path) -> None:
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
-        {"speed": speed, "masks": masks, "memory": memory}[sys.argv[1]](
+        {"speed": speed, "start": start, "same": same, "masks": masks, "memory": memory}[sys.argv[1]](
             Path(folder), *map(Path, sys.argv[2:])
         )

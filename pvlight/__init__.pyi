@@ -17,6 +17,8 @@ from .errors import InputError as InputError
 from .errors import NotCalibratedError as NotCalibratedError
 from .errors import PvlightError as PvlightError
 from .errors import PvlightWarning as PvlightWarning
+from .exporting.exporting import export as export
+from .exporting.result import Export as Export
 from .inference.model import Model as Model
 from .inference.model import load_model as load_model
 from .inventory.given_polygons import measure as measure

@@ -67,10 +67,12 @@ def _mask_flags(prefix: str) -> dict[str, Any]:
 # A name in upper case is a positional argument.
 _DATA = {"DATA": _flag("data.root", "a folder of {train,val,test}/{images,masks}, or a manifest.jsonl")}
 _DATA |= _mask_flags("data.")
-_CHECKPOINT = {"CHECKPOINT": _flag("checkpoint", "a checkpoint, such as best.ckpt", "CHECKPOINT")}
+_CHECKPOINT = {
+    "CHECKPOINT": _flag("checkpoint", "a checkpoint, such as best.ckpt, or model.onnx", "CHECKPOINT")
+}
 _OUT = {"OUT": _flag("out", "the folder for the results")}
 _DEVICE = {
-    "--device": _flag("device", "auto (default), cpu, cuda or mps"),
+    "--device": _flag("device", "auto (default), cpu, cuda or mps; for ONNX, any execution provider"),
     "--precision": _flag("precision", "auto (default), 32, bf16 or 16"),
 }
 _NETWORK = _DEVICE | {
@@ -121,6 +123,14 @@ _MEASURING = {
     "--zones": _file("zones", "total the arrays by this vector file's polygons"),
     "--zone-field": _flag("zone_field", "the field that names the zones", "NAME"),
 }
+_EXPORTING = {
+    "--int8": _switch("int8", "quantize for speed on a CPU, and calibrate anew; needs --data"),
+    "--data": _DATA["DATA"] | {"metavar": "DATA"},
+    "--probabilities": _switch("probabilities", "for other programs: output calibrated probabilities"),
+    **_mask_flags("data."),
+    **{name: _NETWORK[name] for name in ("--tile-size", "--trust-checkpoint")},
+    "--method": _flag("method", "temperature, platt or isotonic"),
+}
 _POLYGONS = {
     "POLYGONS": _flag("polygons", "a vector file of the arrays' outlines"),
     "--source-crs": _flag("source_crs", "the coordinate system of a file that names none", "CRS"),
@@ -151,6 +161,10 @@ _COMMANDS = {
     "evaluate": (
         "score a checkpoint and its calibration on the test split; fits nothing",
         _DATA | _CHECKPOINT | _OUT | _SPLIT | _TILE_GSD | _RECORD | _THRESHOLD | _NETWORK,
+    ),
+    "export": (
+        "write a calibrated model as one ONNX file, which maps faster and without torch",
+        _CHECKPOINT | _OUT | _EXPORTING | _TILE_GSD | _THRESHOLD,
     ),
     "vectorize": (
         "turn orthophotos into PV arrays with module counts and kWp",

@@ -54,6 +54,7 @@ def known_fields(kind: type, stored: Mapping[str, Any]) -> Content:
 MODEL_CARD = Format("model card")
 RECORD = Format("calibration record")
 RECORD_SET = Format("checkpoint's set of records")
+ONNX_MODEL = Format("ONNX model's description")
 AUDIT = Format("audit")
 MAP_SUMMARY = Format("map's summary")
 MAP_ARRAYS = Format("map's file of arrays")

@@ -26,6 +26,8 @@ from pvlight.inference.torch_backend import TorchNetwork
 RELEASED = Path(__file__).parent / "released" / "format-1"
 """Its run/best.ckpt is a real, tiny network, which finds the five arrays of its scene.tif."""
 TINY_CHECKPOINT = RELEASED / "run" / "best.ckpt"
+TINY_ONNX = RELEASED.with_name("onnx-1") / "model.onnx"
+"""The float32 export of that checkpoint."""
 IMAGENET = {"mean": [0.485, 0.456, 0.406], "std": [0.229, 0.224, 0.225]}
 RESNET18 = Architecture("deeplabv3plus", "tu-resnet18.a1_in1k", 16, [12, 24, 36], **IMAGENET)
 SMALL_RUN = ["model=deeplabv3plus_resnet18", "model.pretrained=false", "data.batch_size=2", "device=cpu"]

@@ -9,7 +9,7 @@ import pytest
 
 import pvlight
 from pvlight.data.synthetic import write_tiles
-from tests.helpers import RELEASED, TINY_CHECKPOINT
+from tests.helpers import RELEASED, TINY_CHECKPOINT, TINY_ONNX
 
 MODULES = [
     one.name for one in pkgutil.walk_packages(pvlight.__path__, "pvlight.") if "__main__" not in one.name
@@ -23,6 +23,7 @@ DOCTESTS = [
 def files(tmp_path_factory):
     folder = tmp_path_factory.mktemp("doctests")
     shutil.copy(TINY_CHECKPOINT, folder / "best.ckpt")
+    shutil.copy(TINY_ONNX, folder)
     shutil.copy(RELEASED / "scene.tif", folder / "ortho.tif")
     shutil.copytree(RELEASED / "map", folder / "map")
     write_tiles(folder / "data", {"train": 2, "val": 1, "test": 1}, 64, seed=0)

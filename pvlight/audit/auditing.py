@@ -43,7 +43,7 @@ def calibrate(
 
     Args:
         data: A folder of labelled tiles, or a `manifest.jsonl`.
-        model: A `Model`, or the path of a checkpoint.
+        model: A `Model`, or the path of a checkpoint or of an ONNX model.
         split: The split to fit to: `train`, `val` or `test`.
         method: `temperature`, `platt`, `isotonic` or `auto`. All are fitted, and this one is put to use.
         architecture: The `model.*` settings of weights that were trained elsewhere, such as
@@ -92,7 +92,7 @@ def calibrate(
         source, card=card, options=replace(options, tile_size=tile_size), no_records_because=None
     )
     log_resolution(tiles, card.gsd)
-    return calibrate_on(source, tiles, split, method, warn_each(_data_cautions(source, tiles, labelled)))
+    return calibrate_on(source, tiles, split, method, warn_each(data_cautions(source, tiles, labelled)))
 
 
 def check_fitting_options(tta: str | None, method: str) -> None:
@@ -127,9 +127,11 @@ def evaluate(
 ) -> Audit:
     """Score a model and its calibration on labelled tiles. Nothing is fitted.
 
+    The network runs on the device and in the precision that `vectorize` would use.
+
     Args:
         data: A folder of labelled tiles, or a `manifest.jsonl`.
-        model: A `Model`, or the path of a checkpoint.
+        model: A `Model`, or the path of a checkpoint or of an ONNX model.
         split: The split to score: `train`, `val` or `test`.
         gsd: The metres per pixel of tiles that do not state them.
         group_pattern: As for `calibrate`.
@@ -152,28 +154,29 @@ def evaluate(
     labelled = DataSet(Path(data), gsd, pattern, mask_suffix, positive_values, mask_threshold)
     tiles = load_splits(labelled, [split])[split]
     log_resolution(tiles, model.gsd)
-    cautions = [*model.cautions(), *_data_cautions(model, tiles, labelled)]
+    cautions = [*model.cautions(), *data_cautions(model, tiles, labelled)]
     if record := model.record:
         cautions += [
             *shared_groups(tiles, record.groups, "the calibration"),
             *unlike_the_record(tiles, record),
         ]
+    if drift := model.predictor.backend.drift:
+        cautions.append(drift)
     about = {"split": split, "tiles": len(tiles), "fitted_here": False, "warnings": warn_each(cautions)}
-    source = _in_float32(model)
-    predictions = predict_tiles(source, tiles, [model.tta])
+    predictions = predict_tiles(model, tiles, [model.tta])
     way = Outlining(model.scaling, model.threshold)
     (matched,) = match_arrays(predictions.logits[model.tta], model.gsd, [way])
-    return Audit(model, source, predictions, matched, about)
+    return Audit(model, model, predictions, matched, about)
 
 
 def _in_float32(model: Model) -> Model:
-    """In an audit, the precision `auto` means float32."""
-    if model.options.precision != AUTO:
+    """A fit takes the precision `auto` as float32, so that its record is the same on every machine."""
+    if model.options.precision != AUTO or model.is_onnx:
         return model
     return replace(model, options=replace(model.options, precision="32"))
 
 
-def _data_cautions(model: Model, tiles: Sequence[Tile], data: DataSet) -> Iterator[str]:
+def data_cautions(model: Model, tiles: Sequence[Tile], data: DataSet) -> Iterator[str]:
     yield from model.synthetic_caution(all(tile.synthetic for tile in tiles))
     trained_on = {*model.card.train_groups, *map(data.group, data.entries_if_any("train"))}
     yield from shared_groups(tiles, trained_on, "training")

@@ -32,6 +32,8 @@ def fit_records(
         The calibrated model, and the arrays that it finds in its own mode.
     """
     records = {tta: one for tta, one in model.records.items() if one.gsd in (None, model.gsd)}
+    if predictions.backend.drift:  # The other records were fitted to other logits than this machine gives.
+        records = {}
     method = choose_method(predictions.groups) if method == AUTO else method
     weights = model.network.fingerprint()
     for tta, counts in predictions.totals.items():  # The model's own mode comes last.
@@ -41,7 +43,7 @@ def fit_records(
         fitted = replace(model, records={tta: record}, options=replace(model.options, tta=tta))
         fits, matched = _fit_arrays(fitted, predictions.logits[tta])
         records[tta] = replace(record, groups=sorted(set(groups)), arrays=[asdict(one) for one in fits])
-    return replace(model, records=records), matched
+    return replace(model, network=model.network.calibrated_on(predictions.backend), records=records), matched
 
 
 def _fit_arrays(model: Model, logits: LogitFile) -> tuple[list[ArrayFit], Matched]:

@@ -20,6 +20,7 @@ from pvlight.calibration.histogram import LogitHistogram, filled_cells
 from pvlight.data.masks import IGNORE_INDEX
 from pvlight.data.tiles import Tile
 from pvlight.geo.colours import read_rgb
+from pvlight.inference.backend import Backend
 from pvlight.inference.blending import logits_by_mode
 from pvlight.inference.model import Model
 
@@ -28,6 +29,7 @@ from pvlight.inference.model import Model
 class Predictions:
     """What a pass keeps. ``totals`` and ``logits`` are by TTA mode, and the rest is of the mode ``tta``."""
 
+    backend: Backend
     tta: str
     totals: dict[str, LogitCounts]
     logits: dict[str, LogitFile]
@@ -59,7 +61,9 @@ def predict_tiles(model: Model, tiles: Sequence[Tile], modes: Sequence[str]) -> 
 
     groups = GroupCounts.of(count_groups())
     counts = {mode: filled_cells(histogram) for mode, histogram in totals.items()}
-    return Predictions(model.tta, counts, files, groups, sorted(worst, key=attrgetter("name")))
+    return Predictions(
+        model.predictor.backend, model.tta, counts, files, groups, sorted(worst, key=attrgetter("name"))
+    )
 
 
 def _histogram() -> LogitHistogram:

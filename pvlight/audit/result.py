@@ -23,7 +23,9 @@ from pvlight.reports.html import framed
 from pvlight.reports.reliability import existence_diagram, reliability_diagram
 from pvlight.reports.threshold_curves import threshold_curves
 
-CHECKPOINT = "calibrated.ckpt"
+
+def calibrated_name(is_onnx: bool) -> str:
+    return "calibrated.onnx" if is_onnx else "calibrated.ckpt"
 
 
 class Audit:
@@ -48,7 +50,7 @@ class Audit:
         self, model: Model, source: Model, predictions: Predictions, matched: Matched, about: dict[str, Any]
     ) -> None:
         # The source is the model as it ran on the tiles, and `about` has the fields that describe the tiles.
-        record, backend, fitted_here = model.record, source.predictor.backend, about["fitted_here"]
+        record, backend, fitted_here = model.record, predictions.backend, about["fitted_here"]
         self.model: Model = model
         self._input = source.file and source.file[0]
         self._figures = audit_figures(predictions, record, model.threshold, fitted_here=fitted_here)
@@ -83,7 +85,7 @@ class Audit:
         """Write the audit's files, all of them or none, and return their paths.
 
         They are `calibration.json` or `evaluation.json`, `reliability.png` and `report.html`. After
-        `calibrate`, the calibrated model is written too, as `calibrated.ckpt`.
+        `calibrate`, the calibrated model is written too, as `calibrated.ckpt` or `calibrated.onnx`.
 
         Args:
             out: The folder, which is made if needed.
@@ -94,11 +96,12 @@ class Audit:
             ['evaluation.json', 'reliability.png', 'report.html']
         """
         charts, fitted_here = self._charts(), self.summary["fitted_here"]
+        model_name = calibrated_name(self.model.is_onnx)
         if fitted_here and self._input:
-            check_not_overwritten(self._input, [Path(out, CHECKPOINT)])
+            check_not_overwritten(self._input, [Path(out, model_name)])
         with atomic_outputs(Path(out)) as stage:
             if fitted_here:
-                self.model.save(stage / CHECKPOINT)
+                self.model.save(stage / model_name)
             write_json(stage / ("calibration.json" if fitted_here else "evaluation.json"), self.summary)
             charts["reliability"].savefig(stage / "reliability.png")
             page = report_page(self.summary, charts, self._pictures)

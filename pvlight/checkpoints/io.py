@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from pvlight.checkpoints.storage import open_file, write_file
+from pvlight.checkpoints.storage import is_onnx, open_file, write_file
 from pvlight.errors import InputError
 from pvlight.files import PathLike
 
@@ -18,6 +18,8 @@ Checkpoint = dict[str, Any]
 
 def read_checkpoint(path: PathLike, trust: bool = False) -> Checkpoint:
     """Load a checkpoint onto the CPU. Without ``trust``, it may hold only tensors and plain values."""
+    if is_onnx(path):
+        raise InputError(f"{path} is an ONNX model, and this needs torch's weights. Give its checkpoint.")
     with open_file(path) as file:
         try:
             checkpoint = torch.load(file, map_location="cpu", weights_only=not trust)

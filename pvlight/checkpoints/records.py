@@ -6,6 +6,8 @@ from contextlib import suppress
 from pvlight import formats
 from pvlight.calibration.record import CalibrationRecord
 from pvlight.checkpoints.io import Checkpoint, fingerprint, read_checkpoint
+from pvlight.checkpoints.onnx_file import OnnxFile
+from pvlight.checkpoints.storage import is_onnx
 from pvlight.errors import InputError, NotCalibratedError
 from pvlight.files import PathLike
 
@@ -76,8 +78,9 @@ def load_calibration(path: PathLike, tta: str = "none", trust: bool = False) -> 
     A record is returned only if it was fitted to exactly the weights that the checkpoint holds.
 
     Args:
-        path: A checkpoint that was saved with a `CalibrationCallback`, or by `pvlight calibrate`. It may
-            be a URL that fsspec opens, such as `s3://bucket/best.ckpt`.
+        path: A checkpoint that was saved with a `CalibrationCallback`, or by `pvlight calibrate`, or an
+            `.onnx` file from `pvlight export`. It may be a URL that fsspec opens, such as
+            `s3://bucket/best.ckpt`.
         tta: The test-time augmentation that your logits are computed with: `none`, `flips`, `rot4` or `d4`.
             Each mode has its own record, and the callback's is `none`.
         trust: Whether to open a file that holds pickled objects, which can run code.
@@ -98,10 +101,11 @@ def load_calibration(path: PathLike, tta: str = "none", trust: bool = False) -> 
         >>> record.probabilities(torch.zeros(2, 64, 64)).shape
         torch.Size([2, 64, 64])
     """
-    records = stored_records(read_checkpoint(path, trust))
+    records = OnnxFile.read(path).records if is_onnx(path) else stored_records(read_checkpoint(path, trust))
     if tta not in records:
+        others = f", only for {', '.join(records)}" if records else ""
         raise NotCalibratedError(
-            f"The checkpoint has no calibration record for tta={tta!r}, only for {', '.join(records)}. "
+            f"The checkpoint has no calibration record for tta={tta!r}{others}. "
             "`pvlight calibrate DATA CHECKPOINT OUT --tta MODE` fits one for none, flips, rot4 or d4."
         )
     return records[tta]

@@ -19,12 +19,16 @@ class Backend(Protocol):
         xp: The array library, such as NumPy or torch.
         device, precision: Their names, for summaries.
         batch_pixels: How many pixels a batch should hold at most.
+        tiles_at_once: How many tiles should be predicted at the same time, each in a thread.
+        drift: A warning if it does not give the logits that were calibrated, or else None.
     """
 
     xp: ModuleType
     device: str
     precision: str
     batch_pixels: int
+    tiles_at_once: int
+    drift: str | None
 
     def upload(self, values: NDArray[Any]) -> Array: ...
 

@@ -1,9 +1,11 @@
 """Blending overlapping tiles into the logits of an image, or of one window of it after another."""
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from itertools import product
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -68,22 +70,34 @@ class Blender:
             progress: Called after each tile with that tile's share of the work.
         """
         window, kept = self._to_come.pop(index), self._kept.pop(index, {})
+        kept = kept if shares_tiles else {}
         total, used = self._backend.upload(np.zeros((self._layers, *shape_of(window)), np.float32)), []
         tiles = list(product(self._down.touching(window[0]), self._across.touching(window[1])))
-        for tile in tiles:
-            place = self._down.span(tile[0]), self._across.span(tile[1])
+
+        def weigh(tile: Index) -> _WeightedTile | None:
+            place = self._place(tile)
+            if not ((overlap := common(place, window)) and wanted[within(overlap, context)].any()):
+                return None
             here = within(place, context)
-            if (overlap := common(place, window)) and wanted[within(overlap, context)].any():
-                if not (shares_tiles and (weighted := kept.get(tile))):
-                    weighted = self._predict(tile, place, rgb[:, *here], wanted[here])
-                    if shares_tiles:
+            return kept.get(tile) or self._predict(tile, place, rgb[:, *here], wanted[here])
+
+        # The tiles are added in their order, so the sum does not depend on which thread is first.
+        with _threads(self._backend.tiles_at_once) as in_threads:
+            for tile, weighted in zip(tiles, in_threads(weigh, tiles), strict=True):
+                place = self._place(tile)
+                if weighted and (overlap := common(place, window)):
+                    if shares_tiles and tile not in kept:
                         self._keep(index, tile, weighted)
-                total[:, *within(overlap, window)] += weighted.logits[:, *within(overlap, weighted.window)]
-                row, column = divmod(int(wanted[here].argmax()), shape_of(place)[1])
-                first_pixel = window_at(place[0].start + row, place[1].start + column, (1, 1))
-                used.append((first_pixel, weighted.refined_share))
-            progress(1 / len(tiles))
+                    part = weighted.logits[:, *within(overlap, weighted.window)]
+                    total[:, *within(overlap, window)] += part
+                    row, column = divmod(int(wanted[within(place, context)].argmax()), shape_of(place)[1])
+                    first_pixel = window_at(place[0].start + row, place[1].start + column, (1, 1))
+                    used.append((first_pixel, weighted.refined_share))
+                progress(1 / len(tiles))
         return Blended(self._backend.download(total), used)
+
+    def _place(self, tile: Index) -> Window:
+        return self._down.span(tile[0]), self._across.span(tile[1])
 
     def _predict(
         self, tile: Index, place: Window, rgb: NDArray[np.uint8], wanted: NDArray[np.bool_]
@@ -102,6 +116,16 @@ class Blender:
                     weighted.logits[:, *within(needed, weighted.window)], copy=True
                 )
                 self._kept[later][tile] = _WeightedTile(needed, part, weighted.refined_share)
+
+
+@contextmanager
+def _threads(count: int) -> Iterator[Callable[..., Iterator[Any]]]:
+    """Yield a ``map`` that runs in ``count`` threads. After an error or Ctrl-C it starts no further call."""
+    pool = ThreadPoolExecutor(count)
+    try:
+        yield pool.map if count > 1 else map
+    finally:
+        pool.shutdown(cancel_futures=True)
 
 
 def logits_by_mode(predictor: TilePredictor, rgb: NDArray[np.uint8]) -> dict[str, NDArray[np.float32]]:

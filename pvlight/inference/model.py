@@ -1,6 +1,7 @@
 """A network with its calibration, and the one way of predicting for which that calibration holds."""
 
 import hashlib
+import shlex
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
@@ -15,12 +16,12 @@ from pvlight.calibration.scaling import Scaling
 from pvlight.calibration.thresholds import BEST, OPERATING_POINTS
 from pvlight.capacity.array_fit import ArrayCalibration, array_calibration
 from pvlight.checkpoints.card import MIN_TILE_SIZE, ModelCard
-from pvlight.checkpoints.storage import write_file
-from pvlight.errors import InputError, NotCalibratedError, PvlightError, check_choice, warn_each
+from pvlight.checkpoints.storage import is_onnx, write_file
+from pvlight.errors import InputError, NotCalibratedError, PvlightError, check_choice, warn, warn_each
 from pvlight.files import PathLike, check_path, file_sha256
 from pvlight.inference.backend import Backend
 from pvlight.inference.blending import logits_by_mode
-from pvlight.inference.options import ModelOptions, parse_threshold
+from pvlight.inference.options import AUTO, ModelOptions, parse_threshold
 from pvlight.inference.predictor import TilePredictor
 from pvlight.inference.tta import ADAPTIVE
 
@@ -35,7 +36,8 @@ _CANDIDATE_PROBABILITY = 0.2
 class Model:
     """A network with its calibration, and the way of predicting for which that calibration holds.
 
-    Get one from `load_model`, `train` or `Audit.model`. `vectorize`, `calibrate` and `evaluate` take it.
+    Get one from `load_model`, `train`, `Audit.model` or `Export.model`.
+    `vectorize`, `calibrate`, `evaluate` and `export` take it.
 
     Examples:
         >>> import numpy as np, pvlight
@@ -47,7 +49,7 @@ class Model:
         ((100, 150), dtype('float32'))
     """
 
-    network: Any  # A TorchNetwork, or any object with its methods.
+    network: Any  # A TorchNetwork or an OnnxNetwork.
     card: ModelCard
     records: Mapping[str, CalibrationRecord]
     options: ModelOptions = field(default_factory=ModelOptions)
@@ -73,7 +75,7 @@ class Model:
     @cached_property
     def record(self) -> CalibrationRecord | None:
         """The calibration in use, or None if the probabilities are raw."""
-        record = self._usable_records.get(self._record_tta) or self._usable_records.get("none")
+        record = self._usable_records.get(self.record_tta) or self._usable_records.get("none")
         if not (method := self.options.method):
             return record
         if record is None:
@@ -113,17 +115,25 @@ class Model:
         return self.scaling.probabilities(logits_by_mode(self.predictor, rgb)[self.tta])
 
     def save(self, path: PathLike) -> None:
-        """Write the weights and all their records as a checkpoint that `load_model` opens.
+        """Write the weights and all their records as a file that `load_model` opens.
 
         Args:
-            path: The file to write, such as `model.ckpt`, or a URL that fsspec opens.
+            path: The file to write, such as `model.ckpt`, or a URL that fsspec opens. An exported model
+                stays ONNX, and its name must end in `.onnx`.
         """
-        write_file(path, self._serialize())
+        if is_onnx(path) != self.is_onnx:
+            cure = "" if self.is_onnx else " For an ONNX file, use pvlight.export."
+            raise InputError(f"The name of this model's file must end in {self.network.suffix}.{cure}")
+        write_file(path, self.serialize())
 
     @cached_property
     def sha256(self) -> str:
         """The SHA-256 of the checkpoint that was read, or else of the one that `save` writes."""
-        return self.file[1] if self.file else hashlib.sha256(self._serialize()).hexdigest()
+        return self.file[1] if self.file else hashlib.sha256(self.serialize()).hexdigest()
+
+    @property
+    def is_onnx(self) -> bool:
+        return is_onnx(self.network.suffix)
 
     @property
     def scaling(self) -> Scaling:
@@ -138,7 +148,7 @@ class Model:
 
     @cached_property
     def array_calibration(self) -> ArrayCalibration:
-        return array_calibration(self.record, self._record_tta, self.threshold)
+        return array_calibration(self.record, self.record_tta, self.threshold)
 
     def for_workers(self) -> "Model":
         """Return a copy to send to other processes. If there is a checkpoint, it holds only the path."""
@@ -149,10 +159,10 @@ class Model:
         """Yield the reasons why this model's probabilities may not be true."""
         if self.no_records_because and self.options.calibrate is None:
             yield f"The probabilities are raw, not calibrated. {self.no_records_because}"
-        if (record := self.record) and record.tta != self._record_tta:
+        if (record := self.record) and record.tta != self.record_tta:
             yield (
-                f"The checkpoint has no record for TTA {self._record_tta}, so the record for no TTA is used. "
-                f"`pvlight calibrate --tta {self._record_tta}` fits one."
+                f"The checkpoint has no record for TTA {self.record_tta}, so the record for no TTA is used. "
+                f"`pvlight calibrate --tta {self.record_tta}` fits one."
             )
         if record and record.tile_size not in (None, self.tile_size):
             yield (
@@ -161,6 +171,9 @@ class Model:
             )
         if record and record.unreliable:
             yield f"The calibration is unreliable: {record.unreliable}."
+        asked = {"32": "float32"}.get(str(self.options.precision), self.options.precision)
+        if self.is_onnx and asked not in (AUTO, self.network.precision):
+            yield f"--precision is not used, because the ONNX model was exported in {self.network.precision}."
 
     def synthetic_caution(self, imagery_is_synthetic: bool) -> Iterator[str]:
         if self.card.synthetic and not imagery_is_synthetic:
@@ -170,7 +183,7 @@ class Model:
             )
 
     @property
-    def _record_tta(self) -> str:
+    def record_tta(self) -> str:
         return "d4" if self.tta == ADAPTIVE else self.tta
 
     @property
@@ -190,8 +203,8 @@ class Model:
         harmless = logits[(one_view <= _CANDIDATE_PROBABILITY) & (final <= self.threshold / 2)]
         return float(harmless[-1]) if len(harmless) else None
 
-    def _serialize(self) -> bytes:
-        return self.network.serialize(self.card, self.records.values(), self._record_tta)
+    def serialize(self) -> bytes:
+        return self.network.serialize(self.card, self.records.values(), self.record_tta)
 
     def __repr__(self) -> str:
         architecture = self.card.architecture
@@ -213,7 +226,7 @@ def load_model(
     precision: str | int = "auto",
     trust_checkpoint: bool = False,
 ) -> Model:
-    """Open a checkpoint that `train` or `calibrate` wrote.
+    """Open a checkpoint that `train` or `calibrate` wrote, or an `.onnx` file from `export`.
 
     Args:
         checkpoint: The path of the file, or a URL that fsspec opens.
@@ -225,7 +238,9 @@ def load_model(
         calibrate: True refuses a checkpoint without a record, and False gives raw probabilities. By default
             a missing record gives raw probabilities and a warning.
         device: `cpu`, `cuda` or `mps`. `auto` takes the first of CUDA, MPS and the CPU that is present.
+            For an ONNX model it names an execution provider, and `auto` takes CUDA or the CPU.
         precision: `32`, `bf16` or `16`. `auto` takes half precision where the device has it natively.
+            An ONNX model keeps the precision that it was exported in.
         trust_checkpoint: Also open a file that holds pickled objects, which can run code.
 
     Raises:
@@ -241,8 +256,15 @@ def load_model(
     options = ModelOptions(tta, tile_size, method, threshold, calibrate, device, precision, trust_checkpoint)
     model = as_model(checkpoint, **vars(options))
     warn_each(model.cautions())
-    _ = model.predictor  # A missing device is refused now, not at first use.
+    if drift := model.predictor.backend.drift:  # This also refuses a missing device now, not at first use.
+        warn(drift)
     return model
+
+
+def export_advice(checkpoint: object, data: object) -> str:
+    """Return the note for users who map with torch on a CPU."""
+    command = shlex.join(["pvlight", "export", str(checkpoint), "OUT", "--int8", "--data", str(data)])
+    return f"On a CPU, an exported model maps several times as fast: `{command}`."
 
 
 def as_model(model: Model | PathLike, settings: "ModelSettings | None" = None, **options: Any) -> Model:
@@ -252,14 +274,25 @@ def as_model(model: Model | PathLike, settings: "ModelSettings | None" = None, *
         settings: The architecture, for a checkpoint that does not name its own.
     """
     if not isinstance(model, Model):
-        from pvlight.inference.torch_backend import read_model  # Mapping a mask loads no torch.
-
         check_path("The model", model, "a Model")
-        model = read_model(model, ModelOptions().updated(**options), settings)
+        model = _read_model(model, ModelOptions().updated(**options), settings)
     elif (changed := model.options.updated(**options)) != model.options:
         model = replace(model, options=changed)
     _ = model.threshold  # This refuses options that the records cannot serve.
     return model
+
+
+def _read_model(path: PathLike, options: ModelOptions, settings: "ModelSettings | None") -> Model:
+    # Each back end is imported only for its own files, so that mapping with an ONNX model loads no torch.
+    if not is_onnx(path):
+        from pvlight.inference import torch_backend
+
+        return torch_backend.read_model(path, options, settings)
+    from pvlight.inference import onnx_backend
+
+    if settings:
+        raise InputError("An ONNX model describes its own network. Leave out model= and its settings.")
+    return onnx_backend.read_model(path, options)
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from importlib.metadata import version
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch
@@ -19,6 +19,7 @@ from pvlight.checkpoints.records import store_records, stored_head, stored_recor
 from pvlight.checkpoints.storage import is_url
 from pvlight.errors import InputError, NotCalibratedError, PvlightError
 from pvlight.files import PathLike, file_sha256
+from pvlight.inference.backend import Backend
 from pvlight.inference.model import Model
 from pvlight.inference.options import ModelOptions
 from pvlight.models.adopting import ModelSettings, adopt
@@ -32,6 +33,8 @@ _BATCH_PIXELS = {"cpu": 2**18, "cuda": 2**22, "mps": 2**21}
 
 class TorchBackend:
     xp: ModuleType = torch
+    tiles_at_once = 1
+    drift: str | None = None
 
     def __init__(self, network: nn.Module, device: str, precision: str) -> None:
         place = choose_device(device)
@@ -72,6 +75,10 @@ class TorchNetwork:
     """A module that maps RGB in 0..1 of shape (N, 3, H, W) to logits of shape (N, 1, H, W)."""
 
     module: nn.Module
+    suffix: ClassVar[str] = ".ckpt"
+
+    def calibrated_on(self, backend: Backend) -> Self:
+        return self
 
     def start(self, device: str, precision: str) -> TorchBackend:
         return TorchBackend(self.module, device, precision)

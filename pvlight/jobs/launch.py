@@ -19,6 +19,7 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 from omegaconf import DictConfig
 
+from pvlight.checkpoints.storage import is_onnx
 from pvlight.errors import IncompleteError, PvlightError, PvlightWarning
 from pvlight.inference.allocator import keep_freed_memory
 from pvlight.jobs.overrides import config_errors, escaped
@@ -39,7 +40,7 @@ def launch(job: str, arguments: Sequence[str] | None = None) -> None:
         sys.argv = argv  # Lightning starts the other ranks from the command as it was typed.
         if HydraConfig.get().mode == RunMode.MULTIRUN:
             cfg.out = escaped(str(Path(cfg.out, str(HydraConfig.get().job.num))))
-        if "device" in cfg and not cfg.get("mask"):
+        if "device" in cfg and not (cfg.get("mask") or is_onnx(str(cfg.get("checkpoint")))):
             keep_freed_memory()
         with _plain_errors():  # Without this, Hydra would add a line of its own.
             return import_module(f"pvlight.jobs.{job}").run(cfg)

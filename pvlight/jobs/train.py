@@ -26,7 +26,7 @@ from pvlight.data.sampling import CropShares
 from pvlight.data.tiles import Tile, check_both_classes, log_resolution, typical_gsd, typical_tile_size
 from pvlight.errors import InputError, own_warning_filters, warn, warn_each
 from pvlight.files import PathLike, atomic_outputs, file_sha256
-from pvlight.inference.model import Model, as_model
+from pvlight.inference.model import Model, as_model, export_advice
 from pvlight.inference.options import ModelOptions
 from pvlight.inference.torch_backend import bound_to
 from pvlight.jobs.overrides import compose_config, config_errors, quoted
@@ -79,7 +79,10 @@ def run(cfg: DictConfig) -> float:
     if (result := fit_and_calibrate(cfg)) is None:
         return math.nan
     print(result.audit)
-    print_closing_lines(result.written, evaluate_command(typed(TrainSettings, cfg).data, result.written[0]))
+    data, best = typed(TrainSettings, cfg).data, result.written[0]
+    if result.audit.summary["device"] == "cpu":
+        print(f"\n{export_advice(best, data.root)}")
+    print_closing_lines(result.written, evaluate_command(data, best))
     return result.score
 
 

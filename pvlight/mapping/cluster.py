@@ -40,7 +40,7 @@ def local_cluster(workers: int, device: str | None) -> Iterator[Client]:
     """Start processes that share this machine's cores or, on the device CUDA, have one GPU each."""
     gpus = 0
     if device:
-        from pvlight.models.devices import count_gpus  # Mapping a mask loads no torch.
+        from pvlight.models.devices import count_gpus  # A mask or an ONNX model loads no torch.
 
         gpus = count_gpus(device)
     if 0 < gpus < workers:
@@ -138,7 +138,7 @@ async def _enlist(resource: str, wanted_version: str, plan: Plan, block: Block, 
 
 def _task(plan: Plan, blocks: Sequence[Block]) -> list[BlockResult]:
     results: list[BlockResult] = []
-    if plan.source.tile_size:
+    if plan.source.torch_device:
         keep_freed_memory()
     map_blocks(plan, blocks, results.append)
     return results

@@ -32,6 +32,7 @@ class NetworkSource(Source):
         self.model, self.bands, self.native_shape = model, colours, native.shape
         self.shape = shape_at(model.gsd, native.shape, native.pixel_size)
         self.threshold, self.gsd, self.tile_size = model.threshold, model.gsd, model.tile_size
+        self.torch_device = None if model.is_onnx else model.options.device
         self.calibration = model.array_calibration
         if because := self.calibration.no_interval_because or _why_no_interval(model, mosaic):
             self.calibration = self.calibration._replace(no_interval_because=because)
@@ -49,7 +50,7 @@ class NetworkSource(Source):
         model, tiles = self.model, sum(one.tiles for one in notes)
         refined_share = round(sum(one.refined_tiles for one in notes) / max(tiles, 1), 4)
         return {
-            "warnings": self.cautions,
+            "warnings": [*self.cautions, *sorted({one.drift for one in notes if one.drift})],
             "tta": model.tta,
             "method": model.scaling.method,
             "temperature": model.record.temperature if model.record else 1.0,
@@ -87,7 +88,7 @@ class NetworkSource(Source):
             )
             refined = [share for first_pixel, share in tiles if common(first_pixel, block.core)]
             notes.tiles, notes.refined_tiles = len(refined), sum(refined)
-            notes.precision = predictor.backend.precision
+            notes.precision, notes.drift = predictor.backend.precision, predictor.backend.drift
             probabilities = self.model.scaling.probabilities(logits)
             probabilities[~reading.wanted[within(block.field, block.context)]] = np.nan
             return Field(probabilities, logits)

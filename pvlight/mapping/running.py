@@ -7,7 +7,7 @@ from importlib.util import find_spec
 
 from tqdm import tqdm
 
-from pvlight.errors import InputError, check_range
+from pvlight.errors import InputError, check_range, warn, warn_each
 from pvlight.mapping.blocks import Block, in_squares
 from pvlight.mapping.mask_source import check_one_pv_value
 from pvlight.mapping.sources import Advance, Notes
@@ -30,25 +30,28 @@ def map_here(
     map_blocks(plan, [block for square in in_squares(blocks, _SQUARE) for block in square], deliver, advance)
 
 
-def choose_runner(workers: int | None, scheduler: str | None, device: str | None) -> Runner:
-    """Return the function that maps blocks. ``device`` is that of the network, if one runs."""
+def check_runner(workers: int | None, scheduler: str | None) -> None:
     check_range("--workers", workers, 1, 256)
-    if not (workers or scheduler):
-        return map_here
     if workers and scheduler:
         raise InputError("--workers starts a cluster and --scheduler joins one. Give only one.")
-    if not find_spec("distributed"):
+    if (workers or scheduler) and not find_spec("distributed"):
         raise InputError("--workers and --scheduler need Dask. Install it with `pip install distributed`.")
+
+
+def _choose_runner(workers: int | None, scheduler: str | None, plan: Plan) -> Runner:
+    if not (workers or scheduler):
+        return map_here
     from pvlight.mapping.cluster import joined_cluster, local_cluster, map_on_cluster
 
-    return partial(
-        map_on_cluster, joined_cluster(scheduler) if scheduler else local_cluster(workers or 1, device)
+    cluster = (
+        joined_cluster(scheduler) if scheduler else local_cluster(workers or 1, plan.source.torch_device)
     )
+    return partial(map_on_cluster, cluster)
 
 
-def complete(store: Store, plan: Plan, runner: Runner) -> list[Notes]:
+def complete(store: Store, plan: Plan, workers: int | None, scheduler: str | None) -> list[Notes]:
     """Map and save the blocks that the store lacks, and return the notes of all blocks."""
-    blocks = store.blocks
+    blocks, runner = store.blocks, _choose_runner(workers, scheduler, plan)
     notes = {block.index: one for block in blocks if (one := store.notes(block))}
     if other := len(store) - len(notes):
         log.info("%d saved blocks belong to another input, checkpoint or setting, and are not used.", other)
@@ -57,6 +60,7 @@ def complete(store: Store, plan: Plan, runner: Runner) -> list[Notes]:
     if notes:
         log.info("Resuming: %d of %d blocks are already done.", len(notes), len(blocks))
     pv_values = {value for one in notes.values() for value in one.pv_values}
+    drifts = set(warn_each({one.drift for one in notes.values() if one.drift}))
     arrays = sum(one.arrays for one in notes.values())
 
     def deliver(result: BlockResult) -> None:
@@ -67,6 +71,9 @@ def complete(store: Store, plan: Plan, runner: Runner) -> list[Notes]:
             raise InputError(
                 f"There are over {MAX_ARRAYS:,} arrays, the limit. Raise --min-area, or map in parts."
             )
+        if (drift := result.notes.drift) and drift not in drifts:  # Each worker's machine may be another.
+            drifts.add(drift)
+            warn(drift)
         store.save(result)
         notes[result.index] = result.notes
 

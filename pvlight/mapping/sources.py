@@ -24,6 +24,7 @@ class Notes:
         pixels: The number of pixels in its core that have a probability.
         arrays: The number of arrays and pieces of arrays.
         tiles: The number of tiles whose first wanted pixel lies in its core, so that each counts once.
+        drift: The warning of a back end that does not give the calibrated logits.
         mask_values: A selection of the values that a mask holds.
         pv_values: Those of them that were taken as PV without a setting that says so.
         mask_pixels, pv_pixels: The number of a mask's pixels that were read, and that are PV.
@@ -35,6 +36,7 @@ class Notes:
     tiles: int = 0
     refined_tiles: float = 0
     precision: str | None = None
+    drift: str | None = None
     mask_values: list[float] = field(default_factory=list)
     pv_values: list[float] = field(default_factory=list)
     mask_pixels: int = 0
@@ -66,6 +68,7 @@ class Source(ABC):
 
     Attributes:
         gsd, tile_size: The resolution and the tiles that the source works in, if it needs any.
+        torch_device: The device that it asks torch for, if it runs on torch.
         settings: Everything about the source that a block's result depends on.
     """
 
@@ -74,6 +77,7 @@ class Source(ABC):
     calibration = ArrayCalibration.none("--mask runs no network")
     gsd: float | None = None
     tile_size: int | None = None
+    torch_device: str | None = None
 
     def for_workers(self) -> "Source":
         """Return what is sent to the workers of a cluster."""

@@ -33,7 +33,7 @@ from pvlight.mapping.collecting import collect, collect_probabilities
 from pvlight.mapping.extent import Images, image_paths, plan_extent
 from pvlight.mapping.mask_source import MaskSource, check_unused
 from pvlight.mapping.network_source import NetworkSource
-from pvlight.mapping.running import choose_runner, complete
+from pvlight.mapping.running import check_runner, complete
 from pvlight.mapping.sources import Source
 from pvlight.mapping.store import open_store
 from pvlight.mapping.work import Plan
@@ -82,7 +82,7 @@ def vectorize(
 
     Args:
         image: A raster file, a folder of sheets, a URL or `/vsi…` path, or a list of these.
-        model: A `Model`, or the path of a checkpoint.
+        model: A `Model`, or the path of a checkpoint or of an ONNX model.
         mask: The image is another tool's mask or probability raster, so no model is needed.
         positive_values: With `mask`, the class codes or colours that mean PV, such as `[211, "0xff0000"]`.
         mask_threshold: With `mask`, the value above which a pixel is PV. 0 suits an id for each object.
@@ -135,7 +135,7 @@ def vectorize(
         raise InputError("--positive-values and --mask-threshold describe a mask. Add --mask.")
     elif not model:
         raise InputError("Give a model with --checkpoint CHECKPOINT, or --mask if the raster is a mask.")
-    runner = choose_runner(workers, scheduler, None if mask else options.device)
+    check_runner(workers, scheduler)
 
     paths = list_sheets(image_paths(image), map(Path, FILE_NAMES))
     check_out(out, [*paths, aoi, zones])
@@ -173,7 +173,7 @@ def vectorize(
     with ExitStack() as cleanup:
         folder = Path(out or cleanup.enter_context(tempfile.TemporaryDirectory(prefix="pvlight-")))
         with open_store(folder, blocks, plan.identity(mosaic.georeference.shape)) as store:
-            found, survey = collect(store, plan, extent, complete(store, plan, runner), zoning)
+            found, survey = collect(store, plan, extent, complete(store, plan, workers, scheduler), zoning)
             warnings = [*survey.provenance["warnings"], *cautions]
             survey = replace(survey, provenance={**survey.provenance, "warnings": warnings})
             pv_map = assemble_map(found, survey, assumptions, min_existence, zoning, result_crs)

@@ -13,7 +13,7 @@ import shapely
 
 from pvlight.geo.clipping import clipped
 from pvlight.geo.windows import box_of
-from pvlight.inference.model import Model
+from pvlight.inference.model import Model, export_advice
 from pvlight.inference.tiling import Tiling
 from pvlight.inference.tta import ADAPTIVE, VIEWS
 from pvlight.mapping.blocks import Block
@@ -37,12 +37,13 @@ class Workload:
         times = [timedelta(seconds=math.ceil(one)) for one in self.seconds]
         time = "{} if a fifth is refined, or {} if all is".format(*times) if len(times) > 1 else times[0]
         tiling = f"of {self.model.tile_size} px, TTA {self.model.tta}" if self.model else "(no network runs)"
+        is_slow = self.model and not self.model.is_onnx and self.model.predictor.backend.device == "cpu"
         return (
             f"Area:   {self.km2:,.4g} km² in {self.sheets:,} sheet(s)\n"
             f"Blocks: {self.blocks:,}\n"
             f"Tiles:  {self.tiles:,} {tiling}\n"
             f"Time:   about {time} (h:mm:ss, in one process on this machine)"
-        )
+        ) + (f"\n{export_advice('CHECKPOINT', 'DATA')}" if is_slow else "")
 
 
 def estimate_workload(plan: Plan, blocks: Sequence[Block], extent: Extent) -> Workload:

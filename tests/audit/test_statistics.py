@@ -34,7 +34,7 @@ def grouped(logits, labels):
 def audited(logits, labels, method="temperature", fitted_here=True):
     counts = counts_of(logits, labels)
     record = fit_record(counts, fingerprint="", tta="none", tile_size=None, gsd=None, method=method)
-    predictions = Predictions("none", {"none": counts}, {}, grouped(logits, labels), [])
+    predictions = Predictions(None, "none", {"none": counts}, {}, grouped(logits, labels), [])
     return audit_figures(predictions, record, 0.4, fitted_here=fitted_here)
 
 

@@ -122,7 +122,7 @@ def test_logits_that_are_not_finite_are_an_error_and_not_an_empty_map():
 class NumPyWary:
     """A back end that computes what `Wary` does, with no torch in it."""
 
-    xp, device, precision, batch_pixels = np, "cpu", "float32", 3 * 32 * 32
+    xp, device, precision, batch_pixels, tiles_at_once = np, "cpu", "float32", 3 * 32 * 32, 3
 
     def upload(self, values):
         return values.astype(np.float32)

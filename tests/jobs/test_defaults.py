@@ -30,10 +30,10 @@ def config_of(job):
     return {KEYWORDS.get(key, key): value for key, value in config.items()}
 
 
-@pytest.mark.parametrize("job", ["vectorize", "tile", "calibrate", "evaluate"])
+@pytest.mark.parametrize("job", ["vectorize", "tile", "calibrate", "evaluate", "export"])
 def test_every_key_is_a_keyword_with_the_same_default_and_every_keyword_a_key(job):
     config, keywords = config_of(job), defaults_of(getattr(pvlight, job))
-    if job != "tile":
+    if job not in ("tile", "export"):
         keywords = defaults_of(pvlight.load_model) | keywords
         del keywords["checkpoint"]
     if job == "calibrate":

@@ -126,7 +126,7 @@ def test_the_drawing_opens_and_is_drawn_again_from_the_map(tmp_path):
 
 
 def test_the_checkpoint_evaluates_to_the_stored_figures(command_line, data, tmp_path):
-    command_line("evaluate", data, FILES / "run/best.ckpt", tmp_path)
+    command_line("evaluate", data, FILES / "run/best.ckpt", tmp_path, "--precision", 32)
     now, then = (flattened(read_json(one / "evaluation.json")) for one in (tmp_path, FILES / "evaluation"))
     assert now.keys() >= then.keys()
     for key in (key for key, value in then.items() if isinstance(value, float) and not key.endswith("mce")):

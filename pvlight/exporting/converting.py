@@ -1,0 +1,123 @@
+"""Converting a segmenter to an ONNX graph that takes any batch and any size."""
+
+from collections.abc import Mapping
+from typing import Any, cast
+
+import numpy as np
+import torch
+from onnx import ModelProto, NodeProto, TensorProto, helper
+from torch import Tensor, nn
+from torch.export import Dim
+
+from pvlight.checkpoints.card import Architecture
+from pvlight.checkpoints.onnx_file import INPUT, LOGITS
+from pvlight.errors import InputError
+from pvlight.exporting.graphs import Editor, quiet_libraries, rewritten
+from pvlight.models.folding import folded
+from pvlight.models.segmenter import Segmenter
+
+_OPSET = 18
+_MAX_WEIGHT_BYTES = 1_900_000_000  # One protobuf message, and so one file, holds at most 2 GiB.
+
+
+def to_graph(segmenter: Segmenter, architecture: Architecture) -> ModelProto:
+    """Return the graph that computes what ``segmenter`` does."""
+    if sum(tensor.nbytes for tensor in segmenter.state_dict().values()) > _MAX_WEIGHT_BYTES:
+        raise InputError("The network has over 1.9 GB of weights, the limit of one ONNX file.")
+    network, stride = cast(Segmenter, folded(segmenter)).network, segmenter.stride
+    for name, module in list(network.named_modules()):
+        if (
+            isinstance(module, nn.AdaptiveAvgPool2d)
+            and (bins := np.ravel(vars(module)["output_size"])[0]) > 1
+        ):
+            network.set_submodule(name, _AveragePool(int(bins)))
+    # The exporter follows the sizes only if they are whole strides. `_framed` pads the input to those.
+    fewest = max(2, segmenter.smallest_input // stride)
+    sizes = {2: stride * Dim("rows", min=fewest), 3: stride * Dim("columns", min=fewest)}
+    example = torch.zeros(2, 3, stride * (fewest + 4), stride * (fewest + 5))
+    graph = traced(network, example, sizes, "network_input", "network_output")
+    if architecture.name == "unet":
+        graph = rewritten(graph, _upsample_by_factor)
+    return _framed(graph, segmenter, architecture)
+
+
+def traced(
+    module: nn.Module, example: Tensor, sizes: Mapping[int, Any], input_name: str, output_name: str
+) -> ModelProto:
+    """Export ``module`` for any batch, and for the other dynamic ``sizes`` of its input."""
+    try:
+        with quiet_libraries():
+            program = torch.onnx.export(
+                module,
+                (example,),
+                input_names=[input_name],
+                output_names=[output_name],
+                dynamic_shapes=({0: Dim("batch"), **sizes},),
+                opset_version=_OPSET,
+                verbose=False,
+            )
+    except torch.onnx.OnnxExporterError as error:
+        cause = str(error.__cause__ or error).strip().splitlines()[0][:200]
+        raise InputError(
+            f"torch cannot convert this network to ONNX ({cause}). Use its checkpoint."
+        ) from error
+    model = cast(torch.onnx.ONNXProgram, program).model_proto
+    # The exporter notes stack traces, which hold the paths of the user's machine.
+    graph = model.graph
+    for part in (graph, *graph.node, *graph.input, *graph.output, *graph.initializer):
+        part.ClearField("metadata_props")
+    graph.ClearField("value_info")
+    return model
+
+
+class _AveragePool(nn.Module):
+    """Adaptive average pooling as two matrix products. The exporter's own holds for one input size only."""
+
+    def __init__(self, bins: int) -> None:
+        super().__init__()
+        self.bins = bins
+
+    def forward(self, features: Tensor) -> Tensor:
+        return self._weights(features.shape[-2]) @ features @ self._weights(features.shape[-1]).T
+
+    def _weights(self, length: int) -> Tensor:
+        """Return each pixel's weight in each bin. A bin holds every pixel that it overlaps."""
+        pixels, bins = torch.arange(length), torch.arange(self.bins)[:, None]
+        overlaps = ((pixels + 1) * self.bins > bins * length) & (pixels * self.bins < (bins + 1) * length)
+        return overlaps.float() / overlaps.float().sum(dim=1, keepdim=True)
+
+
+def _upsample_by_factor(editor: Editor, node: NodeProto, attributes: dict[str, Any]) -> bool:
+    """State a U-Net's upsampling as the factor 2. With a target size, the runtime changes its layout."""
+    if not (node.op_type == "Resize" and attributes["mode"] == b"nearest" and len(node.input) == 4):
+        return False
+    factors = np.array([1, 1, 2, 2], np.float32)
+    editor.add("Resize", node.input[0], "", factors, output=node.output[0], **attributes)
+    return True
+
+
+def _framed(graph: ModelProto, segmenter: Segmenter, architecture: Architecture) -> ModelProto:
+    """Put the steps of ``Segmenter.forward`` around the network: normalizing, padding and cropping."""
+    editor, axes = Editor(graph, "frame"), [2, 3]
+    add = editor.add
+    size = add("Shape", INPUT, start=2)
+    to_stride = add("Mod", add("Neg", size), segmenter.stride)
+    padding = add("Concat", [0, 0], add("Max", to_stride, add("Sub", segmenter.smallest_input, size)), axis=0)
+    normalized = add("Div", add("Sub", INPUT, segmenter.mean.numpy()), segmenter.std.numpy())
+    add("Pad", normalized, padding, "", axes, mode="edge", output=graph.graph.input[0].name)
+    for node in graph.graph.node:
+        editor.keep(node)
+    logits = graph.graph.output[0].name
+    if architecture.classes == 2:
+        logits = add("Sub", add("Gather", logits, [1], axis=1), add("Gather", logits, [0], axis=1))
+    add("Slice", logits, [0, 0], size, axes, output=LOGITS)
+    declare(editor.model, LOGITS, "height", "width")
+    return editor.model
+
+
+def declare(model: ModelProto, output: str, height: int | str, width: int | str) -> None:
+    """Name the graph's one input and one output, and state their shapes."""
+    for end, name, channels in ((model.graph.input[0], INPUT, 3), (model.graph.output[0], output, 1)):
+        end.CopyFrom(
+            helper.make_tensor_value_info(name, TensorProto.FLOAT, ["batch", channels, height, width])
+        )

@@ -1,0 +1,87 @@
+"""Static quantization of a graph to int8, with the ranges that it meets on training tiles."""
+
+import tempfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+import onnx
+from numpy.typing import NDArray
+from onnx import numpy_helper
+from onnxruntime.quantization import CalibrationDataReader, QuantType, quantize_static
+
+from pvlight.checkpoints.onnx_file import INPUT
+from pvlight.data.tiles import Tile
+from pvlight.exporting.graphs import quiet_libraries
+from pvlight.exporting.integer_layers import for_integer_kernels
+from pvlight.inference.model import Model
+from pvlight.inference.onnx_backend import OnnxBackend, OnnxNetwork
+
+# The ranges come from crops of about this many pixels in all, which are 32 tiles of 640 px.
+_PIXELS, _FEWEST_CROPS = 13_000_000, 8
+# In the reduced range, a weight has this many steps on each side of 0.
+_STEPS = 64
+# These are the convolutions and what lies between two of them. Every other layer stays in float32.
+_OPERATORS = [
+    *("Conv", "Relu", "Clip", "Add", "Concat", "MaxPool"),
+    *("Transpose", "Unsqueeze", "Tile", "Reshape", "Squeeze"),
+]
+
+
+def quantized_network(network: OnnxNetwork, model: Model, tiles: Sequence[Tile]) -> OnnxNetwork:
+    """Quantize ``network``, the float32 graph of ``model``."""
+    graph = onnx.load_from_string(network.graph)
+    weights = {node.input[1] for node in graph.graph.node if node.op_type == "Conv"}
+    for tensor in graph.graph.initializer:
+        if tensor.name in weights:
+            tensor.CopyFrom(numpy_helper.from_array(_rounded(numpy_helper.to_array(tensor)), tensor.name))
+    graph = for_integer_kernels(graph, model.card.architecture)
+    with tempfile.TemporaryDirectory(prefix="pvlight-") as folder, quiet_libraries():
+        source, result = Path(folder, "float32.onnx"), Path(folder, "int8.onnx")
+        onnx.save(graph, source)
+        quantize_static(
+            source,
+            result,
+            _Crops(_crops(tiles, model.gsd, model.tile_size)),
+            op_types_to_quantize=_OPERATORS,
+            per_channel=True,
+            # With weights of 8 bits, the sums would saturate on x86 CPUs without VNNI, and only there.
+            reduce_range=True,
+            activation_type=QuantType.QUInt8,
+        )
+        unprobed = OnnxNetwork(result.read_bytes(), "int8", network.probe)
+    return unprobed.calibrated_on(OnnxBackend(unprobed.graph, "int8", "cpu"))
+
+
+def _rounded(weight: NDArray[np.float32]) -> NDArray[np.float32]:
+    """Round a convolution's weights to the quantizer's steps, so that each kernel keeps its sum.
+
+    Neighbouring pixels have similar values, so an error in a kernel's sum does far more harm than errors that
+    cancel. The weights that are nearest to their next step are rounded up, as many as the sum needs.
+    """
+    step = np.abs(weight).max(axis=tuple(range(1, weight.ndim)), keepdims=True).clip(min=1e-30) / _STEPS
+    whole, fraction = np.divmod((weight / step).reshape(*weight.shape[:2], -1), 1)
+    is_up = (-fraction).argsort().argsort() < fraction.sum(axis=-1, keepdims=True).round()
+    return (whole + is_up).reshape(weight.shape) * step
+
+
+class _Crops(CalibrationDataReader):
+    def __init__(self, crops: Iterator[NDArray[np.uint8]]) -> None:
+        self._crops = crops
+
+    def get_next(self) -> dict[str, NDArray[np.float32]] | None:
+        crop = next(self._crops, None)
+        return None if crop is None else {INPUT: crop[None].astype(np.float32) / 255}
+
+
+def _crops(tiles: Sequence[Tile], gsd: float | None, size: int) -> Iterator[NDArray[np.uint8]]:
+    """Yield crops of tiles from all over the split. Half are of PV, or its logits would be out of range."""
+    half = max(_FEWEST_CROPS, _PIXELS // size**2) // 2
+    labelled = [tile for tile in tiles if tile.pixels]
+    for kind in ([tile for tile in labelled if tile.positive_pixels], labelled):
+        for number in np.unique(np.linspace(0, len(kind) - 1, half).astype(int)):
+            rgb, target = kind[number].read(gsd)
+            wanted = np.argwhere(target == 1)
+            centre = wanted[len(wanted) // 2] if len(wanted) else np.array(target.shape) // 2
+            top, left = np.minimum(centre - size // 2, np.subtract(target.shape, size)).clip(min=0)
+            yield rgb[:, top : top + size, left : left + size]
