@@ -12,6 +12,7 @@ nav:
   - Mapping PV:
       - your-own-data.md
       - vectorize.md
+      - roofs.md
       - checking.md
       - capacity.md
       - scale.md
@@ -19,6 +20,7 @@ nav:
       - callback.md
       - training.md
       - calibration.md
+      - export.md
   - Python:
       - python.md
       - api.md

@@ -25,13 +25,16 @@ import pvlight
 from pvlight.geo.georeference import CRS, grid_over
 from pvlight.inventory.assembling import finish_map, measure_arrays
 from pvlight.inventory.backdrop import Backdrop
+from pvlight.inventory.describing import Tables
 from pvlight.inventory.frame import SamplingFrame, plot_side
+from pvlight.inventory.layers import Layers, LayerSources
 from pvlight.inventory.measuring import Assumptions
 from pvlight.review.correcting import cut_by
 from pvlight.review.design import Draw
 from pvlight.review.statistics import Evidence
 
 DRAWS = 500
+NO_LAYERS = Layers(LayerSources())
 MODULES = Assumptions(1.722, 1.134, 400, 0, 1)
 # A small process starts the command, because a child's peak counts its parent's size at the fork.
 MEASURED = """
@@ -165,7 +168,9 @@ def withheld(checkpoint, data, *scenes):
     fit, found, held = model.array_calibration, matched.found, []
     for group, (searched, truth) in enumerate(zip(matched.searched, matched.pv, strict=True)):
         own = found[found["group"] == group]
-        if ends := Expectation(fit, own["area"], fit.existence(own["features"]), searched, 1).total.interval:
+        if ends := Expectation(
+            fit, own["area"], fit.existence(own["features"]), searched, 1, np.ones(len(own))
+        ).total.interval:
             held.append(ends[0] <= truth <= ends[1])
     print(f"Of {len(matched.pv)} test groups, {len(held)} have an interval, and {sum(held)} of those hold.")
 
@@ -207,14 +212,16 @@ def scale(work):
     found = geopandas.GeoDataFrame(
         {"mean_probability": 0.9, "existence_probability": rng.random(len(boxes))}, geometry=boxes
     )
-    arrays = measure_arrays(found, grid, MODULES, None).assign(id=np.arange(len(boxes)) + 1)
+    arrays = measure_arrays(found, grid, MODULES, None, NO_LAYERS).assign(id=np.arange(len(boxes)) + 1)
     steps = rng.integers(50, 60, across**2).astype(np.uint8)
     steps[with_pv] -= 40
     frame = SamplingFrame(grid, np.arange(across**2), steps, shapely.box(0, 0, *grid.shape), None)
     summary = pvlight.measure(
         shapely.box(660_000, 5_400_000, 660_009, 5_400_009), source_crs="EPSG:25832"
     ).summary
-    pv_map = finish_map(arrays, None, summary, grid, Backdrop.blank([frame.footprint], grid), frame)
+    pv_map = finish_map(
+        Tables(arrays, None, summary), grid, Backdrop.blank([frame.footprint], grid), frame, NO_LAYERS
+    )
     pv_map.write(work / "large")
     print(f"{len(frame.cells):,} plots take {(work / 'large/sampling.npz').stat().st_size / 1e6:.1f} MB")
     checked(pv_map, pv_map.arrays[::2], 100).write(work / "checked")

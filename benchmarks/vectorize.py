@@ -8,7 +8,6 @@ python -m benchmarks.vectorize memory CHECKPOINT SCENE.tif             the scene
 """
 
 import json
-import subprocess
 import sys
 import tempfile
 import time
@@ -24,6 +23,7 @@ from rasterio import Affine
 from rasterio.windows import Window
 from tabulate import tabulate
 
+from benchmarks.measured import measured
 from benchmarks.outlines import iou
 from pvlight import load_calibration, load_segmenter, read_map
 from pvlight.geo.colours import read_rgb
@@ -31,13 +31,6 @@ from pvlight.geo.ground import shape_at
 from pvlight.inference.allocator import keep_freed_memory
 from pvlight.models.devices import choose_dtype
 
-# A small process starts the command, since a child's peak counts its parent's size at the fork.
-MEASURED = """
-import resource, subprocess, sys, time
-start = time.perf_counter()
-subprocess.run(sys.argv[1:], check=True, capture_output=True)
-print(time.perf_counter() - start, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 1024)
-"""
 # This runs the command, and notes the seconds that the bare network takes of each core that runs one.
 COMMAND = """
 import pathlib, sys, time
@@ -67,10 +60,7 @@ pathlib.Path(sys.argv[3], "network.txt").write_text(str(sum(seconds)))
 
 def vectorize(image: Path, out: Path, *flags: object) -> tuple[float, float, dict]:
     """Seconds, peak megabytes and the summary."""
-    command = [sys.executable, "-c", COMMAND, "vectorize", image, out, *map(str, flags)]
-    seconds, megabytes = map(
-        float, subprocess.check_output([sys.executable, "-c", MEASURED, *command]).split()
-    )
+    seconds, megabytes = measured(sys.executable, "-c", COMMAND, "vectorize", image, out, *flags)
     return seconds, megabytes, json.loads((out / "summary.json").read_bytes())
 
 

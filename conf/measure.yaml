@@ -1,6 +1,7 @@
 defaults:
   - job
   - measuring
+  - layers
   - _self_
 
 polygons: ??? # a vector file of the arrays' outlines

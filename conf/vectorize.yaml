@@ -2,6 +2,7 @@ defaults:
   - prediction
   - imagery
   - measuring
+  - layers
   - _self_
 
 checkpoint: null

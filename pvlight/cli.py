@@ -123,6 +123,26 @@ _MEASURING = {
     "--zones": _file("zones", "total the arrays by this vector file's polygons"),
     "--zone-field": _flag("zone_field", "the field that names the zones", "NAME"),
 }
+_LAYERS = {
+    "--dsm": _flag(
+        "dsm",
+        "a surface model's file, folder or VRT, for each array's tilt and facing",
+        "FILE",
+        action="append",
+    ),
+    "--dsm-unit": _flag(
+        "dsm_unit", "the unit of its heights, if it states none: m, dm, cm, mm or ft", "UNIT"
+    ),
+    "--buildings": _file("buildings", "total the arrays by this vector file's footprints"),
+    "--building-field": _flag("building_field", "the field that names the buildings", "NAME"),
+    "--weather": _flag("weather", "an EPW or TMY3 file, for each array's kWh a year", "FILE"),
+    "--losses": _flag(
+        "losses_percent", "the losses from the modules to the grid; 14 by default", "PERCENT", float
+    ),
+    "--previous": _flag(
+        "previous", "the folder of an earlier map, to keep its ids and see what changed", "MAP"
+    ),
+}
 _EXPORTING = {
     "--int8": _switch("int8", "quantize for speed on a CPU, and calibrate anew; needs --data"),
     "--data": _DATA["DATA"] | {"metavar": "DATA"},
@@ -168,13 +188,13 @@ _COMMANDS = {
     ),
     "vectorize": (
         "turn orthophotos into PV arrays with module counts and kWp",
-        _IMAGE | _OUT | _FINDING | _MEASURING | _SCALE | _RECORD | _THRESHOLD | _NETWORK,
+        _IMAGE | _OUT | _FINDING | _MEASURING | _LAYERS | _SCALE | _RECORD | _THRESHOLD | _NETWORK,
     ),
-    "measure": ("give polygons their module counts and kWp", _POLYGONS | _OUT | _MEASURING),
+    "measure": ("give polygons their module counts and kWp", _POLYGONS | _OUT | _MEASURING | _LAYERS),
     "sample": ("draw random plots of a map, to check in QGIS", _MAP | _OUT | _SAMPLING),
     "estimate": (
         "estimate a map's true capacity from its checked plots",
-        _MAP | _REVIEW | _OUT | {"--format": _MEASURING["--format"]},
+        _MAP | _REVIEW | _OUT | {"--format": _MEASURING["--format"]} | _LAYERS,
     ),
 }
 

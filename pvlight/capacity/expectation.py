@@ -28,13 +28,20 @@ class Expectation:
     Args:
         areas, searched: The arrays' areas and the area that was searched, in the model's pixels.
         existence: The arrays' existence probabilities.
+        kwp_per_pixel, tilt_factors: The capacity at the assumed tilt, and each array's multiple of it.
     """
 
     def __init__(
-        self, fit: ArrayCalibration, areas: Floats, existence: Floats, searched: float, kwp_per_pixel: float
+        self,
+        fit: ArrayCalibration,
+        areas: Floats,
+        existence: Floats,
+        searched: float,
+        kwp_per_pixel: float,
+        tilt_factors: Floats,
     ) -> None:
         self._fit, self._searched, self._kwp_per_pixel = fit, searched, kwp_per_pixel
-        self._areas, self._existence = areas, existence
+        self._areas, self._existence, self._tilt_factors = areas, existence, tilt_factors
         self.total = self._estimate(np.arange(len(areas)), searched, "map", fit.no_interval_because)
 
     @property
@@ -82,7 +89,7 @@ class Expectation:
             because = f"{because}. {_CURE}"
         if not capacity:
             return Kwp(None, None, because)
-        expected, interval = capacity.of_map(areas, existence, searched)
+        expected, interval = capacity.of_map(areas, existence, searched, self._tilt_factors[counted])
         kwp, *ends = (round(area * self._kwp_per_pixel, digits) for area in (expected, *(interval or ())))
         return Kwp(kwp, None if because else ends, because)
 
@@ -90,7 +97,9 @@ class Expectation:
         """Yield how the map is unlike the calibration data."""
         if not ((fitted_share := self._fit.pv_share) and self._searched):
             return
-        area = self._areas.sum() if self.total.expected is None else self.total.expected / self._kwp_per_pixel
+        area, counted = self._areas.sum(), self._areas >= self._fit.min_area
+        if capacity := self._fit.capacity:
+            area = capacity.of_map(self._areas[counted], self._existence[counted], self._searched).expected
         if not 1 / FAR_PV_SHARE <= (share := area / self._searched) / fitted_share <= FAR_PV_SHARE:
             causes = "denser here, or many arrays are false"
             if share < fitted_share:

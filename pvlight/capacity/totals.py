@@ -102,15 +102,24 @@ class Capacity:
         likeliest = brentq(excess, -40, 40) if len(existence) else 0
         return adjusted_by(likeliest**3 / (likeliest**2 + np.log(FAR_PV_SHARE) ** 2))
 
-    def of_map(self, areas: Floats, existence: Floats, searched: float) -> Estimate:
-        """Estimate a map's PV area from its arrays' areas and existence probabilities."""
+    def of_map(
+        self, areas: Floats, existence: Floats, searched: float, weights: Floats | float = 1
+    ) -> Estimate:
+        """Estimate a map's PV area from its arrays' areas and existence probabilities.
+
+        Args:
+            weights: How much each array's area counts, for its tilt. Missed arrays are taken to count alike.
+        """
         corrected, adjusted = self.scale * areas + self.missed, self._adjusted(existence, searched)
-        expected, doubt = float(adjusted @ corrected), float(adjusted * (1 - adjusted) @ corrected**2)
+        weighted = corrected * weights
+        expected, doubt = float(adjusted @ weighted), float(adjusted * (1 - adjusted) @ weighted**2)
         if not self.spread:
             return Estimate(expected, None)
-        low, high = self.spread.interval(expected, doubt)
+        # The spread was fitted to areas as they are seen from above.
+        weight = expected / float(adjusted @ corrected) if expected else 1
+        low, high = (weight * end for end in self.spread.interval(expected / weight, doubt / weight**2))
         # The missed area cannot exceed the area that was searched.
-        return Estimate(expected, (low, min(high, expected + float(searched))))
+        return Estimate(expected, (low, min(high, expected + weight * float(searched))))
 
     @classmethod
     def fit(cls, found: NDArray[Any], existence: Floats, searched: Floats, pv: Floats, missed: float) -> Self:

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 import shapely
@@ -11,12 +12,12 @@ from geopandas import GeoDataFrame, GeoSeries
 from numpy.typing import NDArray
 from PIL import Image, ImageDraw
 from scipy.ndimage import gaussian_filter
-from shapely import Polygon, affinity, box
+from shapely import LineString, Polygon, affinity, box
 
 from pvlight.errors import check_range, own_warning_filters
 from pvlight.files import PathLike, atomic_outputs
 from pvlight.geo.georeference import CRS, DEFAULT_CRS, placed_at
-from pvlight.geo.raster import write_raster
+from pvlight.geo.raster import encoded, write_raster
 
 GSD = 0.2
 _ORIGIN = (500_000, 5_400_000)
@@ -26,13 +27,19 @@ _SUPERSAMPLING = 3
 _ROOF_COLOURS = [(168, 84, 62), (140, 72, 58), (188, 122, 88), (128, 126, 124), (92, 88, 86), (186, 182, 172)]
 
 
+class House(NamedTuple):
+    footprint: Polygon
+    ridge: LineString
+
+
 @dataclass(frozen=True)
 class Village:
-    """A synthetic image, its mask, and its ``arrays`` in metres east and south of the top left corner."""
+    """A synthetic image, its mask, and its shapes in metres east and south of the top left corner."""
 
     rgb: NDArray[np.uint8]
     mask: NDArray[np.uint8]
     arrays: list[Polygon]
+    houses: list[House]
 
 
 class _Canvas:
@@ -54,7 +61,7 @@ def village(height: int, width: int, rng: np.random.Generator) -> Village:
     canvas = _Canvas((grass + rng.normal(0, 5, (height, width, 1))).clip(0, 255).astype(np.uint8))
     for y in np.arange(_PLOT_M, height * GSD, 2 * _PLOT_M):
         canvas.fill(box(0, y - 2, width * GSD, y + 2), np.full(3, rng.uniform(105, 150)))
-    arrays = []
+    arrays, houses = [], []
     for corner in product(np.arange(0, width * GSD, _PLOT_M), np.arange(0, height * GSD, _PLOT_M)):
         centre = np.add(corner, _PLOT_M / 2) + rng.uniform(-1.5, 1.5, 2)
         for _ in range(rng.integers(3)):
@@ -62,18 +69,22 @@ def village(height: int, width: int, rng: np.random.Generator) -> Village:
             crown = trunk.buffer(rng.uniform(1, 2.5))
             canvas.fill(affinity.translate(crown, 0.8, -0.8), (10, 16, 10), 0.4)
             canvas.fill(crown, np.array([52, 84, 46]) * rng.uniform(0.8, 1.2))
-        arrays += _house(canvas, centre, rng)
+        house, own = _house(canvas, centre, rng)
+        arrays += own
+        houses.append(house)
     rgb = np.asarray(canvas.image.reduce(_SUPERSAMPLING)) * rng.uniform(0.9, 1.1)
     rgb += rng.normal(0, 3, rgb.shape)
     rows, columns = np.indices((height, width)) + 0.5
     mask = shapely.contains_xy(shapely.union_all(arrays), columns * GSD, rows * GSD)
     frame = box(0, 0, width * GSD, height * GSD)
     visible = [part for part in shapely.get_parts(shapely.intersection(arrays, frame)) if part.area]
-    return Village(rgb.clip(0, 255).astype(np.uint8).transpose(2, 0, 1), mask.astype(np.uint8), visible)
+    return Village(
+        rgb.clip(0, 255).astype(np.uint8).transpose(2, 0, 1), mask.astype(np.uint8), visible, houses
+    )
 
 
-def _house(canvas: _Canvas, centre: NDArray, rng: np.random.Generator) -> list[Polygon]:
-    """Draw a gabled house, and return the array on it, if it has one."""
+def _house(canvas: _Canvas, centre: NDArray, rng: np.random.Generator) -> tuple[House, list[Polygon]]:
+    """Draw a gabled house, and return it with the array on it, if it has one."""
     half_length, half_depth, angle = rng.uniform(5, 7), rng.uniform(4, 5.6), rng.uniform(0, 360)
 
     def placed(*bounds: float) -> Polygon:
@@ -82,6 +93,8 @@ def _house(canvas: _Canvas, centre: NDArray, rng: np.random.Generator) -> list[P
     if rng.random() < 0.2:
         canvas.fill(placed(-2.5, -half_depth - 3.4, 2.5, -half_depth - 0.8), (84, 176, 208))
     roof = placed(-half_length, -half_depth, half_length, half_depth)
+    ridge = affinity.rotate(LineString([(-half_length, 0), (half_length, 0)]), angle, origin=(0, 0))
+    house = House(roof, affinity.translate(ridge, *centre))
     canvas.fill(shapely.convex_hull(roof | affinity.translate(roof, 1.4, -1.4)), (12, 16, 20), 0.5)
     colour = np.array(_ROOF_COLOURS[rng.integers(len(_ROOF_COLOURS))]) + rng.normal(0, 5, 3)
     canvas.fill(roof, colour * 0.8)
@@ -89,7 +102,7 @@ def _house(canvas: _Canvas, centre: NDArray, rng: np.random.Generator) -> list[P
     skylight = rng.uniform(1 - half_length, half_length - 2)
     canvas.fill(placed(skylight, -2.6, skylight + 0.8, -1.4), (170, 190, 205))
     if rng.random() < 0.3:
-        return []
+        return house, []
     across, down = _MODULE_M
     columns = rng.integers(4, int((2 * half_length - 0.6) / across) + 1)
     rows = int((half_depth - 0.4) / down)
@@ -99,16 +112,25 @@ def _house(canvas: _Canvas, centre: NDArray, rng: np.random.Generator) -> list[P
     canvas.fill(array, cells + 60)
     for x, y in product(left + np.arange(columns) * across, 0.2 + np.arange(rows) * down):
         canvas.fill(placed(x + 0.07, y + 0.07, x + across - 0.07, y + down - 0.07), cells + rng.normal(0, 2))
-    return [array]
+    return house, [array]
 
 
-def synthetic_roofs(path: PathLike, shape: tuple[int, int] = (1024, 1024), seed: int = 0) -> GeoDataFrame:
+def synthetic_roofs(
+    path: PathLike,
+    shape: tuple[int, int] = (1024, 1024),
+    seed: int = 0,
+    *,
+    dsm: PathLike | None = None,
+    buildings: PathLike | None = None,
+) -> GeoDataFrame:
     """Write an orthophoto of a synthetic village at 20 cm per pixel, to try pvlight without any data.
 
     Args:
         path: The GeoTIFF to write. It is in EPSG:25832.
         shape: Its height and width in pixels, each from 32 to 8,192.
         seed: The seed of the village.
+        dsm: A GeoTIFF to write its surface model to, at 40 cm and with 5 cm of noise.
+        buildings: A vector file to write its footprints to, each with its `name` and its roof's `pitch_deg`.
 
     Returns:
         The outlines of its PV arrays.
@@ -128,8 +150,38 @@ def synthetic_roofs(path: PathLike, shape: tuple[int, int] = (1024, 1024), seed:
         write_raster(
             stage / Path(path).name, drawn.rgb, synthetic=True, transform=grid.transform, crs=DEFAULT_CRS
         )
-    arrays = GeoSeries(drawn.arrays, crs=DEFAULT_CRS).affine_transform([1, 0, 0, -1, *_ORIGIN])
-    return GeoDataFrame({"id": np.arange(len(arrays)) + 1}, geometry=arrays)
+    pitches = np.random.default_rng(seed).integers(20, 51, len(drawn.houses))
+    if dsm:
+        heights = _surface(drawn.houses, pitches, (shape[0] // 2, shape[1] // 2), 2 * GSD)
+        coarse = placed_at(_ORIGIN, 2 * GSD, grid.crs, heights.shape[1:])
+        with own_warning_filters(), atomic_outputs(Path(dsm).parent) as stage:
+            content = encoded(heights, {}, driver="GTiff", transform=coarse.transform, crs=DEFAULT_CRS)
+            (stage / Path(dsm).name).write_bytes(content)
+    if buildings:
+        fields = {"name": [f"house {number + 1}" for number in range(len(pitches))], "pitch_deg": pitches}
+        with own_warning_filters(), atomic_outputs(Path(buildings).parent) as stage:
+            _on_map([one.footprint for one in drawn.houses], fields).to_file(stage / Path(buildings).name)
+    return _on_map(drawn.arrays, {"id": np.arange(len(drawn.arrays)) + 1})
+
+
+def _on_map(shapes: list[Polygon], fields: Mapping[str, Any]) -> GeoDataFrame:
+    return GeoDataFrame(
+        fields, geometry=GeoSeries(shapes, crs=DEFAULT_CRS).affine_transform([1, 0, 0, -1, *_ORIGIN])
+    )
+
+
+def _surface(
+    houses: list[House], pitches_deg: NDArray, shape: tuple[int, int], gsd: float
+) -> NDArray[np.float32]:
+    """Return heights of shape (1, H, W): level ground, and roofs whose ridges are 12 m above it."""
+    heights = np.random.default_rng(0).normal(300, 0.05, shape)
+    for house, pitch in zip(houses, pitches_deg, strict=True):
+        left, top, right, bottom = (np.array(house.footprint.bounds) // gsd).astype(int)
+        rows, columns = np.meshgrid(range(shape[0])[top : bottom + 1], range(shape[1])[left : right + 1])
+        points = shapely.points((columns + 0.5) * gsd, (rows + 0.5) * gsd)
+        roof = 12 - shapely.distance(points, house.ridge) * np.tan(np.radians(pitch))
+        heights[rows.astype(int), columns.astype(int)] += roof * shapely.contains(house.footprint, points)
+    return heights[None].astype(np.float32)
 
 
 def write_tiles(root: Path, villages: Mapping[str, int], tile_size: int, seed: int) -> None:

@@ -69,7 +69,7 @@ class _Crops(CalibrationDataReader):
     def __init__(self, crops: Iterator[NDArray[np.uint8]]) -> None:
         self._crops = crops
 
-    def get_next(self) -> dict[str, NDArray[np.float32]] | None:
+    def get_next(self) -> dict[str, NDArray] | None:
         crop = next(self._crops, None)
         return None if crop is None else {INPUT: crop[None].astype(np.float32) / 255}
 

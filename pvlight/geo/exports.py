@@ -2,7 +2,7 @@
 
 import io
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,7 @@ import numpy as np
 import shapely
 from geopandas import GeoDataFrame, GeoSeries
 from numpy.typing import NDArray
-from pandas import DataFrame
+from pandas import DataFrame, isna
 from pyproj import CRS
 
 from pvlight.errors import InputError, warn, warn_each
@@ -25,7 +25,7 @@ from pvlight.geo.locations import ogr_name
 _MAX_CELL = 32_767  # Excel breaks a row at a cell with more characters.
 _WKT_PART = "long_WKT_"
 
-Assumed = Mapping[str, float] | None
+Summary = Mapping[str, Any]
 
 _BATCH = 10_000
 
@@ -57,7 +57,7 @@ def _converted(shapes: GeoDataFrame | GeoSeries, crs: CRS, what: str, cure: str)
     return shapes.to_crs(crs)
 
 
-def write_geojson(path: Path, arrays: GeoDataFrame, assumptions: Assumed = None) -> None:
+def write_geojson(path: Path, arrays: GeoDataFrame, summary: Summary | None = None) -> None:
     """Write RFC 7946 for EPSG:4326. Any other system is named in the ``crs`` member, which QGIS reads."""
     options: dict[str, Any] = {"FOREIGN_MEMBERS_COLLECTION": json.dumps(MAP_ARRAYS.stamp({}))}
     if arrays.crs.to_epsg() == 4326:
@@ -74,17 +74,19 @@ def write_geojson(path: Path, arrays: GeoDataFrame, assumptions: Assumed = None)
         file.write(closing + tail)
 
 
-def _write_geopackage(path: Path, arrays: GeoDataFrame, assumptions: Assumed) -> None:
-    about = {name: f"{value:g}" for name, value in MAP_ARRAYS.stamp(assumptions or {}).items()}
+def _write_geopackage(path: Path, arrays: GeoDataFrame, summary: Summary) -> None:
+    about = {name: f"{value:g}" for name, value in MAP_ARRAYS.stamp(summary["assumptions"]).items()}
     about["DESCRIPTION"] = (
         "PV arrays. Their modules and kWp assume modules of {module_length_m} × {module_width_m} m and "
         "{module_wp} Wp, at a tilt of {tilt_deg}°."
     ).format(**about)
+    if "assumed_tilt_share" in summary:
+        about["DESCRIPTION"] += " Where tilt_source is dsm, an array has its own tilt instead."
     kind = "Polygon" if (arrays.geom_type == "Polygon").all() else "MultiPolygon"
     write_geopackage(path, {path.stem: (arrays, "arrays")}, about, kind)
 
 
-def _write_csv(path: Path, arrays: GeoDataFrame, assumptions: Assumed) -> None:
+def _write_csv(path: Path, arrays: GeoDataFrame, summary: Summary) -> None:
     x, y = shapely.get_coordinates(rounded(arrays.representative_point().to_numpy(), arrays.crs)).T
     outlines = arrays.geometry.to_wkt(rounding_precision=-1)
     is_long = outlines.map(len) > _MAX_CELL
@@ -106,7 +108,22 @@ def _write_csv(path: Path, arrays: GeoDataFrame, assumptions: Assumed) -> None:
     )
 
 
-def _write_dxf(path: Path, arrays: GeoDataFrame, assumptions: Assumed) -> None:
+def known_of(array: Mapping[Any, Any], summary: Summary) -> Iterator[str]:
+    """Yield what the further inputs say about an array, for its label."""
+    if "assumed_tilt_share" in summary and array["tilt_source"] == "dsm":
+        faces = f" on the largest of {array['roof_faces']} faces" if array["roof_faces"] > 1 else ""
+        yield f"tilt {array['tilt_deg']:.0f}°, azimuth {round(array['azimuth_deg']) % 360}°{faces}"
+    elif "assumed_tilt_share" in summary or "weather" in summary:
+        yield f"tilt {array['tilt_deg']:g}° (assumed)"
+    if "weather" in summary:
+        yield f"{round(array['kwh_per_year'], -1):.0f} kWh a year"
+    if "buildings" in summary:
+        yield "on no building" if isna(array["building"]) else f"building {array['building'][:60]}"
+    if "change" in summary:
+        yield array["status"]
+
+
+def _write_dxf(path: Path, arrays: GeoDataFrame, summary: Summary) -> None:
     import ezdxf  # It is slow to load, and few runs need it.
     from ezdxf.enums import TextEntityAlignment
 
@@ -125,9 +142,11 @@ def _write_dxf(path: Path, arrays: GeoDataFrame, assumptions: Assumed) -> None:
             for number, ring in enumerate(shapely.get_rings(part)):
                 layer = "PV_HOLES" if number else "PV_OUTLINES"
                 space.add_lwpolyline(ring.coords[:-1], format="xy", close=True, dxfattribs={"layer": layer})
-        # A user's own id must not be read as a control code, which starts with %% or ^.
-        name = " ".join(str(array.id).replace("%", "%%%").replace("^", "^ ").replace("\\", "/").split())
-        label = f"{name}: {array.modules} modules, {array.kwp:g} kWp"
+        label = ", ".join(
+            [f"{array.id}: {array.modules} modules, {array.kwp:g} kWp", *known_of(array._asdict(), summary)]
+        )
+        # A user's own text must not be read as a control code, which starts with %% or ^.
+        label = " ".join(label.replace("%", "%%%").replace("^", "^ ").replace("\\", "/").split())
         text = space.add_text(label, height=0.25, dxfattribs={"layer": "PV_LABELS"})
         text.set_placement(
             array.geometry.point_on_surface().coords[0], align=TextEntityAlignment.MIDDLE_CENTER
@@ -139,7 +158,7 @@ def _write_dxf(path: Path, arrays: GeoDataFrame, assumptions: Assumed) -> None:
     drawing.saveas(path)
 
 
-WRITERS: dict[str, Callable[[Path, GeoDataFrame, Assumed], None]] = {
+WRITERS: dict[str, Callable[[Path, GeoDataFrame, Summary], None]] = {
     "geojson": write_geojson,
     "gpkg": _write_geopackage,
     "dxf": _write_dxf,
@@ -153,10 +172,10 @@ _FIELDS |= {"modules": "int64", "kwp": "float", "mean_probability": "float", "ex
 OWN_FIELDS = ["id", *_FIELDS, "zone"]
 
 
-def read_arrays(path: Path, crs: str) -> GeoDataFrame:
+def read_arrays(path: Path, crs: str, more_fields: Mapping[str, str]) -> GeoDataFrame:
     """Read the arrays of a map, with the same columns and types from each format."""
     if path.suffix == ".csv":
-        table = read_csv(path, {"zone": "str", "WKT": "str"})
+        table = read_csv(path, {"zone": "str", "WKT": "str", **more_fields})
         parts = table.filter(regex=f"^(WKT$|{_WKT_PART})")
         texts = ["".join(row) for row in parts.astype(object).fillna("").to_numpy()]
         if (outlines := GeoSeries.from_wkt(texts, on_invalid="ignore")).isna().any():
@@ -165,7 +184,13 @@ def read_arrays(path: Path, crs: str) -> GeoDataFrame:
         arrays = GeoDataFrame(table, geometry=outlines, crs=crs)
     else:
         arrays = geopandas.read_file(ogr_name(path), layer=0)
-    types = _FIELDS | (
-        {"id": "int64"} if "id" not in arrays or arrays["id"].dtype.kind == "i" or arrays.empty else {}
+    types = (
+        _FIELDS
+        | dict(more_fields)
+        | ({"id": "int64"} if "id" not in arrays or arrays["id"].dtype.kind == "i" or arrays.empty else {})
     )
-    return arrays.reindex(columns=list(dict.fromkeys(["id", *_FIELDS, *arrays]))).astype(types)
+    return arrays.reindex(
+        columns=list(
+            dict.fromkeys(["id", *_FIELDS, *arrays.columns.drop("geometry"), *more_fields, "geometry"])
+        )
+    ).astype(types)

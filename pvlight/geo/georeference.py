@@ -8,7 +8,7 @@ from typing import Any, Self
 import numpy as np
 import shapely
 from numpy.typing import ArrayLike, NDArray
-from pyproj import CRS
+from pyproj import CRS, Geod
 from pyproj.exceptions import CRSError
 from rasterio import Affine
 
@@ -90,6 +90,11 @@ class Georeference:
         return (
             datum_cautions(self.crs, crs, self.transform * self.centre_xy, what, cure) if self.placed else []
         )
+
+    def distance_m(self, longitude: float, latitude: float) -> float:
+        """Return how far a place is from the grid's centre."""
+        centre = transformer(self.crs, "EPSG:4326").transform(*(self.transform * self.centre_xy))
+        return Geod(ellps="WGS84").inv(*centre, longitude, latitude)[2]
 
     def to_pixels(self, shapes: NDArray[np.object_], crs: CRS) -> NDArray[np.object_]:
         """Convert shapes from ``crs`` to pixel coordinates."""

@@ -23,7 +23,9 @@ MAX_SHEETS = 100_000
 _SUFFIXES = {*PICTURE_SUFFIXES, ".j2k", ".img", ".ecw", ".sid"}
 
 
-def list_sheets(inputs: Iterable[Location], outputs: Iterable[Path]) -> list[Location]:
+def list_sheets(
+    inputs: Iterable[Location], outputs: Iterable[Path], more_suffixes: Iterable[str] = ()
+) -> list[Location]:
     """List each image file once, sorted by path.
 
     In a folder that holds a map's results, files that are named like ``outputs`` are skipped.
@@ -36,21 +38,21 @@ def list_sheets(inputs: Iterable[Location], outputs: Iterable[Path]) -> list[Loc
         elif not path.exists():
             raise InputError(f"There is no image file or folder {path}. Check the path.")
         else:
-            files = _sheets_in(path, result_names) if path.is_dir() else [path]
+            files = _sheets_in(path, result_names, {*_SUFFIXES, *more_suffixes}) if path.is_dir() else [path]
             found |= {file.resolve(): file for file in files}
         if len(found) > MAX_SHEETS:
             raise InputError(f"There are more than the limit of {MAX_SHEETS:,} sheets. Map them in parts.")
     return sorted(found.values(), key=lambda one: Path(absolute(one)))
 
 
-def _sheets_in(folder: Path, result_names: set[str]) -> list[Path]:
+def _sheets_in(folder: Path, result_names: set[str], suffixes: set[str]) -> list[Path]:
     files = [
         file
         for file in _files(folder, set())
         if not (file.name in result_names and file.with_name("summary.json").exists())
     ]
     # A VRT beside its sheets would only repeat them, so VRTs are used only if there is nothing else.
-    sheets = [file for file in files if file.suffix.lower() in _SUFFIXES]
+    sheets = [file for file in files if file.suffix.lower() in suffixes]
     sheets = sheets or [file for file in files if file.suffix.lower() == ".vrt"]
     if not sheets:
         raise InputError(f"{folder} holds no GeoTIFF, JPEG 2000, PNG, JPEG or VRT. Unpack any archives.")

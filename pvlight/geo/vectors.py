@@ -49,13 +49,16 @@ def read_area(source: Vectors, grid: Georeference) -> Geometry:
 
 
 def read_named(
-    source: Vectors, field: str, grid: Georeference
+    source: Vectors, flag: str, field: str, grid: Georeference
 ) -> tuple[Polygons, list[str], NDArray[np.float64]]:
     """Return each polygon's part on ``grid``, its value of ``field``, and its whole area in pixels.
 
     That area is at the grid's scale, so it is only rough for a polygon that reaches far beyond the grid.
     """
-    features = _read_for(grid, source, field)
+    features = _read_for(grid, source, all_fields=True)
+    if field not in (fields := features.columns.drop(features.geometry.name)):
+        names = ", ".join(map(str, fields)) or "none"
+        raise InputError(f"{flag} must name a field of {source_name(source)}, which has: {names}.")
     near, areas = _on_grid(features, source_name(source), grid)
     return near, [_text(value) for value in features[field]], areas
 
@@ -155,22 +158,16 @@ def _is_path(source: Vectors) -> bool:
     return isinstance(source, str | os.PathLike)
 
 
-def _read_polygons(
-    source: Vectors, name: str, own: CRS | None, field: str | None = None, all_fields: bool = False
-) -> GeoDataFrame:
+def _read_polygons(source: Vectors, name: str, own: CRS | None, all_fields: bool = False) -> GeoDataFrame:
     """Return a row for each single polygon, in the system that it states. A bare geometry is in ``own``."""
     if isinstance(source, str | os.PathLike):
-        features = _read_file(os.fspath(source), all_fields or field is not None)
+        features = _read_file(os.fspath(source), all_fields)
     elif isinstance(source, Geometry):
         features = GeoDataFrame(geometry=[source], crs=own)
     elif isinstance(source, GeoSeries | GeoDataFrame):
         features = GeoDataFrame(geometry=source) if isinstance(source, GeoSeries) else source
     else:
         raise InputError(f"Give polygons as a path, a GeoDataFrame or a shapely geometry, not as {name}.")
-    if field is not None and field not in (fields := features.columns.drop(features.geometry.name)):
-        raise InputError(
-            f"--zone-field must name a field of {name}, which has: {', '.join(fields) or 'none'}."
-        )
     if len(features) > MAX_FEATURES:
         raise InputError(f"{name} has over {MAX_FEATURES:,} features, the limit. Cut it to the imagery.")
     _check_shapes(features.geometry.to_numpy(), name)
@@ -192,12 +189,10 @@ def _read_polygons(
     return parts[is_polygon].set_crs(crs, allow_override=True)
 
 
-def _read_for(
-    grid: Georeference, source: Vectors, field: str | None = None, all_fields: bool = False
-) -> GeoDataFrame:
+def _read_for(grid: Georeference, source: Vectors, all_fields: bool = False) -> GeoDataFrame:
     """Read the polygons that are to be placed on ``grid``, with their coordinate system settled."""
     name = source_name(source)
-    features = _read_polygons(source, name, grid.crs, field, all_fields)
+    features = _read_polygons(source, name, grid.crs, all_fields)
     if not grid.placed and features.crs != grid.crs:
         raise InputError(
             f"The image has no position, so it is unclear where the polygons of {name} lie on it. If they "

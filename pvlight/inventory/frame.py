@@ -129,6 +129,18 @@ class SamplingFrame:
             )
 
 
+def in_whole_plots(
+    shapes: NDArray[np.object_], blocks: Iterable[NDArray[Any]], grid: Georeference
+) -> NDArray[np.bool_]:
+    """Return which shapes are no larger than a plot, and touch only plots in which every pixel is valid."""
+    sums, side = np.concatenate(list(blocks)), plot_side(grid)
+    cells, owners = np.unique(sums["cell"], return_inverse=True)
+    whole = cells[np.bincount(owners, sums["ground"]) == side**2]
+    left, top, right, bottom = (shapely.bounds(shapes) // side).astype(int).T
+    corners = [row * _columns(grid) + column for row in (top, bottom) for column in (left, right)]
+    return np.isin(corners, whole).all(axis=0) & (right - left <= 1) & (bottom - top <= 1)
+
+
 def _squares(cells: NDArray[np.int64], grid: Georeference) -> NDArray[np.object_]:
     top, left = np.multiply(np.divmod(cells, _columns(grid)), side := plot_side(grid))
     return shapely.box(left, top, left + side, top + side)

@@ -8,13 +8,17 @@ from pandas import Series, to_numeric
 
 from pvlight.capacity.array_fit import ArrayCalibration
 from pvlight.errors import InputError, noted_warnings, own_warning_filters, warn, warn_each
+from pvlight.files import PathLike
 from pvlight.geo.georeference import grid_over, output_crs, parse_crs
 from pvlight.geo.vectors import Vectors, read_features, source_name
 from pvlight.inventory.assembling import Survey, assemble_map
 from pvlight.inventory.backdrop import Backdrop
-from pvlight.inventory.measuring import EXISTENCE, MEASURED, Assumptions
+from pvlight.inventory.ids import complete_ids
+from pvlight.inventory.layers import LOSSES_PERCENT, LayerSources
+from pvlight.inventory.measuring import EXISTENCE, MEASURED, Assumptions, layer_fields
 from pvlight.inventory.overlaps import repaired, without_overlaps
 from pvlight.inventory.pvmap import PVMap
+from pvlight.inventory.roofs import FACES, WHY_ASSUMED
 from pvlight.inventory.zones import read_zones
 
 _PROBABILITIES = ["mean_probability", EXISTENCE]
@@ -32,6 +36,13 @@ def measure(
     module_wp: float = 400.0,
     zones: Vectors | None = None,
     zone_field: str | None = None,
+    dsm: PathLike | Sequence[PathLike] | None = None,
+    dsm_unit: str | None = None,
+    buildings: Vectors | None = None,
+    building_field: str | None = None,
+    weather: PathLike | None = None,
+    losses_percent: float = LOSSES_PERCENT,
+    previous: PVMap | PathLike | None = None,
     crs: str | None = None,
 ) -> PVMap:
     """Measure the modules and the capacity of polygons, as `vectorize` does for the arrays that it finds.
@@ -48,6 +59,14 @@ def measure(
         module_wp: The assumed peak power of a module.
         zones: Polygons to total the arrays by, given like `polygons`.
         zone_field: The field that names the zones.
+        dsm: As for `vectorize`: a surface model, which gives each array its own tilt and facing.
+        dsm_unit: As for `vectorize`.
+        buildings: As for `vectorize`: footprints to total the arrays by.
+        building_field: As for `vectorize`.
+        weather: As for `vectorize`: an EPW or TMY3 file, which gives each array its yield.
+        losses_percent: As for `vectorize`.
+        previous: As for `vectorize`. The polygons' own ids are then kept as `id_given`. There is no imagery
+            to say what was searched, so every earlier array that the polygons lack counts as gone.
         crs: The coordinate system of the result. By default it is the polygons' own if its areas are true,
             and otherwise the local UTM zone.
 
@@ -59,6 +78,7 @@ def measure(
         0     32.0       16  6.4
     """
     assumptions, name = Assumptions.of(module_size_m, module_wp, tilt_deg, min_area_m2), source_name(polygons)
+    sources = LayerSources(dsm, dsm_unit, buildings, building_field, weather, losses_percent, previous)
     with noted_warnings() as cautions:
         assumed = parse_crs(source_crs, "--source-crs") if source_crs else None
         features = read_features(polygons, assumed, name)
@@ -74,7 +94,7 @@ def measure(
         warn_each(grid.datum_cautions(result_crs, "The arrays' positions", cure))
         outlines = repaired(grid.to_pixels(features.geometry.to_numpy(), features.crs), name)
         found = GeoDataFrame(
-            _own_fields(features, zones is not None), geometry=without_overlaps(outlines, name)
+            _own_fields(features, zones is not None, sources), geometry=without_overlaps(outlines, name)
         )
     if (is_empty := found.area == 0).all():
         raise InputError(f"No polygon in {name} has an area. Redraw them.")
@@ -87,10 +107,11 @@ def measure(
         panels,
         {"warnings": cautions},
     )
-    return assemble_map(found, survey, assumptions, None, read_zones(zones, zone_field, grid), result_crs)
+    zoning = read_zones(zones, zone_field, grid)
+    return assemble_map(found, survey, assumptions, None, zoning, sources.open(grid), result_crs)
 
 
-def _own_fields(features: GeoDataFrame, has_zones: bool) -> dict[str, Series]:
+def _own_fields(features: GeoDataFrame, has_zones: bool, sources: LayerSources) -> dict[str, Series]:
     """Return the fields to keep. One whose name the map needs gets the suffix ``_given``."""
     given = {str(name): column for name, column in features.drop(columns=features.geometry.name).items()}
     # The measurements of one of pvlight's own maps are made anew, and all else of it is kept.
@@ -103,12 +124,20 @@ def _own_fields(features: GeoDataFrame, has_zones: bool) -> dict[str, Series]:
         "geom",
         "geometry",
         *(["zone"] if has_zones else []),
+        *layer_fields(vars(sources)),
+        FACES,
+        WHY_ASSUMED,
     }
+    if is_own and "tilt_source" in given:  # The new capacities would contradict these.
+        taken |= layer_fields({"weather": True}).keys()
+        if sources.dsm is None and (given["tilt_source"] == "dsm").any():
+            warn("These arrays had their own tilts, and now all take --tilt. To keep them, give --dsm.")
     fields: dict[str, Series] = {}
     for name, column in given.items():
         if is_own and name.lower() in taken:
             continue
-        name = "id" if name.lower() == "id" else name
+        if name.lower() == "id":
+            name = "id" if sources.previous is None else "id_given"
         # A GeoPackage's field names must differ in more than their letter case.
         while name.lower() in taken | {one.lower() for one in fields}:
             name += "_given"
@@ -116,17 +145,7 @@ def _own_fields(features: GeoDataFrame, has_zones: bool) -> dict[str, Series]:
         fields[name] = column.convert_dtypes() if column.dtype.kind == "f" and column.hasnans else column
     for name in _PROBABILITIES:
         fields[name] = to_numeric(given[name], errors="coerce") if is_own else Series(np.nan, features.index)
-    return fields | {"id": _complete_ids(fields.get("id", Series(np.nan, features.index)))}
-
-
-def _complete_ids(ids: Series) -> Series:
-    """Number the features that have no id, such as those newly drawn, after the highest number in use."""
-    first = int(np.nan_to_num(to_numeric(ids, errors="coerce").astype(float).max())) + 1
-    numbers = Series(np.arange(ids.isna().sum()) + first, ids.index[ids.isna()])
-    is_number = ids.dtype.kind in "iuf" and (ids.dropna() % 1 == 0).all()
-    ids = (
-        ids.fillna(numbers).astype("int64") if is_number else ids.astype(object).fillna(numbers).astype("str")
-    )
+    ids = complete_ids(fields.get("id", Series(np.nan, features.index)))
     if ids.duplicated().any():
         warn(f"Several polygons have the id {ids[ids.duplicated()].iloc[0]}. Each counts, and keeps its id.")
-    return ids
+    return fields | {"id": ids}

@@ -1,9 +1,9 @@
 """From outlines to their sizes on the ground, their modules and their capacity."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import shapely
@@ -13,9 +13,25 @@ from shapely import Geometry
 
 from pvlight.errors import InputError, check_range
 from pvlight.geo.georeference import Georeference
+from pvlight.inventory.roofs import FACES
 
 MEASURED = ["area_m2", "length_m", "width_m", "orientation_deg", "modules", "kwp"]
 EXISTENCE = "existence_probability"
+LAYER_FIELDS = {
+    "dsm": {"tilt_deg": "float", "azimuth_deg": "float", "tilt_source": "str", "roof_faces": "int64"},
+    "buildings": {"building": "str"},
+    "weather": {"kwh_per_year": "float"},
+    "previous": {"status": "str", "added_m2": "float"},
+}
+"""The fields that each further input gives an array, with their types."""
+GONE_FIELDS = ["id", "area_m2", "modules", "kwp"]
+
+
+def layer_fields(sources: Mapping[str, Any]) -> dict[str, str]:
+    """Return the fields that a map with these sources has. A yield states the tilt that it rests on."""
+    used = [name for name in LAYER_FIELDS if sources.get(name) is not None]
+    used = ["dsm", *used] if "weather" in used else used
+    return {field: kind for name in used for field, kind in LAYER_FIELDS[name].items()}
 
 
 @dataclass(frozen=True)
@@ -52,18 +68,32 @@ class Assumptions:
     def kwp_per_m2(self) -> float:
         return self.modules_per_m2 * self.module_wp / 1000
 
+    def tilt_factors(self, arrays: DataFrame) -> NDArray[np.float64]:
+        """Return how many times the capacity at the assumed tilt each array has, at its own tilt."""
+        if FACES not in arrays:
+            return np.ones(len(arrays))
+        return math.cos(math.radians(self.tilt_deg)) / np.cos(np.radians(arrays["tilt_deg"].to_numpy(float)))
+
 
 def measure_outlines(
-    outlines: NDArray[np.object_], grid: Georeference, assumptions: Assumptions
+    outlines: NDArray[np.object_], grid: Georeference, assumptions: Assumptions, roofs: DataFrame
 ) -> DataFrame:
-    """Return the size, orientation, modules and kWp of each outline, which is in the pixels of ``grid``."""
+    """Return the size, orientation, modules and kWp of each outline, which is in the pixels of ``grid``.
+
+    Args:
+        roofs: The outlines' own tilts, or no columns if none are known.
+    """
     centres = shapely.get_coordinates(shapely.centroid(outlines))
     sizes = np.fromiter(map(_size_on_ground, outlines, centres, grid.ground_steps(centres)), (float, 4))
     table = DataFrame(sizes[:, :3].round(3), columns=MEASURED[:3])
     table["orientation_deg"] = (sizes[:, 3] % 180).round(2) % 180
-    table["modules"] = (table["area_m2"] * assumptions.modules_per_m2).round().astype("int64")
+    table["modules"] = (
+        (table["area_m2"] * assumptions.modules_per_m2 * assumptions.tilt_factors(roofs))
+        .round()
+        .astype("int64")
+    )
     table["kwp"] = (table["modules"] * assumptions.module_wp / 1000).round(6)
-    return table
+    return table.join(roofs)
 
 
 def _size_on_ground(outline: Geometry, centre: NDArray, step: NDArray) -> tuple[float, float, float, float]:

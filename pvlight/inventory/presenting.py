@@ -11,6 +11,7 @@ from geopandas import GeoDataFrame
 from pandas import DataFrame
 from PIL import Image
 
+from pvlight.geo.exports import known_of
 from pvlight.geo.georeference import CRS, Georeference
 from pvlight.inventory.backdrop import Backdrop, Patch
 from pvlight.inventory.measuring import EXISTENCE
@@ -37,6 +38,7 @@ def card_arrays(arrays: GeoDataFrame) -> dict[str, GeoDataFrame]:
 def present(
     arrays: GeoDataFrame,
     zones: DataFrame | None,
+    buildings: DataFrame | None,
     summary: Mapping[str, Any],
     grid: Georeference,
     backdrop: Backdrop,
@@ -49,12 +51,17 @@ def present(
         saved = other_core.submit(contact_sheet(panels).save, png, "png", compress_level=1)
         cards = {
             title: [
-                Card(one, _place(grid, one["geometry"]), card_picture(one["geometry"], patches, step))
+                Card(
+                    one,
+                    list(known_of(one, summary)),
+                    _place(grid, one["geometry"]),
+                    card_picture(one["geometry"], patches, step),
+                )
                 for one in chosen.to_dict("records")
             ]
             for title, chosen in card_arrays(arrays).items()
         }
-        page = map_page(summary, zones, panels, cards)
+        page = map_page(summary, zones, buildings, panels, cards)
         saved.result()
     return png.getvalue(), page
 

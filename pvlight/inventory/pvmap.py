@@ -24,17 +24,20 @@ from pvlight.files import (
     write_csv,
     write_json,
 )
-from pvlight.geo.exports import WRITERS, for_drawing, read_arrays, with_degrees
+from pvlight.geo.exports import WRITERS, for_drawing, read_arrays, with_degrees, write_geojson
 from pvlight.inventory.backdrop import Backdrop
+from pvlight.inventory.buildings import BUILDING_TYPES
 from pvlight.inventory.edits import keep_edited, mark_unedited
 from pvlight.inventory.frame import SamplingFrame
+from pvlight.inventory.measuring import GONE_FIELDS, layer_fields
 from pvlight.inventory.zones import ZONE_TYPES
 from pvlight.reports.html import framed
 from pvlight.reports.totals import totals_text
 
 SUMMARY, OVERLAY, ZONES, PROBABILITIES = "summary.json", "overlay.png", "zones.csv", "probabilities.tif"
 REPORT, FRAME, BACKDROP = "report.html", "sampling.npz", "backdrop.zip"
-_OPTIONAL = [REPORT, OVERLAY, ZONES, PROBABILITIES, FRAME, BACKDROP]
+BUILDINGS, GONE = "buildings.csv", "gone.geojson"
+_OPTIONAL = [REPORT, OVERLAY, ZONES, BUILDINGS, GONE, PROBABILITIES, FRAME, BACKDROP]
 FILE_NAMES = [*(f"arrays.{name}" for name in WRITERS), SUMMARY, *_OPTIONAL]
 
 
@@ -48,6 +51,8 @@ class PVMap:
     Attributes:
         arrays: A GeoDataFrame with one row for each array.
         zones: A DataFrame with the totals of each zone, or None if no zones were given.
+        buildings: A DataFrame with the totals of each building that has PV, or None without footprints.
+        gone: A GeoDataFrame of the earlier map's arrays that are gone, or None without an earlier map.
         summary: The totals and how they came about, as `summary.json` holds them.
         overlay: The outlines drawn over the imagery, as the bytes of a PNG file.
         probabilities: The path of the probability raster, if one was asked for.
@@ -68,6 +73,9 @@ class PVMap:
     report: str | None = None
     frame: SamplingFrame | None = None
     backdrop: Backdrop | None = None
+    buildings: DataFrame | None = None
+    gone: GeoDataFrame | None = None
+    layers: dict[str, Any] | None = None  # The further inputs that were given in memory, for `estimate`.
 
     def write(self, out: PathLike, formats: Sequence[str] | str = ("geojson",)) -> list[Path]:
         """Write the map's files, all of them or none, and return their paths.
@@ -121,6 +129,8 @@ def write_map(pv_map: PVMap, out: Path, formats: Sequence[str] | str, scratch: P
     """Write the files, and return the map as it was written. A raster that lies in ``scratch`` is moved."""
     summary = {key: value for key, value in pv_map.summary.items() if key not in ("dxf_crs", "files")}
     pv_map.check_unedited()
+    if earlier := summary.get("layers", {}).get("previous"):
+        check_not_overwritten(Path(earlier, SUMMARY), [out / SUMMARY])
     names, raster = array_file_names(formats), pv_map.probabilities
     with atomic_outputs(out, scratch) as stage:
         for name in names:
@@ -130,7 +140,7 @@ def write_map(pv_map: PVMap, out: Path, formats: Sequence[str] | str, scratch: P
                 summary["dxf_crs"] = arrays.crs.to_string()
             elif name.endswith(".csv") and summary["placed"]:
                 arrays = with_degrees(arrays)
-            WRITERS[name.removeprefix("arrays.")](stage / name, arrays, summary["assumptions"])
+            WRITERS[name.removeprefix("arrays.")](stage / name, arrays, summary)
         if pv_map.overlay:
             (stage / OVERLAY).write_bytes(pv_map.overlay)
         if pv_map.report:
@@ -140,13 +150,17 @@ def write_map(pv_map: PVMap, out: Path, formats: Sequence[str] | str, scratch: P
             pv_map.backdrop.save(stage / BACKDROP)
         if pv_map.zones is not None:
             write_csv(stage / ZONES, pv_map.zones, byte_order_mark=True)
+        if pv_map.buildings is not None:
+            write_csv(stage / BUILDINGS, pv_map.buildings, byte_order_mark=True)
+        if pv_map.gone is not None:
+            write_geojson(stage / GONE, pv_map.gone)
         if raster:
             (shutil.move if raster.parent == scratch else shutil.copyfile)(raster, stage / PROBABILITIES)
         others = [name for name in _OPTIONAL if (stage / name).exists()]
         summary["files"] = [*names, SUMMARY, *others]
         write_json(stage / SUMMARY, summary)
         mark_unedited(stage.iterdir())
-        kept = keep_edited([out / name for name in (*names, ZONES)], out / SUMMARY, stage)
+        kept = keep_edited([out / name for name in (*names, ZONES, BUILDINGS, GONE)], out / SUMMARY, stage)
     for name, copy in kept.items():
         warn(f"{out / name} may have been edited since it was written, so the old file is kept as {copy}.")
     if stale := [name for name in FILE_NAMES if (out / name).exists() and name not in summary["files"]]:
@@ -177,7 +191,13 @@ def read_map(folder: PathLike) -> PVMap:
         readable = [present[name] for name in array_file_names(["gpkg", "geojson", "csv"]) if name in present]
         if not readable:
             raise InputError("It has no arrays.gpkg, arrays.geojson or arrays.csv. Map it in such a format.")
-        arrays = read_arrays(readable[0], summary["crs"])
+        arrays = read_arrays(readable[0], summary["crs"], layer_fields(summary.get("layers", {})))
+        buildings = read_csv(present[BUILDINGS], BUILDING_TYPES) if BUILDINGS in present else None
+        gone = (
+            read_arrays(present[GONE], summary["crs"], {})[[*GONE_FIELDS, "geometry"]]
+            if GONE in present
+            else None
+        )
         zones = read_csv(present[ZONES], ZONE_TYPES) if ZONES in present else None
         if zones is not None:
             if "zone" not in arrays:  # A GeoJSON file without features has no fields.
@@ -193,4 +213,6 @@ def read_map(folder: PathLike) -> PVMap:
         raise InputError(f"The map in {folder} cannot be read. {error}") from error
     overlay = present[OVERLAY].read_bytes() if OVERLAY in present else None
     report = present[REPORT].read_text(encoding="utf-8") if REPORT in present else None
-    return PVMap(arrays, zones, summary, overlay, present.get(PROBABILITIES), report, frame, backdrop)
+    return PVMap(
+        arrays, zones, summary, overlay, present.get(PROBABILITIES), report, frame, backdrop, buildings, gone
+    )

@@ -128,6 +128,6 @@ def read_zones(source: Vectors | None, field: str | None, grid: Georeference) ->
         if field:
             raise InputError("--zone-field needs the file of zones: --zones FILE.")
         return None
-    polygons, names, areas = read_named(source, field or "", grid)
+    polygons, names, areas = read_named(source, "--zone-field", field or "", grid)
     owners, distinct = factorize(Series([name or _UNNAMED for name in names]))
     return Zones(list(distinct), polygons, owners, np.bincount(owners, areas).clip(min=1e-9))

@@ -21,7 +21,7 @@ def run(cfg: DictConfig) -> None:
     options = typed(MeasureSettings, cfg).keywords()
     out, formats = options.pop("out"), options.pop("formats")
     array_file_names(formats)
-    check_out(out, [options["polygons"].partition("|")[0], options["zones"]])
+    check_out(out, [options["polygons"].partition("|")[0], options["zones"], options["buildings"]])
     pv_map = measure(**options)
     written = pv_map.write(out, formats)
     print(pv_map)

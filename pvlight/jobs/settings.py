@@ -1,6 +1,6 @@
 """The types of the config's keys. Hydra reads their values, and their defaults, from ``conf/``."""
 
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, fields
 from typing import Any, TypeVar, cast
 
 from omegaconf import DictConfig, OmegaConf
@@ -51,8 +51,27 @@ class ModuleSettings:
     wp: float
 
 
+@dataclass(kw_only=True)
+class LayerSettings:
+    # A user's own config may be older than these keys.
+    dsm: Any = None
+    dsm_unit: str | None = None
+    buildings: str | None = None
+    building_field: str | None = None
+    weather: str | None = None
+    losses_percent: float | None = 14.0
+    previous: str | None = None
+
+    def layers(self) -> dict[str, Any]:
+        """Return these settings by the names of the library's keyword arguments."""
+        options = {one.name: getattr(self, one.name) for one in fields(LayerSettings)}
+        # Hydra reads a name like 2024 as a number.
+        paths = self.dsm if isinstance(self.dsm, list) else [self.dsm]
+        return options | {"dsm": None if self.dsm is None else [str(one) for one in paths]}
+
+
 @dataclass
-class MeasuringSettings:
+class MeasuringSettings(LayerSettings):
     min_area_m2: float
     tilt_deg: float
     module: ModuleSettings
@@ -63,7 +82,7 @@ class MeasuringSettings:
 
     def keywords(self) -> dict[str, Any]:
         """Return all settings by the names of the library's keyword arguments."""
-        options = asdict(self)
+        options = asdict(self) | self.layers()
         module = options.pop("module")
         return options | {f"module_{key}": value for key, value in module.items()}
 

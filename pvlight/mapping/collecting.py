@@ -8,28 +8,33 @@ from pathlib import Path
 import numpy as np
 import shapely
 from geopandas import GeoDataFrame
+from numpy.typing import NDArray
 from PIL import Image
+from shapely import Geometry
 
 from pvlight.capacity.existence import array_features
 from pvlight.errors import UnreadableError, warn
-from pvlight.geo.clipping import clipped
+from pvlight.geo.clipping import Polygons, clipped
 from pvlight.geo.cog import write_cog
 from pvlight.geo.ground import mean_gsd
-from pvlight.geo.windows import box_of, common, window_at, within
+from pvlight.geo.raster import burn
+from pvlight.geo.windows import Window, box_of, common, window_at, within
 from pvlight.inventory.assembling import Survey
 from pvlight.inventory.backdrop import Bounds
-from pvlight.inventory.frame import SamplingFrame
+from pvlight.inventory.frame import SamplingFrame, in_whole_plots
 from pvlight.inventory.measuring import EXISTENCE
 from pvlight.inventory.pvmap import PROBABILITIES
 from pvlight.inventory.zones import Zones
 from pvlight.mapping.blocks import Block
 from pvlight.mapping.extent import Extent
 from pvlight.mapping.picture import as_picture, assembled
-from pvlight.mapping.sources import Notes, Source
+from pvlight.mapping.sources import Notes, Reading, Source
 from pvlight.mapping.store import Store
 from pvlight.mapping.work import Plan
 
 _MAX_CLOSE_UP_PX, _KEPT_CLOSE_UP_PX = 2048, 400
+# An earlier array was searched for if this share of it lies in valid imagery.
+_MIN_COVERED = 0.9
 
 
 def collect(
@@ -61,7 +66,36 @@ def collect(
     frame = SamplingFrame.of(map(store.plot_sums, store.blocks), extent.grid, mapped, zones)
     # The predicted pixels leave out nodata, but they include a margin around an area of interest.
     searched, close_up = min(pixels, mapped.area), partial(_close_up, source, extent)
-    return found, Survey(extent.grid, source.calibration, panels, provenance, frame, searched, close_up)
+    has_imagery = partial(_has_imagery, store, source, extent, mapped)
+    return found, Survey(
+        extent.grid, source.calibration, panels, provenance, frame, searched, close_up, has_imagery
+    )
+
+
+def _has_imagery(
+    store: Store, source: Source, extent: Extent, mapped: Geometry, outlines: Polygons
+) -> NDArray[np.bool_]:
+    """Return which outlines lie in valid imagery. It is read again only where a plot has some nodata."""
+    is_inside = shapely.area(clipped(outlines, mapped)) >= _MIN_COVERED * shapely.area(outlines)
+    if not is_inside.any():
+        return is_inside
+    is_sure = in_whole_plots(outlines, map(store.plot_sums, store.blocks), extent.grid)
+    for number in np.flatnonzero(is_inside & ~is_sure):
+        left, top, right, bottom = np.array(outlines[number].bounds).astype(int).tolist()
+        side = min(max(bottom - top, right - left) + 1, _MAX_CLOSE_UP_PX)
+        window = common(window_at(top, left, (side, side)), window_at(0, 0, extent.grid.shape))
+        if window and len(
+            valid := _read(source, extent, window).valid[burn(outlines[number], window, all_touched=True)]
+        ):
+            is_inside[number] = valid.mean() >= _MIN_COVERED
+    return is_inside
+
+
+def _read(source: Source, extent: Extent, window: Window) -> Reading:
+    sheets = list(
+        compress(extent.mosaic.sheets, shapely.intersects(extent.sheet_boxes, box_of(window).buffer(8)))
+    )
+    return source.read(Block((0, 0), window, window, window, sheets, area=None, km2=0))
 
 
 def _close_up(source: Source, extent: Extent, bounds: Bounds) -> Image.Image | None:
@@ -70,10 +104,7 @@ def _close_up(source: Source, extent: Extent, bounds: Bounds) -> Image.Image | N
     window = common((slice(top, bottom), slice(left, right)), window_at(0, 0, extent.grid.shape))
     if not window or right - left > _MAX_CLOSE_UP_PX:
         return None
-    sheets = list(
-        compress(extent.mosaic.sheets, shapely.intersects(extent.sheet_boxes, box_of(window).buffer(8)))
-    )
-    reading = source.read(Block((0, 0), window, window, window, sheets, area=None, km2=0))
+    reading = _read(source, extent, window)
     picture = Image.new("RGB", (right - left, bottom - top), "white")
     picture.paste(as_picture(reading.values, reading.valid), (window[1].start - left, window[0].start - top))
     picture.thumbnail((_KEPT_CLOSE_UP_PX,) * 2)

@@ -25,6 +25,7 @@ from pvlight.inference.model import Model, as_model
 from pvlight.inference.options import ModelOptions
 from pvlight.inventory.assembling import assemble_map
 from pvlight.inventory.backdrop import cluster_windows
+from pvlight.inventory.layers import LOSSES_PERCENT, LayerSources
 from pvlight.inventory.measuring import Assumptions
 from pvlight.inventory.pvmap import FILE_NAMES, PVMap, array_file_names, check_out, write_map
 from pvlight.inventory.zones import read_zones
@@ -68,6 +69,13 @@ def vectorize(
     module_wp: float = 400.0,
     zones: Vectors | None = None,
     zone_field: str | None = None,
+    dsm: PathLike | Sequence[PathLike] | None = None,
+    dsm_unit: str | None = None,
+    buildings: Vectors | None = None,
+    building_field: str | None = None,
+    weather: PathLike | None = None,
+    losses_percent: float = LOSSES_PERCENT,
+    previous: PVMap | PathLike | None = None,
     crs: str | None = None,
     probabilities: bool = False,
     out: PathLike | None = None,
@@ -102,6 +110,14 @@ def vectorize(
         module_wp: The assumed peak power of a module.
         zones: Polygons to total the arrays by, given like `aoi`.
         zone_field: The field that names the zones.
+        dsm: A surface model, as a raster, a folder of sheets or a list of these. It gives each array on a
+            pitched roof its own tilt and facing, and the others take `tilt_deg`.
+        dsm_unit: The unit of its heights, if it states none or a wrong one: `m`, `dm`, `cm`, `mm` or `ft`.
+        buildings: Footprints to total the arrays by, given like `aoi`.
+        building_field: The field that names the buildings.
+        weather: An EPW or TMY3 file, which gives each array its yield. It needs the extra `yield`.
+        losses_percent: The losses from the modules to the grid.
+        previous: An earlier map of the place, or its folder. Arrays keep its ids, and get a `status`.
         crs: The coordinate system of the result. By default it is the image's own if its areas are true,
             and otherwise the local UTM zone.
         probabilities: Also keep the calibrated probabilities, as a Cloud Optimized GeoTIFF.
@@ -127,6 +143,7 @@ def vectorize(
     check_range("--min-hole", min_hole_m2, 0, 1e6)
     array_file_names(formats)  # This refuses an unknown format before the work starts.
     assumptions = Assumptions.of(module_size_m, module_wp, tilt_deg, min_area_m2)
+    sources = LayerSources(dsm, dsm_unit, buildings, building_field, weather, losses_percent, previous)
     options = ModelOptions().updated(**model_options)
     reading = stated_reading(positive_values, mask_threshold)
     if mask:
@@ -138,7 +155,7 @@ def vectorize(
     check_runner(workers, scheduler)
 
     paths = list_sheets(image_paths(image), map(Path, FILE_NAMES))
-    check_out(out, [*paths, aoi, zones])
+    check_out(out, [*paths, aoi, zones, *sources.inputs()])
     mosaic = assemble(paths, gsd, origin, source_crs)
     warn_each(f"{fault} The other sheets are mapped." for fault in mosaic.unreadable.values())
     result_crs = output_crs(mosaic.georeference, crs)
@@ -158,7 +175,7 @@ def vectorize(
     extent = plan_extent(mosaic, source.gsd, aoi)
     if probabilities and math.prod(shape_of(extent.window)) > MAX_COG_PIXELS:
         raise InputError(f"--probabilities has a limit of {MAX_COG_PIXELS:,} pixels. Map the area in parts.")
-    zoning = read_zones(zones, zone_field, extent.grid)
+    zoning, layers = read_zones(zones, zone_field, extent.grid), sources.open(extent.grid)
     blocks = plan_blocks(extent, block_size, source.tile_size)
     min_area_px = min(min_area_m2 / extent.grid.pixel_m2, source.calibration.min_area)
     min_hole_px = min_hole_m2 / extent.grid.pixel_m2
@@ -176,7 +193,7 @@ def vectorize(
             found, survey = collect(store, plan, extent, complete(store, plan, workers, scheduler), zoning)
             warnings = [*survey.provenance["warnings"], *cautions]
             survey = replace(survey, provenance={**survey.provenance, "warnings": warnings})
-            pv_map = assemble_map(found, survey, assumptions, min_existence, zoning, result_crs)
+            pv_map = assemble_map(found, survey, assumptions, min_existence, zoning, layers, result_crs)
             if probabilities:
                 pv_map = replace(pv_map, probabilities=collect_probabilities(store, plan, extent))
             if out or probabilities:

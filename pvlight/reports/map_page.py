@@ -13,13 +13,14 @@ from pvlight.reports.html import render
 from pvlight.reports.rounding import rough, rough_kwp
 from pvlight.reports.tables import Table
 
-_MAX_ZONES = 200
+_MAX_ZONES, _MAX_BUILDINGS = 200, 20
 # All panels together have at most this many pixels, which is about 4 MB even for pure noise.
 _PANEL_PIXELS, _MAX_PANEL_PX = 6_000_000, 1800
 
 
 class Card(NamedTuple):
     array: Mapping[Any, Any]
+    known: list[str]
     place: str | None
     picture: Image.Image
 
@@ -27,6 +28,7 @@ class Card(NamedTuple):
 def map_page(
     summary: totals.Summary,
     zones: DataFrame | None,
+    buildings: DataFrame | None,
     panels: Sequence[Image.Image],
     cards: Mapping[str, list[Card]],
 ) -> str:
@@ -42,6 +44,8 @@ def map_page(
         headline=totals.headline(summary),
         trust=totals.trust(summary),
         assumptions=totals.assumptions(summary),
+        findings=list(totals.findings(summary)),
+        buildings=None if buildings is None else _buildings_table(buildings),
         totals=totals.totals_table(summary),
         zones=None if shown is None else _zones_table(shown, summary["headline"] == "kwp_expected"),
         zone_count=0 if zones is None else len(zones),
@@ -52,10 +56,10 @@ def map_page(
 
 
 def _zones_table(zones: DataFrame, trusts_expected: bool) -> Table:
-    rows = []
+    rows, yields = [], {"kWh a year": "kwh_per_year", "peak kW": "peak_kw"} if "peak_kw" in zones else {}
     for zone in zones.to_dict("records"):
         if isna(zone["arrays"]):
-            rows.append([zone["zone"][:200], "not mapped", "", "", "", ""])
+            rows.append([zone["zone"][:200], "not mapped", *[""] * (4 + len(yields))])
             continue
         interval = None if isna(zone["kwp_low"]) else (zone["kwp_low"], zone["kwp_high"])
         is_shown = (interval or trusts_expected) and not isna(zone["kwp_expected"])
@@ -64,4 +68,14 @@ def _zones_table(zones: DataFrame, trusts_expected: bool) -> Table:
         rows.append(
             [zone["zone"][:200], share, f"{zone['arrays']:,}", rough(zone["kwp"]), expected, ends or ""]
         )
-    return Table(["zone", "mapped", "arrays", "kWp outlined", "kWp expected", "90% interval"], rows)
+        rows[-1] += [rough(zone[name]) for name in yields.values()]
+    return Table(["zone", "mapped", "arrays", "kWp outlined", "kWp expected", "90% interval", *yields], rows)
+
+
+def _buildings_table(buildings: DataFrame) -> Table:
+    figures = {"kWp": "kwp"} | ({"kWh a year": "kwh_per_year"} if "kwh_per_year" in buildings else {})
+    rows = [
+        [one["building"][:200], *(rough(one[name]) for name in figures.values())]
+        for one in buildings.nlargest(_MAX_BUILDINGS, "kwp").to_dict("records")
+    ]
+    return Table(["building", *figures], rows)

@@ -21,7 +21,9 @@ def totals_text(summary: Summary) -> str:
     # A map of the first release has none of these fields.
     method = summary["kwp_interval"] and "calibration"
     summary = {"headline": "kwp", "sample": None, "interval_method": method, **summary}
-    return "\n".join([str(totals_table(summary)), "", *trust(summary), *assumptions(summary)])
+    return "\n".join(
+        [str(totals_table(summary)), "", *trust(summary), *findings(summary), *assumptions(summary)]
+    )
 
 
 def headline(summary: Summary) -> str:
@@ -74,14 +76,50 @@ def _by_sample(summary: Summary, sample: Summary) -> Iterator[str]:
         yield f"About {more:,} more plots would halve the interval."
 
 
+def findings(summary: Summary) -> Iterator[str]:
+    """Yield what the footprints, the weather and the earlier map say about the outlines."""
+    if "buildings" in summary:
+        on, off = rough(summary["kwp_on_buildings"]), rough(summary["kwp_off_buildings"])
+        yield f"Of the outlines, {on} kWp are on {summary['buildings']:,} buildings, and {off} kWp on none."
+    if "weather" in summary:
+        kwh, peak = rough(summary["kwh_per_year"]), rough(summary["peak_kw"])
+        yield f"The outlined arrays yield {kwh} kWh in a typical year, and {peak} kW in their best hour."
+    if change := summary.get("change"):
+        yield (
+            f"Since the earlier map, {change['new']['arrays']:,} arrays are new and "
+            f"{change['extended']['arrays']:,} are extended, which adds {rough(change['added_kwp'])} kWp. "
+            f"{change['unchanged']['arrays']:,} are unchanged, and {change['gone']['arrays']:,} with "
+            f"{rough(change['gone']['kwp'])} kWp are gone."
+        )
+        if shrunk := change["shrunk"]:
+            yield f"{shrunk:,} of the unchanged arrays are clearly smaller: their added_m2 is negative."
+        if unsearched := change["previous_not_searched"]:
+            yield f"{unsearched:,} earlier arrays were not searched for, and do not count as gone."
+
+
 def assumptions(summary: Summary) -> Iterator[str]:
-    assumed = summary["assumptions"]
-    yield (
-        "The counts assume modules of {module_length_m:g} × {module_width_m:g} m and {module_wp:g} Wp, "
-        "at a tilt of {tilt_deg:g}°."
-    ).format(**assumed)
-    if not assumed["tilt_deg"]:
-        yield "On roofs of 35°, that makes the capacity 18% too low. Set the usual tilt with --tilt."
+    assumed, tilt = summary["assumptions"], summary["assumptions"]["tilt_deg"]
+    module = "{module_length_m:g} × {module_width_m:g} m and {module_wp:g} Wp".format(**assumed)
+    if (share := summary.get("assumed_tilt_share")) is None:
+        yield f"The counts assume modules of {module}, at a tilt of {tilt:g}°."
+        if not tilt:
+            yield "On roofs of 35°, that makes the capacity 18% too low. Give --dsm, or the usual --tilt."
+    elif share:
+        why = summary["assumed_tilt_arrays"]
+        yield (
+            f"The counts assume modules of {module}. The tilts come from the surface model, but {share:.1%} "
+            f"of the capacity rests on an assumed tilt of {tilt:g}°: {why['flat']:,} arrays are on flat "
+            f"roofs, {why['few_pixels']:,} have too few heights, and {why['poor_fit']:,} fit no plane."
+        )
+    else:
+        yield f"The counts assume modules of {module}. Every tilt comes from the surface model."
+    if weather := summary.get("weather"):
+        facing = "south" if weather["assumed_azimuth_deg"] else "north"
+        yield (
+            f"The yields are for the weather in {weather['file']}, with losses of "
+            f"{weather['losses_percent']:g}%. Shading, snow and the inverters' limits are left out. An array "
+            f"without a known facing is taken to face {facing}."
+        )
     if summary["kwp_interval"]:
         yield OUTSIDE_THE_INTERVAL
     unfiltered = ", but not out of the interval" if summary["kwp_interval"] else ""

@@ -3,7 +3,7 @@
 import numpy as np
 import shapely
 from geopandas import GeoDataFrame
-from pandas import DataFrame, concat
+from pandas import DataFrame, Series, concat
 
 from pvlight.capacity.expectation import Kwp
 from pvlight.inventory.frame import SamplingFrame
@@ -29,31 +29,39 @@ class Comparison:
         after: GeoDataFrame,
         assumptions: Assumptions,
     ) -> None:
-        self._plots, self._kwp_per_m2 = frame.polygons(draw.plots), assumptions.kwp_per_m2
+        self._plots, self._assumptions = frame.polygons(draw.plots), assumptions
         self._weights, self._rank = frame.weights[draw.plots], draw.rank
         self._blank_weight = float(np.median(frame.weights))
-        self._array = (after["area_m2"].median() if len(after) else _USUAL_ARRAY_M2) * assumptions.kwp_per_m2
+        self._array = self._kwp(after).median() if len(after) else _USUAL_ARRAY_M2 * assumptions.kwp_per_m2
         mapped, checked = (cut_by(self._plots, one.geometry.to_numpy()) for one in (before, after))
         is_missed = _shared_areas(after, before) == 0
+        # Each piece counts at the tilt of its array.
+        was, now = (
+            assumptions.tilt_factors(before)[mapped["shape"]],
+            assumptions.tilt_factors(after)[checked["shape"]],
+        )
         pieces = [
-            _rows(mapped, before).assign(mapped=mapped.area),
+            _rows(mapped, before).assign(mapped=mapped.area * was),
             _rows(checked, after).assign(
-                checked=checked.area,
-                missed=checked.area * is_missed[checked["shape"]],
-                agreed=_shared_areas(checked, before),
+                checked=checked.area * now,
+                missed=checked.area * now * is_missed[checked["shape"]],
+                agreed=_shared_areas(checked, before) * now,
             ),
         ]
         self._pieces = concat(pieces, ignore_index=True).reindex(columns=["plot", "zone", *_AMOUNTS])
         steps = frame.grid.ground_steps(shapely.get_coordinates(shapely.centroid(self._plots)))
         self._kwp_per_pixel = np.abs(np.linalg.det(steps)) * assumptions.kwp_per_m2
 
+    def _kwp(self, arrays: DataFrame) -> Series:
+        """Return the arrays' capacities, without rounding them to whole modules."""
+        return arrays["area_m2"] * self._assumptions.tilt_factors(arrays) * self._assumptions.kwp_per_m2
+
     def evidence(self, arrays: DataFrame, zone: str | None = None) -> Evidence:
         """Return what the plots say about ``arrays``: all of the map's, or those of one ``zone``."""
         pieces = self._pieces if zone is None else self._pieces[self._pieces["zone"] == zone]
         areas = pieces.groupby("plot")[_AMOUNTS].sum().reindex(range(len(self._plots)), fill_value=0)
         plots = areas.mul(self._kwp_per_pixel, axis=0).assign(weight=self._weights)
-        total = arrays["area_m2"].sum() * self._kwp_per_m2
-        return Evidence(total, plots, self._rank, self._blank_weight, self._array)
+        return Evidence(self._kwp(arrays).sum(), plots, self._rank, self._blank_weight, self._array)
 
     def by_zone(self, zones: Zones, arrays: DataFrame, corrected: DataFrame, total: float) -> list[Kwp]:
         """Estimate each zone, and last what lies in no zone.
@@ -72,7 +80,7 @@ class Comparison:
             number: self.evidence(arrays.iloc[members[number]], zones.names[number]).capacity()
             for number in np.flatnonzero(counts >= MIN_PLOTS).tolist()
         }
-        areas = np.bincount(zones.numbers(corrected["zone"]), corrected["area_m2"], len(counts))
+        areas = np.bincount(zones.numbers(corrected["zone"]), self._kwp(corrected), len(counts))
         areas[list(own)] = 0
         rest = max(0, total - sum(one.expected or 0 for one in own.values()))
         shares = (areas / (areas.sum() or 1) * rest).round(2).tolist()

@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 from pandas import DataFrame, concat
 
 from pvlight.geo.clipping import Polygons
+from pvlight.inventory.ids import complete_ids, highest_number
 from pvlight.inventory.measuring import Assumptions
 from pvlight.inventory.overlaps import polygonal
 
@@ -60,9 +61,8 @@ def corrected_map(
 ) -> GeoDataFrame:
     """Return the map's arrays, with the ``corrected`` ones in place of the rows ``replaced``."""
     corrected = corrected[corrected["area_m2"] >= assumptions.min_area_m2].copy()
-    is_new = corrected["id"].isna()
-    corrected.loc[is_new, "id"] = np.arange(is_new.sum()) + np.max(arrays["id"].to_numpy(), initial=0) + 1
+    corrected["id"] = complete_ids(corrected["id"], highest_number(arrays["id"]))
     merged = concat(
         [arrays.drop(arrays.index[replaced]).assign(reviewed=False), corrected.assign(reviewed=True)]
     )
-    return merged.astype({"id": "int64"}).sort_values("id", ignore_index=True)
+    return merged.astype({"id": arrays["id"].dtype}).sort_values("id", ignore_index=True)

@@ -1,16 +1,20 @@
 """From a checked review to the capacity of the whole map."""
 
+from typing import Any
+
 import numpy as np
 import shapely
 from geopandas import GeoDataFrame
 from numpy.typing import NDArray
 
-from pvlight.errors import InputError, noted_warnings, own_warning_filters, warn
+from pvlight.errors import InputError, check_choice, noted_warnings, own_warning_filters, warn
 from pvlight.files import PathLike
 from pvlight.geo.vectors import read_features
 from pvlight.inventory.assembling import finish_map, measure_arrays
 from pvlight.inventory.backdrop import Backdrop
+from pvlight.inventory.describing import Tables, describe
 from pvlight.inventory.frame import SamplingFrame
+from pvlight.inventory.layers import LayerSources
 from pvlight.inventory.measuring import Assumptions
 from pvlight.inventory.overlaps import repaired, without_overlaps
 from pvlight.inventory.pvmap import PVMap
@@ -26,7 +30,7 @@ _SAVE = "If that is not what you found, save the layer arrays too: QGIS saves ea
 
 
 @own_warning_filters()
-def estimate(pv_map: PVMap | PathLike, review: Review | PathLike) -> PVMap:
+def estimate(pv_map: PVMap | PathLike, review: Review | PathLike, **layers: Any) -> PVMap:
     """Estimate a map's true capacity from its checked plots, with a 90% interval that needs no good model.
 
     Neither the map nor the review is changed.
@@ -35,6 +39,8 @@ def estimate(pv_map: PVMap | PathLike, review: Review | PathLike) -> PVMap:
         pv_map: The map that the review was drawn from, or its folder.
         review: The review, its GeoPackage, or the folder of that. Its first plots must be checked, with
             none skipped.
+        **layers: Any of `dsm`, `dsm_unit`, `buildings`, `building_field`, `weather`, `losses_percent` and
+            `previous`, as for `vectorize`. By default the map's own are read again, from where they were.
 
     Returns:
         The map with the corrections in it. In its summary, `kwp_expected` and `kwp_interval` are the
@@ -50,6 +56,8 @@ def estimate(pv_map: PVMap | PathLike, review: Review | PathLike) -> PVMap:
         >>> summary["arrays"], round(summary["kwp_expected"]), summary["interval_method"]
         (4, 20, 'sample')
     """
+    for name in layers:
+        check_choice("An argument of estimate", name, vars(LayerSources()))
     (pv_map, frame), review = sampled_map(pv_map), as_review(review)
     seed, is_checked = verify_plots(review.plots, frame)
     draw = Draw.of(frame.weights, count_checked(is_checked), seed)
@@ -57,6 +65,10 @@ def estimate(pv_map: PVMap | PathLike, review: Review | PathLike) -> PVMap:
     assumptions = Assumptions(**pv_map.summary["assumptions"])
     outlines = grid.to_pixels(pv_map.arrays.geometry.to_numpy(), pv_map.arrays.crs)
     arrays = GeoDataFrame(pv_map.arrays.drop(columns="geometry"), geometry=outlines)
+    opened = LayerSources.of_map(pv_map, layers).open(grid)
+    if opened.surface or opened.weather:  # The files do not hold the arrays' single faces.
+        measured = measure_arrays(arrays, grid, assumptions, None, opened)
+        arrays = measured[list(dict.fromkeys([*arrays, *measured]))]
     replaced = np.unique(cut_by(plots, outlines)["shape"])
     before = arrays.iloc[replaced]
     with noted_warnings() as cautions:
@@ -66,7 +78,7 @@ def estimate(pv_map: PVMap | PathLike, review: Review | PathLike) -> PVMap:
             warn(f"The checked plots hold no array, but the map has {len(before):,} in them. {_SAVE}")
         elif len(before) and set(before.geometry.to_wkb()) == set(after.geometry.to_wkb()):
             warn(f"No outline in the checked plots was changed. {_SAVE}")
-    after = measure_arrays(after, grid, assumptions, frame.zones)
+    after = measure_arrays(after, grid, assumptions, frame.zones, opened)
     comparison = Comparison(frame, draw, before, after, assumptions)
     evidence = comparison.evidence(arrays)
     total = evidence.capacity()
@@ -81,7 +93,7 @@ def estimate(pv_map: PVMap | PathLike, review: Review | PathLike) -> PVMap:
         "sample": {
             "plots": len(plots),
             "seed": seed,
-            "mapped_kwp": pv_map.summary["kwp"],
+            "mapped_kwp": round(float(arrays["kwp"].sum()), 6),
             **evidence.accuracy(),
             "more_plots_to_halve": evidence.more_plots_to_halve(frame.weights) if total.interval else None,
         },
@@ -90,9 +102,21 @@ def estimate(pv_map: PVMap | PathLike, review: Review | PathLike) -> PVMap:
     if frame.zones:
         estimates = comparison.by_zone(frame.zones, arrays, corrected, evidence.estimate())
         zones = frame.zones.totals(corrected, frame.zones.mapped_areas(frame.searched_area()), estimates)
-    return finish_map(
-        corrected, zones, summary, grid, pv_map.backdrop or Backdrop.blank([frame.footprint], grid), None
-    )
+
+    def is_searched(earlier: GeoDataFrame) -> NDArray[np.bool_]:
+        if (
+            pv_map.gone is not None and layers.get("previous") is None
+        ):  # The map has checked this in the imagery.
+            return (
+                earlier["id"]
+                .astype(str)
+                .isin([*pv_map.gone["id"].astype(str), *arrays["id"].astype(str)])
+                .to_numpy()
+            )
+        return shapely.contains(frame.searched_area(), earlier.geometry.to_numpy())
+
+    describe(tables := Tables(corrected, zones, summary), opened, frame.zones, is_searched, corrected["id"])
+    return finish_map(tables, grid, pv_map.backdrop or Backdrop.blank([frame.footprint], grid), None, opened)
 
 
 def _drawn_outlines(review: Review, frame: SamplingFrame) -> NDArray[np.object_]:

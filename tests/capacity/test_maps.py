@@ -296,3 +296,16 @@ def test_the_verdict_opens_with_the_capacitys_error_and_warns_of_useless_existen
         f"The capacity of the outlines (kwp) is {error:.1%} higher"
     )
     assert any("worse than a constant" in one for one in audit.summary["warnings"])
+
+
+def test_the_expected_capacity_and_its_interval_use_the_arrays_own_tilts(calibrated, town, tmp_path):
+    photo, mask = town
+    # One steep roof lies under the whole town.
+    dsm = save_raster(tmp_path / "dsm.tif", np.indices(mask.shape, "float32")[1] * 0.1, UTM)
+    own, assumed = (
+        pvlight.vectorize(photo, calibrated(16), **options).summary
+        for options in ({"dsm": dsm}, {"tilt_deg": 45})
+    )
+    assert own["assumed_tilt_share"] == 0
+    for name in ("kwp", "kwp_expected", "kwp_interval"):
+        assert own[name] == pytest.approx(assumed[name], rel=0.002)

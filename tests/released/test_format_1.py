@@ -29,6 +29,7 @@ from tests.training.toy import Toy, loader, trainer
 
 FILES = Path(__file__).with_name("format-1")
 INTERFACE = read_json(FILES / "interface.json")
+INTERFACES = {path.parent.name: read_json(path) for path in sorted(FILES.parent.glob("*/interface.json"))}
 TRAINING = [
     "model=unet_resnet18",
     "model.encoder=tu-ghostnet_050",
@@ -169,16 +170,19 @@ def test_the_data_set_of_tile_opens():
     assert opened == {(Path(row["image"]).name, row["split"], row["spatial_group"]) for row in rows}
 
 
-@pytest.mark.parametrize("job", INTERFACE["flags"])
-def test_every_flag_and_config_key_is_still_there_with_its_default(command_line, job):
+@pytest.mark.parametrize(
+    ("release", "job"), [(name, job) for name, one in INTERFACES.items() for job in one["flags"]]
+)
+def test_every_flag_and_config_key_is_still_there_with_its_default(command_line, release, job):
+    interface = INTERFACES[release]
     flags = {name: options["dest"] for name, options in cli._COMMANDS[job][1].items()}
-    assert flags.items() >= INTERFACE["flags"][job].items()
-    positional = {name: key for name, key in INTERFACE["flags"][job].items() if name.isupper()}
+    assert flags.items() >= interface["flags"][job].items()
+    positional = {name: key for name, key in interface["flags"][job].items() if name.isupper()}
     config = flattened(
         OmegaConf.to_container(OmegaConf.create(command_line(job, *positional, "--cfg", "job")))
     )
     defaults = {
-        key: value for key, value in INTERFACE["config"][job].items() if key not in positional.values()
+        key: value for key, value in interface["config"][job].items() if key not in positional.values()
     }
     assert {key: config[key] for key in defaults} == defaults
 
@@ -188,7 +192,9 @@ def test_every_config_group_is_still_there():
     assert [name for name in INTERFACE["groups"] if not (root / f"{name}.yaml").is_file()] == []
 
 
-@pytest.mark.parametrize(("name", "arguments"), INTERFACE["signatures"].items())
+@pytest.mark.parametrize(
+    ("name", "arguments"), [pair for one in INTERFACES.values() for pair in one["signatures"].items()]
+)
 def test_every_public_name_still_takes_its_arguments_in_their_order(name, arguments):
     now = list(inspect.signature(getattr(pvlight, name)).parameters)
     assert [one for one in now if one in arguments] == arguments

@@ -1,0 +1,180 @@
+"""Reading the heights of a digital surface model (DSM), only around the shapes that need them."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Self
+
+import numpy as np
+import rasterio
+import shapely
+from numpy.typing import NDArray
+from rasterio.io import DatasetReader
+
+from pvlight.errors import InputError, check_choice, warn, warn_each
+from pvlight.geo.clipping import Polygons
+from pvlight.geo.georeference import CRS, Georeference, parse_crs
+from pvlight.geo.locations import Location
+from pvlight.geo.raster import describe, open_raster
+from pvlight.geo.sheets import list_sheets
+
+UNITS = {"m": 1.0, "dm": 0.1, "cm": 0.01, "mm": 0.001, "ft": 0.3048}
+# GDAL leaves a unit's spelling to the file's writer. The two kinds of feet differ by 2 in a million.
+_SPELLINGS = {
+    "centim": "cm",
+    "millim": "mm",
+    "decim": "dm",
+    "met": "m",
+    "foot": "ft",
+    "feet": "ft",
+    "ft": "ft",
+}
+# Survey offices also publish surface models as text.
+_TEXT_SUFFIXES = {".asc", ".xyz"}
+# Values outside the Earth's heights, such as −9999, are nodata even if the file does not say so.
+_LOWEST_M, _HIGHEST_M = -500, 9000
+# A larger shape is sampled at every third, fifth, … pixel, so that memory does not grow with it.
+_MAX_PIXELS = 10_000
+_STRIP_PX = 256
+
+
+class Heights(NamedTuple):
+    """The pixels in a shape.
+
+    Attributes:
+        points: (N, 3) metres east and true north of the shape's centre, and up. The height is NaN at nodata.
+        spacing_m: The distance between two neighbouring points.
+    """
+
+    points: NDArray[np.float64]
+    spacing_m: float
+
+
+@dataclass(frozen=True)
+class _Sheet:
+    path: Location
+    grid: Georeference
+    metres_per_value: float
+
+
+@dataclass(frozen=True)
+class SurfaceModel:
+    """A surface model's sheets, which may differ in their grids. Shapes are in the pixels of ``grid``."""
+
+    sheets: list[_Sheet]
+    grid: Georeference
+
+    @classmethod
+    def open(cls, locations: Sequence[Location], unit: str | None, grid: Georeference) -> Self:
+        """Read the headers, and refuse a model that does not reach ``grid``."""
+        if unit is not None:
+            check_choice("--dsm-unit", unit, UNITS)
+        if not grid.placed:
+            raise InputError("The image has no position, so --dsm cannot be laid over it. Give --origin X,Y.")
+        # Without this option, GDAL hides the vertical system of an older GeoTIFF.
+        with rasterio.Env(GTIFF_REPORT_COMPD_CS=True):
+            paths = list_sheets(locations, [], _TEXT_SUFFIXES)
+            sheets, unstated = zip(*(_read_header(path, unit, grid.crs) for path in paths), strict=True)
+        if any(unstated):
+            warn(
+                f"{paths[unstated.index(True)]} names no coordinate system, and is taken as {grid.crs.name}."
+            )
+        for crs in dict.fromkeys(sheet.grid.crs for sheet in sheets):
+            warn_each(grid.datum_cautions(crs, "The surface model's heights", "warp it to the map's system"))
+        model = cls(list(sheets), grid)
+        whole = shapely.box(0, 0, *grid.shape[::-1]).segmentize(max(grid.shape) / 16)
+        if not (reaching := [sheet for sheet, _, _ in model._overlaps(np.array([whole]))]):
+            raise InputError(
+                f"The surface model {locations[0]} lies outside the map. Check both coordinate systems."
+            )
+        return cls(reaching, grid)
+
+    def heights(self, shapes: Polygons) -> Iterator[tuple[int, Heights]]:
+        """Yield the number and the heights of each shape that a sheet reaches, in no particular order."""
+        overlaps, centres = list(self._overlaps(shapes)), shapely.centroid(shapes)
+        sheets_left = np.zeros(len(shapes), int)
+        for _, numbers, _ in overlaps:
+            sheets_left[numbers] += 1
+        parts: defaultdict[int, list[Heights]] = defaultdict(list)
+        for sheet, numbers, projected in overlaps:
+            crs = sheet.grid.crs
+            pixels = sheet.grid.to_pixels(projected, crs)
+            middles = shapely.get_coordinates(
+                sheet.grid.to_pixels(self.grid.project(centres[numbers], crs), crs)
+            )
+            steps = sheet.grid.ground_steps(middles)
+            with open_raster(sheet.path) as dataset:
+                # In this order, GDAL's cache holds the blocks that neighbouring shapes share.
+                for i in np.lexsort([middles[:, 0], middles[:, 1] // _STRIP_PX]):
+                    xy, values, stride = _read_inside(dataset, pixels[i])
+                    up = values * sheet.metres_per_value
+                    up[~((up > _LOWEST_M) & (up < _HIGHEST_M))] = np.nan
+                    points, number = np.column_stack([(xy - middles[i]) @ steps[i].T, up]), int(numbers[i])
+                    parts[number].append(Heights(points, stride * abs(np.linalg.det(steps[i])) ** 0.5))
+                    sheets_left[number] -= 1
+                    if not sheets_left[number]:
+                        own = parts.pop(number)
+                        yield number, Heights(np.concatenate([one.points for one in own]), own[0].spacing_m)
+
+    def _overlaps(self, shapes: Polygons) -> Iterator[tuple[_Sheet, NDArray[np.intp], Polygons]]:
+        """Yield each sheet that reaches some shapes, their numbers, and those shapes in its system."""
+        trees: dict[CRS, shapely.STRtree] = {}
+        for sheet in self.sheets:
+            if (crs := sheet.grid.crs) not in trees:
+                projected = self.grid.project(shapes, crs)
+                projected[~np.isfinite(shapely.bounds(projected)).all(axis=1)] = None
+                trees[crs] = shapely.STRtree(projected)
+            (extent,) = sheet.grid.project(np.array([shapely.box(0, 0, *sheet.grid.shape[::-1])]), crs)
+            if len(numbers := trees[crs].query(extent, "intersects")):
+                yield sheet, numbers, trees[crs].geometries[numbers]
+
+
+def _read_header(path: Location, unit: str | None, assumed_crs: CRS) -> tuple[_Sheet, bool]:
+    """Return the sheet, and whether its coordinate system had to be assumed."""
+    raster = describe(path)
+    with open_raster(path) as dataset:
+        bands, band_unit, is_scaled = dataset.count, dataset.units[0], dataset.scales[0] != 1
+    if bands > 2 or (raster.dtype == "uint8" and not is_scaled):
+        raise InputError(
+            f"{path} is a picture, not a surface model. Give --dsm a raster with one band of heights."
+        )
+    if raster.transform is None:
+        raise InputError(f"The surface model {path} has no position. Give one with a georeference.")
+    crs = parse_crs(raster.crs, f"What {path} names") if raster.crs else assumed_crs
+    vertical = [axis.unit_name for axis in CRS(raster.crs or crs).axis_info if axis.direction == "up"]
+    stated = (band_unit or "".join(vertical)).strip().lower()
+    if not unit:
+        unit = (
+            stated
+            if stated in UNITS
+            else next((to for part, to in _SPELLINGS.items() if part in stated), None)
+        )
+    if not unit and "foot" in crs.axis_info[0].unit_name.lower():
+        raise InputError(
+            f"{path} has its coordinates in feet, and does not state whether its heights are too. Give "
+            "--dsm-unit ft or --dsm-unit m."
+        )
+    if not unit and (stated or ("int" in raster.dtype and not is_scaled)):
+        held = f"in the unit {stated!r}" if stated else "as whole numbers, without a unit"
+        raise InputError(f"{path} has its heights {held}. Give --dsm-unit, as one of {', '.join(UNITS)}.")
+    return _Sheet(path, Georeference(raster.transform, crs, raster.shape), UNITS[unit or "m"]), not raster.crs
+
+
+def _read_inside(dataset: DatasetReader, shape: shapely.Geometry) -> tuple[NDArray, NDArray, int]:
+    """Return the centres and the values of the pixels in ``shape``, and how many pixels apart they are."""
+    low, high = np.reshape(shape.bounds, (2, 2))
+    low, high = np.floor(low).clip(min=0).astype(int), np.ceil(high).clip(max=dataset.shape[::-1]).astype(int)
+    # With an odd stride, GDAL takes the pixel that lies at the very centre of each cell.
+    stride = math.ceil(math.sqrt(max(shape.area, np.prod(high - low) / 100) / _MAX_PIXELS)) | 1
+    columns, rows = (high - low) // stride
+    if min(columns, rows) < 1:
+        return np.empty((0, 2)), np.empty(0), stride
+    window = (low[1], low[1] + rows * stride), (low[0], low[0] + columns * stride)
+    values = dataset.read(1, window=window, out_shape=(rows, columns), out_dtype="float64")
+    values[dataset.read_masks(1, window=window, out_shape=(rows, columns)) == 0] = np.nan
+    xy = (np.indices((rows, columns))[::-1].reshape(2, -1).T + 0.5) * stride + low
+    shapely.prepare(shape)
+    is_inside = shapely.contains_xy(shape, xy)
+    shapely.destroy_prepared(shape)
+    return xy[is_inside], values.ravel()[is_inside] * dataset.scales[0] + dataset.offsets[0], stride

@@ -1,0 +1,190 @@
+"""Comparing a map's arrays with those of an earlier map. All shapes are in the pixels of one grid."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+import shapely
+from geopandas import GeoDataFrame
+from numpy.typing import NDArray
+from pandas import DataFrame, Series, concat
+from scipy.sparse import coo_array
+from scipy.sparse.csgraph import connected_components
+from shapely import Geometry
+
+from pvlight.errors import InputError, warn_each
+from pvlight.geo.clipping import Polygons, intersections
+from pvlight.geo.georeference import Georeference
+from pvlight.inventory.ids import complete_ids, highest_number, numbers_of
+from pvlight.inventory.measuring import GONE_FIELDS
+from pvlight.inventory.overlaps import repaired
+from pvlight.inventory.pvmap import PVMap
+
+STATUSES = ("unchanged", "extended", "new")
+# Between two flights a roof moves by about a metre, as it leans another way. This leaves room beyond that.
+_SHIFT_M = 1.5
+# Two outlines of the same array differ by up to a band of this width around it, or by about one module.
+_EDGE_M, _MODULE_M2 = 0.15, 2.5
+# Outlines that are laid centre on centre are the same array if they have at least this IoU.
+_SAME_IOU = 0.6
+
+IsSearched = Callable[[GeoDataFrame], NDArray[np.bool_]]
+"""Says for each of an earlier map's arrays whether the new map would have it, if it were still there."""
+
+
+class Changes(NamedTuple):
+    """Each array's ``id``, ``status`` and ``added_m2``, the arrays that are gone, and the summary's entry."""
+
+    fields: DataFrame
+    gone: GeoDataFrame
+    summary: dict[str, Any]
+
+
+@dataclass(frozen=True, eq=False)
+class EarlierMap:
+    """The ``arrays`` of an earlier map, and the ground that it ``searched``, if that is known."""
+
+    arrays: GeoDataFrame
+    searched: Geometry | None
+    highest_id: int
+    pixel_m: float
+
+    @classmethod
+    def of(cls, pv_map: PVMap, grid: Georeference) -> Self:
+        if pv_map.summary["placed"] != grid.placed:
+            raise InputError("Only one of this map and --previous has a position. Place both with --origin.")
+        given, frame = pv_map.arrays, pv_map.frame
+        given = given[given.geometry.notna() & ~given.is_empty].reset_index(drop=True)
+        warn_each(grid.datum_cautions(given.crs, "The earlier map's arrays", "make both maps in one system"))
+        outlines = grid.to_pixels(given.geometry.to_numpy(), given.crs)
+        if not np.isfinite(shapely.bounds(outlines)).all():
+            raise InputError("The map of --previous lies far from this one. Give a map of the same place.")
+        arrays = GeoDataFrame(given[GONE_FIELDS], geometry=repaired(outlines, "--previous"))
+        searched = None
+        if frame:
+            (searched,) = grid.to_pixels(
+                frame.grid.project(np.array([frame.searched_area()]), grid.crs), grid.crs
+            )
+            shapely.prepare(searched)
+        # The id of an array that went in an earlier round is never given out again.
+        highest = max(highest_number(arrays["id"]), pv_map.summary.get("change", {}).get("highest_id", 0))
+        return cls(arrays, searched, highest, grid.pixel_m2**0.5)
+
+    def compare(
+        self, arrays: GeoDataFrame, is_searched: IsSearched, own_ids: Series | None = None
+    ) -> Changes:
+        """Compare the ``arrays``. Those that are new keep their ``own_ids``, if no earlier array had them."""
+        new, old = arrays.geometry.to_numpy(), self.arrays.geometry.to_numpy()
+        links = _link(new, old, self.pixel_m)
+        # Arrays that were joined or split since are judged together.
+        graph = coo_array(
+            (np.ones(len(links)), (links["new"], len(new) + links["old"])), (len(new) + len(old),) * 2
+        )
+        count, groups = connected_components(graph, directed=False)
+        now, then = groups[: len(new)], groups[len(new) :]
+        area, area_before, edges = (
+            np.bincount(owners, values, count)[now]
+            for owners, values in (
+                (now, shapely.area(new)),
+                (then, shapely.area(old)),
+                (then, shapely.length(old)),
+            )
+        )
+        is_different = np.abs(area - area_before) > _tolerance(edges, self.pixel_m)
+        status = np.select(
+            [area_before == 0, is_different & (area > area_before)], ["new", "extended"], "unchanged"
+        )
+        added = arrays["area_m2"].to_numpy() * (1 - area_before / area) * (is_different | (status == "new"))
+
+        heirs = _one_to_one(links.sort_values("overlap", ascending=False))
+        ids = self.arrays["id"].iloc[heirs["old"]].set_axis(heirs["new"]).reindex(range(len(new)))
+        if own_ids is not None:
+            ids = ids.fillna(own_ids[numbers_of(own_ids) > self.highest_id].astype(self.arrays["id"].dtype))
+        ids = complete_ids(ids, self.highest_id)
+        fields = DataFrame({"id": ids, "status": Series(status, dtype="str"), "added_m2": added.round(3) + 0})
+
+        missing = self.arrays[~np.isin(then, now)]
+        gone = missing[is_searched(missing)].reset_index(drop=True)
+        kwp, is_new = arrays["kwp"].to_numpy(), status == "new"
+        unseen = (
+            0
+            if self.searched is None
+            else np.sum(~shapely.intersects(self.searched, shapely.centroid(new[is_new])))
+        )
+        totals = {name: kwp[status == name] for name in STATUSES} | {"gone": gone["kwp"].to_numpy()}
+        summary = {
+            name: {"arrays": len(own), "kwp": round(float(own.sum()), 6)} for name, own in totals.items()
+        }
+        return Changes(
+            fields,
+            gone,
+            {
+                **summary,
+                "added_kwp": round(float(kwp @ (added.clip(min=0) / arrays["area_m2"].clip(lower=1e-9))), 3),
+                "shrunk": int(np.sum(added < 0)),
+                "new_outside_previous": int(unseen),
+                "previous_not_searched": len(missing) - len(gone),
+                "highest_id": max(self.highest_id, highest_number(ids)),
+            },
+        )
+
+
+def _tolerance(edges: NDArray[np.float64], pixel_m: float) -> NDArray[np.float64]:
+    """Return by how many pixels the area of an array with ``edges`` of this length may vary between maps."""
+    return np.maximum(edges * _EDGE_M / pixel_m, _MODULE_M2 / pixel_m**2)
+
+
+def _link(new: Polygons, old: Polygons, pixel_m: float) -> DataFrame:
+    """Return the pairs of ``new`` and ``old`` outlines that show the same modules, with their overlap."""
+    reach = _SHIFT_M / pixel_m
+    pairs = DataFrame(shapely.STRtree(old).query(new, "dwithin", reach).T, columns=["new", "old"])
+    ours, theirs = new[pairs["new"]], old[pairs["old"]]
+    offsets = shapely.get_coordinates(shapely.centroid(ours)) - shapely.get_coordinates(
+        shapely.centroid(theirs)
+    )
+    areas = shapely.area([ours, theirs])
+
+    # First come the arrays that only moved. Of several that look alike, as rows do, the usual shift decides.
+    is_alike = (np.hypot(*offsets.T) <= reach) & (
+        np.ptp(areas, axis=0) <= _tolerance(shapely.length(theirs), pixel_m)
+    )
+    overlap = np.zeros(len(pairs))
+    overlap[is_alike] = shapely.area(
+        shapely.intersection(ours[is_alike], _moved(theirs[is_alike], offsets[is_alike]))
+    )
+    is_alike &= overlap >= _SAME_IOU * (areas.sum(axis=0) - overlap)
+    is_sure = is_alike & (np.bincount(pairs["new"], is_alike)[pairs["new"]] == 1)
+    usual = np.median(offsets[is_sure], axis=0) if is_sure.any() else np.zeros(2)
+    pairs = pairs.assign(overlap=overlap, distance=np.hypot(*(offsets - usual).T))
+    moved = _one_to_one(pairs[is_alike].sort_values("distance"))
+
+    # Of the rest, two outlines belong together if the smaller can be shifted to lie mostly in the larger.
+    rest = pairs[~(pairs["new"].isin(moved["new"]) | pairs["old"].isin(moved["old"]))]
+    towards = (
+        offsets[rest.index]
+        * np.minimum(1, 2 / 3 * reach / np.hypot(*offsets[rest.index].T).clip(min=1e-9))[:, None]
+    )
+    shifts = [np.zeros_like(towards), np.broadcast_to(usual, towards.shape), towards]
+    overlaps = [
+        shapely.area(intersections(ours[rest.index], _moved(theirs[rest.index], one))) for one in shifts
+    ]
+    rest = rest.assign(overlap=np.max(overlaps, axis=0))
+    return concat([moved, rest[rest["overlap"] >= areas.min(axis=0)[rest.index] / 2]])
+
+
+def _moved(shapes: Polygons, offsets: NDArray[np.float64]) -> Polygons:
+    return shapely.transform(
+        shapes, lambda xy: xy + np.repeat(offsets, shapely.get_num_coordinates(shapes), axis=0)
+    )
+
+
+def _one_to_one(pairs: DataFrame) -> DataFrame:
+    """Keep each pair whose outlines are both in no pair before it that was kept."""
+    new, old, kept = set(), set(), []
+    for position, (ours, theirs) in enumerate(zip(pairs["new"], pairs["old"], strict=True)):
+        if ours not in new and theirs not in old:
+            new.add(ours)
+            old.add(theirs)
+            kept.append(position)
+    return pairs.iloc[kept]

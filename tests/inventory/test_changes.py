@@ -1,0 +1,89 @@
+import numpy as np
+import pytest
+from shapely import affinity
+
+import pvlight
+from pvlight import InputError, PvlightWarning
+from tests.review.town import area, frame, mapped
+
+pytestmark = pytest.mark.filterwarnings("error::pvlight.PvlightWarning")
+
+
+def compared(before, after, **fields):
+    return pvlight.measure(frame(after), previous=pvlight.measure(frame(before, **fields)))
+
+
+@pytest.mark.parametrize("shift", [(0, 0), (1, 0), (0, -1), (-0.7, 0.7)])
+def test_arrays_keep_their_ids_and_get_their_status_whatever_the_shift(shift):
+    rows = [area(60, y, 70, y + 1.1) for y in np.arange(4) * 2]
+    before = [
+        area(0, 0, 6, 4),
+        area(10, 0, 16, 4),
+        area(20, 0, 26, 4),
+        area(30, 0, 31.1, 1.7),
+        area(40, 0, 48, 4),
+        *rows,
+    ]
+    # The second is extended, the third is gone, and a new one lies right beside the first.
+    after = [
+        *rows[::-1],
+        area(0, 4.3, 6, 5.5),
+        area(0, 0, 6.1, 4),
+        area(10, 0, 16, 6),
+        before[3],
+        area(40, 0, 44, 4),
+    ]
+    pv_map = compared(before, [affinity.translate(one, *shift) for one in after])
+    assert pv_map.arrays["id"].tolist() == [9, 8, 7, 6, 10, 1, 2, 4, 5]
+    assert pv_map.arrays["status"].tolist() == [
+        *["unchanged"] * 4,
+        "new",
+        "unchanged",
+        "extended",
+        *["unchanged"] * 2,
+    ]
+    assert pv_map.arrays["added_m2"].tolist() == pytest.approx([0] * 4 + [7.2, 0, 12, 0, -16], abs=0.01)
+    assert pv_map.gone["id"].tolist() == [3]
+    assert pv_map.summary["change"]["added_kwp"] == pytest.approx(1.6 + 7.2 / 3, abs=0.01)
+
+
+def test_an_array_that_is_outlined_in_two_parts_or_two_that_are_joined_are_no_change():
+    whole, parts = [area(0, 0, 12, 4)], [area(0, 0, 7, 4), area(7.2, 0, 12, 4)]
+    for before, after, ids in ((whole, parts, [1, 2]), (parts, whole, [1])):
+        pv_map = compared(before, after)
+        assert (pv_map.arrays["id"].tolist(), set(pv_map.arrays["status"]), len(pv_map.gone)) == (
+            ids,
+            {"unchanged"},
+            0,
+        )
+
+
+def test_the_id_of_an_array_that_is_gone_is_never_used_again_and_text_ids_are_kept():
+    one, two, three = (area(x, 0, x + 6, 4) for x in (0, 20, 40))
+    third = pvlight.measure(frame([one, three], id=[5, 6]), previous=compared([one, two], [one]))
+    assert third.arrays[["id", "id_given"]].to_numpy().tolist() == [[1, 5], [3, 6]]
+    assert compared([one], [two, one], id=["PV-a"]).arrays["id"].tolist() == ["1", "PV-a"]
+
+
+def test_an_array_is_gone_only_where_the_new_imagery_shows_its_place(tmp_path):
+    kept, gone, in_nodata, outside = (area(x, 5, x + 4, 9) for x in (5, 25, 50, 450))
+    small = area(100, 5, 102, 7)
+    valid = np.ones((800, 800), bool)
+    valid[:, 96:112] = False  # This leaves most of the plots that it crosses.
+    before = pvlight.measure(frame([kept, gone, in_nodata, outside, small]))
+    pv_map = mapped(tmp_path, [kept, small], valid, previous=before, min_area_m2=5)
+    assert pv_map.gone["id"].tolist() == [2]
+    assert pv_map.summary["change"]["previous_not_searched"] == 3
+
+
+def test_arrays_beyond_the_earlier_map_warn_and_the_earlier_map_is_not_replaced(tmp_path):
+    shapes = [area(5, 5, 9, 9), area(300, 5, 304, 9)]
+    mapped(tmp_path, shapes, aoi=area(0, 0, 100, 100), out=tmp_path / "old")
+    with pytest.warns(PvlightWarning, match="1 of the new arrays lie where"):
+        pv_map = mapped(tmp_path, shapes, previous=tmp_path / "old")
+    for mistake in (
+        lambda: pv_map.write(tmp_path / "old"),
+        lambda: mapped(tmp_path, shapes, previous=tmp_path / "old", out=tmp_path / "old"),
+    ):
+        with pytest.raises(InputError, match="replace the input"):
+            mistake()

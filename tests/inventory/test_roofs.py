@@ -1,0 +1,204 @@
+import geopandas
+import numpy as np
+import pytest
+import rasterio
+import shapely
+from rasterio.shutil import copy as copy_raster
+from shapely import affinity, box
+
+import pvlight
+from pvlight import InputError, PvlightWarning
+from tests.helpers import save_raster
+from tests.inventory.houses import (
+    MODULE_M2,
+    NORTH,
+    SOUTH,
+    features,
+    flat,
+    gable,
+    ground_at,
+    hip,
+    rise,
+    save_surface,
+)
+
+# The datum shift to NAD83 needs a grid, and the warning about that is no matter here.
+pytestmark = pytest.mark.filterwarnings("error::pvlight.PvlightWarning", "ignore:.*datum shift")
+
+
+def measured(shapes, dsm, **options):
+    return pvlight.measure(features(shapes), dsm=dsm, **options)
+
+
+def with_chimney(roof):
+    return lambda x, y: np.where((abs(x - 1) < 0.6) & (abs(y + 3) < 0.6), 15.5, roof(x, y))
+
+
+# The last place is 12° from its zone's meridian, where grid north is 11° off true north.
+@pytest.mark.parametrize(
+    ("crs", "place", "pixel", "options"),
+    [
+        ("EPSG:32632", (8, 45), 0.25, {}),
+        ("EPSG:4326", (8, 60), 3e-6, {}),
+        ("EPSG:3857", (8, 60), 0.5, {}),
+        ("EPSG:2263", (-73.9, 40.7), 0.8, {"scale": 1 / 0.3048, "stated_crs": "EPSG:2263+6360"}),
+        ("EPSG:32633", (27, 69), 0.25, {}),
+    ],
+)
+def test_gable_hip_and_flat_roofs_have_their_true_tilt_and_azimuth(tmp_path, crs, place, pixel, options):
+    def street(x, y):
+        turned = x * np.cos(0.5) - y * np.sin(0.5), x * np.sin(0.5) + y * np.cos(0.5)
+        return with_chimney(gable)(*turned) + with_chimney(hip)(x - 20, y) + with_chimney(flat)(x + 20, y)
+
+    ground = ground_at(*place)
+    dsm = save_surface(tmp_path / "dsm.tif", street, crs, ground, pixel, noise=0.05, **options)
+    east = shapely.Polygon([(24.6, 0), (27.7, -4.4), (27.7, 4.4)])
+    shapes = [
+        affinity.rotate(SOUTH, -0.5, (0, 0), use_radians=True),
+        box(17, -5, 23, -1),
+        east,
+        box(-24, -5, -16, -1),
+    ]
+    pv_map = pvlight.measure(features(shapes, "EPSG:4326", ground), dsm=dsm, tilt_deg=10)
+    arrays = pv_map.arrays
+    assert arrays["tilt_deg"].tolist() == pytest.approx([35, 40, 50, 10], abs=0.5)
+    assert arrays["azimuth_deg"].tolist() == pytest.approx(
+        [180 + np.degrees(0.5), 180, 90, np.nan], abs=0.5, nan_ok=True
+    )
+    assert arrays["tilt_source"].tolist() == ["dsm", "dsm", "dsm", "assumed"]
+    assert arrays["modules"].tolist() == [20, 16, 11, 17]
+    assert pv_map.summary["assumed_tilt_share"] == pytest.approx(17 / 64, abs=1e-4)
+    assert "26.6% of the capacity" in str(pv_map)
+
+
+def test_an_array_over_a_ridge_counts_each_part_at_its_own_tilt(tmp_path):
+    dsm = save_surface(tmp_path / "dsm.tif", with_chimney(lambda x, y: gable(x, y, 20, 55)))
+    (array,) = measured([box(-7, -5, 7, 3)], dsm).arrays.itertuples()
+    sloping_m2 = 14 * 5 / np.cos(np.radians(20)) + 14 * 3 / np.cos(np.radians(55))
+    assert array.modules == pytest.approx(sloping_m2 / MODULE_M2, abs=1)
+    assert (array.roof_faces, round(array.azimuth_deg)) == (2, 180)
+
+
+@pytest.mark.parametrize(
+    ("shape", "obstacle"),
+    [
+        (box(-4, -7.2, 4, -3), None),
+        (box(-4, -3.4, 4, 0.8), None),
+        (box(4, -5, 9.7, -1), None),
+        (
+            SOUTH,
+            lambda x, y: np.where(
+                np.hypot(x - 4, y + 4) < 3, 17 + np.sin(5 * x) * np.cos(4 * y), gable(x, y)
+            ),
+        ),
+        (SOUTH, lambda x, y: np.where((abs(x) < 1.2) & (abs(y + 3) < 1.5), 13.2, gable(x, y))),
+        (SOUTH, lambda x, y: np.where(np.sin(3 * x) > 0, -10_199, gable(x, y))),
+    ],
+    ids=["over the eaves", "over the ridge", "over the gable", "tree", "dormer", "undeclared nodata"],
+)
+def test_what_is_not_the_roof_does_not_tilt_the_array(tmp_path, shape, obstacle):
+    (array,) = measured([shape], save_surface(tmp_path / "dsm.tif", obstacle or gable)).arrays.itertuples()
+    assert (array.tilt_deg, array.azimuth_deg, array.roof_faces) == pytest.approx((35, 180, 1), abs=0.5)
+
+
+def test_too_few_pixels_a_poor_fit_and_no_sheet_take_the_assumed_tilt(tmp_path):
+    def thicket(x, y):
+        return np.where(x > 12, np.random.default_rng(1).uniform(5, 9, x.shape), gable(x, y))
+
+    shapes = [SOUTH, box(0, 1, 0.5, 1.5), box(14, 0, 20, 4), box(50, 0, 56, 4)]
+    with pytest.warns(PvlightWarning, match="no plane for 75%"):
+        pv_map = measured(shapes, save_surface(tmp_path / "dsm.tif", thicket), tilt_deg=20)
+    assert pv_map.arrays["tilt_deg"].tolist()[1:] == [20] * 3
+    assert pv_map.summary["assumed_tilt_arrays"] == {"flat": 0, "few_pixels": 2, "poor_fit": 1}
+
+
+def test_a_folder_of_sheets_that_cut_an_array_and_a_vrt_give_the_result_of_one_file(tmp_path):
+    whole = save_surface(tmp_path / "dsm.tif", gable)
+    (tmp_path / "sheets").mkdir()
+    with rasterio.open(whole) as file:
+        for name, window in (
+            ("a", ((0, file.height), (0, 125))),
+            ("b", ((0, file.height), (125, file.width))),
+        ):
+            save_raster(
+                tmp_path / f"sheets/{name}.tif",
+                file.read(window=window),
+                file.window_transform(window),
+                file.crs,
+            )
+    copy_raster(whole, tmp_path / "dsm.vrt", driver="VRT")
+    one, *others = (
+        measured([SOUTH, NORTH], tmp_path / name).arrays for name in ("dsm.tif", "sheets", "dsm.vrt")
+    )
+    for other in others:
+        assert other["tilt_deg"].tolist() == pytest.approx(one["tilt_deg"].tolist(), abs=0.05)
+
+
+def test_a_large_roof_is_sampled_and_keeps_its_tilt(tmp_path):
+    dsm = save_surface(
+        tmp_path / "dsm.tif", lambda x, y: np.where(abs(x) < 28, 30 + x * rise(8), 0), pixel=0.1
+    )
+    (array,) = measured([box(-25, -25, 25, 25)], dsm).arrays.itertuples()
+    assert (array.tilt_deg, array.azimuth_deg) == pytest.approx((8, 270), abs=0.1)
+
+
+@pytest.mark.parametrize(
+    ("options", "unit"),
+    [
+        ({"crs": "EPSG:2263", "pixel": 0.8, "scale": 1 / 0.3048}, "ft"),
+        ({"crs": "EPSG:32618", "scale": 100, "dtype": "int32"}, "cm"),
+    ],
+)
+def test_heights_of_an_unclear_unit_are_refused_until_the_flag_or_the_file_states_it(tmp_path, options, unit):
+    ground = ground_at(-73.9, 40.7)
+    dsm, arrays = (
+        save_surface(tmp_path / "dsm.tif", gable, ground=ground, **options),
+        features([SOUTH], "EPSG:32618", ground),
+    )
+    with pytest.raises(InputError, match="--dsm-unit"):
+        pvlight.measure(arrays, dsm=dsm)
+    assert pvlight.measure(arrays, dsm=dsm, dsm_unit=unit).arrays["tilt_deg"][0] == pytest.approx(35, abs=0.3)
+    with rasterio.open(dsm, "r+") as file:
+        file.units, file.scales = (["US survey foot"], [1]) if unit == "ft" else (["m"], [0.01])
+    assert pvlight.measure(arrays, dsm=dsm).arrays["tilt_deg"][0] == pytest.approx(35, abs=0.3)
+
+
+def test_a_terrain_model_warns_also_on_a_hillside(tmp_path):
+    with pytest.warns(PvlightWarning, match="terrain model"):
+        pv_map = measured(
+            [SOUTH], save_surface(tmp_path / "dtm.tif", lambda x, y: y * rise(25) + np.sin(x / 9))
+        )
+    assert "terrain model" in pv_map.summary["warnings"][0]
+
+
+def test_a_picture_and_a_model_of_another_place_are_refused(tmp_path):
+    with pytest.raises(InputError, match="picture"):
+        measured([SOUTH], save_raster(tmp_path / "rgb.tif", np.zeros((3, 9, 9), np.uint8)))
+    with pytest.raises(InputError, match="outside the map"):
+        measured([SOUTH], save_surface(tmp_path / "dsm.tif", gable, ground=ground_at(9, 45)))
+
+
+def test_measuring_a_map_again_without_its_surface_model_leaves_no_stale_tilt(tmp_path):
+    arrays = measured([SOUTH], save_surface(tmp_path / "dsm.tif", gable)).arrays
+    with pytest.warns(PvlightWarning, match="give --dsm"):
+        assert list(pvlight.measure(arrays).arrays) == list(pvlight.measure(features([SOUTH])).arrays)
+    own = pvlight.measure(features([SOUTH], tilt_deg=[12]), dsm=tmp_path / "dsm.tif").arrays
+    assert (own["tilt_deg_given"][0], round(own["tilt_deg"][0])) == (12, 35)
+
+
+def test_delfts_roofs_have_the_tilts_of_the_reference(real_data):
+    faces = geopandas.read_file(real_data / "delft/roof-faces.geojson")
+    faces = faces[(faces.area >= 10) & (faces["tilt"] >= 10)]
+    arrays = pvlight.measure(faces, dsm=real_data / "delft/dsm.tif").arrays
+    # In Delft, grid north is 0.8° west of true north.
+    for errors in (arrays["tilt_deg"] - arrays["tilt"], arrays["azimuth_deg"] - arrays["azimuth"] + 0.8):
+        assert (errors.abs().quantile([0.5, 0.9]) <= [1.2, 3]).all()
+
+
+def test_the_synthetic_villages_surface_model_has_the_pitches_of_its_footprints(tmp_path):
+    files = {"dsm": tmp_path / "dsm.tif", "buildings": tmp_path / "houses.gpkg"}
+    arrays = pvlight.synthetic_roofs(tmp_path / "ortho.tif", (220, 345), **files)
+    found = pvlight.measure(arrays, building_field="name", **files).arrays
+    pitches = geopandas.read_file(files["buildings"]).set_index("name")["pitch_deg"]
+    assert len(found) > 2
+    assert found["tilt_deg"].tolist() == pytest.approx(pitches[found["building"]].tolist(), abs=1)
