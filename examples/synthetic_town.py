@@ -26,7 +26,7 @@ def write_weather(path: Path, latitude: float, longitude: float) -> None:
     place = pvlib.location.Location(latitude, longitude, altitude=300)
     ghi = place.get_clearsky(times)["ghi"] * np.random.default_rng(0).uniform(0.25, 1, 365).repeat(24)
     parts = pvlib.irradiance.erbs(ghi, place.get_solarposition(times)["zenith"], times)
-    air = 10 - 9 * np.cos(2 * np.pi * times.dayofyear / 365) + ghi / 150
+    air = 10 - 9 * np.cos(2 * np.pi * times.day_of_year / 365) + ghi / 150
     columns = {
         0: 2023,
         1: times.month,

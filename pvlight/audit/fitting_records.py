@@ -17,6 +17,7 @@ from pvlight.capacity.array_fit import ArrayFit, is_same_cut, raw_cut
 from pvlight.capacity.existence import Existence
 from pvlight.capacity.likeness import Likeness
 from pvlight.capacity.totals import Capacity
+from pvlight.errors import listed, warn
 from pvlight.inference.model import Model
 from pvlight.inference.options import AUTO
 
@@ -32,7 +33,9 @@ def fit_records(
         The calibrated model, and the arrays that it finds in its own mode.
     """
     records = {tta: one for tta, one in model.records.items() if one.gsd in (None, model.gsd)}
-    if predictions.backend.drift:  # The other records were fitted to other logits than this machine gives.
+    if predictions.backend.drift:
+        if others := records.keys() - predictions.totals.keys():
+            warn(f"The record for TTA {listed(sorted(others))} is dropped: it is for another machine.")
         records = {}
     method = choose_method(predictions.groups) if method == AUTO else method
     weights = model.network.fingerprint()

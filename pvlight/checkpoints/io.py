@@ -32,7 +32,8 @@ def read_checkpoint(path: PathLike, trust: bool = False) -> Checkpoint:
                     "(trust=True in load_calibration and load_segmenter)."
                 ) from error
             raise InputError(
-                f"{path} is truncated, damaged or not a PyTorch checkpoint. Copy or download it again."
+                f"{path} is truncated, damaged or not a PyTorch checkpoint. Copy or download it again. "
+                "If it is an exported model, its name must end in .onnx."
             ) from error
     if not isinstance(checkpoint, dict):
         raise InputError(f"{path} holds a {type(checkpoint).__name__}, not a checkpoint. Save a state dict.")

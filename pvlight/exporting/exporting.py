@@ -1,36 +1,30 @@
 """From a checkpoint to a calibrated ONNX file."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-
 from pvlight.audit.auditing import data_cautions
+from pvlight.calibration.scaling import METHODS
 from pvlight.checkpoints.onnx_file import LOGITS, PROBABILITIES, require_onnx
-from pvlight.checkpoints.storage import write_file
+from pvlight.checkpoints.storage import is_onnx, is_url, write_file
 from pvlight.data.loading import DataSet, load_splits
-from pvlight.data.synthetic import village
-from pvlight.data.tiles import check_both_classes, log_resolution
-from pvlight.errors import InputError, NotCalibratedError, own_warning_filters, warn_each
+from pvlight.data.tiles import Tile, check_both_classes, log_resolution
+from pvlight.errors import InputError, NotCalibratedError, check_choice, own_warning_filters, warn_each
 from pvlight.exporting.recalibrating import Figures, recalibrated
 from pvlight.exporting.result import Export
+from pvlight.exporting.verifying import verified
 from pvlight.files import PathLike, check_not_overwritten, check_path, check_writable
 from pvlight.inference.model import Model, as_model
-from pvlight.inference.onnx_backend import PROBE_SHAPE, OnnxBackend, OnnxNetwork
+from pvlight.inference.onnx_backend import OnnxNetwork
 from pvlight.inference.options import ModelOptions
 
 log = logging.getLogger(__name__)
 
 FILE = "model.onnx"
 _MAX_IOU_LOSS = 0.01
-# Rounding in float32 moves a logit by about 1e-5 of the largest one, and a wrong graph by far more.
-_MAX_ERROR = 1e-3
-# The graph is checked on these batches, heights and widths. Neither is the one that it was traced with.
-_CHECKED_SHAPES = [(1, 37, 50), (3, 160, 224)]
 
 
 @own_warning_filters()
@@ -95,52 +89,48 @@ def export(
         raise InputError(
             "This file takes any tile size and threshold. Give --tile-size and --threshold to vectorize."
         )
+    if data is None and any(
+        one is not None for one in (gsd, group_pattern, mask_suffix, positive_values, mask_threshold)
+    ):
+        raise InputError("--gsd and the masks' settings describe the tiles of --data. Leave them out.")
     require_onnx("onnx", "onnxruntime", "onnxscript")
     check_path("The output folder", out)
+    if is_url(out) or is_onnx(out):
+        raise InputError(f"OUT is the local folder that gets {FILE}, so it cannot be {out}.")
     check_writable(Path(out))
     source = as_model(
-        model, tile_size=tile_size, method=method, threshold=threshold, trust_checkpoint=trust_checkpoint
+        model,
+        tile_size=tile_size,
+        method=None if int8 else method,
+        threshold=threshold,
+        trust_checkpoint=trust_checkpoint,
     )
+    if method is not None:
+        check_choice("--method", method, METHODS)
     if source.file:
         check_not_overwritten(source.file[0], [Path(out, FILE)])
     if int8 and source.is_onnx and source.network.precision == "int8":
         raise InputError("The model is already quantized. To calibrate it anew, use `pvlight calibrate`.")
     if probabilities and not int8 and not (source.record and "none" in source.records):
-        raise NotCalibratedError(f"--probabilities needs a calibration. {source.no_records_because or ''}")
-    cautions, figures = [], None
-    if data is not None:
+        reason = source.no_records_because or "Leave out calibrate=False."
+        raise NotCalibratedError(f"--probabilities needs a calibration. {reason}")
+
+    if data is None:
+        (exported, error), figures, cautions = _in_onnx(source), None, []
+    else:
         pattern = group_pattern or source.card.group_pattern
         labelled = DataSet(Path(data), gsd, pattern, mask_suffix, positive_values, mask_threshold)
-        tiles = load_splits(labelled, ["train", "val"])
-        for split, own in tiles.items():
-            check_both_classes(split, own)
-        log_resolution([*tiles["train"], *tiles["val"]], source.gsd)
-        cautions += warn_each(data_cautions(source, tiles["val"], labelled))
-
-    # These need the extra, which `require_onnx` has looked for.
-    from pvlight.exporting.quantizing import quantized_network
-    from pvlight.exporting.standalone import with_probabilities
-
-    network, error = (source.network, None) if source.is_onnx else _converted(source)
-    if int8:
-        log.info("Quantizing on the train split, and calibrating anew on val.")
-        exported, figures = recalibrated(
-            source, quantized_network(network, source, tiles["train"]), tiles["val"]
-        )
+        train, val = _load_tiles(labelled, source.gsd)
+        cautions = warn_each(data_cautions(source, val, labelled))
+        exported, error = _in_onnx(source)
+        exported, figures = _quantized(source, exported.network, train, val, method or source.options.method)
         cautions += warn_each(_quantizing_cautions(figures))
-    else:
-        chosen = source.options.method
-        records = {tta: one.using(chosen) if chosen else one for tta, one in source.records.items()}
-        exported = replace(source, network=network, records=records, file=None)
-    tta = "none" if probabilities else source.record_tta
-    kept = ModelOptions(tta, source.options.tile_size, threshold=source.options.threshold)
-    exported = replace(exported, options=kept)
-    cautions += warn_each(exported.cautions())
-    write_file(Path(out, FILE), with_probabilities(exported) if probabilities else exported.serialize())
+    exported = _write(exported, source, Path(out, FILE), probabilities)
+    cautions += warn_each(_file_cautions(exported, source))
     summary: dict[str, Any] = {
         "precision": exported.network.precision,
         "output": PROBABILITIES if probabilities else LOGITS,
-        "tta": source.record_tta if figures else tta,
+        "tta": source.record_tta if figures else exported.tta,
         "tile_size": exported.tile_size,
         "threshold": exported.threshold,
         "largest_error": error,
@@ -150,32 +140,60 @@ def export(
     return Export(Path(out, FILE), exported, summary)
 
 
-def _converted(model: Model) -> tuple[OnnxNetwork, float]:
-    """Return the model's network in ONNX, and the largest difference of its logits from torch's."""
+def _load_tiles(data: DataSet, gsd: float | None) -> tuple[list[Tile], list[Tile]]:
+    splits = load_splits(data, ["train", "val"])
+    for split, tiles in splits.items():
+        check_both_classes(split, tiles)
+    log_resolution([*splits["train"], *splits["val"]], gsd)
+    return splits["train"], splits["val"]
+
+
+# Each of the next three imports a module that needs the extra, once `require_onnx` has found that.
+def _in_onnx(source: Model) -> tuple[Model, float | None]:
+    """Return the model with its network in ONNX, and the largest difference of its logits from torch's."""
     from pvlight.exporting.converting import to_graph
 
-    log.info("Converting the network to ONNX.")
-    graph = to_graph(model.network.module, model.card.architecture).SerializeToString()
-    original, converted = model.network.start("cpu", "32"), OnnxBackend(graph, "float32", "cpu")
-    error, rng = 0.0, np.random.default_rng(0)
-    for count, height, width in _CHECKED_SHAPES:
-        images: NDArray[Any] = np.stack([village(height, width, rng).rgb for _ in range(count)]) / np.float32(
-            255
+    network, error, method = source.network, None, source.options.method
+    if not source.is_onnx:
+        log.info("Converting the network to ONNX.")
+        graph = to_graph(network.module, source.card.architecture).SerializeToString()
+        network, error = verified(graph, network.start("cpu", "32"))
+    records = {tta: one.using(method) if method else one for tta, one in source.records.items()}
+    return replace(source, network=network, records=records, file=None), error
+
+
+def _quantized(
+    source: Model, network: OnnxNetwork, train: list[Tile], val: list[Tile], method: str | None
+) -> tuple[Model, Figures]:
+    from pvlight.exporting.quantizing import quantized_network
+
+    log.info("Quantizing on the train split, and calibrating anew on val.")
+    return recalibrated(source, quantized_network(network, source, train), val, method)
+
+
+def _write(model: Model, source: Model, path: Path, probabilities: bool) -> Model:
+    """Write the file, and return the model as the file describes it."""
+    from pvlight.exporting.standalone import with_probabilities
+
+    if not probabilities:
+        replace(model, options=ModelOptions(source.record_tta)).save(path)
+        return as_model(path)
+    model = replace(
+        model, options=ModelOptions("none", source.options.tile_size, None, source.options.threshold)
+    )
+    write_file(path, with_probabilities(model))
+    return model
+
+
+def _file_cautions(exported: Model, source: Model) -> Iterator[str]:
+    yield from exported.cautions()
+    if drift := exported.predictor.backend.drift:
+        yield drift
+    if source.options.threshold != exported.options.threshold or source.tile_size != exported.tile_size:
+        yield (
+            f"The file's own threshold is {exported.threshold:g}, in tiles of {exported.tile_size} px. To map "
+            "with others, give --threshold and --tile-size to vectorize as well."
         )
-        expected = original.download(original(original.upload(images)))
-        try:
-            difference = float(np.abs(converted(images) - expected).max())
-        except Exception:  # The runtime's errors have no base class of their own.
-            difference = np.inf
-        if not difference <= _MAX_ERROR * max(1, np.abs(expected).max()):
-            raise InputError(
-                f"In ONNX this network does not give torch's logits: for {width} × {height} px they differ "
-                f"by {difference:.2g}. Nothing was written. Use its checkpoint."
-            )
-        error = max(error, difference)
-    # A synthetic picture keeps the user's imagery out of the file. This part of it shows a roof with PV.
-    roof = village(110, 110, np.random.default_rng(0)).rgb[:, 23:, 23:][:, : PROBE_SHAPE[1], : PROBE_SHAPE[2]]
-    return OnnxNetwork.probed(graph, "float32", roof), error
 
 
 def _quantizing_cautions(figures: Figures) -> list[str]:

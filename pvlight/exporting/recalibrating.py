@@ -21,14 +21,17 @@ from pvlight.inference.options import ModelOptions
 Figures = dict[str, dict[str, float]]
 
 
-def recalibrated(source: Model, network: OnnxNetwork, tiles: Sequence[Tile]) -> tuple[Model, Figures]:
+def recalibrated(
+    source: Model, network: OnnxNetwork, tiles: Sequence[Tile], chosen_method: str | None
+) -> tuple[Model, Figures]:
     """Return ``source`` with the quantized ``network``, and the figures of both in its default mode."""
-    model = replace(source, network=network, records={}, file=None, no_records_because=None)
+    card = replace(source.card, tile_size=source.tile_size)
+    model = replace(source, network=network, card=card, records={}, file=None, no_records_because=None)
     # Each pass also fits the record of `none`. The default mode comes last.
     default, groups = source.record_tta, [tile.group for tile in tiles]
     for tta in [*(mode for mode in source.records if mode not in ("none", default)), default]:
         old = source.records.get(tta) or source.records.get("none")
-        method = source.options.method or (old.method if old else "temperature")
+        method = chosen_method or (old.method if old else "temperature")
         tile_size = source.options.tile_size or (old and old.tile_size) or source.tile_size
         threshold = source.options.threshold or _own_threshold(old, method)
         model = replace(model, options=ModelOptions(tta, tile_size, threshold=threshold, device="cpu"))

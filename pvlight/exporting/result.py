@@ -36,16 +36,18 @@ class Export:
     summary: dict[str, Any]
 
     def __str__(self) -> str:
-        summary, lines = self.summary, []
+        summary = self.summary
+        lines = ["The model is exported in {precision}, and gives {output}.".format(**summary)]
         if (error := summary["largest_error"]) is not None:
             lines.append(f"The float32 graph gives torch's logits to within {error:.0e}.")
         if figures := summary["val"]:
             cells = "{temperature:.4g} {threshold:.3f} {iou:.4f} {ece:.3%}"
             rows = [[title, *cells.format(**figures[key]).split()] for key, title in _ROWS.items()]
             lines.append(str(Table([f"val, TTA {summary['tta']}", "T", "threshold", "IoU", "ECE"], rows)))
+            lines.append("These are the tiles that were fitted to. `pvlight evaluate` scores the test split.")
         if summary["output"] == "probabilities":
             lines.append(
-                "\nThe file maps RGB in 0..1 of shape (N, 3, {tile_size}, {tile_size}) to calibrated "
+                "The file maps RGB in 0..1 of shape (N, 3, {tile_size}, {tile_size}) to calibrated "
                 "probabilities. PV is above {threshold:g}.".format(**summary)
             )
         return "\n".join(lines)

@@ -93,8 +93,9 @@ class Georeference:
 
     def distance_m(self, longitude: float, latitude: float) -> float:
         """Return how far a place is from the grid's centre."""
-        centre = transformer(self.crs, "EPSG:4326").transform(*(self.transform * self.centre_xy))
-        return Geod(ellps="WGS84").inv(*centre, longitude, latitude)[2]
+        x, y = self.transform * self.centre_xy
+        east, north = transformer(self.crs, "EPSG:4326").transform(x, y)
+        return Geod(ellps="WGS84").inv(east, north, longitude, latitude)[2]
 
     def to_pixels(self, shapes: NDArray[np.object_], crs: CRS) -> NDArray[np.object_]:
         """Convert shapes from ``crs`` to pixel coordinates."""

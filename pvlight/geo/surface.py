@@ -1,16 +1,19 @@
 """Reading the heights of a digital surface model (DSM), only around the shapes that need them."""
 
-import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import reduce
 from typing import NamedTuple, Self
 
 import numpy as np
 import rasterio
 import shapely
 from numpy.typing import NDArray
+from rasterio.enums import MaskFlags
 from rasterio.io import DatasetReader
+from rasterio.windows import Window
+from scipy.spatial import KDTree
 
 from pvlight.errors import InputError, check_choice, warn, warn_each
 from pvlight.geo.clipping import Polygons
@@ -37,6 +40,7 @@ _LOWEST_M, _HIGHEST_M = -500, 9000
 # A larger shape is sampled at every third, fifth, … pixel, so that memory does not grow with it.
 _MAX_PIXELS = 10_000
 _STRIP_PX = 256
+_LOWER_M = 1.5
 
 
 class Heights(NamedTuple):
@@ -104,18 +108,16 @@ class SurfaceModel:
                 sheet.grid.to_pixels(self.grid.project(centres[numbers], crs), crs)
             )
             steps = sheet.grid.ground_steps(middles)
+            pixel_m = np.sqrt(np.abs(np.linalg.det(steps)))
             with open_raster(sheet.path) as dataset:
-                # In this order, GDAL's cache holds the blocks that neighbouring shapes share.
-                for i in np.lexsort([middles[:, 0], middles[:, 1] // _STRIP_PX]):
-                    xy, values, stride = _read_inside(dataset, pixels[i])
+                for i, xy, values, stride in _read_inside(dataset, pixels):
                     up = values * sheet.metres_per_value
                     up[~((up > _LOWEST_M) & (up < _HIGHEST_M))] = np.nan
                     points, number = np.column_stack([(xy - middles[i]) @ steps[i].T, up]), int(numbers[i])
-                    parts[number].append(Heights(points, stride * abs(np.linalg.det(steps[i])) ** 0.5))
+                    parts[number].append(Heights(points, stride * pixel_m[i]))
                     sheets_left[number] -= 1
                     if not sheets_left[number]:
-                        own = parts.pop(number)
-                        yield number, Heights(np.concatenate([one.points for one in own]), own[0].spacing_m)
+                        yield number, reduce(_joined, parts.pop(number))
 
     def _overlaps(self, shapes: Polygons) -> Iterator[tuple[_Sheet, NDArray[np.intp], Polygons]]:
         """Yield each sheet that reaches some shapes, their numbers, and those shapes in its system."""
@@ -128,6 +130,16 @@ class SurfaceModel:
             (extent,) = sheet.grid.project(np.array([shapely.box(0, 0, *sheet.grid.shape[::-1])]), crs)
             if len(numbers := trees[crs].query(extent, "intersects")):
                 yield sheet, numbers, trees[crs].geometries[numbers]
+
+
+def _joined(one: Heights, other: Heights) -> Heights:
+    """Join two sheets' heights. Where they overlap, one that is far lower is a terrain model or a collar."""
+    spacing_m, kept = max(one.spacing_m, other.spacing_m), []
+    for own, rest in ((one.points, other.points), (other.points, one.points)):
+        nearest = KDTree(rest[:, :2]).query(own[:, :2], distance_upper_bound=0.75 * spacing_m)[1]
+        beside = np.append(rest[:, 2], np.nan)[nearest]
+        kept.append(own[~(beside > own[:, 2] + _LOWER_M)])
+    return Heights(np.concatenate(kept), spacing_m)
 
 
 def _read_header(path: Location, unit: str | None, assumed_crs: CRS) -> tuple[_Sheet, bool]:
@@ -144,37 +156,45 @@ def _read_header(path: Location, unit: str | None, assumed_crs: CRS) -> tuple[_S
     crs = parse_crs(raster.crs, f"What {path} names") if raster.crs else assumed_crs
     vertical = [axis.unit_name for axis in CRS(raster.crs or crs).axis_info if axis.direction == "up"]
     stated = (band_unit or "".join(vertical)).strip().lower()
-    if not unit:
-        unit = (
-            stated
-            if stated in UNITS
-            else next((to for part, to in _SPELLINGS.items() if part in stated), None)
-        )
+    own = stated if stated in UNITS else next((to for part, to in _SPELLINGS.items() if part in stated), None)
+    if unit and own and unit != own:
+        warn(f"--dsm-unit {unit} replaces the unit {own} that the surface model states.")
+    unit, is_whole = unit or own, "int" in raster.dtype and not is_scaled
+    if unit == "m" and is_whole:
+        raise InputError(f"{path} has its heights in whole metres, too coarse for tilts. Give finer ones.")
     if not unit and "foot" in crs.axis_info[0].unit_name.lower():
         raise InputError(
             f"{path} has its coordinates in feet, and does not state whether its heights are too. Give "
             "--dsm-unit ft or --dsm-unit m."
         )
-    if not unit and (stated or ("int" in raster.dtype and not is_scaled)):
+    if not unit and (stated or is_whole):
         held = f"in the unit {stated!r}" if stated else "as whole numbers, without a unit"
         raise InputError(f"{path} has its heights {held}. Give --dsm-unit, as one of {', '.join(UNITS)}.")
     return _Sheet(path, Georeference(raster.transform, crs, raster.shape), UNITS[unit or "m"]), not raster.crs
 
 
-def _read_inside(dataset: DatasetReader, shape: shapely.Geometry) -> tuple[NDArray, NDArray, int]:
-    """Return the centres and the values of the pixels in ``shape``, and how many pixels apart they are."""
-    low, high = np.reshape(shape.bounds, (2, 2))
+def _read_inside(dataset: DatasetReader, shapes: Polygons) -> Iterator[tuple[int, NDArray, NDArray, int]]:
+    """Yield each shape's number, the centres and the values of its pixels, and how far apart those are."""
+    low, high = shapely.bounds(shapes).reshape(-1, 2, 2).swapaxes(0, 1)
     low, high = np.floor(low).clip(min=0).astype(int), np.ceil(high).clip(max=dataset.shape[::-1]).astype(int)
+    # A long, slanted shape fills little of its window, which is limited too.
+    pixels = np.maximum(shapely.area(shapes), (high - low).prod(axis=1) / 100)
     # With an odd stride, GDAL takes the pixel that lies at the very centre of each cell.
-    stride = math.ceil(math.sqrt(max(shape.area, np.prod(high - low) / 100) / _MAX_PIXELS)) | 1
-    columns, rows = (high - low) // stride
-    if min(columns, rows) < 1:
-        return np.empty((0, 2)), np.empty(0), stride
-    window = (low[1], low[1] + rows * stride), (low[0], low[0] + columns * stride)
-    values = dataset.read(1, window=window, out_shape=(rows, columns), out_dtype="float64")
-    values[dataset.read_masks(1, window=window, out_shape=(rows, columns)) == 0] = np.nan
-    xy = (np.indices((rows, columns))[::-1].reshape(2, -1).T + 0.5) * stride + low
-    shapely.prepare(shape)
-    is_inside = shapely.contains_xy(shape, xy)
-    shapely.destroy_prepared(shape)
-    return xy[is_inside], values.ravel()[is_inside] * dataset.scales[0] + dataset.offsets[0], stride
+    strides = np.ceil(np.sqrt(pixels / _MAX_PIXELS)).astype(int) | 1
+    places = np.column_stack([low, (high - low) // strides[:, None], strides]).tolist()
+    scale, offset, nodata = dataset.scales[0], dataset.offsets[0], dataset.nodata
+    has_mask_band = MaskFlags.per_dataset in dataset.mask_flag_enums[0]
+    # In this order, GDAL's cache holds the blocks that neighbouring shapes share.
+    for number in np.lexsort([low[:, 0], low[:, 1] // _STRIP_PX]).tolist():
+        left, top, columns, rows, stride = places[number]
+        if min(columns, rows) < 1:
+            yield number, np.empty((0, 2)), np.empty(0), stride
+            continue
+        part = {"window": Window(left, top, columns * stride, rows * stride), "out_shape": (rows, columns)}
+        stored = dataset.read(1, **part)
+        is_void = dataset.read_masks(1, **part) == 0 if has_mask_band else stored == nodata
+        x, y = left + (np.arange(columns) + 0.5) * stride, top + (np.arange(rows) + 0.5) * stride
+        inside = shapely.contains_xy(shapes[number], x, y[:, None]).nonzero()
+        shapely.destroy_prepared(shapes[number])  # Its index would stay in memory.
+        values = np.where(is_void[inside], np.nan, stored[inside].astype(float) * scale + offset)
+        yield number, np.array([x[inside[1]], y[inside[0]]]).T, values, stride

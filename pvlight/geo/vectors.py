@@ -59,6 +59,10 @@ def read_named(
     if field not in (fields := features.columns.drop(features.geometry.name)):
         names = ", ".join(map(str, fields)) or "none"
         raise InputError(f"{flag} must name a field of {source_name(source)}, which has: {names}.")
+    if features[field].dtype.kind == "f" and features[field].abs().max() > 2**53:
+        raise InputError(
+            f"The numbers in {field} are too long to tell apart in a field with gaps. Save them as text."
+        )
     near, areas = _on_grid(features, source_name(source), grid)
     return near, [_text(value) for value in features[field]], areas
 

@@ -206,6 +206,10 @@ class Model:
     def serialize(self) -> bytes:
         return self.network.serialize(self.card, self.records.values(), self.record_tta)
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A running network cannot be pickled. The copy starts its own."""
+        return {name: value for name, value in vars(self).items() if name != "predictor"}
+
     def __repr__(self) -> str:
         architecture = self.card.architecture
         return (

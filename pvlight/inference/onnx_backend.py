@@ -2,11 +2,13 @@
 
 import hashlib
 import os
+import re
 from base64 import b64decode, b64encode
 from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
+from threading import BoundedSemaphore
 from types import ModuleType
 from typing import Any, ClassVar, Self
 
@@ -24,7 +26,8 @@ from pvlight.inference.model import Model
 from pvlight.inference.options import AUTO, ModelOptions
 
 PROBE_SHAPE = (3, 64, 64)
-# The probe's logits may differ on average by this share of their range. See docs/export.md for its origin.
+# The probe's logits may differ on average by this share of their range. For the South Tyrol model, the
+# runtime's float kernels differ by under 0.01%, and OpenVINO's by 3%.
 _MAX_DRIFT = 0.01
 _MAX_VIEWS_AT_ONCE = {"float32": 2, "int8": 4}
 
@@ -52,7 +55,7 @@ class OnnxBackend:
         # running takes memory, so any further cores help with the layers.
         cores = _count_cores()
         self.tiles_at_once = min(cores, _MAX_VIEWS_AT_ONCE[precision]) if wanted == "cpu" else 1
-        self._runners = ThreadPoolExecutor(self.tiles_at_once)
+        self._free_runs = BoundedSemaphore(self.tiles_at_once)
         options.intra_op_num_threads = cores - self.tiles_at_once + 1
         options.enable_mem_pattern = False  # It would set memory aside for each size of window.
         # Between two runs, the runtime's threads leave their cores to reading and tracing.
@@ -61,8 +64,8 @@ class OnnxBackend:
             self._session = onnxruntime.InferenceSession(graph, options, [installed[wanted]])
         except Exception as error:  # The runtime's errors have no base class of their own.
             raise InputError(
-                f"ONNX Runtime {onnxruntime.__version__} cannot load the model on {wanted} ({error}). "
-                "Upgrade it, or use --device cpu."
+                f"ONNX Runtime {onnxruntime.__version__} cannot load the model on {wanted}. Upgrade it, or "
+                f"export the model again. It says: {str(error)[-200:]}"
             ) from error
         # A provider that lacks its libraries is replaced by the CPU's without an error.
         self.device, self.precision = _device_name(self._session.get_providers()[0]), precision
@@ -80,7 +83,13 @@ class OnnxBackend:
 
     def __call__(self, images: NDArray[np.float32]) -> NDArray[np.float32]:
         batches = np.split(images, len(images)) if self.device == "cpu" else [images]
-        return np.concatenate(list(self._runners.map(self._run, batches)))
+        # Threads that outlived the call would be missing in a process that is forked later.
+        with ThreadPoolExecutor(self.tiles_at_once) as threads:
+            return np.concatenate(list(threads.map(self._run_in_turn, batches)))
+
+    def _run_in_turn(self, images: NDArray[np.float32]) -> NDArray[np.float32]:
+        with self._free_runs:
+            return self._run(images)
 
     def _run(self, images: NDArray[np.float32]) -> NDArray[np.float32]:
         return self._session.run(None, {INPUT: images})[0][:, 0]
@@ -89,7 +98,8 @@ class OnnxBackend:
 def _count_cores() -> int:
     """Count the cores to use. OMP_NUM_THREADS limits them, as it does for torch and on Dask's workers."""
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return int(os.environ.get("OMP_NUM_THREADS", "").partition(",")[0] or 0) or allowed or 1
+    limit = re.match(r"[1-9]\d*", os.environ.get("OMP_NUM_THREADS", ""))
+    return int(limit[0]) if limit else allowed or 1
 
 
 def _device_name(provider: str) -> str:
@@ -128,7 +138,7 @@ class OnnxNetwork:
             backend.drift = (
                 f"This machine's {backend.device} gives other logits than those that were calibrated: they "
                 f"differ by {difference:.2g} on average, so the probabilities and the threshold may not "
-                "hold. Run `pvlight calibrate DATA MODEL OUT` on this machine."
+                "hold. On this machine, run `pvlight calibrate DATA MODEL OUT` with your --tta and --method."
             )
         return backend
 

@@ -18,6 +18,7 @@ from pvlight.geo.clipping import Polygons
 from pvlight.geo.exports import rounded
 from pvlight.geo.georeference import CRS, Georeference
 from pvlight.inventory.backdrop import Backdrop, Bounds, Patch
+from pvlight.inventory.changes import Search
 from pvlight.inventory.describing import Tables, describe
 from pvlight.inventory.frame import SamplingFrame
 from pvlight.inventory.layers import Layers
@@ -139,7 +140,12 @@ def assemble_map(
         result[result] = survey.has_imagery(earlier.geometry.to_numpy()[result])
         return result
 
-    describe(tables := Tables(arrays, by_zone, summary), layers, zones, is_searched)
+    describe(
+        tables := Tables(arrays, by_zone, summary),
+        layers,
+        zones,
+        Search(frame and frame.footprint, is_searched),
+    )
     return finish_map(tables, grid, Backdrop(survey.panels, close_ups), frame, layers)
 
 

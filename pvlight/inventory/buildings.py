@@ -5,7 +5,7 @@ from typing import Any, Self
 
 import numpy as np
 import shapely
-from geopandas import GeoDataFrame
+from geopandas import GeoDataFrame, GeoSeries
 from pandas import DataFrame, Series, concat
 
 from pvlight.geo.clipping import Polygons, intersections
@@ -17,57 +17,67 @@ _OFF = "(no building)"
 _SUMS = {"arrays": 4, "area_m2": 4, "modules": 4, "kwp": 6, "kwh_per_year": 2}  # With their decimals.
 # In an orthophoto, a roof leans and overhangs by up to about this far beyond its footprint.
 _LEAN_M = 2
-# No module fits on a narrower strip, so one that reaches over a party wall is the lean of the roof.
-_NARROWEST_M = 1
+# No module fits on a narrower strip, so one over a party wall is the lean of the roof, if it is also under
+# this share of the array's largest part.
+_NARROWEST_M, _SMALL_SHARE = 1, 0.25
+# A building just outside the map may have its roof inside. A file with none this near is refused.
+_MARGIN_M = 500
 
 
 @dataclass(frozen=True, eq=False)
 class Buildings:
-    """Footprints in the pixels of a grid. Polygons of one name are one building."""
+    """The footprints by name, in the pixels of a grid."""
 
-    polygons: Polygons
-    names: Series
+    footprints: GeoSeries
     pixel_m: float
 
     @classmethod
     def read(cls, source: Vectors, field: str, grid: Georeference) -> Self:
-        # A building just outside the map may have its roof inside.
         pixel_m = grid.pixel_m2**0.5
-        margin = int(5 * _LEAN_M / pixel_m)
+        margin = int(_MARGIN_M / pixel_m)
         wider = grid.cropped((slice(-margin, grid.shape[0] + margin), slice(-margin, grid.shape[1] + margin)))
         polygons, names, _ = read_named(source, "--building-field", field, wider)
-        named = [name or f"(no name {number})" for number, name in enumerate(names, 1)]
-        return cls(shapely.transform(polygons, lambda xy: xy - margin), Series(named, dtype="str"), pixel_m)
+        named = Series([name or f"(no name {number})" for number, name in enumerate(names, 1)], dtype="str")
+        return cls(_united(shapely.transform(polygons, lambda xy: xy - margin), named), pixel_m)
 
     def shares(self, outlines: Polygons) -> DataFrame:
         """Return each ``array``'s ``share`` on each ``building``, the largest first. Its shares add up to 1.
 
         An array is on buildings if half of it lies within the lean of their footprints.
         """
-        lean, areas = _LEAN_M / self.pixel_m, shapely.area(outlines)
-        arrays, near = shapely.STRtree(self.polygons).query(outlines, "dwithin", lean)
-        pieces = intersections(outlines[arrays], self.polygons[near])
-        inside = shapely.area(pieces)
-        # The lean matters only for the arrays that lie mostly off the footprints.
-        reached, is_off = inside.copy(), (np.bincount(arrays, inside, len(areas)) < areas / 2)[arrays]
-        grown = shapely.buffer(self.polygons[near[is_off]], lean, join_style="mitre")
-        reached[is_off] = shapely.area(intersections(outlines[arrays[is_off]], grown))
-        is_on = (np.bincount(arrays, reached, len(areas)) >= areas / 2)[arrays]
-
-        is_shared = np.bincount(arrays, inside > 0, len(areas))[arrays] > 1
-        is_wide = inside > 0
-        is_wide[is_shared] = ~shapely.is_empty(
-            shapely.buffer(pieces[is_shared], -0.49 * _NARROWEST_M / self.pixel_m)
-        )
+        footprints, lean = self.footprints.to_numpy(), _LEAN_M / self.pixel_m
+        arrays, near = shapely.STRtree(footprints).query(outlines, "dwithin", lean)
+        pieces = intersections(outlines[arrays], footprints[near])
         pairs = DataFrame(
-            {"array": arrays, "building": self.names.iloc[near].array, "share": inside, "reached": reached}
+            {"array": arrays, "building": self.footprints.index[near], "share": shapely.area(pieces)}
         )
-        pairs = pairs.assign(is_wide=is_wide)[is_on].sort_values(["share", "reached"], ascending=False)
-        pairs = pairs[pairs["is_wide"] | ~pairs["array"].duplicated()]
-        pairs = pairs.groupby(["array", "building"], as_index=False, sort=False)["share"].sum()
+        largest, half = pairs.groupby("array")["share"].transform("max"), shapely.area(outlines)[arrays] / 2
+
+        # The lean matters only for the arrays that have no half on one footprint.
+        is_unsure, reached = (largest < half).to_numpy(), pieces.copy()
+        grown = shapely.buffer(footprints[near[is_unsure]], lean, join_style="mitre")
+        reached[is_unsure] = intersections(outlines[arrays[is_unsure]], grown)
+        in_reach = _united(reached[is_unsure], Series(arrays[is_unsure])).area.reindex(arrays).to_numpy()
+        is_on = ~is_unsure | (in_reach >= half)
+
+        is_lean = (pairs["share"] < _SMALL_SHARE * largest).to_numpy(copy=True)
+        is_lean[is_lean] = shapely.is_empty(
+            shapely.buffer(pieces[is_lean], -0.49 * _NARROWEST_M / self.pixel_m)
+        )
+        pairs = pairs.assign(reached=shapely.area(reached))[is_on & ~is_lean]
+        pairs = pairs.sort_values(["share", "reached"], ascending=False)
         # An array that touches no footprint has one row, for the building that reaches most of it.
-        pairs["share"] = (pairs["share"] / pairs.groupby("array")["share"].transform("sum")).fillna(1)
-        return pairs.sort_values("share", ascending=False, kind="stable")
+        pairs = pairs[(pairs["share"] > 0) | ~pairs["array"].duplicated()].drop(columns="reached")
+        return pairs.assign(
+            share=(pairs["share"] / pairs.groupby("array")["share"].transform("sum")).fillna(1)
+        )
+
+
+def _united(shapes: Polygons, keys: Series) -> GeoSeries:
+    """Return the union of the shapes of each key, so that no overlap counts twice."""
+    by_key, is_repeated = GeoSeries(shapes, index=keys.array), keys.duplicated(keep=False).to_numpy()
+    unions = GeoDataFrame(geometry=by_key[is_repeated]).dissolve(level=0).geometry
+    return concat([by_key[~is_repeated], unions])
 
 
 def main_buildings(shares: DataFrame, count: int) -> Series:

@@ -7,14 +7,14 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 import shapely
 from geopandas import GeoDataFrame
-from numpy.typing import NDArray
-from pandas import DataFrame, Series, concat
+from numpy.typing import ArrayLike, NDArray
+from pandas import DataFrame, Series, concat, factorize
 from scipy.sparse import coo_array
-from scipy.sparse.csgraph import connected_components
+from scipy.sparse.csgraph import connected_components, min_weight_full_bipartite_matching
 from shapely import Geometry
 
 from pvlight.errors import InputError, warn_each
-from pvlight.geo.clipping import Polygons, intersections
+from pvlight.geo.clipping import Polygons, clipped, intersections
 from pvlight.geo.georeference import Georeference
 from pvlight.inventory.ids import complete_ids, highest_number, numbers_of
 from pvlight.inventory.measuring import GONE_FIELDS
@@ -24,13 +24,34 @@ from pvlight.inventory.pvmap import PVMap
 STATUSES = ("unchanged", "extended", "new")
 # Between two flights a roof moves by about a metre, as it leans another way. This leaves room beyond that.
 _SHIFT_M = 1.5
-# Two outlines of the same array differ by up to a band of this width around it, or by about one module.
-_EDGE_M, _MODULE_M2 = 0.15, 2.5
+# Two outlines of the same array differ by up to a band of this width around it, but not by more than this
+# share of its area. They may always differ by about one module.
+_EDGE_M, _MOST_SHARE, _MODULE_M2 = 0.15, 0.15, 2.5
 # Outlines that are laid centre on centre are the same array if they have at least this IoU.
 _SAME_IOU = 0.6
 
-IsSearched = Callable[[GeoDataFrame], NDArray[np.bool_]]
-"""Says for each of an earlier map's arrays whether the new map would have it, if it were still there."""
+# An earlier array was searched for if this share of it lies in valid imagery.
+MIN_SEARCHED = 0.9
+
+
+class Search(NamedTuple):
+    """Where the new map looked.
+
+    Attributes:
+        area: The ground that it covers, if that is known.
+        would_find: Says for each of some earlier arrays whether the map would have it, were it still there.
+    """
+
+    area: Geometry | None
+    would_find: Callable[[GeoDataFrame], NDArray[np.bool_]]
+
+
+def mostly_inside(outlines: Polygons, area: Geometry) -> NDArray[np.bool_]:
+    return _areas_in(outlines, area) >= MIN_SEARCHED * shapely.area(outlines)
+
+
+def _areas_in(outlines: Polygons, area: Geometry | None) -> NDArray[np.float64]:
+    return shapely.area(outlines if area is None else clipped(outlines, area))
 
 
 class Changes(NamedTuple):
@@ -71,9 +92,7 @@ class EarlierMap:
         highest = max(highest_number(arrays["id"]), pv_map.summary.get("change", {}).get("highest_id", 0))
         return cls(arrays, searched, highest, grid.pixel_m2**0.5)
 
-    def compare(
-        self, arrays: GeoDataFrame, is_searched: IsSearched, own_ids: Series | None = None
-    ) -> Changes:
+    def compare(self, arrays: GeoDataFrame, search: Search, own_ids: Series | None = None) -> Changes:
         """Compare the ``arrays``. Those that are new keep their ``own_ids``, if no earlier array had them."""
         new, old = arrays.geometry.to_numpy(), self.arrays.geometry.to_numpy()
         links = _link(new, old, self.pixel_m)
@@ -83,30 +102,37 @@ class EarlierMap:
         )
         count, groups = connected_components(graph, directed=False)
         now, then = groups[: len(new)], groups[len(new) :]
-        area, area_before, edges = (
+        is_new = ~np.isin(now, then)
+        # An array at the edge of either map is compared only where both looked.
+        area, before, edges = (
             np.bincount(owners, values, count)[now]
             for owners, values in (
-                (now, shapely.area(new)),
-                (then, shapely.area(old)),
+                (now, _areas_in(new, self.searched)),
+                (then, _areas_in(old, search.area)),
                 (then, shapely.length(old)),
             )
         )
-        is_different = np.abs(area - area_before) > _tolerance(edges, self.pixel_m)
-        status = np.select(
-            [area_before == 0, is_different & (area > area_before)], ["new", "extended"], "unchanged"
-        )
-        added = arrays["area_m2"].to_numpy() * (1 - area_before / area) * (is_different | (status == "new"))
+        growth = (area - before) * (np.abs(area - before) > _tolerance(before, edges, self.pixel_m))
+        status = np.select([is_new, growth > 0], ["new", "extended"], "unchanged")
+        added_share = np.where(is_new, 1, growth / np.bincount(now, shapely.area(new), count)[now])
+        added = arrays["area_m2"].to_numpy() * added_share
 
-        heirs = _one_to_one(links.sort_values("overlap", ascending=False))
-        ids = self.arrays["id"].iloc[heirs["old"]].set_axis(heirs["new"]).reindex(range(len(new)))
+        heirs = _one_to_one(links, 1 - links["overlap"] / links["overlap"].max())
+        ids = (
+            self.arrays["id"]
+            .convert_dtypes()
+            .iloc[heirs["old"]]
+            .set_axis(heirs["new"])
+            .reindex(range(len(new)))
+        )
         if own_ids is not None:
-            ids = ids.fillna(own_ids[numbers_of(own_ids) > self.highest_id].astype(self.arrays["id"].dtype))
+            ids = ids.fillna(own_ids[numbers_of(own_ids) > self.highest_id].astype(ids.dtype))
         ids = complete_ids(ids, self.highest_id)
         fields = DataFrame({"id": ids, "status": Series(status, dtype="str"), "added_m2": added.round(3) + 0})
 
         missing = self.arrays[~np.isin(then, now)]
-        gone = missing[is_searched(missing)].reset_index(drop=True)
-        kwp, is_new = arrays["kwp"].to_numpy(), status == "new"
+        gone = missing[search.would_find(missing)].reset_index(drop=True)
+        kwp = arrays["kwp"].to_numpy()
         unseen = (
             0
             if self.searched is None
@@ -121,7 +147,7 @@ class EarlierMap:
             gone,
             {
                 **summary,
-                "added_kwp": round(float(kwp @ (added.clip(min=0) / arrays["area_m2"].clip(lower=1e-9))), 3),
+                "added_kwp": round(float(kwp @ added_share.clip(min=0)), 3),
                 "shrunk": int(np.sum(added < 0)),
                 "new_outside_previous": int(unseen),
                 "previous_not_searched": len(missing) - len(gone),
@@ -130,9 +156,9 @@ class EarlierMap:
         )
 
 
-def _tolerance(edges: NDArray[np.float64], pixel_m: float) -> NDArray[np.float64]:
-    """Return by how many pixels the area of an array with ``edges`` of this length may vary between maps."""
-    return np.maximum(edges * _EDGE_M / pixel_m, _MODULE_M2 / pixel_m**2)
+def _tolerance(areas: NDArray, edges: NDArray, pixel_m: float) -> NDArray[np.float64]:
+    """Return by how much the ``areas`` of arrays with ``edges`` of this length may vary between maps."""
+    return np.maximum(np.minimum(edges * _EDGE_M / pixel_m, _MOST_SHARE * areas), _MODULE_M2 / pixel_m**2)
 
 
 def _link(new: Polygons, old: Polygons, pixel_m: float) -> DataFrame:
@@ -147,7 +173,7 @@ def _link(new: Polygons, old: Polygons, pixel_m: float) -> DataFrame:
 
     # First come the arrays that only moved. Of several that look alike, as rows do, the usual shift decides.
     is_alike = (np.hypot(*offsets.T) <= reach) & (
-        np.ptp(areas, axis=0) <= _tolerance(shapely.length(theirs), pixel_m)
+        np.ptp(areas, axis=0) <= _tolerance(areas[1], shapely.length(theirs), pixel_m)
     )
     overlap = np.zeros(len(pairs))
     overlap[is_alike] = shapely.area(
@@ -155,22 +181,23 @@ def _link(new: Polygons, old: Polygons, pixel_m: float) -> DataFrame:
     )
     is_alike &= overlap >= _SAME_IOU * (areas.sum(axis=0) - overlap)
     is_sure = is_alike & (np.bincount(pairs["new"], is_alike)[pairs["new"]] == 1)
+    is_sure &= np.ptp(areas, axis=0) * pixel_m**2 <= _MODULE_M2
     usual = np.median(offsets[is_sure], axis=0) if is_sure.any() else np.zeros(2)
-    pairs = pairs.assign(overlap=overlap, distance=np.hypot(*(offsets - usual).T))
-    moved = _one_to_one(pairs[is_alike].sort_values("distance"))
+    misfit = (np.hypot(*(offsets - usual).T) / reach / 2) ** 2
+    moved = _one_to_one(pairs.assign(overlap=overlap)[is_alike], misfit[is_alike])
 
     # Of the rest, two outlines belong together if the smaller can be shifted to lie mostly in the larger.
-    rest = pairs[~(pairs["new"].isin(moved["new"]) | pairs["old"].isin(moved["old"]))]
-    towards = (
-        offsets[rest.index]
-        * np.minimum(1, 2 / 3 * reach / np.hypot(*offsets[rest.index].T).clip(min=1e-9))[:, None]
-    )
-    shifts = [np.zeros_like(towards), np.broadcast_to(usual, towards.shape), towards]
-    overlaps = [
-        shapely.area(intersections(ours[rest.index], _moved(theirs[rest.index], one))) for one in shifts
+    # One that has only moved is not shifted at will, or it would take in the arrays beside it.
+    is_free = [~pairs[side].isin(moved[side]).to_numpy() for side in ("new", "old")]
+    rest = np.flatnonzero(is_free[0] | is_free[1])
+    towards = offsets * np.minimum(1, 2 / 3 * reach / np.hypot(*offsets.T).clip(min=1e-9))[:, None]
+    shifts = [
+        np.where((is_free[0] & is_free[1])[rest, None], one, usual) for one in (0, usual, towards[rest])
     ]
-    rest = rest.assign(overlap=np.max(overlaps, axis=0))
-    return concat([moved, rest[rest["overlap"] >= areas.min(axis=0)[rest.index] / 2]])
+    overlap = np.max(
+        [shapely.area(intersections(ours[rest], _moved(theirs[rest], one))) for one in shifts], axis=0
+    )
+    return concat([moved, pairs.iloc[rest].assign(overlap=overlap)[overlap >= areas.min(axis=0)[rest] / 2]])
 
 
 def _moved(shapes: Polygons, offsets: NDArray[np.float64]) -> Polygons:
@@ -179,12 +206,16 @@ def _moved(shapes: Polygons, offsets: NDArray[np.float64]) -> Polygons:
     )
 
 
-def _one_to_one(pairs: DataFrame) -> DataFrame:
-    """Keep each pair whose outlines are both in no pair before it that was kept."""
-    new, old, kept = set(), set(), []
-    for position, (ours, theirs) in enumerate(zip(pairs["new"], pairs["old"], strict=True)):
-        if ours not in new and theirs not in old:
-            new.add(ours)
-            old.add(theirs)
-            kept.append(position)
-    return pairs.iloc[kept]
+def _one_to_one(pairs: DataFrame, costs: ArrayLike) -> DataFrame:
+    """Keep the pairs that match most outlines once each, at the least sum of ``costs``, which are up to 1."""
+    is_contested = pairs["new"].duplicated(keep=False) | pairs["old"].duplicated(keep=False)
+    contested = pairs[is_contested]
+    (rows, new), (columns, old) = factorize(contested["new"]), factorize(contested["old"])
+    # Each new outline has a column of its own for staying alone, which costs more than any pair.
+    alone = np.arange(len(new))
+    weights = np.r_[np.asarray(costs)[is_contested] + 0.01, np.full(len(new), 2)]
+    graph = coo_array(
+        (weights, (np.r_[rows, alone], np.r_[columns, len(old) + alone])), (len(new), len(old) + len(new))
+    )
+    partners = min_weight_full_bipartite_matching(graph.tocsr())[1] if len(new) else alone
+    return concat([pairs[~is_contested], contested[partners[rows] == columns]])

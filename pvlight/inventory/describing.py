@@ -9,7 +9,7 @@ from pandas import DataFrame, Series
 
 from pvlight.errors import warn_each
 from pvlight.inventory.buildings import building_totals, main_buildings
-from pvlight.inventory.changes import IsSearched
+from pvlight.inventory.changes import Search
 from pvlight.inventory.layers import Layers
 from pvlight.inventory.roofs import FACES, WHY_ASSUMED, face_table, roof_summary, surface_cautions
 from pvlight.inventory.zones import Zones
@@ -30,7 +30,7 @@ def describe(
     tables: Tables,
     layers: Layers,
     zones: Zones | None,
-    is_searched: IsSearched,
+    search: Search,
     own_ids: Series | None = None,
 ) -> None:
     """Add to ``tables``, whose arrays have been measured with the same ``layers``.
@@ -45,7 +45,7 @@ def describe(
     summary["layers"] = layers.sources.to_dict()
     if layers.surface:
         summary |= roof_summary(arrays)
-        cautions += warn_each(surface_cautions(layers.surface, outlines, arrays[WHY_ASSUMED]))
+        cautions += warn_each(surface_cautions(layers.surface, arrays))
     if layers.weather:
         _add_yields(tables, layers, zones)
     if layers.buildings:
@@ -56,7 +56,7 @@ def describe(
         )
         summary |= totals
     if layers.earlier:
-        changes = layers.earlier.compare(arrays, is_searched, own_ids)
+        changes = layers.earlier.compare(arrays, search, own_ids)
         arrays[list(changes.fields)], tables.gone, summary["change"] = changes
         if unseen := changes.summary["new_outside_previous"]:
             cautions += warn_each(

@@ -62,7 +62,7 @@ def yearly_output(
         (by_zone[start : start + _ZONES_AT_ONCE] @ hourly).max(axis=1)
         for start in range(0, zone_count, _ZONES_AT_ONCE)
     ]
-    kwh = np.bincount(arrays, kwp * hourly.sum(axis=1)[numbers], len(zones))
+    kwh = np.bincount(arrays, kwp * hourly.sum(axis=1)[numbers], len(zones)).astype(float)
     return Output(kwh, np.concatenate(peaks), float((by_zone.sum(axis=0) @ hourly).max()))
 
 

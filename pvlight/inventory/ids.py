@@ -5,8 +5,9 @@ from pandas import Series, to_numeric
 
 
 def numbers_of(ids: Series) -> Series:
-    """Return the ids as numbers, with NaN for those that are not."""
-    return to_numeric(ids, errors="coerce").astype(float)
+    """Return the ids as numbers, with NaN for text and for long codes, which count nothing."""
+    numbers = to_numeric(ids, errors="coerce").astype(float)
+    return numbers.where(numbers.abs() < 1e15)
 
 
 def highest_number(ids: Series) -> int:

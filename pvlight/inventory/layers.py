@@ -88,6 +88,8 @@ class LayerSources:
     def of_map(cls, pv_map: PVMap, given: Mapping[str, Any]) -> Self:
         """Return a map's own sources, or in their place those ``given`` that are not None."""
         stored = known_fields(cls, pv_map.summary.get("layers", {})) | dict(pv_map.layers or {})
+        if given.get("dsm") is not None:  # The unit belongs to the old file.
+            stored["dsm_unit"] = None
         sources = stored | {name: value for name, value in given.items() if value is not None}
         for name in _FILES:
             own = sources.get(name) if given.get(name) is None else None

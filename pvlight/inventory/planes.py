@@ -17,10 +17,10 @@ Points: TypeAlias = NDArray[np.float64]
 Plane: TypeAlias = NDArray[np.float64]
 
 FEW_PIXELS, POOR_FIT = "few_pixels", "poor_fit"
-_MIN_POINTS, _MAX_PLANES = 8, 4
+_MIN_POINTS, _MAX_PLANES = 8, 10
 # With half of the points on a plane, 96 random triples all miss it three times in a million.
 _TRIPLES = np.random.default_rng(0).random((96, 3))
-_SCORED_POINTS = 256
+_SCORED_POINTS = 128
 # RANSAC counts the points within this distance of a plane. It is about twice the noise of airborne lidar.
 _NEAR_M = 0.12
 # The refinement keeps the points within this many standard deviations, and takes at least the least
@@ -30,10 +30,13 @@ _KEPT_DEVIATIONS, _LEAST_NOISE_M, _MOST_NOISE_M = 2.5, 0.02, 0.3
 _STEEPEST = math.tan(math.radians(75))
 # The fit is poor if the faces hold less than this share of the points, or the tilt is less sure than this.
 _MIN_EXPLAINED, _MAX_ERROR_DEG = 0.4, 3
-# A further plane counts if a row of modules has room on it. A narrower strip is an outline that lies off.
-_MIN_WIDTH_M, _MIN_SHARE = 1.4, 0.1
-# It must also meet the first plane, as at a ridge, or else be parallel to it, as on stepped terraces.
-_MAX_GAP_M, _PARALLEL_DEG = 0.5, 10
+# A further plane needs this share of the points.
+_MIN_SHARE = 0.1
+# A narrow strip is an outline that lies off its face, unless it has nearly as many points as the first plane.
+_NARROW_M, _NEARLY_AS_MANY = 1.2, 0.75
+# No outline lies off by the width of a wide plane. Any other must meet the first plane, as at a ridge, or be
+# parallel to it, as on stepped terraces. Otherwise it is the ground, a dormer or a chimney.
+_WIDE_M, _MAX_GAP_M, _PARALLEL_DEG = 3, 0.5, 10
 
 
 class Face(NamedTuple):
@@ -89,14 +92,16 @@ def _ransac(design: NDArray[np.float64], up: NDArray[np.float64]) -> Plane | Non
         return None
     slopes, through = -normals[is_roof, :2] / normals[is_roof, 2:], first[is_roof]
     planes = np.column_stack([slopes, through[:, 2] - (slopes * through[:, :2]).sum(axis=1)])
-    scored = np.linspace(0, len(up) - 1, min(len(up), _SCORED_POINTS)).astype(int)
-    squares = (planes @ design[scored].T - up[scored]) ** 2 / (1 + (slopes**2).sum(axis=1, keepdims=True))
-    return planes[squares.clip(max=_NEAR_M**2).sum(axis=1).argmin()]
+    count = min(len(up), _SCORED_POINTS)
+    scored = np.arange(count) * len(up) // count
+    distances = (planes @ design[scored].T - up[scored]) / np.hypot(1, np.hypot(*slopes.T))[:, None]
+    return planes[np.minimum(distances**2, _NEAR_M**2).sum(axis=1).argmin()]
 
 
 def _refined(plane: Plane, design: NDArray, up: NDArray, allowed: NDArray[np.bool_]) -> _Fit | None:
     """Refit the plane to those ``allowed`` points that are near it, as the noise around it shows."""
     reach = 2 * _NEAR_M * math.hypot(1, *plane[:2])
+    members = np.zeros(len(up), bool)
     for _ in range(3):
         distances = np.abs(design @ plane - up)
         if len(near := distances[allowed & (distances < reach)]) < _MIN_POINTS:
@@ -104,18 +109,23 @@ def _refined(plane: Plane, design: NDArray, up: NDArray, allowed: NDArray[np.boo
         # For normal errors, this multiple of the median distance is their standard deviation.
         if (noise := max(1.4826 * np.sort(near)[len(near) // 2], _LEAST_NOISE_M)) > _MOST_NOISE_M:
             return None
-        reach = _KEPT_DEVIATIONS * noise
-        members = allowed & (distances < reach)
+        earlier, members = members, allowed & (distances < _KEPT_DEVIATIONS * noise)
+        if np.array_equal(earlier, members):
+            break
         plane = np.linalg.lstsq(design[members], up[members])[0]
-        reach *= 1.5
+        reach = (
+            1.5 * _KEPT_DEVIATIONS * noise
+        )  # The next estimate of the noise also sees the points just outside.
     is_roof = members.sum() >= _MIN_POINTS and math.hypot(*plane[:2]) < _STEEPEST
     return _Fit(plane, members, noise) if is_roof else None
 
 
 def _narrowest_spread_m(points: Points) -> float:
     """Return the standard deviation of the points' positions, across their longest extent."""
-    offsets = points[:, :2] - points[:, :2].mean(axis=0)
-    return math.sqrt(max(np.linalg.eigvalsh(offsets.T @ offsets / len(points))[0], 1e-12))
+    offsets = points[:, :2] - points[:, :2].sum(axis=0) / len(points)
+    (xx, xy), (_, yy) = (offsets.T @ offsets / len(points)).tolist()
+    smaller_eigenvalue = (xx + yy) / 2 - math.hypot((xx - yy) / 2, xy)
+    return math.sqrt(max(smaller_eigenvalue, 1e-12))
 
 
 def _error_deg(fit: _Fit, points: Points) -> float:
@@ -127,12 +137,12 @@ def _error_deg(fit: _Fit, points: Points) -> float:
 def _is_face(fit: _Fit, main: _Fit, points: Points, spacing_m: float) -> bool:
     own = points[fit.members]
     width = math.sqrt(12 * _narrowest_spread_m(own) ** 2 + spacing_m**2)
-    if (
-        len(own) < _MIN_SHARE * len(points)
-        or width < _MIN_WIDTH_M
-        or _error_deg(fit, points) > _MAX_ERROR_DEG
-    ):
+    if len(own) < _MIN_SHARE * len(points) or _error_deg(fit, points) > _MAX_ERROR_DEG:
         return False
+    if width < _NARROW_M and len(own) < _NEARLY_AS_MANY * main.members.sum():
+        return False
+    if width >= _WIDE_M:
+        return True
     normals = [np.append(one.plane[:2], -1) / math.hypot(1, *one.plane[:2]) for one in (fit, main)]
     if normals[0] @ normals[1] > math.cos(math.radians(_PARALLEL_DEG)):
         return True

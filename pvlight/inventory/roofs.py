@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 import shapely
-from pandas import DataFrame, Series
+from geopandas import GeoDataFrame
+from pandas import DataFrame
 from scipy.spatial import KDTree
 
 from pvlight.geo.clipping import Polygons
@@ -22,6 +23,8 @@ _FLAT_DEG = 5
 # Within this distance of an array, a surface model nearly always shows a wall: a step this high in a metre.
 _SURROUNDINGS_M, _WALL_M = 15, 1.5
 _SAMPLED_ARRAYS = 40
+# Heights in feet that are taken as metres make a roof of 25° steeper than this.
+_UNUSUAL_DEG = 55
 
 
 def roof_fields(outlines: Polygons, surface: SurfaceModel | None, assumed_deg: float) -> DataFrame:
@@ -70,24 +73,32 @@ def roof_summary(arrays: DataFrame) -> dict[str, Any]:
     }
 
 
-def surface_cautions(surface: SurfaceModel, outlines: Polygons, why_assumed: Series) -> Iterator[str]:
+def surface_cautions(surface: SurfaceModel, arrays: GeoDataFrame) -> Iterator[str]:
     """Yield the signs that the raster is not a surface model of these roofs."""
-    if not len(outlines):
+    if not len(outlines := arrays.geometry.to_numpy()):
         return
     sample = outlines[np.unique(np.linspace(0, len(outlines) - 1, _SAMPLED_ARRAYS).astype(int))]
     # A point on the outline lies nearer to the roof's edge than the middle of a large array does.
     corners = shapely.get_point(shapely.get_exterior_ring(shapely.get_geometry(sample, 0)), 0)
     around = shapely.buffer(corners, _SURROUNDINGS_M / surface.grid.pixel_m2**0.5)
-    walls = [one for _, heights in surface.heights(around) if (one := _shows_a_wall(heights)) is not None]
+    surroundings = [heights for _, heights in surface.heights(around)]
+    walls = [one for heights in surroundings if (one := _shows_a_wall(heights)) is not None]
+    if walls and not any((heights.points[:, 2] % 1 > 0).any() for heights in surroundings):
+        yield "The surface model's heights are whole metres, so pitched roofs look flat. Give finer ones."
+    if (usual := arrays["tilt_deg"][arrays["tilt_source"] == "dsm"].median()) > _UNUSUAL_DEG:
+        yield (
+            f"The roofs' median tilt is {usual:.0f}°, which is unusually steep. If the heights are in feet, "
+            "give --dsm-unit ft."
+        )
     if walls and np.mean(walls) < 0.2:
         yield (
             "The surface model shows no buildings around the arrays. If it is a terrain model (DTM), the "
             "tilts are those of the ground: give the surface model (DSM) instead."
         )
-    if (unknown := why_assumed.isin([FEW_PIXELS, POOR_FIT]).mean()) > 0.5:
+    if (unknown := arrays[WHY_ASSUMED].isin([FEW_PIXELS, POOR_FIT]).mean()) > 0.5:
         yield (
             f"The surface model gives no plane for {unknown:.0%} of the arrays, so they take --tilt. It must "
-            "cover them with pixels of 1 m or finer, show their roofs, and have the right unit of height."
+            "cover them with pixels of 0.5 m or finer, show their roofs, and have the right unit of height."
         )
 
 

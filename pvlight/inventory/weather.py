@@ -42,7 +42,9 @@ class Weather:
             raise InputError(f"{path} is over the limit of 50 MB. Give an EPW or TMY3 file of one year.")
         text, is_epw = path.read_text("utf-8-sig", errors="replace"), path.suffix.lower() == ".epw"
         try:
-            data, place = (pvlib.iotools.read_epw if is_epw else pvlib.iotools.read_tmy3)(io.StringIO(text))
+            data, place = (pvlib.iotools.read_epw if is_epw else pvlib.iotools.read_tmy3)(
+                io.StringIO(text.rstrip(", \n"))
+            )
             hours = data[list(_RANGES)].astype(float)
             readings = _epw_times(data.index, text) if is_epw else [data.index - Timedelta(minutes=30)]
         except (AttributeError, IndexError, KeyError, OverflowError, TypeError, ValueError) as error:

@@ -43,4 +43,4 @@ def run(cfg: DictConfig) -> None:
         "--tta",
         "adaptive",
     ]
-    print_closing_lines([path], ["qgis"] if options["probabilities"] else following)
+    print_closing_lines([path], [] if options["probabilities"] else following)

@@ -9,9 +9,10 @@ from pvlight.jobs.settings import DataSettings
 
 
 def print_closing_lines(written: Iterable[Path], following: Iterable[object]) -> None:
-    """Print the paths that a command wrote, and the command that usually comes next."""
-    command = shlex.join(map(str, following))
-    print("", "Wrote", *(f"  {path}" for path in written), "Next", f"  {command}", sep="\n")
+    """Print the paths that a command wrote, and the command that usually comes next, if there is one."""
+    print("", "Wrote", *(f"  {path}" for path in written), sep="\n")
+    if command := shlex.join(map(str, following)):
+        print(f"Next\n  {command}")
 
 
 def evaluate_command(data: DataSettings, checkpoint: Path) -> list[object]:

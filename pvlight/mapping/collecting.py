@@ -21,6 +21,7 @@ from pvlight.geo.raster import burn
 from pvlight.geo.windows import Window, box_of, common, window_at, within
 from pvlight.inventory.assembling import Survey
 from pvlight.inventory.backdrop import Bounds
+from pvlight.inventory.changes import MIN_SEARCHED, mostly_inside
 from pvlight.inventory.frame import SamplingFrame, in_whole_plots
 from pvlight.inventory.measuring import EXISTENCE
 from pvlight.inventory.pvmap import PROBABILITIES
@@ -33,8 +34,6 @@ from pvlight.mapping.store import Store
 from pvlight.mapping.work import Plan
 
 _MAX_CLOSE_UP_PX, _KEPT_CLOSE_UP_PX = 2048, 400
-# An earlier array was searched for if this share of it lies in valid imagery.
-_MIN_COVERED = 0.9
 
 
 def collect(
@@ -76,7 +75,7 @@ def _has_imagery(
     store: Store, source: Source, extent: Extent, mapped: Geometry, outlines: Polygons
 ) -> NDArray[np.bool_]:
     """Return which outlines lie in valid imagery. It is read again only where a plot has some nodata."""
-    is_inside = shapely.area(clipped(outlines, mapped)) >= _MIN_COVERED * shapely.area(outlines)
+    is_inside = mostly_inside(outlines, mapped)
     if not is_inside.any():
         return is_inside
     is_sure = in_whole_plots(outlines, map(store.plot_sums, store.blocks), extent.grid)
@@ -87,7 +86,7 @@ def _has_imagery(
         if window and len(
             valid := _read(source, extent, window).valid[burn(outlines[number], window, all_touched=True)]
         ):
-            is_inside[number] = valid.mean() >= _MIN_COVERED
+            is_inside[number] = valid.mean() >= MIN_SEARCHED
     return is_inside
 
 

@@ -100,11 +100,11 @@ def findings(summary: Summary) -> Iterator[str]:
 def assumptions(summary: Summary) -> Iterator[str]:
     assumed, tilt = summary["assumptions"], summary["assumptions"]["tilt_deg"]
     module = "{module_length_m:g} × {module_width_m:g} m and {module_wp:g} Wp".format(**assumed)
-    if (share := summary.get("assumed_tilt_share")) is None:
+    if "assumed_tilt_share" not in summary:
         yield f"The counts assume modules of {module}, at a tilt of {tilt:g}°."
         if not tilt:
             yield "On roofs of 35°, that makes the capacity 18% too low. Give --dsm, or the usual --tilt."
-    elif share:
+    elif share := summary["assumed_tilt_share"]:
         why = summary["assumed_tilt_arrays"]
         yield (
             f"The counts assume modules of {module}. The tilts come from the surface model, but {share:.1%} "

@@ -52,7 +52,8 @@ def corrected_outlines(arrays: GeoDataFrame, plots: Polygons, checked: Polygons)
     joined[new] = np.where(
         difference < _SLIVER_PX * shapely.length(outlines[old]), outlines[old], joined[new]
     )
-    fields = arrays.drop(columns="geometry").iloc[old].set_axis(new).reindex(range(len(joined)))
+    fields = arrays.drop(columns="geometry").iloc[old].set_axis(new)
+    fields = fields.assign(id=fields["id"].convert_dtypes()).reindex(range(len(joined)))
     return GeoDataFrame(fields, geometry=joined)
 
 

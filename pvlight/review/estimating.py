@@ -12,6 +12,7 @@ from pvlight.files import PathLike
 from pvlight.geo.vectors import read_features
 from pvlight.inventory.assembling import finish_map, measure_arrays
 from pvlight.inventory.backdrop import Backdrop
+from pvlight.inventory.changes import Search, mostly_inside
 from pvlight.inventory.describing import Tables, describe
 from pvlight.inventory.frame import SamplingFrame
 from pvlight.inventory.layers import LayerSources
@@ -93,7 +94,7 @@ def estimate(pv_map: PVMap | PathLike, review: Review | PathLike, **layers: Any)
         "sample": {
             "plots": len(plots),
             "seed": seed,
-            "mapped_kwp": round(float(arrays["kwp"].sum()), 6),
+            "mapped_kwp": pv_map.summary["kwp"],
             **evidence.accuracy(),
             "more_plots_to_halve": evidence.more_plots_to_halve(frame.weights) if total.interval else None,
         },
@@ -113,9 +114,15 @@ def estimate(pv_map: PVMap | PathLike, review: Review | PathLike, **layers: Any)
                 .isin([*pv_map.gone["id"].astype(str), *arrays["id"].astype(str)])
                 .to_numpy()
             )
-        return shapely.contains(frame.searched_area(), earlier.geometry.to_numpy())
+        return mostly_inside(earlier.geometry.to_numpy(), frame.searched_area())
 
-    describe(tables := Tables(corrected, zones, summary), opened, frame.zones, is_searched, corrected["id"])
+    describe(
+        tables := Tables(corrected, zones, summary),
+        opened,
+        frame.zones,
+        Search(frame.footprint, is_searched),
+        corrected["id"],
+    )
     return finish_map(tables, grid, pv_map.backdrop or Backdrop.blank([frame.footprint], grid), None, opened)
 
 

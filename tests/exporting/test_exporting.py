@@ -163,6 +163,7 @@ def test_the_file_for_other_programs_gives_the_probabilities_of_one_view(command
         (["--int8", "--data", "nowhere"], "nowhere"),
         (["--threshold", 0.3], "to vectorize"),
         (["--method", "auto"], "calibrate"),
+        (["--probabilities", "--gsd", 0.05], "--data"),
     ],
 )
 def test_flags_that_do_not_go_together_are_refused_before_any_work(refused, tmp_path, flags, message):
@@ -175,5 +176,11 @@ def test_an_export_does_not_replace_its_input_or_state_raw_probabilities(tmp_pat
         pvlight.export(pvlight.export(TINY_ONNX, tmp_path).path, tmp_path, probabilities=True)
     with pytest.raises(NotCalibratedError, match="never validated"):
         pvlight.export(fake_model(modes=()), tmp_path, probabilities=True)
-    with pytest.warns(PvlightWarning, match="tiles of 64 px"):
-        pvlight.load_model(tmp_path / "model.onnx", tile_size=96)
+    with pytest.raises(InputError, match="folder"):
+        pvlight.export(TINY_ONNX, tmp_path / "new.onnx")
+
+
+def test_the_result_describes_the_file_and_not_the_options_that_it_does_not_hold(tmp_path):
+    with pytest.warns(PvlightWarning, match="own threshold is 0.62"):
+        exported = pvlight.export(pvlight.load_model(TINY_ONNX, threshold=0.2), tmp_path)
+    assert exported.summary["threshold"] == exported.model.threshold == 0.62

@@ -1,3 +1,5 @@
+import multiprocessing
+import pickle
 import subprocess
 import sys
 from base64 import b64decode, b64encode
@@ -36,6 +38,17 @@ def test_the_command_loads_no_torch_and_nothing_else_that_is_slow_also_with_dask
     )
     assert not {"torch", "onnx", "matplotlib"} & set(modules.stdout.split())
     assert read_json(tmp_path / "summary.json")["kwp"] == read_json(RELEASED / "map/summary.json")["kwp"]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux forks safely")
+def test_a_model_that_was_used_works_in_a_forked_process_and_as_a_copy(monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "auto")
+    model, rgb = pvlight.load_model(TINY_ONNX), np.zeros((3, 70, 90), np.uint8)
+    assert np.array_equal(model.probabilities(rgb), pickle.loads(pickle.dumps(model)).probabilities(rgb))
+    child = multiprocessing.get_context("fork").Process(target=model.probabilities, args=[rgb], daemon=True)
+    child.start()
+    child.join(60)
+    assert child.exitcode == 0
 
 
 def changed_weight(model):
@@ -103,6 +116,7 @@ def test_other_logits_than_those_calibrated_warn_until_the_model_is_calibrated_h
     for job in (
         lambda: pvlight.vectorize(SCENE, elsewhere, tta="none"),
         lambda: pvlight.evaluate(roofs, elsewhere, tta="none"),
+        lambda: pvlight.export(elsewhere, tmp_path),
     ):
         with pytest.warns(PvlightWarning, match="differ by 0.3 on average"):
             assert "other logits" in str(job().summary["warnings"])

@@ -5,7 +5,8 @@ import pvlight
 from pvlight import InputError
 from tests.review.town import area, frame
 
-HOUSES = frame([area(0, 0, 10, 10), area(10, 0, 20, 10), area(40, 0, 50, 10)], name=["007", "=Süd", None])
+# The first house is in the file twice.
+HOUSES = frame([area(x, 0, x + 10, 10) for x in (0, 10, 40, 0)], name=["007", "=Süd", None, "007"])
 
 
 def totals(*shapes, **options):
@@ -21,8 +22,21 @@ def totals(*shapes, **options):
         (area(2, -2, 8, -0.3), {"007": 1}),
         (area(50.2, 2, 51.9, 8), {"(no name 3)": 1}),
         (area(21, 2, 29, 6), {"(no building)": 1}),
+        (area(4, -0.9, 16, 0.8), {"007": 0.5, "=Süd": 0.5}),
+        (area(8, 10.5, 12, 14.5), {"(no building)": 1}),
+        (area(90, 2, 96, 6), {"(no building)": 1}),
     ],
-    ids=["party wall", "and over the eaves", "sliver", "leaning off", "unnamed", "carport"],
+    ids=[
+        "party wall",
+        "and over the eaves",
+        "sliver",
+        "leaning off",
+        "unnamed",
+        "carport",
+        "along the eaves",
+        "garden",
+        "field",
+    ],
 )
 def test_an_array_is_shared_by_area_among_the_buildings_that_it_leans_from(shape, shares):
     pv_map = totals(shape)

@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from shapely import affinity
+from shapely import MultiPolygon, affinity
 
 import pvlight
 from pvlight import InputError, PvlightWarning
@@ -56,6 +56,40 @@ def test_an_array_that_is_outlined_in_two_parts_or_two_that_are_joined_are_no_ch
             {"unchanged"},
             0,
         )
+
+
+def test_a_small_part_that_is_split_off_is_no_change_but_two_more_rows_are():
+    whole, parts = [area(0, 0, 27, 4)], [area(0, 0, 25, 4), area(25.1, 0, 27, 4)]
+    for pv_map in (compared(whole, parts), compared(parts, whole)):
+        assert (set(pv_map.arrays["status"]), len(pv_map.gone)) == ({"unchanged"}, 0)
+    ten, twelve = (
+        [MultiPolygon([area(0, 2 * n, 20, 2 * n + 1.1) for n in range(rows)])] for rows in (10, 12)
+    )
+    assert compared(ten, twelve).arrays["added_m2"].tolist() == pytest.approx([44], abs=0.01)
+
+
+def test_rows_on_one_roof_that_leans_keep_their_ids_however_long():
+    others, rows = (
+        [area(x, 0, x + 6, 4) for x in (30, 40, 50)],
+        [area(0, 2 * n, 9, 2 * n + 1.1) for n in range(6)],
+    )
+    ids = 2**60 + np.arange(9)
+    pv_map = compared(
+        [*others, *rows], [*others, *(affinity.translate(one, 0, 1.05) for one in rows)], id=ids
+    )
+    assert pv_map.arrays["id"].tolist() == ids.tolist()
+    assert pvlight.measure(frame(others, id=["4e21", "ab12", None])).arrays["id"].tolist() == [
+        "4e21",
+        "ab12",
+        "1",
+    ]
+
+
+def test_the_edge_of_either_map_neither_extends_nor_shrinks_an_array(tmp_path):
+    shapes, edge = [area(95, 5, 105, 9)], area(0, 0, 100, 100)
+    for first, second in ((edge, None), (None, edge)):
+        arrays = mapped(tmp_path, shapes, aoi=second, previous=mapped(tmp_path, shapes, aoi=first)).arrays
+        assert arrays[["status", "added_m2"]].to_numpy().tolist() == [["unchanged", 0]]
 
 
 def test_the_id_of_an_array_that_is_gone_is_never_used_again_and_text_ids_are_kept():

@@ -101,6 +101,45 @@ def test_what_is_not_the_roof_does_not_tilt_the_array(tmp_path, shape, obstacle)
     assert (array.tilt_deg, array.azimuth_deg, array.roof_faces) == pytest.approx((35, 180, 1), abs=0.5)
 
 
+def beside_a_garage(x, y):
+    return np.where((x > 8) & (x < 15) & (abs(y) < 6), 3, gable(x, y))
+
+
+@pytest.mark.parametrize(
+    ("shape", "roof", "faces", "tilt"),
+    [
+        (box(-4, -1.1, 4, 1.1), gable, 2, 35),
+        (box(-4, -3, 4, 1.3), gable, 2, 35),
+        (
+            box(0, -5, 14, -1),
+            beside_a_garage,
+            1,
+            np.degrees(np.arccos(14 / (8 / np.cos(np.radians(35)) + 6))),
+        ),
+        (box(-7, -12, 7, 12), lambda x, y: gable(x, (y + 4) % 8 - 4), 6, 35),
+    ],
+    ids=["a row on each side", "one row behind", "garage", "hall"],
+)
+def test_each_face_that_modules_can_lie_on_counts(tmp_path, shape, roof, faces, tilt):
+    (array,) = measured([shape], save_surface(tmp_path / "dsm.tif", roof)).arrays.itertuples()
+    assert array.tilt_deg == pytest.approx(tilt, abs=0.7)
+    assert array.roof_faces == faces
+
+
+def test_a_terrain_model_in_the_same_folder_does_not_count(tmp_path):
+    save_surface(tmp_path / "dsm.tif", gable)
+    save_surface(tmp_path / "dtm.tif", lambda x, y: 0 * x, pixel=0.2)
+    assert measured([SOUTH], tmp_path).arrays["tilt_deg"][0] == pytest.approx(35, abs=0.3)
+
+
+def test_unstated_feet_and_whole_metres_warn(tmp_path):
+    with pytest.warns(PvlightWarning, match="--dsm-unit ft"):
+        measured([SOUTH], save_surface(tmp_path / "feet.tif", gable, scale=1 / 0.3048))
+    with pytest.warns(PvlightWarning) as caught:
+        measured([SOUTH], save_surface(tmp_path / "m.tif", lambda x, y: gable(x, y).round(), noise=0))
+    assert "whole metres" in str([one.message for one in caught])
+
+
 def test_too_few_pixels_a_poor_fit_and_no_sheet_take_the_assumed_tilt(tmp_path):
     def thicket(x, y):
         return np.where(x > 12, np.random.default_rng(1).uniform(5, 9, x.shape), gable(x, y))

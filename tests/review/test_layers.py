@@ -89,7 +89,12 @@ def test_the_estimate_asks_for_a_file_that_has_moved_and_keeps_what_was_given_in
 ):
     dsm = shutil.copy(folder / "dsm.tif", tmp_path)
     pv_map = mapped(
-        tmp_path, dsm=dsm, buildings=TRUTH.assign(name="all"), building_field="name", out=tmp_path / "map"
+        tmp_path,
+        dsm=dsm,
+        dsm_unit="ft",
+        buildings=TRUTH.assign(name="all"),
+        building_field="name",
+        out=tmp_path / "map",
     )
     review = checked(pvlight.draw_sample(pv_map, plots=20))
     assert pvlight.estimate(pv_map, review).buildings["building"][0] == "all"
@@ -100,3 +105,4 @@ def test_the_estimate_asks_for_a_file_that_has_moved_and_keeps_what_was_given_in
     assert "Every tilt comes from" in command_line(
         *command, "--dsm", folder / "dsm.tif", "--buildings", folder / "houses.gpkg"
     )
+    assert pvlight.read_map(tmp_path / "out").summary["layers"]["dsm_unit"] is None
