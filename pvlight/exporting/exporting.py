@@ -191,8 +191,8 @@ def _file_cautions(exported: Model, source: Model) -> Iterator[str]:
         yield drift
     if source.options.threshold != exported.options.threshold or source.tile_size != exported.tile_size:
         yield (
-            f"The file's own threshold is {exported.threshold:g}, in tiles of {exported.tile_size} px. To map "
-            "with others, give --threshold and --tile-size to vectorize as well."
+            f"The file's own threshold is {exported.threshold:g}, in tiles of {exported.tile_size} px. "
+            "To map with others, give --threshold and --tile-size to vectorize as well."
         )
 
 
