@@ -26,7 +26,7 @@ def modules_after(script):
         "-c",
         f"import atexit, sys; atexit.register(lambda: print(*sys.modules)); {script}",
     ]
-    return set(subprocess.run(command, check=True, capture_output=True, text=True).stdout.split())
+    return set(subprocess.check_output(command, text=True).splitlines()[-1].split())
 
 
 def test_help_loads_no_torch():
