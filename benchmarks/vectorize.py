@@ -29,6 +29,7 @@ from pvlight import load_calibration, load_segmenter, read_map
 from pvlight.geo.colours import read_rgb
 from pvlight.geo.ground import shape_at
 from pvlight.inference.allocator import keep_freed_memory
+from pvlight.inference.nodata import mirror_into_nodata
 from pvlight.models.devices import choose_dtype
 
 # This runs the command, and notes the seconds that the bare network takes of each core that runs one.
@@ -91,7 +92,7 @@ def peer(checkpoint: Path, scene: Path, out: Path) -> float:
         transform = file.transform * Affine.scale(file.width / shape[1], file.height / shape[0])
     rgb, valid = read_rgb(scene, shape)
     network = ttach.SegmentationTTAWrapper(load_segmenter(checkpoint), ttach.aliases.d4_transform())
-    image, start = torch.from_numpy(rgb)[None] / 255, time.perf_counter()
+    image, start = torch.from_numpy(mirror_into_nodata(rgb, valid))[None] / 255, time.perf_counter()
     logits = sliding_window_inference(
         image, (record.tile_size,) * 2, 1, network, overlap=0.25, mode="gaussian"
     )

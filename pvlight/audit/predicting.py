@@ -78,9 +78,9 @@ def _predict(
     The network sees the tile at its own resolution. The logits are then resampled to the mask's grid, so
     that labels are never resampled and each labelled pixel counts once.
     """
-    rgb, target = tile.read(None)
+    _, target = tile.read(None)
     shape = tile.shape_at(model.gsd)
-    logits = logits_by_mode(model.predictor, rgb if shape == tile.shape else read_rgb(tile.image, shape)[0])
+    logits = logits_by_mode(model.predictor, *read_rgb(tile.image, shape))
     for mode, file in files.items():
         file.add(tile, logits[mode])
         if shape != tile.shape:

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from pvlight.geo.windows import Shape, Window, common, shape_of, window_at, within
 from pvlight.inference.backend import Array
+from pvlight.inference.nodata import mirror_into_nodata
 from pvlight.inference.predictor import TilePredictor
 from pvlight.inference.tiling import Tiling
 
@@ -57,6 +58,7 @@ class Blender:
         index: Index,
         context: Window,
         rgb: NDArray[np.uint8],
+        valid: NDArray[np.bool_],
         wanted: NDArray[np.bool_],
         shares_tiles: bool = True,
         progress: Callable[[float], object] = float,
@@ -64,7 +66,8 @@ class Blender:
         """Blend the window ``index``.
 
         Args:
-            context: The place of ``rgb`` and ``wanted``, which covers every tile that touches the window.
+            context: The place of ``rgb`` and its two masks, which covers every tile that touches the window.
+            valid: The pixels that are not nodata.
             wanted: The pixels that need a logit. Tiles without any are skipped.
             shares_tiles: False if other windows may see other pixels in the same tiles.
             progress: Called after each tile with that tile's share of the work.
@@ -79,7 +82,9 @@ class Blender:
             if not ((overlap := common(place, window)) and wanted[within(overlap, context)].any()):
                 return None
             here = within(place, context)
-            return kept.get(tile) or self._predict(tile, place, rgb[:, *here], wanted[here])
+            if tile in kept:
+                return kept[tile]
+            return self._predict(tile, place, mirror_into_nodata(rgb[:, *here], valid[here]), wanted[here])
 
         # The tiles are added in their order, so the sum does not depend on which thread is first.
         with _threads(self._backend.tiles_at_once) as in_threads:
@@ -128,10 +133,13 @@ def _threads(count: int) -> Iterator[Callable[..., Iterator[Any]]]:
         pool.shutdown(cancel_futures=True)
 
 
-def logits_by_mode(predictor: TilePredictor, rgb: NDArray[np.uint8]) -> dict[str, NDArray[np.float32]]:
+def logits_by_mode(
+    predictor: TilePredictor, rgb: NDArray[np.uint8], valid: NDArray[np.bool_] | None = None
+) -> dict[str, NDArray[np.float32]]:
     """Return the logits (H, W) of ``none`` and of the predictor's mode, from one pass over ``rgb``."""
     shape = rgb.shape[1], rgb.shape[2]
     whole = window_at(0, 0, shape)
     blender = Blender(predictor, shape, {(0, 0): whole}, layers=2)
-    mean, first = blender.blend((0, 0), whole, rgb, np.ones(shape, bool)).logits
+    everywhere = np.ones(shape, bool)
+    mean, first = blender.blend((0, 0), whole, rgb, everywhere if valid is None else valid, everywhere).logits
     return {"none": first, predictor.tta: mean}

@@ -82,6 +82,7 @@ class NetworkSource(Source):
                 block.index,
                 block.context,
                 reading.values,
+                reading.valid,
                 reading.wanted,
                 shares_tiles=not notes.faults,
                 progress=lambda share: advance(share * block.km2),

@@ -147,7 +147,7 @@ def test_a_numpy_back_end_gives_the_logits_of_torch_also_window_by_window(tta):
     }
     blender = Blender(predictor, shape, windows)
     for index, window in windows.items():
-        (logits,) = blender.blend(index, np.s_[0:70, 0:101], rgb, np.ones(shape, bool)).logits
+        (logits,) = blender.blend(index, np.s_[0:70, 0:101], rgb, *np.ones((2, *shape), bool)).logits
         assert np.allclose(logits, expected[window], atol=1e-4)
 
 
