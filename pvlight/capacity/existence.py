@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
+import scipy
 from numpy.typing import NDArray
-from scipy.optimize import minimize
 from scipy.special import expit
 
 Floats = NDArray[np.float64]
@@ -52,5 +52,5 @@ class Existence:
             nll = np.logaddexp(0, z).sum() - target @ z
             return nll + prior @ w**2 / 2, (expit(z) - target) @ inputs + prior * w
 
-        *weights, bias = minimize(loss, np.zeros(4), jac=True, method="BFGS").x
+        *weights, bias = scipy.optimize.minimize(loss, np.zeros(4), jac=True, method="BFGS").x
         return cls((weights / std).tolist(), float(bias - (weights / std) @ mean))

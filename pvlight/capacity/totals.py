@@ -3,12 +3,12 @@
 All areas are in the model's pixels.
 """
 
+from bisect import bisect
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.optimize import brentq
 from scipy.special import stdtrit
 
 from pvlight.capacity.existence import Floats
@@ -20,6 +20,8 @@ FAR_PV_SHARE = 2
 """A share of PV that differs from the calibration's by this factor, up or down, counts as unlike it."""
 # A prior of this many arrays at the calibration's density steadies the estimate where few are found.
 _PRIOR_ARRAYS = 2.0
+# The search for log r has this many steps to each unit. SciPy's root finders are slow to import.
+_STEPS = 2**24
 
 
 class Estimate(NamedTuple):
@@ -95,11 +97,12 @@ class Capacity:
             weighted = np.exp(log_ratio) * existence
             return weighted / (weighted + (1 - existence))
 
-        def excess(log_ratio: float) -> float:
-            assumed_count = np.exp(log_ratio) * (self.density * searched + _PRIOR_ARRAYS)
-            return adjusted_by(log_ratio).sum() + _PRIOR_ARRAYS - assumed_count
+        def shortfall(step: int) -> float:
+            assumed_count = np.exp(step / _STEPS) * (self.density * searched + _PRIOR_ARRAYS)
+            return assumed_count - adjusted_by(step / _STEPS).sum() - _PRIOR_ARRAYS
 
-        likeliest = brentq(excess, -40, 40) if len(existence) else 0
+        steps = range(-40 * _STEPS, 40 * _STEPS)
+        likeliest = steps[bisect(steps, 0, key=shortfall) - 1] / _STEPS if len(existence) else 0
         return adjusted_by(likeliest**3 / (likeliest**2 + np.log(FAR_PV_SHARE) ** 2))
 
     def of_map(

@@ -8,12 +8,12 @@ from typing import NamedTuple, Self
 
 import numpy as np
 import rasterio
+import scipy
 import shapely
 from numpy.typing import NDArray
 from rasterio.enums import MaskFlags
 from rasterio.io import DatasetReader
 from rasterio.windows import Window
-from scipy.spatial import KDTree
 
 from pvlight.errors import InputError, check_choice, warn, warn_each
 from pvlight.geo.clipping import Polygons
@@ -136,7 +136,8 @@ def _joined(one: Heights, other: Heights) -> Heights:
     """Join two sheets' heights. Where they overlap, one that is far lower is a terrain model or a collar."""
     spacing_m, kept = max(one.spacing_m, other.spacing_m), []
     for own, rest in ((one.points, other.points), (other.points, one.points)):
-        nearest = KDTree(rest[:, :2]).query(own[:, :2], distance_upper_bound=0.75 * spacing_m)[1]
+        tree = scipy.spatial.KDTree(rest[:, :2])
+        _, nearest = tree.query(own[:, :2], distance_upper_bound=0.75 * spacing_m)
         beside = np.append(rest[:, 2], np.nan)[nearest]
         kept.append(own[~(beside > own[:, 2] + _LOWER_M)])
     return Heights(np.concatenate(kept), spacing_m)

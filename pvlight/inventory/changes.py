@@ -9,8 +9,7 @@ import shapely
 from geopandas import GeoDataFrame
 from numpy.typing import ArrayLike, NDArray
 from pandas import DataFrame, Series, concat, factorize
-from scipy.sparse import coo_array
-from scipy.sparse.csgraph import connected_components, min_weight_full_bipartite_matching
+from scipy import sparse
 from shapely import Geometry
 
 from pvlight.errors import InputError, warn_each
@@ -97,10 +96,10 @@ class EarlierMap:
         new, old = arrays.geometry.to_numpy(), self.arrays.geometry.to_numpy()
         links = _link(new, old, self.pixel_m)
         # Arrays that were joined or split since are judged together.
-        graph = coo_array(
+        graph = sparse.coo_array(
             (np.ones(len(links)), (links["new"], len(new) + links["old"])), (len(new) + len(old),) * 2
         )
-        count, groups = connected_components(graph, directed=False)
+        count, groups = sparse.csgraph.connected_components(graph, directed=False)
         now, then = groups[: len(new)], groups[len(new) :]
         is_new = ~np.isin(now, then)
         # An array at the edge of either map is compared only where both looked.
@@ -214,8 +213,8 @@ def _one_to_one(pairs: DataFrame, costs: ArrayLike) -> DataFrame:
     # Each new outline has a column of its own for staying alone, which costs more than any pair.
     alone = np.arange(len(new))
     weights = np.r_[np.asarray(costs)[is_contested] + 0.01, np.full(len(new), 2)]
-    graph = coo_array(
+    graph = sparse.coo_array(
         (weights, (np.r_[rows, alone], np.r_[columns, len(old) + alone])), (len(new), len(old) + len(new))
     )
-    partners = min_weight_full_bipartite_matching(graph.tocsr())[1] if len(new) else alone
+    partners = sparse.csgraph.min_weight_full_bipartite_matching(graph.tocsr())[1] if len(new) else alone
     return concat([pairs[~is_contested], contested[partners[rows] == columns]])

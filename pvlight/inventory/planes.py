@@ -8,8 +8,8 @@ import math
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
+import scipy
 from numpy.typing import NDArray
-from scipy.spatial import KDTree
 
 from pvlight.geo.surface import Heights
 
@@ -147,7 +147,7 @@ def _is_face(fit: _Fit, main: _Fit, points: Points, spacing_m: float) -> bool:
     if normals[0] @ normals[1] > math.cos(math.radians(_PARALLEL_DEG)):
         return True
     # The planes meet if they have the same height where their points come closest.
-    distances, nearest = KDTree(points[main.members, :2]).query(own[:, :2])
+    distances, nearest = scipy.spatial.KDTree(points[main.members, :2]).query(own[:, :2])
     is_border = distances < distances.min() + spacing_m / 2
     border = (own[is_border, :2] + points[main.members, :2][nearest[is_border]]) / 2
     difference = fit.plane - main.plane
@@ -158,7 +158,8 @@ def _is_face(fit: _Fit, main: _Fit, points: Points, spacing_m: float) -> bool:
 def _shares(faces: list[_Fit], points: Points, pixels: Points) -> list[float]:
     """Give every pixel, also under a chimney or with nodata, to the face of the nearest point."""
     owners = np.concatenate([np.full(fit.members.sum(), number) for number, fit in enumerate(faces)])
-    nearest = KDTree(np.concatenate([points[fit.members, :2] for fit in faces])).query(pixels[:, :2])[1]
+    tree = scipy.spatial.KDTree(np.concatenate([points[fit.members, :2] for fit in faces]))
+    _, nearest = tree.query(pixels[:, :2])
     return (np.bincount(owners[nearest], minlength=len(faces)) / len(pixels)).tolist()
 
 

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+import scipy
 import shapely
 from geopandas import GeoDataFrame
 from pandas import DataFrame
-from scipy.spatial import KDTree
 
 from pvlight.geo.clipping import Polygons
 from pvlight.geo.surface import Heights, SurfaceModel
@@ -108,5 +108,6 @@ def _shows_a_wall(heights: Heights) -> bool | None:
     if len(points) < 2:
         return None
     step_m = max(1, heights.spacing_m)
-    _, neighbours = KDTree(points[:, :2]).query([points[:, :2] + step for step in np.eye(2) * step_m])
+    tree = scipy.spatial.KDTree(points[:, :2])
+    _, neighbours = tree.query([points[:, :2] + step for step in np.eye(2) * step_m])
     return bool(np.abs(points[neighbours, 2] - points[:, 2]).max() > _WALL_M * step_m)

@@ -15,8 +15,7 @@ import contourpy
 import numpy as np
 import shapely
 from numpy.typing import NDArray
-from scipy import ndimage
-from scipy.sparse import coo_array, csgraph
+from scipy import ndimage, sparse
 from scipy.special import logit
 from shapely import Polygon
 
@@ -191,8 +190,8 @@ def joined(pieces: Sequence[Trace], min_area_px: float, min_hole_px: float = 0) 
         return
     contours = np.array([piece.contour for piece in pieces], dtype=object)
     pairs = shapely.STRtree(contours).query(contours, predicate="intersects")
-    _, regions = csgraph.connected_components(
-        coo_array((np.ones(pairs.shape[1]), tuple(pairs))), directed=False
+    _, regions = sparse.csgraph.connected_components(
+        sparse.coo_array((np.ones(pairs.shape[1]), tuple(pairs))), directed=False
     )
     for (members,) in ndimage.value_indices(regions).values():
         own = [pieces[i] for i in members]

@@ -36,7 +36,8 @@ def test_the_command_loads_no_torch_and_nothing_else_that_is_slow_also_with_dask
     modules = subprocess.run(
         [sys.executable, "-c", script, *command], capture_output=True, text=True, check=True
     )
-    assert not {"torch", "onnx", "matplotlib"} & set(modules.stdout.split())
+    slow = {"torch", "onnx", "matplotlib", "scipy.optimize", "scipy.spatial"}
+    assert not slow & set(modules.stdout.split())
     assert read_json(tmp_path / "summary.json")["kwp"] == read_json(RELEASED / "map/summary.json")["kwp"]
 
 
