@@ -35,19 +35,35 @@ def quantized_network(network: OnnxNetwork, model: Model, tiles: Sequence[Tile])
     for tensor in graph.graph.initializer:
         if tensor.name in weights:
             tensor.CopyFrom(numpy_helper.from_array(_rounded(numpy_helper.to_array(tensor)), tensor.name))
-    graph = for_integer_kernels(graph, model.card.architecture)
+    architecture = model.card.architecture
+    graph = for_integer_kernels(graph, architecture)
+    crops = list(_crops(tiles, model.gsd, model.tile_size))
+    convolutions = [node for node in graph.graph.node if node.op_type == "Conv"]
+    colours = np.float32(([[0], [1]] - np.array(architecture.mean)) / architecture.std)
+    logits = np.array([(one.min(), one.max()) for one in map(network.start("cpu", "32"), _batches(crops))])
+    whole_ranges = {
+        name: [{"rmin": values.min(), "rmax": values.max()}]
+        for name, values in ((convolutions[0].input[0], colours), (convolutions[-1].output[0], logits))
+    }
     with tempfile.TemporaryDirectory(prefix="pvlight-") as folder, quiet_libraries():
         source, result = Path(folder, "float32.onnx"), Path(folder, "int8.onnx")
         onnx.save(graph, source)
         quantize_static(
             source,
             result,
-            _Crops(_crops(tiles, model.gsd, model.tile_size)),
+            _Reader(_batches(crops)),
             op_types_to_quantize=_OPERATORS,
             per_channel=True,
             # With weights of 8 bits, the sums would saturate on x86 CPUs without VNNI, and only there.
             reduce_range=True,
             activation_type=QuantType.QUInt8,
+            extra_options={
+                # A layer's range is the mean of its extremes in each crop. One odd crop can drive values
+                # to ten times that, and steps that reached so far would be too coarse for all other imagery.
+                "CalibMovingAverage": True,
+                # Black and white, and the surest logits, are never clipped.
+                "TensorQuantOverrides": whole_ranges,
+            },
         )
         unprobed = OnnxNetwork(result.read_bytes(), "int8", network.probe)
     return unprobed.calibrated_on(OnnxBackend(unprobed.graph, "int8", "cpu"))
@@ -65,21 +81,24 @@ def _rounded(weight: NDArray[np.float32]) -> NDArray[np.float32]:
     return (whole + is_up).reshape(weight.shape) * step
 
 
-class _Crops(CalibrationDataReader):
-    def __init__(self, crops: Iterator[NDArray[np.uint8]]) -> None:
-        self._crops = crops
+def _batches(crops: Sequence[NDArray[np.uint8]]) -> Iterator[NDArray[np.float32]]:
+    return (crop[None].astype(np.float32) / 255 for crop in crops)
+
+
+class _Reader(CalibrationDataReader):
+    def __init__(self, batches: Iterator[NDArray[np.float32]]) -> None:
+        self._inputs = ({INPUT: batch} for batch in batches)
 
     def get_next(self) -> dict[str, NDArray] | None:
-        crop = next(self._crops, None)
-        return None if crop is None else {INPUT: crop[None].astype(np.float32) / 255}
+        return next(self._inputs, None)
 
 
 def _crops(tiles: Sequence[Tile], gsd: float | None, size: int) -> Iterator[NDArray[np.uint8]]:
-    """Yield crops of tiles from all over the split. Half are of PV, or its logits would be out of range."""
-    half = max(_FEWEST_CROPS, _PIXELS // size**2) // 2
+    """Yield crops of tiles from all over the split. Half are of PV, or its values would be out of range."""
     labelled = [tile for tile in tiles if tile.pixels]
+    half = min(max(_FEWEST_CROPS, _PIXELS // size**2) // 2, len(labelled))
     for kind in ([tile for tile in labelled if tile.positive_pixels], labelled):
-        for number in np.unique(np.linspace(0, len(kind) - 1, half).astype(int)):
+        for number in np.linspace(0, len(kind) - 1, half).astype(int):
             rgb, target = kind[number].read(gsd)
             wanted = np.argwhere(target == 1)
             centre = wanted[len(wanted) // 2] if len(wanted) else np.array(target.shape) // 2
