@@ -6,8 +6,10 @@ from typing import Any, cast
 import numpy as np
 import torch
 from onnx import ModelProto, NodeProto, TensorProto, helper
+from segmentation_models_pytorch.decoders.pspnet.decoder import PSPBlock
 from torch import Tensor, nn
 from torch.export import Dim
+from torch.nn.functional import interpolate
 
 from pvlight.checkpoints.card import Architecture
 from pvlight.checkpoints.onnx_file import INPUT, LOGITS
@@ -25,12 +27,7 @@ def to_graph(segmenter: Segmenter, architecture: Architecture) -> ModelProto:
     if sum(tensor.nbytes for tensor in segmenter.state_dict().values()) > _MAX_WEIGHT_BYTES:
         raise InputError("The network has over 1.9 GB of weights, the limit of one ONNX file.")
     network, stride = cast(Segmenter, folded(segmenter)).network, segmenter.stride
-    for name, module in list(network.named_modules()):
-        if (
-            isinstance(module, nn.AdaptiveAvgPool2d)
-            and (bins := np.ravel(vars(module)["output_size"])[0]) > 1
-        ):
-            network.set_submodule(name, _AveragePool(int(bins)))
+    _replace_adaptive_pooling(network)
     # The exporter follows the sizes only if they are whole strides. `_framed` pads the input to those.
     fewest = max(2, segmenter.smallest_input // stride)
     sizes = {2: stride * Dim("rows", min=fewest), 3: stride * Dim("columns", min=fewest)}
@@ -68,6 +65,28 @@ def traced(
         part.ClearField("metadata_props")
     graph.ClearField("value_info")
     return model
+
+
+def _replace_adaptive_pooling(network: nn.Module) -> None:
+    for name, module in list(network.named_modules()):
+        if isinstance(module, PSPBlock):
+            network.set_submodule(name, _PyramidLevel(module.pool))
+        elif (
+            isinstance(module, nn.AdaptiveAvgPool2d)
+            and (bins := np.ravel(vars(module)["output_size"])[0]) > 1
+        ):
+            network.set_submodule(name, _AveragePool(int(bins)))
+
+
+class _PyramidLevel(nn.Module):
+    """Stands in for PSPNet's block, which goes around its own pooling layer during an export."""
+
+    def __init__(self, pool: nn.Module) -> None:
+        super().__init__()
+        self.pool = pool
+
+    def forward(self, features: Tensor) -> Tensor:
+        return interpolate(self.pool(features), features.shape[2:], mode="bilinear", align_corners=True)
 
 
 class _AveragePool(nn.Module):

@@ -88,6 +88,13 @@ def test_the_exported_pooling_is_adaptive_average_pooling(shape):
     torch.testing.assert_close(converting._AveragePool(6)(features), torch.nn.AdaptiveAvgPool2d(6)(features))
 
 
+def test_pspnet_pools_rightly_at_another_size_than_it_was_traced_with():
+    architecture = Architecture("pspnet", "tu-resnet18", 16, [1, 2, 3], **IMAGENET)
+    network, images = Segmenter(architecture).eval(), images_of(1, 40, 104)
+    expected = network(torch.from_numpy(images)).detach().numpy()
+    np.testing.assert_allclose(run(converting.to_graph(network, architecture), images), expected, atol=1e-4)
+
+
 def test_rounded_weights_lie_on_the_quantizers_steps_and_keep_each_kernels_sum():
     weight = np.random.default_rng(0).normal(size=(4, 50, 3, 3)).astype(np.float32)
     step = np.abs(weight).max(axis=(1, 2, 3), keepdims=True) / 64
