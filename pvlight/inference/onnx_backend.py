@@ -27,7 +27,7 @@ from pvlight.inference.options import AUTO, ModelOptions
 
 PROBE_SHAPE = (3, 64, 64)
 # The probe's logits may differ on average by this share of their range. For the South Tyrol model, the
-# runtime's float kernels differ by under 0.01%, and OpenVINO's by 3%.
+# runtime's float kernels differ by 0.4%, and OpenVINO's by 0.7%.
 _MAX_DRIFT = 0.01
 _MAX_VIEWS_AT_ONCE = {"float32": 2, "int8": 4}
 
