@@ -102,7 +102,7 @@ class Capacity:
             return assumed_count - adjusted_by(step / _STEPS).sum() - _PRIOR_ARRAYS
 
         steps = range(-40 * _STEPS, 40 * _STEPS)
-        likeliest = steps[bisect(steps, 0, key=shortfall) - 1] / _STEPS if len(existence) else 0
+        likeliest = steps[bisect(steps, 0.0, key=shortfall) - 1] / _STEPS if len(existence) else 0
         return adjusted_by(likeliest**3 / (likeliest**2 + np.log(FAR_PV_SHARE) ** 2))
 
     def of_map(

@@ -82,7 +82,7 @@ def _rounded(weight: NDArray[np.float32]) -> NDArray[np.float32]:
 
 
 def _batches(crops: Sequence[NDArray[np.uint8]]) -> Iterator[NDArray[np.float32]]:
-    return (crop[None].astype(np.float32) / 255 for crop in crops)
+    return (np.divide(crop[None], 255, dtype=np.float32) for crop in crops)
 
 
 class _Reader(CalibrationDataReader):
