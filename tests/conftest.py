@@ -1,4 +1,3 @@
-import gc
 import os
 from pathlib import Path
 from types import SimpleNamespace
@@ -9,13 +8,6 @@ import torch
 from pvlight.cli import main
 from pvlight.data.synthetic import write_tiles
 from tests.helpers import SMALL_RUN, Wary
-
-# As in the commands, the million objects of torch and Lightning are seldom searched for garbage.
-gc.set_threshold(100_000)
-
-
-def pytest_collection_finish():
-    gc.freeze()
 
 
 def pytest_runtest_setup(item):
