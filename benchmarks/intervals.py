@@ -9,9 +9,8 @@ from scipy.special import expit, ndtr
 from tabulate import tabulate
 
 from pvlight import LogitHistogram, TemperatureScaler
-from pvlight.audit.bootstrap import fit_intervals
-from pvlight.calibration.counts import LogitCounts
-from pvlight.calibration.groups import MAX_POOLS, GroupCounts
+from pvlight.audit.statistics import fit_intervals
+from pvlight.calibration.counts import MAX_POOLS, GroupCounts, LogitCounts
 from pvlight.calibration.histogram import filled_cells
 
 TEMPERATURE, PIXELS, CORRELATION, RUNS = 0.4, 5000, 0.2, 200

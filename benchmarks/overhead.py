@@ -19,9 +19,10 @@ from typing import Any
 from lightning.pytorch import Trainer
 
 from pvlight import Audit, CalibrationCallback
-from pvlight.audit import auditing, predicting
+from pvlight.audit import audit as auditing
+from pvlight.audit import predictions as predicting
+from pvlight.callback.batches import LogitSource
 from pvlight.cli import main
-from pvlight.training.logit_source import LogitSource
 
 seconds: Counter[str] = Counter()
 

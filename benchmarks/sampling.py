@@ -23,14 +23,13 @@ from tabulate import tabulate
 
 import pvlight
 from pvlight.geo.georeference import CRS, grid_over
-from pvlight.inventory.assembling import finish_map, measure_arrays
-from pvlight.inventory.backdrop import Backdrop
-from pvlight.inventory.describing import Tables
+from pvlight.inventory.arrays import Assumptions
 from pvlight.inventory.frame import SamplingFrame, plot_side
-from pvlight.inventory.layers import Layers, LayerSources
-from pvlight.inventory.measuring import Assumptions
-from pvlight.review.correcting import cut_by
-from pvlight.review.design import Draw
+from pvlight.inventory.layers import Layers, LayerSources, Tables
+from pvlight.inventory.measure import finish_map, measure_arrays
+from pvlight.inventory.pictures import Backdrop
+from pvlight.review.estimate import cut_by
+from pvlight.review.review import Draw
 from pvlight.review.statistics import Evidence
 
 DRAWS = 500
@@ -147,10 +146,10 @@ def coverage(work, own, foreign, *scenes):
 
 
 def withheld(checkpoint, data, *scenes):
-    from pvlight.audit.matching import Outlining, match_arrays
-    from pvlight.audit.predicting import predict_tiles
-    from pvlight.capacity.expectation import Expectation
-    from pvlight.data.loading import DataSet, load_splits
+    from pvlight.audit.arrays import Outlining, match_arrays
+    from pvlight.audit.predictions import predict_tiles
+    from pvlight.data.dataset import DataSet, load_splits
+    from pvlight.inventory.interval import Expectation
 
     model = pvlight.load_model(checkpoint)
     for scene in scenes:

@@ -16,12 +16,10 @@ from rasterio.features import geometry_mask
 
 from benchmarks.outlines import iou
 from pvlight import load_model, vectorize
-from pvlight.capacity.array_fit import raw_cut
-from pvlight.geo.colours import read_rgb
 from pvlight.geo.ground import shape_at
-from pvlight.inference.predictor import TilePredictor
-from pvlight.inference.refining import windows_around
-from pvlight.inference.tta import VIEWS
+from pvlight.geo.pixels import read_rgb
+from pvlight.inference.existence import raw_cut
+from pvlight.inference.predictor import VIEWS, TilePredictor, windows_around
 
 BAND_PX = 32
 
@@ -45,7 +43,7 @@ def overlap(checkpoint: Path, *scenes: Path) -> None:
             rows, masks = slice(top, top + size), {}
             for pixels in (size, 2, size // 40, size // 20, size // 10, size // 4):
                 half = size - pixels // 2
-                with patch("pvlight.inference.tiling.least_overlap", return_value=min(pixels, size // 2)):
+                with patch("pvlight.inference.blender.least_overlap", return_value=min(pixels, size // 2)):
                     probabilities = model.probabilities(rgb[:, rows, x - half : x + half])
                 found = masks[pixels] = probabilities[:, half - BAND_PX : half + BAND_PX] > model.threshold
                 others = truth[rows, x - BAND_PX : x + BAND_PX], masks[size]

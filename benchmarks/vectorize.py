@@ -26,10 +26,10 @@ from tabulate import tabulate
 from benchmarks.measured import measured
 from benchmarks.outlines import iou
 from pvlight import load_calibration, load_segmenter, read_map
-from pvlight.geo.colours import read_rgb
 from pvlight.geo.ground import shape_at
+from pvlight.geo.pixels import read_rgb
 from pvlight.inference.allocator import keep_freed_memory
-from pvlight.inference.nodata import mirror_into_nodata
+from pvlight.inference.blender import mirror_into_nodata
 from pvlight.models.devices import choose_dtype
 
 # This runs the command, and notes the seconds that the bare network takes of each core that runs one.

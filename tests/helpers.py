@@ -17,10 +17,9 @@ from scipy.special import expit
 from pvlight import LogitHistogram, Model, NotCalibratedError
 from pvlight.calibration.histogram import filled_cells
 from pvlight.calibration.record import CalibrationRecord, MethodFit
-from pvlight.calibration.thresholds import OPERATING_POINTS
+from pvlight.calibration.scores import OPERATING_POINTS
 from pvlight.checkpoints.card import Architecture, ModelCard
-from pvlight.checkpoints.io import fingerprint
-from pvlight.checkpoints.records import store_records
+from pvlight.checkpoints.torch_file import fingerprint, store_records
 from pvlight.inference.torch_backend import TorchNetwork
 
 RELEASED = Path(__file__).parent / "released" / "format-1"

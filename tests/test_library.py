@@ -24,7 +24,7 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.core.utils import JobRuntime
 
 import pvlight
-from pvlight.jobs.overrides import quoted
+from pvlight.training.config import quoted
 from tests.helpers import RELEASED, TINY_CHECKPOINT, read_json
 
 SCENE, LABELS = RELEASED / "scene.tif", RELEASED / "map/arrays.gpkg"

@@ -1,5 +1,9 @@
-"""Labelled pixels counted by logit, from which every fit, score and threshold is computed."""
+"""Labelled pixels counted by logit, from which every fit, score and threshold is computed.
 
+Logit counts per group of tiles, from which the audit builds folds and bootstrap resamples.
+"""
+
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -28,3 +32,54 @@ class LogitCounts:
     def scaled(self, scaling: Scaling) -> Self:
         """Return the same pixels with their calibrated logits."""
         return replace(self, logits=scaling.logits(self.logits))
+
+
+MAX_POOLS = 256
+"""Groups beyond this number share pools. Pools of independent groups are independent too."""
+
+# Sixteen neighbouring float16 values make one cell, whose logits differ by at most 1.6%.
+_DROPPED_BITS = 4
+_CELLS = 2 ** (16 - _DROPPED_BITS)
+
+
+@dataclass(frozen=True)
+class GroupCounts:
+    """Logit counts for each pool of groups. Up to ``MAX_POOLS`` groups, each group is its own pool.
+
+    Attributes:
+        groups: The number of groups.
+        logits: The mean logit of the pixels in each cell.
+        counts: Pixel counts of shape (pools, 2, cells): negative pixels, then positive ones.
+    """
+
+    groups: int
+    logits: NDArray[np.float64]
+    counts: NDArray[np.float64]
+
+    @classmethod
+    def of(cls, groups: Iterable[LogitCounts]) -> Self:
+        """Collect the counts one group at a time, in 17 MB however many groups there are."""
+        counts, logit_sums, seen = np.zeros((MAX_POOLS, 2, _CELLS)), np.zeros(_CELLS), 0
+        for group in groups:
+            # Adding 0 turns −0 into +0, so that no two cells have the same logit.
+            cells = (group.logits + 0).astype(np.float16).view(np.uint16) >> _DROPPED_BITS
+            counts[seen % MAX_POOLS] += [
+                np.bincount(cells, n, _CELLS) for n in (group.negatives, group.positives)
+            ]
+            logit_sums += np.bincount(cells, group.logits * (group.negatives + group.positives), _CELLS)
+            seen += 1
+        pixels = counts.sum(axis=(0, 1))
+        logits = logit_sums / pixels.clip(min=1)
+        ascending = np.argsort(logits)
+        filled = ascending[pixels[ascending] > 0]
+        return cls(seen, logits[filled], np.ascontiguousarray(counts[:seen, :, filled]))
+
+    @property
+    def pools(self) -> int:
+        return len(self.counts)
+
+    def total(self, weights: NDArray) -> LogitCounts:
+        """Sum the counts of all pools, taking each pool as many times as its weight says."""
+        negatives, positives = np.tensordot(weights, self.counts, axes=1).astype(np.int64)
+        filled = negatives + positives > 0
+        return LogitCounts(self.logits[filled], negatives[filled], positives[filled])

@@ -8,15 +8,19 @@ import torch
 from torch import Tensor
 from torchmetrics import Metric
 
-from pvlight.calibration.classes import MAX_CLASSES, class_chunks, exponentials, gaps_of, top_class
 from pvlight.calibration.scores import N_BINS
 from pvlight.calibration.tensors import (
     IGNORED,
+    MAX_CLASSES,
     BadValuesError,
     as_tensor,
     bin_indices,
     chunks,
+    class_chunks,
+    exponentials,
     finite_logits,
+    gaps_of,
+    top_class,
     widened,
 )
 from pvlight.errors import InputError

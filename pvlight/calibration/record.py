@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from pvlight import formats
 from pvlight.calibration.scaling import METHODS, Scaling, why_at_bound
-from pvlight.calibration.thresholds import BEST, OPERATING_POINTS
+from pvlight.calibration.scores import BEST, OPERATING_POINTS
 from pvlight.errors import InputError, check_choice, check_range, warn
 
 if TYPE_CHECKING:

@@ -1,16 +1,124 @@
-"""The scores of a softmax at a given temperature, and the temperature with the lowest NLL."""
+"""Calibrating a softmax: a sample of its logits, its scores, and the temperature with the lowest NLL."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
-from pvlight.calibration.classes import Pixels, exponentials
-from pvlight.calibration.sample import LogitSample
 from pvlight.calibration.scaling import MAX_SLOPE, MIN_SLOPE
 from pvlight.calibration.scores import N_BINS, Scores, scores_of
-from pvlight.calibration.tensors import bin_indices
+from pvlight.calibration.tensors import (
+    CPU_CHUNK,
+    LARGEST_LOGIT,
+    NO_PIXELS,
+    BadValuesError,
+    Pixels,
+    bin_indices,
+    exponentials,
+    from_all_ranks,
+    own_rank,
+)
+
+# With 2²⁰ pixels, sampling adds about 0.001 to the ECE of a calibrated network. With more than 32 classes
+# the sample has fewer pixels, so that its logits stay within 64 MB.
+_MOST_PIXELS, _MOST_LOGITS, _FEWEST_PIXELS = 2**20, 2**25, 2**14
+# A stratum is a margin's sign, its float16 exponent and three more bits, so its margins differ by up to 12%.
+_DROPPED_BITS = 7
+_STRATA = 2 ** (16 - _DROPPED_BITS)
+
+
+class LogitSample:
+    """A weighted sample that stands for all the pixels that it was shown. Up to `size`, it keeps them all.
+
+    A softmax depends on all logits of a pixel together, so histograms of single logits cannot serve. Instead,
+    every pixel is counted by its margin: the logit of its true class minus the largest other one. Each
+    stratum of margins gets a part of the sample in proportion to the square root of its count. The rare
+    confident errors, which decide the temperature, are thus kept far more often than the many easy pixels.
+
+    Every pixel gets a uniform random draw, and stays while that is below its stratum's rate. The rates only
+    fall, so the order of the pixels does not bias the sample.
+    """
+
+    def __init__(self, classes: int) -> None:
+        self.classes = classes
+        self.size = max(_FEWEST_PIXELS, min(_MOST_PIXELS, _MOST_LOGITS // classes))
+        self._counts = np.zeros(_STRATA)
+        row = [("gaps", "f2", (classes,)), ("label", "i2"), ("stratum", "i2"), ("draw", "f4")]
+        # The spare rows take new pixels until the next thinning.
+        self._rows, self._filled = np.empty(self.size * 9 // 8, row), 0
+        self._random = np.random.default_rng(own_rank())
+
+    def add(self, pixels: Pixels) -> None:
+        best_other = pixels.gaps.scatter(0, pixels.labels[None], -torch.inf).amax(dim=0)
+        margins = (pixels.true_gaps - best_other).half().cpu().numpy()
+        strata = (margins.view(np.uint16) >> _DROPPED_BITS).astype(np.intp)
+        self._counts += np.bincount(strata, pixels.weights, _STRATA)
+        draws = self._random.random(len(strata), np.float32)
+        chosen = np.flatnonzero((draws < self._rates()[strata]) & (pixels.weights > 0))
+        if not len(chosen):
+            return
+        # MPS compiles a graph for each new shape, so the number of pixels fetched is a power of two.
+        fetched = torch.from_numpy(np.resize(chosen, 1 << (len(chosen) - 1).bit_length()))
+        gaps = pixels.gaps.index_select(1, fetched.to(pixels.gaps.device)).clamp_(min=-LARGEST_LOGIT)
+        rows = np.empty(len(chosen), self._rows.dtype)
+        rows["gaps"] = gaps.half().cpu().numpy().T[: len(chosen)]
+        rows["label"] = pixels.labels.cpu().numpy()[chosen]
+        rows["stratum"], rows["draw"] = strata[chosen], draws[chosen]
+        if self._filled + len(rows) > len(self._rows):
+            self._thin()
+        self._append(rows)
+
+    def finish(self, across_ranks: bool = False) -> None:
+        """Thin the sample to its final rates. ``across_ranks`` gives every rank the sample of them all."""
+        if across_ranks:
+            self._counts = np.sum(from_all_ranks(self._counts), axis=0)
+        if not self._counts.any():
+            raise BadValuesError(NO_PIXELS)
+        self._thin()
+        if across_ranks:
+            parts, self._filled = from_all_ranks(self._rows[: self._filled]), 0
+            for rows in parts:
+                self._append(rows)
+
+    def chunks(self, at_most: int | None = None) -> Iterator[Pixels]:
+        """Yield the finished sample, or an evenly spread part of it with ``at_most`` pixels."""
+        rows = self._rows[: self._filled]
+        rows = rows[:: 1 + len(rows) // at_most] if at_most else rows
+        weights = self._counts / np.bincount(rows["stratum"], minlength=_STRATA).clip(min=1)
+        for part in self._parts(rows):
+            gaps = torch.from_numpy(part["gaps"]).T.to(torch.float32, memory_format=torch.contiguous_format)
+            yield Pixels(gaps, torch.from_numpy(part["label"].astype(np.int64)), weights[part["stratum"]])
+
+    def why_degenerate(self) -> str | None:
+        """Return a reason if no pixel has a negative margin, whose strata are the upper half."""
+        if self._counts[_STRATA // 2 :].any():
+            return None
+        return "the logits separate the classes perfectly, so the best fit is infinitely sharp"
+
+    def _rates(self) -> NDArray[np.float32]:
+        """Return the share of each stratum that is kept. Rates above 1 keep all of it."""
+        if self._counts.sum() <= self.size:
+            return np.ones(_STRATA, np.float32)
+        roots = np.sqrt(self._counts)
+        return (self.size / roots.sum() / roots.clip(min=1)).astype(np.float32)
+
+    def _thin(self) -> None:
+        """Drop the pixels whose draw is no longer below their rate, without a copy of the whole sample."""
+        rates, rows, self._filled = self._rates(), self._rows[: self._filled], 0
+        for part in self._parts(rows):
+            self._append(part.compress(part["draw"] < rates[part["stratum"]]))
+
+    def _append(self, rows: NDArray) -> None:
+        # As bytes, rows are copied ten times as fast as field by field.
+        self._rows[self._filled : self._filled + len(rows)].view(np.uint8)[:] = rows.view(np.uint8)
+        self._filled += len(rows)
+
+    def _parts(self, rows: NDArray) -> Iterator[NDArray]:
+        step = CPU_CHUNK // self.classes
+        return (rows[start : start + step] for start in range(0, len(rows), step))
+
 
 # The search for a start tries these temperatures, a factor of two apart, on this many pixels.
 _TRIAL_TEMPERATURES, _TRIAL_PIXELS = np.geomspace(1 / MAX_SLOPE, 1 / MIN_SLOPE, 24), 4096

@@ -10,9 +10,8 @@ from typing import Any, Self
 from pvlight import formats
 from pvlight.calibration.record import CalibrationRecord
 from pvlight.checkpoints.card import CARD_KEY, ModelCard
-from pvlight.checkpoints.storage import open_file
 from pvlight.errors import InputError
-from pvlight.files import PathLike
+from pvlight.files import PathLike, open_file
 
 INPUT, LOGITS, PROBABILITIES = "images", "logits", "probabilities"
 """The names of the graph's input, and of its output in each kind of file."""

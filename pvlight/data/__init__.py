@@ -1,1 +1,1 @@
-"""Labelled tiles: finding, reading, augmenting and synthesizing them."""
+"""Labelled tiles: finding, reading and synthesizing them."""

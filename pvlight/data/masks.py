@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pvlight.errors import InputError, listed, warn
-from pvlight.geo.pixel_values import TRANSPARENT, brightness, is_colour, read_values
+from pvlight.geo.pixels import TRANSPARENT, brightness, is_colour, read_values
 from pvlight.geo.windows import Window
 
 IGNORE_INDEX = 255

@@ -13,12 +13,12 @@ from pyproj.exceptions import CRSError
 from rasterio import Affine
 
 from pvlight.errors import InputError, warn
-from pvlight.geo.datums import datum_cautions
 from pvlight.geo.ground import (
     MAX_GSD,
     MIN_GSD,
     PixelSize,
     check_gsd,
+    datum_cautions,
     ground_steps,
     mean_gsd,
     pixel_size_of,

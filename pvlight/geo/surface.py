@@ -16,11 +16,11 @@ from rasterio.io import DatasetReader
 from rasterio.windows import Window
 
 from pvlight.errors import InputError, check_choice, warn, warn_each
-from pvlight.geo.clipping import Polygons
 from pvlight.geo.georeference import CRS, Georeference, parse_crs
 from pvlight.geo.locations import Location
+from pvlight.geo.mosaic import list_sheets
 from pvlight.geo.raster import describe, open_raster
-from pvlight.geo.sheets import list_sheets
+from pvlight.geo.vectors import Polygons
 
 UNITS = {"m": 1.0, "dm": 0.1, "cm": 0.01, "mm": 0.001, "ft": 0.3048}
 # GDAL leaves a unit's spelling to the file's writer. The two kinds of feet differ by 2 in a million.

@@ -1,32 +1,84 @@
 """A network with its calibration, and the one way of predicting for which that calibration holds."""
 
 import hashlib
+import math
 import shlex
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from pvlight.calibration.record import CalibrationRecord
-from pvlight.calibration.scaling import Scaling
-from pvlight.calibration.thresholds import BEST, OPERATING_POINTS
-from pvlight.capacity.array_fit import ArrayCalibration, array_calibration
-from pvlight.checkpoints.card import MIN_TILE_SIZE, ModelCard
-from pvlight.checkpoints.storage import is_onnx, write_file
-from pvlight.errors import InputError, NotCalibratedError, PvlightError, check_choice, warn, warn_each
-from pvlight.files import PathLike, check_path, file_sha256
-from pvlight.inference.backend import Backend
-from pvlight.inference.blending import logits_by_mode
-from pvlight.inference.options import AUTO, ModelOptions, parse_threshold
-from pvlight.inference.predictor import TilePredictor
-from pvlight.inference.tta import ADAPTIVE
+from pvlight.calibration.scaling import METHODS, Scaling
+from pvlight.calibration.scores import BEST, OPERATING_POINTS
+from pvlight.checkpoints.card import MAX_TILE_SIZE, MIN_TILE_SIZE, ModelCard
+from pvlight.errors import (
+    InputError,
+    NotCalibratedError,
+    PvlightError,
+    check_choice,
+    check_range,
+    warn,
+    warn_each,
+)
+from pvlight.files import PathLike, check_path, file_sha256, is_onnx, write_file
+from pvlight.inference.blender import logits_by_mode
+from pvlight.inference.existence import ArrayCalibration, array_calibration
+from pvlight.inference.predictor import ADAPTIVE, VIEWS, Backend, TilePredictor
 
 if TYPE_CHECKING:
-    from pvlight.models.adopting import ModelSettings
+    from pvlight.models.settings import ModelSettings
+
+
+AUTO = "auto"
+
+
+@dataclass(frozen=True)
+class ModelOptions:
+    """The keyword arguments of ``load_model``. None leaves a choice to the checkpoint."""
+
+    tta: str | None = None
+    tile_size: int | None = None
+    method: str | None = None
+    threshold: float | str | None = None
+    calibrate: bool | None = None
+    device: str = AUTO
+    precision: str | int = AUTO
+    trust_checkpoint: bool = False
+
+    def __post_init__(self) -> None:
+        if self.method == AUTO:
+            raise InputError("--method auto chooses while it fits. Give it to calibrate or train instead.")
+        for flag, value, choices in (("--tta", self.tta, VIEWS), ("--method", self.method, METHODS)):
+            if value is not None:
+                check_choice(flag, value, choices)
+        check_range("--tile-size", self.tile_size, MIN_TILE_SIZE, MAX_TILE_SIZE)
+        parse_threshold(self.threshold, OPERATING_POINTS)
+
+    def updated(self, **changes: Any) -> Self:
+        """Return these options with every one of ``changes`` that is not None."""
+        if unknown := sorted(changes.keys() - vars(self).keys()):
+            raise InputError(f"There is no argument {unknown[0]!r}. Check its spelling with help().")
+        return replace(self, **{name: value for name, value in changes.items() if value is not None})
+
+
+def parse_threshold(setting: float | str | None, names: Collection[str]) -> float | str | None:
+    """Return a number between 0 and 1, one of ``names``, or None if the setting was left open."""
+    if setting is None or setting in names:
+        return setting
+    try:
+        number = float(setting)
+    except ValueError:
+        number = math.nan
+    if not 0 < number < 1:
+        choices = f" or one of {', '.join(names)}" if names else ""
+        raise InputError(f"--threshold must be a number between 0 and 1{choices}, not {setting!r}.")
+    return number
+
 
 # Adaptive TTA adds views where the first one gives a probability above this. It was tuned on the val scenes.
 _CANDIDATE_PROBABILITY = 0.2

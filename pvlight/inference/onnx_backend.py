@@ -18,12 +18,10 @@ from numpy.typing import NDArray
 from pvlight.calibration.record import CalibrationRecord
 from pvlight.checkpoints.card import ModelCard
 from pvlight.checkpoints.onnx_file import INPUT, LOGITS, OnnxFile, graph_fingerprint
-from pvlight.checkpoints.storage import is_url
 from pvlight.errors import InputError, NotCalibratedError
-from pvlight.files import PathLike
-from pvlight.inference.backend import Backend
-from pvlight.inference.model import Model
-from pvlight.inference.options import AUTO, ModelOptions
+from pvlight.files import PathLike, is_url
+from pvlight.inference.model import AUTO, Model, ModelOptions
+from pvlight.inference.predictor import Backend
 
 PROBE_SHAPE = (3, 64, 64)
 # The probe's logits may differ on average by this share of their range. For the South Tyrol model, the

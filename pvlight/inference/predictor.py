@@ -1,17 +1,123 @@
-"""The logits of one tile, averaged over its views."""
+"""The logits of one tile from any back end, averaged over its views."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from types import ModuleType
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy import ndimage
 
 from pvlight.errors import InputError
-from pvlight.inference.backend import Array, Backend
-from pvlight.inference.refining import windows_around
-from pvlight.inference.tta import VIEWS, View
+from pvlight.geo.windows import Window
+
+Array = Any
+"""A float32 array of a back end, on its device."""
+
+
+class Backend(Protocol):
+    """A network that is ready to run.
+
+    Views and blending are written for any array library, so that on a GPU they stay on the device.
+
+    Attributes:
+        xp: The array library, such as NumPy or torch.
+        device, precision: Their names, for summaries.
+        batch_pixels: How many pixels a batch should hold at most.
+        tiles_at_once: How many tiles should be predicted at the same time, each in a thread.
+        drift: A warning if it does not give the logits that were calibrated, or else None.
+    """
+
+    xp: ModuleType
+    device: str
+    precision: str
+    batch_pixels: int
+    tiles_at_once: int
+    drift: str | None
+
+    def upload(self, values: NDArray[Any]) -> Array: ...
+
+    def download(self, values: Array) -> NDArray[np.float32]: ...
+
+    def __call__(self, images: Array) -> Array:
+        """Map RGB in 0..1 of shape (N, 3, H, W) to raw logits of shape (N, H, W)."""
+
+
+class View(NamedTuple):
+    """An optional left-right mirroring, followed by quarter turns. ``xp`` is the images' array library."""
+
+    mirrored: bool
+    turns: int
+
+    def apply(self, xp: ModuleType, images: Array) -> Array:
+        return xp.rot90(xp.flip(images, (-1,)) if self.mirrored else images, self.turns, (-2, -1))
+
+    def undo(self, xp: ModuleType, images: Array) -> Array:
+        images = xp.rot90(images, -self.turns, (-2, -1))
+        return xp.flip(images, (-1,)) if self.mirrored else images
+
+
+# Every mode starts with the unchanged view, so one pass also gives the logits of `none`.
+VIEWS = {
+    "none": [View(False, 0)],
+    "flips": [View(mirrored, turns) for mirrored in (False, True) for turns in (0, 2)],
+    "rot4": [View(False, turns) for turns in range(4)],
+    "d4": [View(mirrored, turns) for mirrored in (False, True) for turns in range(4)],
+}
+ADAPTIVE = "adaptive"
+"""The mode that uses the views of d4 where there might be PV, and only the first view elsewhere."""
+VIEWS[ADAPTIVE] = VIEWS["d4"]
+
+
+# Windows are whole cells, which keeps the network's strides in step and its input sizes few.
+_CELL_PX, _MARGIN_CELLS = 32, 2
+# Past this share of the tile, windows save too little to be worth their error.
+_MOST_WINDOWED = 0.7
+# Where sizes must be few, a window is a square with this many cells a side, or a power of two times that.
+_SMALLEST_SQUARE = 6
+
+
+def windows_around(candidates: NDArray[np.bool_], few_sizes: bool = False) -> list[Window] | None:
+    """Return disjoint windows that hold ``candidates`` with a margin, or None if they fill the tile.
+
+    Args:
+        few_sizes: Keep to a few square sizes, for a device that compiles a graph for each shape.
+    """
+    rows, columns = (np.arange(0, length, _CELL_PX) for length in candidates.shape)
+    cells = np.logical_or.reduceat(np.logical_or.reduceat(candidates, rows), columns, axis=1)
+    cells = ndimage.maximum_filter(cells, 2 * _MARGIN_CELLS + 1)
+    while True:
+        boxes = ndimage.find_objects(ndimage.label(cells)[0])
+        if few_sizes:
+            boxes = [_square_around(box, cells.shape) for box in boxes]
+        if all(cells[box].all() for box in boxes):
+            break
+        for box in boxes:
+            cells[box] = True
+    if cells.mean() > _MOST_WINDOWED:
+        return None
+    return [
+        (
+            slice(down.start * _CELL_PX, down.stop * _CELL_PX),
+            slice(across.start * _CELL_PX, across.stop * _CELL_PX),
+        )
+        for down, across in boxes
+    ]
+
+
+def _square_around(box: Window, shape: tuple[int, ...]) -> Window:
+    """Return the smallest allowed square of cells that holds ``box``, as far as the tile has room."""
+    side = _SMALLEST_SQUARE
+    while side < max(span.stop - span.start for span in box):
+        side *= 2
+    down, across = (
+        max(0, min((span.start + span.stop - side) // 2, length - side))
+        for span, length in zip(box, shape, strict=True)
+    )
+    return slice(down, down + side), slice(across, across + side)
+
 
 # How far a window's logits may differ from its tile's, as a share of the distance from the tile's median
 # logit to ``refine_above``. On the val scenes they differ by about a tenth of it.

@@ -14,17 +14,23 @@ from torch import Tensor, nn
 
 from pvlight.calibration.record import CalibrationRecord
 from pvlight.checkpoints.card import ModelCard
-from pvlight.checkpoints.io import Checkpoint, fingerprint, read_checkpoint, serialize
-from pvlight.checkpoints.records import store_records, stored_head, stored_records, stored_tta
-from pvlight.checkpoints.storage import is_url
+from pvlight.checkpoints.torch_file import (
+    Checkpoint,
+    fingerprint,
+    read_checkpoint,
+    serialize,
+    store_records,
+    stored_head,
+    stored_records,
+    stored_tta,
+)
 from pvlight.errors import InputError, NotCalibratedError, PvlightError
-from pvlight.files import PathLike, file_sha256
-from pvlight.inference.backend import Backend
-from pvlight.inference.model import Model
-from pvlight.inference.options import ModelOptions
-from pvlight.models.adopting import ModelSettings, adopt
+from pvlight.files import PathLike, file_sha256, is_url
+from pvlight.inference.model import Model, ModelOptions
+from pvlight.inference.predictor import Backend
 from pvlight.models.devices import choose_device, choose_dtype, memory_format
-from pvlight.models.folding import folded
+from pvlight.models.segmenter import adopt, folded
+from pvlight.models.settings import ModelSettings
 
 _PREFIX = "segmenter."
 # Larger batches were no faster on a CPU, whereas a GPU needs them to be kept busy.

@@ -8,9 +8,8 @@ import shapely
 from geopandas import GeoDataFrame, GeoSeries
 from pandas import DataFrame, Series, concat
 
-from pvlight.geo.clipping import Polygons, intersections
 from pvlight.geo.georeference import Georeference
-from pvlight.geo.vectors import Vectors, read_named
+from pvlight.geo.vectors import Polygons, Vectors, intersections, read_named
 
 BUILDING_TYPES = {"building": "str", "zone": "str"}
 _OFF = "(no building)"

@@ -13,11 +13,9 @@ from scipy import sparse
 from shapely import Geometry
 
 from pvlight.errors import InputError, warn_each
-from pvlight.geo.clipping import Polygons, clipped, intersections
 from pvlight.geo.georeference import Georeference
-from pvlight.inventory.ids import complete_ids, highest_number, numbers_of
-from pvlight.inventory.measuring import GONE_FIELDS
-from pvlight.inventory.overlaps import repaired
+from pvlight.geo.vectors import Polygons, clipped, intersections
+from pvlight.inventory.arrays import GONE_FIELDS, complete_ids, highest_number, numbers_of, repaired
 from pvlight.inventory.pvmap import PVMap
 
 STATUSES = ("unchanged", "extended", "new")

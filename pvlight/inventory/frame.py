@@ -14,8 +14,8 @@ from numpy.typing import NDArray
 from shapely import Geometry
 
 from pvlight import formats
-from pvlight.geo.clipping import clipped
 from pvlight.geo.georeference import Georeference
+from pvlight.geo.vectors import clipped
 from pvlight.geo.windows import Window
 from pvlight.inventory.zones import Zones
 

@@ -25,14 +25,14 @@ from pvlight.files import (
     write_json,
 )
 from pvlight.geo.exports import WRITERS, for_drawing, read_arrays, with_degrees, write_geojson
-from pvlight.inventory.backdrop import Backdrop
+from pvlight.inventory.arrays import GONE_FIELDS, layer_fields
 from pvlight.inventory.buildings import BUILDING_TYPES
-from pvlight.inventory.edits import keep_edited, mark_unedited
 from pvlight.inventory.frame import SamplingFrame
-from pvlight.inventory.measuring import GONE_FIELDS, layer_fields
+from pvlight.inventory.map_files import keep_edited, mark_unedited
+from pvlight.inventory.pictures import Backdrop
+from pvlight.inventory.report import totals_text
 from pvlight.inventory.zones import ZONE_TYPES
-from pvlight.reports.html import framed
-from pvlight.reports.totals import totals_text
+from pvlight.pages import framed
 
 SUMMARY, OVERLAY, ZONES, PROBABILITIES = "summary.json", "overlay.png", "zones.csv", "probabilities.tif"
 REPORT, FRAME, BACKDROP = "report.html", "sampling.npz", "backdrop.zip"

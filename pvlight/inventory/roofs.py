@@ -10,8 +10,8 @@ import shapely
 from geopandas import GeoDataFrame
 from pandas import DataFrame
 
-from pvlight.geo.clipping import Polygons
 from pvlight.geo.surface import Heights, SurfaceModel
+from pvlight.geo.vectors import Polygons
 from pvlight.inventory.planes import FEW_PIXELS, POOR_FIT, Face, fit_faces
 
 FLAT = "flat"

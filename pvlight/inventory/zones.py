@@ -11,11 +11,10 @@ from numpy.typing import NDArray
 from pandas import DataFrame, Index, Series, factorize
 from shapely import Geometry
 
-from pvlight.capacity.expectation import Kwp
 from pvlight.errors import InputError, warn
-from pvlight.geo.clipping import clipped, intersections
 from pvlight.geo.georeference import Georeference
-from pvlight.geo.vectors import Vectors, read_named
+from pvlight.geo.vectors import Vectors, clipped, intersections, read_named
+from pvlight.inventory.interval import Kwp
 
 _OUTSIDE, _UNNAMED = "(no zone)", "(no name)"
 ZONE_TYPES = {

@@ -26,7 +26,7 @@ from pvlight.errors import InputError, PvlightError, warn_each
 from pvlight.inference.allocator import keep_freed_memory
 from pvlight.mapping.blocks import Block, in_squares
 from pvlight.mapping.sources import Advance
-from pvlight.mapping.work import BlockResult, Plan, map_blocks
+from pvlight.mapping.worker import BlockResult, Plan, map_blocks
 
 log = logging.getLogger(__name__)
 

@@ -1,16 +1,37 @@
 """What a block's probabilities can come from: a network, or another tool's raster."""
 
+import logging
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
+from copy import copy
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from pvlight.capacity.array_fit import ArrayCalibration
-from pvlight.geo.mosaic import Faults
+from pvlight.data.masks import (
+    IGNORE_INDEX,
+    MaskReading,
+    check_pv_share,
+    check_reading,
+    choose_reading,
+    distinct,
+    warn_if_drawn_in_alpha,
+)
+from pvlight.errors import InputError, warn, warn_each
+from pvlight.geo.ground import mean_gsd, shape_at
+from pvlight.geo.mosaic import Faults, Mosaic, Sheet, paste
+from pvlight.geo.pixels import TRANSPARENT, Colours, read_mosaic, read_values
+from pvlight.geo.raster import Raster
+from pvlight.geo.windows import Window, common, shape_of, within
+from pvlight.inference.blender import Blender
+from pvlight.inference.existence import ArrayCalibration
+from pvlight.inference.model import Model, ModelOptions, parse_threshold
+from pvlight.inference.predictor import ADAPTIVE
 from pvlight.mapping.blocks import Block
+
+log = logging.getLogger(__name__)
 
 Advance = Callable[[float], object]
 """A progress callback, which is given the km² that were done since its last call."""
@@ -93,3 +114,212 @@ class Source(ABC):
     @abstractmethod
     def start(self, blocks: Sequence[Block]) -> Inference:
         """Return the function that infers these blocks. It will be given them in this order."""
+
+
+# Imagery that is coarser than the model's by more than this factor lacks the calibration data's detail.
+_COARSER = 1.25
+
+
+class NetworkSource(Source):
+    """Predicts a mosaic, after resampling it to the model's ground resolution."""
+
+    def __init__(self, model: Model, colours: Colours, mosaic: Mosaic) -> None:
+        native = mosaic.georeference
+        self.model, self.bands, self.native_shape = model, colours, native.shape
+        self.shape = shape_at(model.gsd, native.shape, native.pixel_size)
+        self.threshold, self.gsd, self.tile_size = model.threshold, model.gsd, model.tile_size
+        self.torch_device = None if model.is_onnx else model.options.device
+        self.calibration = model.array_calibration
+        if because := self.calibration.no_interval_because or _why_no_interval(model, mosaic):
+            self.calibration = self.calibration._replace(no_interval_because=because)
+        self.cautions = warn_each([*model.cautions(), *model.synthetic_caution(mosaic.first.synthetic)])
+        self.settings = self.summarize([]), colours, model.options.device, str(model.options.precision)
+        if model.gsd is None:
+            log.info("The checkpoint states no ground resolution, so the image is not resampled.")
+
+    def for_workers(self) -> Source:
+        sent = copy(self)
+        sent.model = self.model.for_workers()
+        return sent
+
+    def summarize(self, notes: Sequence[Notes]) -> dict[str, Any]:
+        model, tiles = self.model, sum(one.tiles for one in notes)
+        refined_share = round(sum(one.refined_tiles for one in notes) / max(tiles, 1), 4)
+        return {
+            "warnings": [*self.cautions, *sorted({one.drift for one in notes if one.drift})],
+            "tta": model.tta,
+            "method": model.scaling.method,
+            "temperature": model.record.temperature if model.record else 1.0,
+            "checkpoint_sha256": model.sha256,
+            "record_tta": model.record and model.record.tta,
+            "tile_size": model.tile_size,
+            "model_gsd": model.gsd,
+            "synthetic_model": model.card.synthetic,
+            "precision": ", ".join(sorted({one.precision or "" for one in notes})),
+            "tiles": tiles,
+            "refined_share": refined_share if model.tta == ADAPTIVE else None,
+        }
+
+    def read(self, block: Block) -> Reading:
+        notes = Notes()
+        rgb, valid = read_mosaic(
+            block.sheets, self.native_shape, self.shape, block.context, self.bands, notes.faults
+        )
+        return Reading(rgb, valid, block.wanted(valid), notes)
+
+    def start(self, blocks: Sequence[Block]) -> Inference:
+        predictor = self.model.predictor
+        blender = Blender(predictor, self.shape, {block.index: block.field for block in blocks})
+
+        def infer(block: Block, reading: Reading, advance: Advance) -> Field:
+            notes = reading.notes
+            # A block with an unreadable sheet sees nodata where its neighbours may see pixels.
+            (logits,), tiles = blender.blend(
+                block.index,
+                block.context,
+                reading.values,
+                reading.valid,
+                reading.wanted,
+                shares_tiles=not notes.faults,
+                progress=lambda share: advance(share * block.km2),
+            )
+            refined = [share for first_pixel, share in tiles if common(first_pixel, block.core)]
+            notes.tiles, notes.refined_tiles = len(refined), sum(refined)
+            notes.precision, notes.drift = predictor.backend.precision, predictor.backend.drift
+            probabilities = self.model.scaling.probabilities(logits)
+            probabilities[~reading.wanted[within(block.field, block.context)]] = np.nan
+            return Field(probabilities, logits)
+
+        return infer
+
+
+def _why_no_interval(model: Model, mosaic: Mosaic) -> str | None:
+    """Return why the calibration cannot vouch for this way of predicting, whatever is found."""
+    gsd, record = mean_gsd(mosaic.georeference.pixel_size), model.record
+    if record and record.tile_size not in (None, model.tile_size):
+        return f"the calibration was fitted in tiles of {record.tile_size} px, not {model.tile_size} px"
+    if record and record.unreliable:
+        return "the calibration is unreliable"
+    if model.card.synthetic and not mosaic.first.synthetic:
+        return "the model has seen only synthetic roofs"
+    if model.gsd and gsd > _COARSER * model.gsd:
+        return f"the imagery has {gsd:.3g} m per pixel, and the calibration data had {model.gsd:.3g} m"
+    return None
+
+
+# Resampling and half precision can push probabilities this far outside [0, 1].
+_OVERSHOOT = 1e-3
+
+
+class MaskSource(Source):
+    """Reads floats from 0 to 1 as probabilities, and any other mask by the rule that training uses.
+
+    Args:
+        stated: Which values are PV, if the user has said so.
+    """
+
+    def __init__(
+        self,
+        bands: Sequence[int] | None,
+        threshold: float | str | None,
+        raster: Raster,
+        stated: MaskReading | None,
+    ) -> None:
+        if bands and len(bands) > 1:
+            raise InputError(f"With --mask, --bands names one band, not {bands}.")
+        if stated and threshold:
+            raise InputError("--threshold and the mask's own settings both define PV. Give only one.")
+        self.band, self.stated = self.settings = bands[0] if bands else None, stated
+        self.raster, self.threshold = raster, float(parse_threshold(threshold, ()) or 0.5)
+        if "float" not in raster.dtype and self.threshold != 0.5:
+            warn(
+                f"{raster.path} is a mask of integers, which --threshold does not change. "
+                "--mask-threshold cuts its values."
+            )
+            self.threshold = 0.5
+        if not (threshold or stated) and (own := raster.threshold) not in (None, "0.5"):
+            warn(f"{raster.path} is cut at 0.5. For the arrays that came with it, give --threshold {own}.")
+
+    def summarize(self, notes: Sequence[Notes]) -> dict[str, Any]:
+        path, nodata = self.raster.path, self.raster.nodata
+        values = {value for one in notes for value in one.mask_values}
+        pv_pixels = sum(one.pv_pixels for one in notes)
+        check_pv_share(pv_pixels, sum(one.mask_pixels for one in notes), self.stated, str(path))
+        if self.stated:
+            check_reading(self.stated, values)
+        elif nodata == 1 and "float" in self.raster.dtype:
+            warn(f"{path} declares 1 as nodata, so pixels that are surely PV are skipped. Unset nodata.")
+        elif nodata in (1, 255) and not pv_pixels:
+            warn(
+                f"{path} declares {nodata:g} as nodata and holds no PV. If {nodata:g} is PV, give "
+                f"data.positive_values={nodata:g}."
+            )
+        else:
+            warn_if_drawn_in_alpha(values, str(path))
+        return {"warnings": [], **dict.fromkeys(["tta", "method", "temperature", "checkpoint_sha256"])}
+
+    def read(self, block: Block) -> Reading:
+        notes, field = Notes(), np.zeros(shape_of(block.context), dtype=np.float32)
+
+        def read_sheet(sheet: Sheet, window: Window) -> tuple[NDArray, NDArray[np.bool_]]:
+            values, nodata = read_values(sheet.path, window, self.band, sheet.part)
+            if self.stated:
+                nodata &= ~np.isin(values, self.stated.positive_values)
+            probabilities, known = self._decode(values, ~nodata, sheet.name, notes)
+            is_pv = known & (probabilities > self.threshold)
+            notes.pv_pixels += int(np.count_nonzero(is_pv))
+            # Many masks declare their background as nodata, or leave it transparent.
+            is_background = (values == 0) | (values == TRANSPARENT) | np.isnan(values)
+            if np.array_equal(is_pv, known):
+                is_background |= nodata
+            notes.mask_pixels += int(np.count_nonzero(known | is_background))
+            return probabilities, known
+
+        valid = paste(block.sheets, block.context, read_sheet, field, notes.faults)
+        return Reading(field, valid, block.wanted(valid), notes)
+
+    def _decode(
+        self, values: NDArray, known: NDArray[np.bool_], name: str, notes: Notes
+    ) -> tuple[NDArray, NDArray[np.bool_]]:
+        """Return the probabilities of ``values`` and which are valid, given those that are not nodata."""
+        if values.dtype.kind == "f" and not self.stated:
+            opaque = known & (values != TRANSPARENT)
+            low, high = values.min(where=opaque, initial=1), values.max(where=opaque, initial=0)
+            if low >= -_OVERSHOOT and high <= 1 + _OVERSHOOT:
+                return values.clip(0, 1), opaque
+            if not np.isin(values[opaque], (0, 1, 255)).all():
+                raise InputError(
+                    f"{name} holds floats from {low:g} to {high:g}, which are not probabilities. Say "
+                    "which are PV, with data.positive_values=[A,B] for class codes, or with "
+                    "data.mask_threshold=VALUE, which is 0 for logits. Declare any fill value as nodata."
+                )
+        found = distinct(values[known])
+        reading = self.stated or choose_reading({name: found}, lambda: False)
+        notes.mask_values = [*found.union(notes.mask_values)]
+        if not self.stated:
+            notes.pv_values = [*found.intersection(reading.positive_values).union(notes.pv_values)]
+        decoded = reading.decode(values)
+        return decoded == 1, known & (decoded != IGNORE_INDEX)
+
+    def start(self, blocks: Sequence[Block]) -> Inference:
+        def infer(block: Block, reading: Reading, advance: Advance) -> Field:
+            advance(block.km2)
+            return Field(np.where(reading.wanted, reading.values, np.nan))
+
+        return infer
+
+
+def check_unused(options: ModelOptions, **others: object) -> None:
+    """Refuse the settings that only a network has a use for."""
+    own = {name: getattr(options, name) for name in ("calibrate", "tta", "tile_size", "method")}
+    if given := [name.replace("_", "-") for name, value in (others | own).items() if value]:
+        raise InputError(f"--mask runs no network, so --{given[0]} has no use. Leave out one of the two.")
+
+
+def check_one_pv_value(pv_values: Collection[float]) -> None:
+    """Refuse a mask whose blocks, each read alone, disagree about what 255 means."""
+    if len(pv_values) > 1:
+        raise InputError(
+            "The mask holds the integers 0, 1, 255, and some parts hold no 1. Give data.positive_values=1 "
+            "if 255 is to be ignored, or data.positive_values=[1,255] if both are PV."
+        )

@@ -18,7 +18,7 @@ from pvlight.errors import InputError
 from pvlight.inventory.frame import PLOT_SUMS
 from pvlight.mapping.blocks import Block
 from pvlight.mapping.sources import Notes
-from pvlight.mapping.work import BlockResult
+from pvlight.mapping.worker import BlockResult
 from pvlight.outlines.tracing import Trace
 
 _FOLDER = ".pvlight-work"

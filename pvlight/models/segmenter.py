@@ -1,17 +1,27 @@
-"""The networks of segmentation_models_pytorch (smp), wrapped to give one raw logit per pixel."""
+"""The networks of segmentation_models_pytorch (smp) with one raw logit per pixel, and loading them.
 
+Batch norm folding, which gives the same predictions with fewer passes over memory.
+"""
+
+import logging
 from collections.abc import Mapping
+from copy import deepcopy
+from dataclasses import asdict
+from itertools import pairwise
 from typing import Any
 
 import segmentation_models_pytorch as smp
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.fusion import fuse_conv_bn_eval
 
-from pvlight.checkpoints.card import Architecture, ModelCard
-from pvlight.checkpoints.foreign import HEADS, network_weights
-from pvlight.checkpoints.io import read_checkpoint
+from pvlight.checkpoints.card import CARD_KEY, Architecture, ModelCard
+from pvlight.checkpoints.torch_file import HEADS, Checkpoint, network_weights, read_checkpoint
 from pvlight.errors import InputError
 from pvlight.files import PathLike
+from pvlight.models.settings import ModelSettings
+
+log = logging.getLogger(__name__)
 
 # PAN halves its deepest features, at a sixteenth of the input, three more times.
 _SMALLEST_INPUT = {"pan": 128}
@@ -114,3 +124,40 @@ def load_segmenter(path: PathLike, trust: bool = False) -> nn.Module:
     """
     checkpoint = read_checkpoint(path, trust)
     return segmenter_with(ModelCard.of(checkpoint).architecture, network_weights(checkpoint))
+
+
+@torch.no_grad()
+def folded(network: nn.Module) -> nn.Module:
+    """Return a copy in eval mode on the CPU, with each batch norm folded into the convolution before it.
+
+    The pairs are found by the order in which the modules are registered. A few encoders run their modules in
+    another order. A trial input detects this, and the copy is then returned without folding.
+    """
+    plain = deepcopy(network).cpu().eval()
+    fast = deepcopy(plain)
+    leaves = [(name, module) for name, module in fast.named_modules() if not list(module.children())]
+    pairs = [
+        (name, convolution, norm_name, norm)
+        for (name, convolution), (norm_name, norm) in pairwise(leaves)
+        if type(convolution) is nn.Conv2d and type(norm) is nn.BatchNorm2d
+        if convolution.out_channels == norm.num_features
+    ]
+    for name, convolution, norm_name, norm in pairs:
+        fast.set_submodule(name, fuse_conv_bn_eval(convolution, norm))
+        fast.set_submodule(norm_name, nn.Identity())
+    trial = torch.rand(1, 3, 64, 64, generator=torch.Generator().manual_seed(0))
+    return fast if pairs and torch.allclose(fast(trial), plain(trial), rtol=1e-3, atol=1e-3) else plain
+
+
+def adopt(checkpoint: Checkpoint, settings: ModelSettings | None) -> tuple[Segmenter, ModelCard]:
+    """Return the network and its card. A checkpoint without a card gets a blank one, from ``settings``."""
+    if CARD_KEY in checkpoint or settings is None:
+        card = ModelCard.of(checkpoint)
+        if settings and settings.architecture() != card.architecture:
+            log.info("The checkpoint names its own architecture, so the model settings are not used.")
+        return segmenter_with(card.architecture, network_weights(checkpoint)), card
+    architecture = settings.architecture()
+    segmenter = segmenter_with(architecture, network_weights(checkpoint, settings.weights_key))
+    assumed = " ".join(f"model.{key}={value}".replace(" ", "") for key, value in asdict(architecture).items())
+    log.info("Assuming %s. Weights do not reveal these settings, so set any that differ.", assumed)
+    return segmenter, ModelCard(architecture, tile_size=None, gsd=None, group_pattern=None, synthetic=False)

@@ -1,15 +1,50 @@
-"""The plots that a person checks, and their GeoPackage."""
+"""The plots of a map that a person checks: drawing them, their GeoPackage, and verifying the sample.
+
+Drawing plots by priority sampling, so that the first k plots are a valid sample for every k.
+
+Each plot gets the rank u / weight, with u uniform on (0, 1], and plots are taken from the lowest rank up.
+If the first plot that was not taken has the rank r, each plot's inclusion probability counts as
+min(1, r × weight). Weighting by its inverse gives unbiased totals and variances (Duffield, Lund and Thorup,
+"Priority sampling for estimation of arbitrary subset sums", Journal of the ACM 54(6), 2007).
+
+Making sure that a review is the sample that was drawn, because any other would bias the estimate.
+"""
 
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
+from typing import Self
 
+import numpy as np
+import shapely
 from geopandas import GeoDataFrame
+from numpy.typing import NDArray
+from pandas import Series, concat, to_numeric
 
 from pvlight import formats
-from pvlight.errors import InputError, warn
+from pvlight.errors import InputError, check_range, listed, own_warning_filters, warn
 from pvlight.files import PathLike, atomic_outputs, check_path
-from pvlight.geo.geopackage import read_layer, write_geopackage
+from pvlight.geo.exports import read_layer, write_geopackage
+from pvlight.inventory.arrays import EXISTENCE, polygonal
+from pvlight.inventory.frame import SamplingFrame
+from pvlight.inventory.pvmap import PVMap, read_map
+
+
+@dataclass(frozen=True)
+class Draw:
+    """The indices of the ``plots`` that were drawn, in their order, and the ``rank`` of the next one."""
+
+    plots: NDArray[np.intp]
+    rank: float
+
+    @classmethod
+    def of(cls, weights: NDArray[np.float64], count: int, seed: int) -> Self:
+        # NumPy keeps a bit generator's raw stream the same in all versions, but not its distributions.
+        ranks = (np.random.PCG64(seed).random_raw(len(weights)) + 1.0) / 2.0**64 / weights
+        lowest = np.argpartition(ranks, min(count, len(ranks) - 1))[: count + 1]
+        order = lowest[np.argsort(ranks[lowest])]
+        return cls(order[:count], float(ranks[order[count]]) if count < len(ranks) else np.inf)
+
 
 FILE = "review.gpkg"
 INSTRUCTIONS = (
@@ -89,3 +124,150 @@ def as_review(review: Review | PathLike) -> Review:
             for one in (review.plots, review.arrays)
         )
     )
+
+
+# Saving in another coordinate system moves a corner by far less, and dragging a plot by far more.
+_MOVED_M = 0.05
+_YES, _NO = ["true", "1", "1.0", "yes", "t", "y", "x"], ["false", "0", "0.0", "no", "f", "n", ""]
+
+
+def verify_plots(plots: GeoDataFrame, frame: SamplingFrame) -> tuple[int, Series]:
+    """Return the seed, and whether each plot is checked, in their order. Refuse plots that were changed."""
+    if missing := [name for name in ("plot", "checked", "sample") if name not in plots]:
+        raise InputError(
+            f"The review's plots have no field {missing[0]}. Keep the fields that they came with."
+        )
+    if plots.crs is None or plots.empty:
+        raise InputError("The review has no plots, or they name no coordinate system. Draw a new sample.")
+    numbers = to_numeric(plots["plot"], errors="coerce")
+    if numbers.isna().any() or plots["sample"].isna().any() or numbers.duplicated().any():
+        raise InputError(
+            "A plot was added, copied or split, and only those that were drawn can count. Undo that. If it "
+            "is the outline of an array, draw it in the layer arrays."
+        )
+    names = plots["sample"].astype(str).unique()
+    map_name, _, seed = names[0].partition("-")
+    if len(names) > 1 or map_name != frame.name or not seed.isdecimal():
+        raise InputError(
+            "The review was drawn from another map, or mixes several samples. Give the map that it was drawn "
+            "from. A map that was made again with other settings needs a new sample."
+        )
+    plots = plots.iloc[np.argsort(numbers.to_numpy())]
+    if deleted := set(range(1, len(plots) + 1)) - set(numbers):
+        raise InputError(
+            f"Plot {min(deleted)} was deleted, which would bias the estimate. Restore it. To stop early, "
+            "leave the last plots unchecked instead."
+        )
+    drawn = frame.polygons(Draw.of(frame.weights, len(plots), int(seed)).plots)
+    shapes = shapely.make_valid(frame.grid.to_pixels(plots.geometry.to_numpy(), plots.crs))
+    # The area between two outlines, over their length, is their mean distance.
+    distances = shapely.area(shapely.symmetric_difference(drawn, shapes[: len(drawn)])) / shapely.length(
+        drawn
+    )
+    if len(moved := np.flatnonzero(~(distances * frame.grid.pixel_m2**0.5 < _MOVED_M / 2)) + 1):
+        raise InputError(
+            f"Plot {listed(moved)} was moved or reshaped, which would bias the estimate. Undo that, or copy "
+            f"the plot from a new sample with --seed {seed}. Correct only the layer arrays."
+        )
+    ticks = plots["checked"].astype(object).fillna("").astype(str).str.strip().str.lower()
+    if len(odd := ticks[~ticks.isin(_YES + _NO)]):
+        raise InputError(f"A plot's field checked holds {odd.iloc[0]!r}. It must be true or false.")
+    return int(seed), ticks.isin(_YES)
+
+
+def count_checked(is_checked: Series) -> int:
+    """Return how many plots are checked, and refuse a gap among them."""
+    if not (count := int(is_checked.sum())):
+        raise InputError(
+            "No plot is checked. Correct the arrays in each plot, tick its field checked, and save."
+        )
+    last = np.flatnonzero(is_checked)[-1]
+    if len(skipped := np.flatnonzero(~is_checked.to_numpy()[:last]) + 1):
+        raise InputError(
+            f"Plot {listed(skipped)} was skipped, but later plots are checked. That biases the estimate. "
+            f"Check it as well as you can, or untick every plot after {skipped[0]}."
+        )
+    return count
+
+
+MAX_PLOTS = 100_000
+
+
+@own_warning_filters()
+def draw_sample(
+    pv_map: PVMap | PathLike, plots: int = 100, seed: int = 0, *, extend: Review | PathLike | None = None
+) -> Review:
+    """Draw random plots of 20 m from all the ground that was searched, for a person to check.
+
+    Plots where the map is in doubt are drawn more often. The first k plots are a valid sample for any k, so
+    the check may stop early, and a larger sample with the same seed begins with the same plots.
+
+    Args:
+        pv_map: A map that `vectorize` made, or its folder.
+        plots: How many plots to draw. A map with fewer gives all of them.
+        seed: The seed of the draw.
+        extend: An earlier review of this map, or its path. Its plots, corrections and seed are kept, and
+            further plots are added until there are `plots` in all.
+
+    Examples:
+        >>> import pvlight
+        >>> review = pvlight.draw_sample(pvlight.vectorize("ortho.tif", "best.ckpt"), plots=3)
+        >>> review.plots[["plot", "checked"]]
+           plot  checked
+        0     1    False
+        1     2    False
+        2     3    False
+    """
+    check_range("--plots", plots, 1, MAX_PLOTS)
+    check_range("--seed", seed, 0, 2**32 - 1)
+    if plots % 1 or seed % 1:
+        raise InputError("--plots and --seed must be whole numbers.")
+    pv_map, frame = sampled_map(pv_map)
+    earlier = None if extend is None else as_review(extend)
+    own_seed, kept = (verify_plots(earlier.plots, frame)[0], len(earlier.plots)) if earlier else (seed, 0)
+    if seed not in (0, own_seed):
+        raise InputError(f"The review has the seed {own_seed}. Leave out --seed, or choose another folder.")
+    seed = int(own_seed)
+    if kept >= min(plots, len(frame.cells)):
+        raise InputError(
+            f"The review already has {kept:,} of the map's {len(frame.cells):,} plots. To draw more, give "
+            "the new total as --plots. For a new sample, choose another folder."
+        )
+    drawn, crs = Draw.of(frame.weights, int(plots), seed).plots[kept:], pv_map.arrays.crs
+    polygons, numbers = (
+        frame.grid.project(polygonal(frame.polygons(drawn)), crs),
+        np.arange(len(drawn)) + kept + 1,
+    )
+    new = GeoDataFrame(
+        {"plot": numbers, "checked": False, "sample": f"{frame.name}-{seed}"}, geometry=polygons, crs=crs
+    )
+
+    # The arrays are cut at the plots' edges, so that the review shows just what counts.
+    owners, found = pv_map.arrays.sindex.query(polygons, predicate="intersects")
+    pieces = polygonal(shapely.intersection(polygons[owners], pv_map.arrays.geometry.to_numpy()[found]))
+    fields = {"plot": numbers[owners], EXISTENCE: pv_map.arrays[EXISTENCE].to_numpy()[found]}
+    arrays = GeoDataFrame(fields, geometry=pieces, crs=crs)[shapely.area(pieces) > 0].explode(
+        ignore_index=True
+    )
+    if not earlier:
+        return Review(new, arrays)
+    pairs = (earlier.plots, new), (earlier.arrays, arrays)
+    return Review(*(concat([old, more.to_crs(old.crs)], ignore_index=True) for old, more in pairs))
+
+
+def sampled_map(pv_map: PVMap | PathLike) -> tuple[PVMap, SamplingFrame]:
+    """Return the map and its frame, and refuse a map that a sample cannot vouch for."""
+    pv_map = pv_map if isinstance(pv_map, PVMap) else read_map(pv_map)
+    if pv_map.summary.get("sample"):
+        raise InputError(
+            "This map already has the corrections of a review. Give the map that it was made from."
+        )
+    if pv_map.frame is None:
+        raise InputError(
+            "This map does not record the ground that was searched: `measure` or an earlier release made it, "
+            "or its sampling.npz is missing. Make it with `pvlight vectorize`."
+        )
+    if not len(pv_map.frame.cells):
+        raise InputError("No pixel of this map was searched, so it has no plots to draw.")
+    pv_map.check_unedited()
+    return pv_map, pv_map.frame

@@ -14,9 +14,8 @@ import numpy as np
 from pandas import DataFrame
 from scipy.special import stdtrit
 
-from pvlight.capacity.existence import Floats
-from pvlight.capacity.expectation import Kwp
-from pvlight.capacity.totals import LEVEL
+from pvlight.inference.existence import LEVEL, Floats
+from pvlight.inventory.interval import Kwp
 
 MIN_PLOTS = 20
 """Fewer plots do not show how much the plots' errors vary."""

@@ -1,1 +1,1 @@
-"""The LightningModule and the calibration callback."""
+"""Training the PV network: its config, its crops, its LightningModule and its Trainer."""

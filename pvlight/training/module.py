@@ -13,9 +13,9 @@ from torch import Tensor, nn
 from torch.optim import Adam, AdamW, Optimizer
 
 from pvlight.checkpoints.card import ModelCard
-from pvlight.data.sampling import CellSampler
 from pvlight.models.segmenter import Segmenter
-from pvlight.training.resuming import adapt_to_this_device
+from pvlight.training.crops import CellSampler
+from pvlight.training.run_folder import adapt_to_this_device
 
 log = logging.getLogger(__name__)
 

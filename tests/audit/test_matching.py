@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from pvlight.audit.matching import Outlining, _outlined
+from pvlight.audit.arrays import Outlining, _outlined
 from tests.helpers import box_mask, fake_model
 
 

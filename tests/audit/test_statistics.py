@@ -10,14 +10,12 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import log_loss
 
 from benchmarks.intervals import TEMPERATURE, correlated_groups, pixel_interval, temperature_interval
-from pvlight.audit.bootstrap import interval, resamples
-from pvlight.audit.figures import audit_figures
-from pvlight.audit.fitting_records import choose_method
-from pvlight.audit.folds import cross_validate
-from pvlight.audit.predicting import Predictions
-from pvlight.calibration.fitting import fit_record
-from pvlight.calibration.groups import GroupCounts
+from pvlight.audit.audit import choose_method
+from pvlight.audit.predictions import Predictions
+from pvlight.audit.statistics import audit_figures, cross_validate, interval, resamples
+from pvlight.calibration.counts import GroupCounts
 from pvlight.calibration.scalers import SCALERS, refit
+from pvlight.calibration.tallies import fit_record
 from tests.helpers import counts_of, drawn
 
 

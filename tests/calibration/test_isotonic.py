@@ -4,8 +4,8 @@ import torch
 from sklearn.isotonic import IsotonicRegression
 
 from pvlight import IsotonicScaler
-from pvlight.calibration.fitting import fit_record
-from pvlight.calibration.thresholds import points
+from pvlight.calibration.scores import points
+from pvlight.calibration.tallies import fit_record
 from tests.helpers import counts_of, drawn, histogram_of
 
 

@@ -8,11 +8,11 @@ import torch
 from torchmetrics.functional.classification import multiclass_calibration_error
 
 from pvlight import BinaryECE, InputError, MulticlassECE, MulticlassMCE, PlattScaler, TemperatureScaler
-from pvlight.calibration import sample
+from pvlight.calibration import softmax as sample
 from pvlight.calibration.tallies import SoftmaxTally
 from tests.calibration.references import float64_temperature, rows_of, top_label_errors
+from tests.callback.tasks import drawn_for
 from tests.helpers import drawn, histogram_of
-from tests.training.tasks import drawn_for
 
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.bfloat16])

@@ -10,9 +10,9 @@ import torch
 import pvlight
 from pvlight import CalibrationRecord, InputError, PvlightWarning
 from pvlight.calibration.tallies import SigmoidTally, SoftmaxTally
-from pvlight.checkpoints.records import store_records
+from pvlight.checkpoints.torch_file import store_records
+from tests.callback.tasks import TASKS, drawn_for
 from tests.helpers import TINY_CHECKPOINT
-from tests.training.tasks import TASKS, drawn_for
 
 KINDS = [
     ("multiclass", "temperature"),

@@ -6,9 +6,9 @@ import torch
 from scipy.special import expit
 
 from pvlight import InputError
-from pvlight.calibration.fitting import fit_record
 from pvlight.calibration.scalers import SCALERS
 from pvlight.calibration.scaling import METHODS, Scaling
+from pvlight.calibration.tallies import fit_record
 from tests.helpers import counts_of, drawn
 
 # There are more of these than fit into the buffer that `Scaling.probabilities` works in.

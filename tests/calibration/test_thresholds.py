@@ -3,7 +3,7 @@ import pytest
 from scipy.special import expit
 from sklearn import metrics
 
-from pvlight.calibration.thresholds import points, search
+from pvlight.calibration.scores import points, search
 from tests.helpers import counts_of, drawn
 
 LOGITS, TARGET = drawn(4000, temperature=1)

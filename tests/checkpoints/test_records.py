@@ -5,7 +5,7 @@ import torch
 from omegaconf import OmegaConf
 
 from pvlight import InputError, NotCalibratedError, load_calibration, load_segmenter
-from pvlight.checkpoints.io import fingerprint
+from pvlight.checkpoints.torch_file import fingerprint
 from tests.helpers import edit_checkpoint, save_stub_checkpoint
 
 

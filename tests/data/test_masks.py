@@ -5,7 +5,7 @@ import pytest
 from rasterio.enums import ColorInterp
 
 from pvlight import InputError, PvlightWarning, vectorize
-from pvlight.data.loading import DataSet, load_splits
+from pvlight.data.dataset import DataSet, load_splits
 from tests.helpers import box_mask, photo_of, read_json, save_raster
 
 pytestmark = pytest.mark.filterwarnings("error::pvlight.PvlightWarning")

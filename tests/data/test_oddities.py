@@ -5,7 +5,7 @@ import pytest
 from PIL import Image
 
 from pvlight import InputError, PvlightWarning
-from pvlight.data.loading import DataSet, load_splits
+from pvlight.data.dataset import DataSet, load_splits
 from tests.helpers import box_mask, photo_of, save_picture, save_raster
 
 MASK = box_mask((64, 64), (5, 20), (10, 50))

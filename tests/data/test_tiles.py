@@ -7,7 +7,7 @@ import pytest
 from PIL import Image
 from scipy.ndimage import gaussian_filter
 
-from pvlight.data.loading import DataSet, load_splits
+from pvlight.data.dataset import DataSet, load_splits
 from pvlight.errors import InputError, PvlightWarning
 from tests.helpers import box_mask, photo_of, save_picture, save_raster, save_tiles
 

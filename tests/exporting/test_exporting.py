@@ -11,12 +11,12 @@ from scipy.special import expit
 
 import pvlight
 from pvlight import InputError, NotCalibratedError, PvlightWarning
-from pvlight.capacity.array_fit import raw_cut
 from pvlight.checkpoints.card import Architecture
 from pvlight.data.synthetic import village
-from pvlight.exporting import converting, exporting
-from pvlight.exporting.integer_layers import for_integer_kernels
-from pvlight.exporting.quantizing import _rounded
+from pvlight.exporting import convert as converting
+from pvlight.exporting import export as exporting
+from pvlight.exporting.quantize import _rounded, for_integer_kernels
+from pvlight.inference.existence import raw_cut
 from pvlight.models.segmenter import Segmenter
 from tests.helpers import IMAGENET, TINY_CHECKPOINT, TINY_ONNX, fake_model
 

@@ -6,7 +6,7 @@ import numpy as np
 import onnx.parser
 import pytest
 
-from pvlight.exporting.quantizing import quantized_network
+from pvlight.exporting.quantize import quantized_network
 from pvlight.inference.onnx_backend import OnnxNetwork
 
 # The logit is the green value. A second hidden channel, which it does not use, is huge on red pixels.

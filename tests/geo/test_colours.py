@@ -5,8 +5,8 @@ from PIL import Image
 from rasterio.enums import ColorInterp
 
 from pvlight.errors import InputError
-from pvlight.geo.colours import Colours, check_colours, read_mosaic, read_rgb
 from pvlight.geo.mosaic import assemble
+from pvlight.geo.pixels import Colours, check_colours, read_mosaic, read_rgb
 from pvlight.geo.raster import describe
 from pvlight.geo.windows import window_at
 from tests.helpers import UTM, save_picture, save_raster
@@ -31,8 +31,8 @@ def test_resampling_is_pillows_bilinear_and_the_same_in_any_part(tmp_path, monke
     whole = read_rgb(path, shape)[0]
     expected = Image.fromarray(RGB.transpose(1, 2, 0)).resize(shape[::-1], Image.Resampling.BILINEAR)
     assert np.abs(whole.transpose(1, 2, 0).astype(int) - expected).max() <= 1
-    monkeypatch.setattr("pvlight.geo.resampling._READ_PX", 16)
-    monkeypatch.setattr("pvlight.geo.resampling._STRIP_PX", 5)
+    monkeypatch.setattr("pvlight.geo.pixels._READ_PX", 16)
+    monkeypatch.setattr("pvlight.geo.pixels._STRIP_PX", 5)
     part = slice(3, shape[0]), slice(5, 16)
     assert np.array_equal(read_rgb(path, shape, part)[0], whole[:, *part])
 

@@ -15,7 +15,7 @@ import shapely
 from geopandas import GeoDataFrame
 
 from pvlight import InputError, PvlightWarning, tile, vectorize
-from pvlight.geo.clipping import clipped, intersections
+from pvlight.geo.vectors import clipped, intersections
 from tests.helpers import UTM, box_mask, photo_of, save_picture, save_raster
 
 pytestmark = pytest.mark.filterwarnings("error::pvlight.PvlightWarning")

@@ -5,7 +5,7 @@ import pytest
 from torch.nn.functional import max_pool2d
 
 import pvlight
-from pvlight.inference.nodata import mirror_into_nodata
+from pvlight.inference.blender import mirror_into_nodata
 from tests.helpers import Darkness, box_mask, fake_model, photo_of, save_picture, save_raster
 
 VALID = np.tri(120, 160, 90, dtype=bool)

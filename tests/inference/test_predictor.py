@@ -4,10 +4,9 @@ import torch
 from torch import nn
 
 from pvlight import InputError
-from pvlight.inference.blending import Blender, logits_by_mode
-from pvlight.inference.predictor import TilePredictor
+from pvlight.inference.blender import Blender, logits_by_mode
+from pvlight.inference.predictor import VIEWS, TilePredictor
 from pvlight.inference.torch_backend import TorchBackend
-from pvlight.inference.tta import VIEWS
 from tests.helpers import Darkness, Wary, box_mask, photo_of
 
 WHOLE_TILE = np.ones((400, 400), np.float32)

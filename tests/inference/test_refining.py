@@ -1,6 +1,6 @@
 import numpy as np
 
-from pvlight.inference.refining import windows_around
+from pvlight.inference.predictor import windows_around
 
 
 def test_few_sizes_still_give_disjoint_windows_that_hold_the_usual_ones():

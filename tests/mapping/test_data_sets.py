@@ -13,7 +13,7 @@ from rasterio import Affine
 
 import pvlight
 from pvlight import InputError, PvlightWarning
-from pvlight.data.loading import DataSet, load_splits
+from pvlight.data.dataset import DataSet, load_splits
 from tests.helpers import RELEASED, SMALL_RUN, UTM, photo_of, save_picture, save_raster, save_sheets
 
 # Left, top, right and bottom in pixels: an array in most tiles of 64 px, some of them across an edge.

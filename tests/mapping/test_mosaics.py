@@ -97,7 +97,7 @@ def test_with_a_network_neither_blocks_nor_sheets_change_a_byte_or_add_work(
 def test_blocks_done_apart_give_what_they_give_together(mapped, wary, tmp_path, monkeypatch):
     image, model = save_raster(tmp_path / "a.tif", PHOTO), fake_model(wary.network)
     together = mapped(image, model, block_size=64)
-    monkeypatch.setattr("pvlight.mapping.running._SQUARE", 2)
+    monkeypatch.setattr("pvlight.mapping.pipeline._SQUARE", 2)
     assert mapped(image, model, block_size=64) == together
 
 

@@ -20,7 +20,7 @@ PHOTO[1] += 20  # The choice of bands matters only if they differ.
 KILLED = """
 import os, sys, threading
 from pvlight.cli import main
-from pvlight.mapping import vectorizing
+from pvlight.mapping import vectorize as vectorizing
 
 calls, open_store = int(sys.argv[1]), vectorizing.open_store
 

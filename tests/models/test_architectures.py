@@ -3,9 +3,8 @@ import segmentation_models_pytorch as smp
 import torch
 
 from pvlight.checkpoints.card import NETWORKS, Architecture
-from pvlight.checkpoints.foreign import network_weights
-from pvlight.models.folding import folded
-from pvlight.models.segmenter import Segmenter, segmenter_with
+from pvlight.checkpoints.torch_file import network_weights
+from pvlight.models.segmenter import Segmenter, folded, segmenter_with
 from tests.helpers import IMAGENET
 
 

@@ -1,8 +1,7 @@
 import torch
 from torch import nn
 
-from pvlight.models.folding import folded
-from pvlight.models.segmenter import Segmenter
+from pvlight.models.segmenter import Segmenter, folded
 from tests.helpers import RESNET18
 
 

@@ -21,11 +21,12 @@ from omegaconf import OmegaConf
 from PIL import Image
 
 import pvlight
-from pvlight import CalibrationCallback, cli, load_calibration
-from pvlight.data.loading import DataSet, load_splits
+from pvlight import CalibrationCallback, load_calibration
+from pvlight.cli import flags as cli
+from pvlight.data.dataset import DataSet, load_splits
 from pvlight.data.synthetic import write_tiles
+from tests.callback.toy import Toy, loader, trainer
 from tests.helpers import read_arrays, read_json
-from tests.training.toy import Toy, loader, trainer
 
 FILES = Path(__file__).with_name("format-1")
 INTERFACE = read_json(FILES / "interface.json")

@@ -8,7 +8,7 @@ from geopandas.testing import assert_geodataframe_equal
 
 import pvlight
 from pvlight import InputError, PvlightWarning
-from pvlight.review.design import Draw
+from pvlight.review.review import Draw
 from pvlight.review.statistics import Evidence
 from tests.helpers import read_json
 from tests.review.town import FALSE, FOUND, KWP_PER_M2, MISSED, TRUE_KWP, TRUTH, area, checked, frame, mapped

@@ -7,7 +7,7 @@ import pytest
 from PIL import Image
 
 import pvlight
-from pvlight.review.design import Draw
+from pvlight.review.review import Draw
 from tests.helpers import RELEASED, photo_of, save_raster
 from tests.review.town import GRID, TRUTH, area, checked, mapped
 

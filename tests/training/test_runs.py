@@ -7,7 +7,7 @@ import pvlight
 from pvlight import InputError
 from pvlight.training.module import SegmentationModule
 from tests.helpers import TINY_CHECKPOINT
-from tests.jobs.test_train_config import ONE_STEP
+from tests.training.test_train_config import ONE_STEP
 
 TWO_EPOCHS = [*ONE_STEP, "trainer.max_epochs=2"]
 

@@ -1,0 +1,298 @@
+"""A step's logits and target: finding them in any LightningModule, checking them, and counting them.
+
+Checking that a batch's logits and target fit the task, and leaving out the samples that DDP repeats.
+"""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from lightning.pytorch import LightningModule, Trainer
+from torch import Tensor, nn
+from torch.utils.data import DistributedSampler
+from torch.utils.hooks import RemovableHandle
+
+from pvlight.calibration.tallies import Tally
+from pvlight.calibration.tensors import (
+    BadValuesError,
+    channel_difference,
+    check_shapes,
+    class_target,
+    from_all_ranks,
+    is_one_hot,
+    widened,
+)
+from pvlight.errors import InputError, warn
+
+Extract = Callable[[Any, Any, Any], tuple[Tensor, Tensor]]
+
+
+@dataclass
+class LogitSource:
+    """One of three sources: what the step returns, a function ``extract``, or the output of a submodule."""
+
+    logits_key: str | int
+    target_key: str | int
+    extract: Extract | None
+    logits_from: str | None
+    _hook: RemovableHandle | None = None
+    _outputs: list[Any] = field(default_factory=list)
+
+    def attach(self, module: LightningModule) -> None:
+        """Start to keep the output of the submodule ``logits_from``, if there is one."""
+        if self.logits_from is None:
+            return
+        try:
+            submodule = module.get_submodule(self.logits_from)
+        except AttributeError as error:
+            raise InputError(
+                f"logits_from is {self.logits_from!r}, but {type(module).__name__} has no such submodule. "
+                f"Its submodules are: {', '.join(name for name, _ in module.named_children())}."
+            ) from error
+        self._hook = submodule.register_forward_hook(self._keep)
+
+    def detach(self) -> None:
+        if self._hook:
+            self._hook.remove()
+        self._hook = None
+        self.forget()
+
+    def forget(self) -> None:
+        self._outputs.clear()
+
+    def _keep(self, module: nn.Module, inputs: Any, output: Any) -> None:
+        logits = output if isinstance(output, Tensor) else _item(output, self.logits_key)
+        # The step may go on to change its logits in place, as with sigmoid_().
+        self._outputs.append(logits.detach().clone() if isinstance(logits, Tensor) else output)
+
+    def pair(
+        self, trainer: Trainer, module: LightningModule, outputs: Any, batch: Any
+    ) -> tuple[Tensor, Tensor]:
+        """Return the logits and the target of the step that has just returned ``outputs``."""
+        pair: Any
+        if self.extract:
+            precision = trainer.precision_plugin
+            with precision.test_step_context() if trainer.testing else precision.val_step_context():
+                pair = self.extract(module, outputs, batch)
+        elif self.logits_from is not None:
+            pair = self._kept_logits(), self._target_in(batch)
+        else:
+            pair = _item(outputs, self.logits_key), _item(outputs, self.target_key)
+            if pair[0] is None or pair[1] is None:
+                step = "test_step" if trainer.testing else "validation_step"
+                raise InputError(
+                    f"CalibrationCallback needs {step} to return a dict with {self.logits_key!r} and "
+                    f"{self.target_key!r}, but it returned {_described(outputs)}. Return them, set "
+                    "logits_key and target_key, name the network with logits_from=, or pass extract=."
+                )
+        items = list(pair) if isinstance(pair, tuple | list) else [pair]
+        if len(items) != 2 or not all(isinstance(item, Tensor) for item in items):
+            received = ", ".join(type(item).__name__ for item in items[:4])
+            raise InputError(
+                f"CalibrationCallback needs the logits and the target as two tensors, but got: {received}. "
+                "Pass an extract= that returns that pair."
+            )
+        return items[0], items[1].to(items[0].device)
+
+    def _kept_logits(self) -> Tensor:
+        if len(self._outputs) != 1:
+            raise InputError(
+                f"The submodule {self.logits_from!r} was called {len(self._outputs)} times in one step, and "
+                "logits_from needs exactly one call. A call of its forward() does not count. Name another "
+                "submodule, or return the logits from the step."
+            )
+        if not isinstance(output := self._outputs.pop(), Tensor):
+            raise InputError(
+                f"The submodule {self.logits_from!r} returned {_described(output)}, with no tensor at "
+                f"{self.logits_key!r}. Set logits_key to the key or the index of the logits."
+            )
+        return output
+
+    def _target_in(self, batch: Any) -> Any:
+        if (target := _item(batch, self.target_key)) is None:
+            raise InputError(
+                f"The batch has no {self.target_key!r}: it is {_described(batch)}. "
+                "Set target_key to the key or the index of the labels."
+            )
+        return target
+
+
+def _item(container: Any, key: str | int) -> Any:
+    """Return the item of a dict, a sequence, a named tuple or a dataclass, or None if there is none."""
+    if isinstance(container, Mapping):
+        return container.get(key)
+    if isinstance(key, str):
+        return getattr(container, key, None)
+    is_inside = isinstance(container, tuple | list) and -len(container) <= key < len(container)
+    return container[key] if is_inside else None
+
+
+def _described(container: Any) -> str:
+    if isinstance(container, Mapping):
+        return f"a dict with the keys {list(container)}"
+    length = f" of {len(container)} items" if isinstance(container, tuple | list) else ""
+    return "None" if container is None else f"a {type(container).__name__}{length}"
+
+
+MAX_LABELS = 1024
+"""Each label of a multi-label task takes 1 MB."""
+# Without a task, a target (N, C) up to this wide is taken for classes. A wider one may be flattened pixels.
+_LIKELY_CLASSES = 32
+_OTHER_TASKS = "task='multiclass' if the classes exclude each other, or task='multilabel' if they do not"
+
+
+def for_task(task: str | None, logits: Tensor, target: Tensor, is_first: bool) -> tuple[Tensor, Tensor, int]:
+    """Return the logits and the target as the task counts them, and the number of the head's channels.
+
+    Args:
+        is_first: Whether this is the first batch, whose values are checked for signs of a wrong setup.
+    """
+    if task == "multiclass":
+        target = class_target(logits, target)
+        if is_first:
+            _warn_if_softmax(logits)
+        return logits, target, logits.shape[1]
+    if task == "multilabel":
+        if logits.shape != target.shape or logits.ndim < 2 or not 1 <= logits.shape[1] <= MAX_LABELS:
+            raise InputError(
+                f"With task='multilabel', the logits and the target need the same shape (N, labels, ...), "
+                f"with at most {MAX_LABELS:,} labels. "
+                f"They have {tuple(logits.shape)} and {tuple(target.shape)}."
+            )
+        return logits, target, logits.shape[1]
+    if is_first and logits.shape == target.shape and target.ndim > 1 and target.shape[1] > 1:
+        _check_axis_is_not_classes(task, target)
+    channels = _binary_channels(logits, target)
+    if channels == 2:
+        if is_first:
+            _warn_if_softmax(logits)
+        logits = channel_difference(logits)
+    check_shapes(logits, target)
+    return logits, target, channels
+
+
+def _check_axis_is_not_classes(task: str | None, target: Tensor) -> None:
+    """Raise or warn if axis 1 of a binary target seems to hold classes, which would all be pooled."""
+    shape, width = tuple(target.shape), target.shape[1]
+    if target.numel() > width and is_one_hot(target):
+        one_hot = (
+            f"The target of shape {shape} is one-hot along axis 1. If that axis holds classes, set "
+            "task='multiclass' or give one label per pixel, such as target[:, 1]."
+        )
+        if width == 2:
+            raise InputError(one_hot)
+        if task is None:
+            raise InputError(f"{one_hot} If it holds pixels, set task='binary'.")
+        warn(one_hot)  # The mask of a thin line also has one positive pixel in each column.
+    if task or (target.ndim == 3 and width > 2):
+        return
+    ambiguity = (
+        f"The logits and the target both have shape {shape}, so axis 1 may hold {width} classes, as in a "
+        f"one-hot target. If it does, set {_OTHER_TASKS}. If it holds pixels, set task='binary'."
+    )
+    if target.ndim > 2 or width <= _LIKELY_CLASSES:
+        raise InputError(ambiguity)
+    warn(ambiguity)
+
+
+def _binary_channels(logits: Tensor, target: Tensor) -> int:
+    """Return the number of channels of a binary head, 1 or 2. Logits without a channel axis have 1."""
+    has_channels = logits.ndim > 1 and (
+        logits.ndim == target.ndim + 1 or (logits.ndim == target.ndim and target.shape[1] == 1)
+    )
+    if has_channels and logits.shape[1] > 2:
+        raise InputError(
+            f"The logits have {logits.shape[1]} channels (shape {tuple(logits.shape)}), but a binary task "
+            f"has one or two. Set {_OTHER_TASKS}."
+        )
+    return logits.shape[1] if has_channels else 1
+
+
+def _warn_if_softmax(logits: Tensor) -> None:
+    if logits.numel() and logits.min() >= 0 and ((widened(logits).sum(dim=1) - 1).abs() < 0.01).all():
+        warn("The channels add up to 1, like probabilities. Pass the logits from before the softmax.")
+
+
+def without_padding(logits: Tensor, target: Tensor, loader: Any, batch_idx: int) -> tuple[Tensor, Tensor]:
+    """Drop the sample that a DistributedSampler repeats to give every rank the same number of samples."""
+    batches = getattr(loader, "batch_sampler", None)
+    sampler = getattr(loader if batches is None else batches, "sampler", None)
+    if not isinstance(sampler, DistributedSampler):
+        return logits, target
+    # The sampler assigns indices to ranks in turn, so only a rank's last sample can be a repeat.
+    genuine = len(range(sampler.rank, len(sampler.dataset), sampler.num_replicas))  # type: ignore[arg-type]
+    if genuine >= len(sampler) or batch_idx < len(loader) - 1:
+        return logits, target
+    samples = len(sampler) - batch_idx * getattr(batches, "batch_size", 1)
+    if samples > getattr(batches, "batch_size", math.inf):  # drop_last has dropped it already.
+        return logits, target
+    if samples == 1:
+        return torch.atleast_1d(logits)[:0], torch.atleast_1d(target)[:0]
+    if len(logits) == samples:
+        return logits[:-1], target[:-1]
+    warn(
+        "A sample that DistributedSampler repeats is counted twice, because it cannot be "
+        "located in its batch. Return logits whose first axis is the batch, in batches of one size."
+    )
+    return logits, target
+
+
+@dataclass(frozen=True)
+class Head:
+    """What the first batch shows of the network: its number of channels, and its weights' fingerprint."""
+
+    channels: int
+    fingerprint: str | None
+
+
+@dataclass
+class CountingPass:
+    """The state of one pass over ``loader``.
+
+    Attributes:
+        new_tally: Makes the tally, once the head is known.
+        tile_size: The longest side of the logits, or None for a plain classifier.
+        fault: Why the pass cannot be used, or None. It is raised only at the end, when all ranks can agree.
+    """
+
+    task: str | None
+    loader_idx: int
+    loader: Any
+    new_tally: Callable[[Head], Tally]
+    head: Head | None = None
+    tile_size: int | None = None
+    fault: str | None = None
+    _tally: Tally | None = None
+
+    def add(
+        self, logits: Tensor, target: Tensor, batch_idx: int, fingerprint: Callable[[], str | None]
+    ) -> None:
+        """Count a batch. Wrong shapes raise at once, and wrong values become the ``fault``."""
+        try:
+            logits, target, channels = for_task(self.task, logits, target, is_first=self.head is None)
+            # Weight averaging swaps the weights in the hooks around the batches, so they are read only now.
+            self.head = self.head or Head(channels, fingerprint())
+            if channels != self.head.channels:
+                raise InputError(f"The logits had {self.head.channels} channels, and now have {channels}.")
+            self._tally = self._tally or self.new_tally(self.head)
+            if logits.ndim > (2 if self.task in (None, "binary") else 3):
+                self.tile_size = max(self.tile_size or 0, *logits.shape[-2:])
+            self._tally.update(*without_padding(logits, target, self.loader, batch_idx))
+        except BadValuesError as error:
+            if self.head is None:  # A first batch that does not fit the task is a wrong setup.
+                raise
+            self.fault = str(error)
+
+    def finish(self) -> tuple[Tally, Head]:
+        """Return the tally of all ranks, even of those that had no batch. Raise on all if any has a fault."""
+        faults, heads, sizes = zip(*from_all_ranks((self.fault, self.head, self.tile_size)), strict=True)
+        if fault := next(filter(None, faults), None):
+            raise BadValuesError(fault)
+        if not (head := next(filter(None, heads), None)):
+            raise BadValuesError("The loader gave no batch.")
+        self.tile_size = max(filter(None, sizes), default=None)
+        tally = self._tally or self.new_tally(head)
+        tally.finish()
+        return tally, head

@@ -1,1 +1,0 @@
-"""Existence probabilities of arrays, and the totals that a calibration expects."""

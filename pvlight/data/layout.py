@@ -1,0 +1,257 @@
+"""A data set's files: finding its images and masks, splitting its groups, and noting what goes unused."""
+
+import hashlib
+import json
+import warnings
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from PIL import ExifTags, Image
+
+from pvlight.errors import InputError, check_choice
+from pvlight.geo.ground import check_gsd
+from pvlight.geo.locations import PICTURE_SUFFIXES
+from pvlight.geo.raster import open_raster
+
+SPLITS = {"train": ("train", "training"), "val": ("val", "valid", "validation"), "test": ("test", "testing")}
+_SPLIT_OF = {alias: split for split, aliases in SPLITS.items() for alias in aliases}
+_MASK_FOLDERS = ("masks", "labels")
+MANIFEST = "manifest.jsonl"
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A tile's files and what the manifest says about them, before any pixel is read."""
+
+    image: Path
+    mask: Path
+    gsd: float | None = None
+    group: str | None = None
+    ignores_255: bool = False
+
+
+def split_named(name: str) -> str:
+    check_choice("--split", name.lower(), _SPLIT_OF)
+    return _SPLIT_OF[name.lower()]
+
+
+def list_split(root: Path, split: str | None, mask_suffix: str = "") -> list[Entry]:
+    """List the tiles of one split.
+
+    Args:
+        root: A manifest, a folder that holds one, or a folder of splits.
+        split: The split's name. None lists all tiles of a data set without splits, and no tiles of a data set
+            with splits.
+    """
+    if not root.exists():
+        raise InputError(f"There is no data folder {root}. Check the path.")
+    manifest = root if root.is_file() else root / MANIFEST
+    if manifest.is_file():
+        return _from_manifest(manifest, split)
+    if split:
+        return _from_folder(_subfolder(root, SPLITS[split]), mask_suffix)
+    is_unsplit = not _subfolders(root, _SPLIT_OF) and (_subfolders(root, ["images"]) or _has_pictures(root))
+    return _from_folder(root, mask_suffix) if is_unsplit else []
+
+
+def _from_folder(folder: Path, suffix: str) -> list[Entry]:
+    """Pair images with masks, which are in their own folder or, with a suffix, beside the images."""
+    if Path(f"a{suffix}").suffix.lower() in PICTURE_SUFFIXES:
+        suffix = Path(f"a{suffix}").stem[1:]
+    image_folder = folder
+    if _subfolders(folder, ["images"]) or not _has_pictures(folder):
+        image_folder = _subfolder(folder, ["images"])
+    if not (images := _by_stem(image_folder)):
+        raise InputError(f"{image_folder} holds no images. Add tiles as PNG, JPEG or TIFF.")
+    if suffix and not _subfolders(folder, _MASK_FOLDERS):
+        mask_folder = image_folder
+        mask_files = {stem: path for stem, path in images.items() if stem.endswith(suffix)}
+        images = {stem: path for stem, path in images.items() if stem not in mask_files}
+    else:
+        if not _subfolders(folder, _MASK_FOLDERS):
+            _suggest_suffix(images, images)
+        mask_files = _by_stem(mask_folder := _subfolder(folder, _MASK_FOLDERS))
+    masks = {stem.removesuffix(suffix): path for stem, path in mask_files.items() if stem.endswith(suffix)}
+    if images.keys() - masks.keys():
+        _suggest_suffix(images, mask_files or images, suffix)
+    mask_name = f"the same name plus {suffix}" if suffix else "the same name"
+    for files, others, what, where in (
+        (images, masks, f"mask of {mask_name}", mask_folder),
+        (masks, images, "image of the same name", image_folder),
+    ):
+        if unpaired := [path for stem, path in files.items() if stem not in others]:
+            more = f" (nor do {len(unpaired) - 1} more files)" if len(unpaired) > 1 else ""
+            raise InputError(f"{unpaired[0]} has no {what} in {where}{more}. Add it, or remove the file.")
+    return [Entry(image, masks[stem]) for stem, image in images.items()]
+
+
+def _suggest_suffix(images: dict[str, Path], masks: dict[str, Path], given: str = "") -> None:
+    """Raise an error that names the right suffix, if most masks are named as an image plus one suffix."""
+    endings = Counter(stem[n:] for stem in masks for n in range(1, len(stem) + 1) if stem[:n] in images)
+    if masks is images:
+        del endings[""]
+    for ending, count in endings.most_common(1):
+        if ending != given and count >= len(masks) / (3 if masks is images else 2):
+            example = next(path for stem, path in masks.items() if stem.endswith(ending))
+            cure = f"Give data.mask_suffix={ending}" if ending else "Leave out data.mask_suffix"
+            raise InputError(f"The masks are named like {example}. {cure} to pair them with their images.")
+
+
+def _subfolders(parent: Path, names: Collection[str]) -> list[Path]:
+    return sorted(path for path in parent.iterdir() if path.name.lower() in names and path.is_dir())
+
+
+def _subfolder(parent: Path, names: Sequence[str]) -> Path:
+    if not (found := _subfolders(parent, names)):
+        raise InputError(
+            f"There is no folder {parent / names[0]}. Lay the tiles out as "
+            f"DATA/{{train,val,test}}/{{images,masks}} or DATA/{{images,masks}}, or list them in a "
+            f"{MANIFEST}. `pvlight tile` cuts them from an orthophoto and polygons."
+        )
+    if len(found) > 1:
+        raise InputError(f"It is unclear whether to use {found[0]} or {found[1]}. Rename or merge them.")
+    return found[0]
+
+
+def _is_picture(path: Path) -> bool:
+    return path.suffix.lower() in PICTURE_SUFFIXES and not path.name.startswith(".")
+
+
+def _has_pictures(folder: Path) -> bool:
+    return any(map(_is_picture, folder.iterdir()))
+
+
+def _by_stem(folder: Path) -> dict[str, Path]:
+    files: dict[str, Path] = {}
+    for path in sorted(folder.iterdir()):
+        if _is_picture(path):
+            if path.stem in files:
+                raise InputError(f"{files[path.stem]} and {path.name} have the same name. Remove one.")
+            files[path.stem] = path
+    return files
+
+
+def _from_manifest(manifest: Path, split: str | None) -> list[Entry]:
+    entries, has_split = [], set()
+    lines_of: dict[Path, int] = {}
+    for number, line in enumerate(manifest.read_bytes().splitlines(), start=1):
+        try:
+            if not (text := line.decode("utf-8-sig").strip()):
+                continue
+            row_split, entry = _parse_row(json.loads(text), manifest.parent)
+            if lines_of.setdefault(entry.image, number) != number:
+                raise InputError(f"its image is already listed on line {lines_of[entry.image]}. Remove one.")
+            has_split.add(bool(row_split))
+            if len(has_split) > 1:
+                raise InputError(
+                    '"split" is missing in some rows. Give it in every row, or in none for a seeded split.'
+                )
+            if row_split == split:
+                for path in (entry.image, entry.mask):
+                    if not path.is_file():
+                        raise InputError(f"there is no file {path}. Paths are relative to the manifest.")
+                entries.append(entry)
+        except InputError as error:
+            raise InputError(f"{manifest}, line {number}: {error}") from error
+        except ValueError as error:
+            reason = error.msg if isinstance(error, json.JSONDecodeError) else "not UTF-8"
+            raise InputError(
+                f"{manifest}, line {number}: {reason}. Write one JSON object per line, in UTF-8."
+            ) from error
+    if split and not entries:
+        raise InputError(f'{manifest} lists no tile with "split": "{split}". Add some.')
+    return entries
+
+
+def _parse_row(row: object, folder: Path) -> tuple[str | None, Entry]:
+    if not isinstance(row, dict):
+        raise InputError("expected one JSON object per line, with image, mask and split.")
+    for key in ("image", "mask"):
+        if not isinstance(row.get(key), str):
+            raise InputError(f'"{key}" is missing or not text. Every row needs image and mask.')
+    if split := "" if row.get("split") is None else str(row["split"]).strip().lower():
+        check_choice('"split"', split, _SPLIT_OF)
+    gsd, group = (None if row.get(key) == "" else row.get(key) for key in ("gsd_m", "spatial_group"))
+    try:
+        gsd = None if gsd is None else float(str(gsd))
+    except ValueError:
+        raise InputError(f'"gsd_m" is {gsd!r}. Give a number of metres, such as 0.2.') from None
+    check_gsd(gsd, '"gsd_m"')
+    image, mask = (folder / row[key].replace("\\", "/") for key in ("image", "mask"))
+    ignores_255 = row.get("ignore_value") not in (None, "")
+    if ignores_255 and str(row["ignore_value"]).strip() not in ("255", "255.0"):
+        raise InputError(f'"ignore_value" is {row["ignore_value"]!r}, but only 255 can be ignored.')
+    return _SPLIT_OF.get(split), Entry(image, mask, gsd, None if group is None else str(group), ignores_255)
+
+
+HELD_OUT = 0.2
+"""The share of the groups that goes to val. The same share goes to test."""
+
+
+def assign_splits(has_pv: Mapping[str, bool], seed: int = 0) -> dict[str, str]:
+    """Return the split of each group.
+
+    Groups with PV are assigned separately from the others, so that train, then val, then test gets at least
+    one. Groups are ordered by a hash of their names. The result is therefore the same on every machine, and
+    few groups change their split when more are added.
+    """
+    splits: dict[str, str] = {}
+    for with_pv in (True, False):
+        names = sorted(
+            (name for name, own in has_pv.items() if own == with_pv),
+            key=lambda name: hashlib.sha256(f"{seed} {name!a}".encode()).digest(),
+        )
+        val = test = round(HELD_OUT * len(names))
+        if with_pv and len(names) == 2:  # Rounding would leave val without PV.
+            val = 1
+        order = ["val"] * val + ["train"] * (len(names) - val - test) + ["test"] * test
+        splits |= dict(zip(names, order, strict=True))
+    return splits
+
+
+EXIF_CURE = (
+    "pvlight reads the pixels as they are stored. If the mask was drawn on the upright picture, save the "
+    "image upright, for example with `mogrify -auto-orient` or Pillow's ImageOps.exif_transpose."
+)
+# Real transparency is fully on or off nearly everywhere. Infrared that is tagged as alpha is not.
+_MIN_CRISP_SHARE = 0.9
+
+
+def oddities(entries: Iterable[Entry]) -> Iterator[str]:
+    """Yield one message for each kind of oddity among the tiles."""
+    entries = list(entries)
+    if odd := [one.image for one in entries if _has_unused_band(one.image)]:
+        yield (
+            f"{len(odd)} tiles, such as {odd[0]}, have a fourth band or more, such as infrared. Only their "
+            "red, green and blue bands are used."
+        )
+    if odd := [one.image for one in entries if is_turned(one)]:
+        yield (
+            f"{len(odd)} tiles, such as {odd[0]}, have an EXIF rotation that their masks do not share, so "
+            f"the masks may not lie on them. {EXIF_CURE}"
+        )
+
+
+def is_turned(entry: Entry) -> bool:
+    """Return whether a viewer would turn or mirror the image differently from its mask."""
+    return _orientation(entry.image) != _orientation(entry.mask)
+
+
+def _orientation(path: Path) -> int:
+    """Return the EXIF orientation, in which 1 is upright. GDAL reports it for JPEG files only."""
+    try:
+        with warnings.catch_warnings(action="ignore"), Image.open(path) as image:
+            orientation = image.getexif().get(ExifTags.Base.Orientation, 1)
+    except Exception:  # Pillow has many errors for files that only GDAL reads, which no viewer turns.
+        return 1
+    return orientation if orientation in range(2, 9) else 1
+
+
+def _has_unused_band(path: Path) -> bool:
+    with open_raster(path) as dataset:
+        if dataset.count == 4 and dataset.colorinterp[3].name == "alpha":
+            return bool(np.isin(dataset.read(4), (0, 255)).mean() <= _MIN_CRISP_SHARE)
+        return dataset.count > 3

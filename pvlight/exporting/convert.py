@@ -1,0 +1,236 @@
+"""Converting a segmenter to an ONNX graph that takes any batch and any size, and editing that graph.
+
+The file for other programs, whose graph ends in the calibrated probabilities.
+"""
+
+import json
+import logging
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from copy import deepcopy
+from dataclasses import replace
+from typing import Any, cast
+
+import numpy as np
+import onnx
+import torch
+from numpy.typing import NDArray
+from onnx import ModelProto, NodeProto, TensorProto, helper, numpy_helper
+from onnxscript.optimizer import remove_unused_nodes
+from segmentation_models_pytorch.decoders.pspnet.decoder import PSPBlock
+from torch import Tensor, nn
+from torch.export import Dim
+from torch.nn.functional import interpolate
+
+from pvlight.checkpoints.card import Architecture
+from pvlight.checkpoints.onnx_file import INPUT, LOGITS, PROBABILITIES
+from pvlight.errors import InputError
+from pvlight.inference.blender import least_overlap
+from pvlight.inference.model import Model
+from pvlight.models.segmenter import Segmenter, folded
+
+
+class Editor:
+    """Collects a new list of nodes for a model. The names that it makes start with ``prefix``."""
+
+    def __init__(self, model: ModelProto, prefix: str) -> None:
+        self.model, self._prefix = deepcopy(model), prefix
+        self._constants = {tensor.name: tensor for tensor in model.graph.initializer}
+        del self.model.graph.node[:]
+
+    def keep(self, node: NodeProto) -> None:
+        self.model.graph.node.append(node)
+
+    def add(self, operator: str, *inputs: Any, output: str | None = None, **attributes: Any) -> str:
+        """Append a node and return the name of its output. An input that is not a name becomes a constant."""
+        graph, names = self.model.graph, []
+        name = f"{self._prefix}{len(graph.node)}"
+        for number, one in enumerate(inputs):
+            names.append(one if isinstance(one, str) else f"{name}_input{number}")
+            if not isinstance(one, str):
+                graph.initializer.append(numpy_helper.from_array(np.asarray(one), names[-1]))
+        self.keep(helper.make_node(operator, names, [output or name], f"node_{name}", **attributes))
+        return output or name
+
+    def constant(self, name: str) -> NDArray[Any] | None:
+        return numpy_helper.to_array(self._constants[name]) if name in self._constants else None
+
+
+Rule = Callable[[Editor, NodeProto, dict[str, Any]], bool]
+"""Given a node and its attributes, a rule adds nodes in its place and returns True, or else returns False."""
+
+
+def rewritten(model: ModelProto, rule: Rule) -> ModelProto:
+    """Return a copy of the model with ``rule`` applied to each node, and without what is then unused."""
+    editor = Editor(model, rule.__name__)
+    for node in model.graph.node:
+        if not rule(editor, node, {one.name: helper.get_attribute_value(one) for one in node.attribute}):
+            editor.keep(node)
+    remove_unused_nodes(editor.model)
+    return editor.model
+
+
+@contextmanager
+def quiet_libraries() -> Iterator[None]:
+    """Hide the advice that the exporter and the quantizer give to their callers."""
+    root, handler = logging.getLogger(), logging.NullHandler()
+    disabled = root.manager.disable
+    root.addHandler(handler)  # Without a handler, their first message would install one for good.
+    logging.disable(logging.WARNING)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logging.disable(disabled)
+        root.removeHandler(handler)
+
+
+_OPSET = 18
+_MAX_WEIGHT_BYTES = 1_900_000_000  # One protobuf message, and so one file, holds at most 2 GiB.
+
+
+def to_graph(segmenter: Segmenter, architecture: Architecture) -> ModelProto:
+    """Return the graph that computes what ``segmenter`` does."""
+    if sum(tensor.nbytes for tensor in segmenter.state_dict().values()) > _MAX_WEIGHT_BYTES:
+        raise InputError("The network has over 1.9 GB of weights, the limit of one ONNX file.")
+    network, stride = cast(Segmenter, folded(segmenter)).network, segmenter.stride
+    _replace_adaptive_pooling(network)
+    # The exporter follows the sizes only if they are whole strides. `_framed` pads the input to those.
+    fewest = max(2, segmenter.smallest_input // stride)
+    sizes = {2: stride * Dim("rows", min=fewest), 3: stride * Dim("columns", min=fewest)}
+    example = torch.zeros(2, 3, stride * (fewest + 4), stride * (fewest + 5))
+    graph = traced(network, example, sizes, "network_input", "network_output")
+    if architecture.name == "unet":
+        graph = rewritten(graph, _upsample_by_factor)
+    return _framed(graph, segmenter, architecture)
+
+
+def traced(
+    module: nn.Module, example: Tensor, sizes: Mapping[int, Any], input_name: str, output_name: str
+) -> ModelProto:
+    """Export ``module`` for any batch, and for the other dynamic ``sizes`` of its input."""
+    try:
+        with quiet_libraries():
+            program = torch.onnx.export(
+                module,
+                (example,),
+                input_names=[input_name],
+                output_names=[output_name],
+                dynamic_shapes=({0: Dim("batch"), **sizes},),
+                opset_version=_OPSET,
+                verbose=False,
+            )
+    except torch.onnx.OnnxExporterError as error:
+        cause = str(error.__cause__ or error).strip().splitlines()[0][:200]
+        raise InputError(
+            f"torch cannot convert this network to ONNX ({cause}). Use its checkpoint."
+        ) from error
+    model = cast(torch.onnx.ONNXProgram, program).model_proto
+    # The exporter notes stack traces, which hold the paths of the user's machine.
+    graph = model.graph
+    for part in (graph, *graph.node, *graph.input, *graph.output, *graph.initializer):
+        part.ClearField("metadata_props")
+    graph.ClearField("value_info")
+    return model
+
+
+def _replace_adaptive_pooling(network: nn.Module) -> None:
+    for name, module in list(network.named_modules()):
+        if isinstance(module, PSPBlock):
+            network.set_submodule(name, _PyramidLevel(module.pool))
+        elif (
+            isinstance(module, nn.AdaptiveAvgPool2d)
+            and (bins := np.ravel(vars(module)["output_size"])[0]) > 1
+        ):
+            network.set_submodule(name, _AveragePool(int(bins)))
+
+
+class _PyramidLevel(nn.Module):
+    """Stands in for PSPNet's block, which goes around its own pooling layer during an export."""
+
+    def __init__(self, pool: nn.Module) -> None:
+        super().__init__()
+        self.pool = pool
+
+    def forward(self, features: Tensor) -> Tensor:
+        return interpolate(self.pool(features), features.shape[2:], mode="bilinear", align_corners=True)
+
+
+class _AveragePool(nn.Module):
+    """Adaptive average pooling as two matrix products. The exporter's own holds for one input size only."""
+
+    def __init__(self, bins: int) -> None:
+        super().__init__()
+        self.bins = bins
+
+    def forward(self, features: Tensor) -> Tensor:
+        return self._weights(features.shape[-2]) @ features @ self._weights(features.shape[-1]).T
+
+    def _weights(self, length: int) -> Tensor:
+        """Return each pixel's weight in each bin. A bin holds every pixel that it overlaps."""
+        pixels, bins = torch.arange(length), torch.arange(self.bins)[:, None]
+        overlaps = ((pixels + 1) * self.bins > bins * length) & (pixels * self.bins < (bins + 1) * length)
+        return overlaps.float() / overlaps.float().sum(dim=1, keepdim=True)
+
+
+def _upsample_by_factor(editor: Editor, node: NodeProto, attributes: dict[str, Any]) -> bool:
+    """State a U-Net's upsampling as the factor 2. With a target size, the runtime changes its layout."""
+    if not (node.op_type == "Resize" and attributes["mode"] == b"nearest" and len(node.input) == 4):
+        return False
+    factors = np.array([1, 1, 2, 2], np.float32)
+    editor.add("Resize", node.input[0], "", factors, output=node.output[0], **attributes)
+    return True
+
+
+def _framed(graph: ModelProto, segmenter: Segmenter, architecture: Architecture) -> ModelProto:
+    """Put the steps of ``Segmenter.forward`` around the network: normalizing, padding and cropping."""
+    editor, axes = Editor(graph, "frame"), [2, 3]
+    add = editor.add
+    size = add("Shape", INPUT, start=2)
+    to_stride = add("Mod", add("Neg", size), segmenter.stride)
+    padding = add("Concat", [0, 0], add("Max", to_stride, add("Sub", segmenter.smallest_input, size)), axis=0)
+    normalized = add("Div", add("Sub", INPUT, segmenter.mean.numpy()), segmenter.std.numpy())
+    add("Pad", normalized, padding, "", axes, mode="edge", output=graph.graph.input[0].name)
+    for node in graph.graph.node:
+        editor.keep(node)
+    logits = graph.graph.output[0].name
+    if architecture.classes == 2:
+        logits = add("Sub", add("Gather", logits, [1], axis=1), add("Gather", logits, [0], axis=1))
+    add("Slice", logits, [0, 0], size, axes, output=LOGITS)
+    declare(editor.model, LOGITS, "height", "width")
+    return editor.model
+
+
+def declare(model: ModelProto, output: str, height: int | str, width: int | str) -> None:
+    """Name the graph's one input and one output, and state their shapes."""
+    for end, name, channels in ((model.graph.input[0], INPUT, 3), (model.graph.output[0], output, 1)):
+        end.CopyFrom(
+            helper.make_tensor_value_info(name, TensorProto.FLOAT, ["batch", channels, height, width])
+        )
+
+
+def with_probabilities(model: Model) -> bytes:
+    """Return the file for an ONNX ``model`` without TTA, with the metadata of the QGIS plugin Deepness."""
+    assert model.record
+    size, example = model.tile_size, torch.zeros(2, 1, model.tile_size, model.tile_size)
+    head = traced(model.record.wrap(torch.nn.Identity()), example, {}, "raw", PROBABILITIES)
+    head = onnx.compose.add_prefix(head, "calibration/", rename_outputs=False)
+    network = onnx.load_from_string(model.network.graph)
+    head.ir_version = network.ir_version
+    graph = onnx.compose.merge_models(network, head, [(LOGITS, "calibration/raw")])
+    # The calibration holds for one tile size, and Deepness refuses an input whose size is open.
+    declare(graph, PROBABILITIES, size, size)
+    settings = {
+        "model_type": "Segmentor",
+        "class_names": {0: "background", 1: "PV"},
+        "tile_size": size,  # Deepness reads this name, though its manual says tiles_size.
+        "tiles_overlap": round(100 * least_overlap(size) / size),
+        "seg_thresh": model.threshold,
+        "seg_small_segment": 0,
+    }
+    if model.gsd:
+        settings["resolution"] = round(100 * model.gsd, 4)  # In centimetres per pixel.
+    file = model.network.file(model.card, [model.record], "none")
+    file = replace(file, graph=graph.SerializeToString(), output=PROBABILITIES)
+    return file.serialize({key: json.dumps(value) for key, value in settings.items()})

@@ -1,0 +1,207 @@
+"""From imagery to a map of PV arrays."""
+
+import math
+import tempfile
+import weakref
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Literal, overload
+
+import shapely
+
+from pvlight.data.masks import stated_reading
+from pvlight.errors import InputError, check_choice, check_range, own_warning_filters, warn_each
+from pvlight.files import PathLike
+from pvlight.geo.cog import MAX_COG_PIXELS
+from pvlight.geo.georeference import output_crs
+from pvlight.geo.mosaic import assemble, list_sheets
+from pvlight.geo.pixels import Colours, check_colours
+from pvlight.geo.vectors import Vectors
+from pvlight.geo.windows import shape_of
+from pvlight.inference.model import Model, ModelOptions, as_model
+from pvlight.inventory.arrays import Assumptions
+from pvlight.inventory.layers import LOSSES_PERCENT, LayerSources
+from pvlight.inventory.measure import assemble_map
+from pvlight.inventory.pictures import cluster_windows
+from pvlight.inventory.pvmap import FILE_NAMES, PVMap, array_file_names, check_out, write_map
+from pvlight.inventory.zones import read_zones
+from pvlight.mapping.blocks import (
+    MAX_BLOCK_SIZE,
+    MIN_BLOCK_SIZE,
+    Images,
+    image_paths,
+    plan_blocks,
+    plan_extent,
+)
+from pvlight.mapping.dry_run import Workload, estimate_workload
+from pvlight.mapping.pipeline import check_runner, collect, collect_probabilities, complete
+from pvlight.mapping.sources import MaskSource, NetworkSource, Source, check_unused
+from pvlight.mapping.store import open_store
+from pvlight.mapping.worker import Plan
+from pvlight.outlines.outliner import MIN_HOLE_M2, STYLES, Outliner
+
+
+@overload
+def vectorize(image: Images, model: Any = None, *, dry_run: Literal[True], **options: Any) -> Workload: ...
+@overload
+def vectorize(image: Images, model: Any = None, **options: Any) -> PVMap: ...
+@own_warning_filters()
+def vectorize(
+    image: Images,
+    model: Model | PathLike | None = None,
+    *,
+    mask: bool = False,
+    positive_values: Sequence[float | str] | None = None,
+    mask_threshold: float | None = None,
+    aoi: Vectors | None = None,
+    gsd: float | None = None,
+    origin: Sequence[float] | None = None,
+    source_crs: str | None = None,
+    bands: Sequence[int] | None = None,
+    value_range: Sequence[float] | None = None,
+    outline: str = "straight",
+    min_area_m2: float = 1.0,
+    min_hole_m2: float = MIN_HOLE_M2,
+    min_existence: float | None = None,
+    tilt_deg: float = 0.0,
+    module_size_m: Sequence[float] = (1.722, 1.134),
+    module_wp: float = 400.0,
+    zones: Vectors | None = None,
+    zone_field: str | None = None,
+    dsm: PathLike | Sequence[PathLike] | None = None,
+    dsm_unit: str | None = None,
+    buildings: Vectors | None = None,
+    building_field: str | None = None,
+    weather: PathLike | None = None,
+    losses_percent: float = LOSSES_PERCENT,
+    previous: PVMap | PathLike | None = None,
+    crs: str | None = None,
+    probabilities: bool = False,
+    out: PathLike | None = None,
+    formats: Sequence[str] = ("geojson",),
+    block_size: int = 2560,
+    workers: int | None = None,
+    scheduler: str | None = None,
+    dry_run: bool = False,
+    **model_options: Any,
+) -> PVMap | Workload:
+    """Find the PV arrays in orthophotos, and measure their outlines, modules and capacity.
+
+    Args:
+        image: A raster file, a folder of sheets, a URL or `/vsi…` path, or a list of these.
+        model: A `Model`, or the path of a checkpoint or of an ONNX model.
+        mask: The image is another tool's mask or probability raster, so no model is needed.
+        positive_values: With `mask`, the class codes or colours that mean PV, such as `[211, "0xff0000"]`.
+        mask_threshold: With `mask`, the value above which a pixel is PV. 0 suits an id for each object.
+        aoi: Map only inside these polygons: a vector file, a GeoDataFrame, or a shapely geometry in the
+            image's coordinate system.
+        gsd: The metres per pixel of an image that does not state them.
+        origin: The (x, y) of the top left corner of an image that has no position.
+        source_crs: The coordinate system of an image that names none, such as `EPSG:25833`.
+        bands: The bands of red, green and blue, counted from 1. With `mask`, the one band to read.
+        value_range: The values of black and white, for pixels that are not 8-bit.
+        outline: `straight` for straight edges and sharp corners, or `traced`.
+        min_area_m2: The smallest array to keep.
+        min_hole_m2: The smallest hole to keep in an array. Smaller ones are filled.
+        min_existence: Keep only the arrays with at least this existence probability.
+        tilt_deg: The assumed tilt of the modules from the horizontal.
+        module_size_m: The assumed length and width of a module.
+        module_wp: The assumed peak power of a module.
+        zones: Polygons to total the arrays by, given like `aoi`.
+        zone_field: The field that names the zones.
+        dsm: A surface model, as a raster, a folder of sheets or a list of these. It gives each array on a
+            pitched roof its own tilt and facing, and the others take `tilt_deg`.
+        dsm_unit: The unit of its heights, if it states none or a wrong one: `m`, `dm`, `cm`, `mm` or `ft`.
+        buildings: Footprints to total the arrays by, given like `aoi`.
+        building_field: The field that names the buildings.
+        weather: An EPW or TMY3 file, which gives each array its yield. It needs the extra `yield`.
+        losses_percent: The losses from the modules to the grid.
+        previous: An earlier map of the place, or its folder. Arrays keep its ids, and get a `status`.
+        crs: The coordinate system of the result. By default it is the image's own if its areas are true,
+            and otherwise the local UTM zone.
+        probabilities: Also keep the calibrated probabilities, as a Cloud Optimized GeoTIFF.
+        out: A folder to write the map to. Finished blocks are saved there too, so that the same call goes on
+            after an interruption. Without it, write the result with `PVMap.write`.
+        formats: The formats of the arrays in `out`, as for `PVMap.write`.
+        block_size: Roughly how many pixels a side are mapped at once. It does not change the result.
+        workers: Start a local Dask cluster of this many processes.
+        scheduler: Join the Dask cluster at this address.
+        dry_run: Map nothing, and return the work's area, tiles and time to print, in place of a map.
+        **model_options: Any keyword arguments of `load_model`, such as `tta` or `threshold`.
+
+    Returns:
+        The map. If some sheets could not be read, a warning names them and `summary["complete"]` is False.
+
+    Examples:
+        >>> import pvlight
+        >>> pvlight.vectorize("ortho.tif", "best.ckpt", tilt_deg=30, precision=32)
+        PVMap(5 arrays, 29.2 kWp)
+    """
+    check_choice("--outline", outline, STYLES)
+    check_range("--block-size", block_size, MIN_BLOCK_SIZE, MAX_BLOCK_SIZE)
+    check_range("--min-hole", min_hole_m2, 0, 1e6)
+    array_file_names(formats)  # This refuses an unknown format before the work starts.
+    assumptions = Assumptions.of(module_size_m, module_wp, tilt_deg, min_area_m2)
+    sources = LayerSources(dsm, dsm_unit, buildings, building_field, weather, losses_percent, previous)
+    options = ModelOptions().updated(**model_options)
+    reading = stated_reading(positive_values, mask_threshold)
+    if mask:
+        check_unused(options, checkpoint=model, value_range=value_range, min_existence=min_existence)
+    elif reading:
+        raise InputError("--positive-values and --mask-threshold describe a mask. Add --mask.")
+    elif not model:
+        raise InputError("Give a model with --checkpoint CHECKPOINT, or --mask if the raster is a mask.")
+    check_runner(workers, scheduler)
+
+    paths = list_sheets(image_paths(image), map(Path, FILE_NAMES))
+    check_out(out, [*paths, aoi, zones, *sources.inputs()])
+    mosaic = assemble(paths, gsd, origin, source_crs)
+    warn_each(f"{fault} The other sheets are mapped." for fault in mosaic.unreadable.values())
+    result_crs = output_crs(mosaic.georeference, crs)
+    cure = "keep the image's own system with --crs"
+    cautions = warn_each(mosaic.georeference.datum_cautions(result_crs, "The arrays' positions", cure))
+    source: Source
+    if model:
+        colours = Colours(bands, value_range)
+        check_colours(mosaic.sheets, colours)
+        source = NetworkSource(as_model(model, **model_options), colours, mosaic)
+    else:
+        source = MaskSource(bands, options.threshold, mosaic.first, reading)
+    check_range("--min-existence", min_existence, 0, 1)
+    if min_existence and (because := source.calibration.no_existence_because):
+        raise InputError(f"--min-existence needs existence probabilities, and there are none: {because}.")
+
+    extent = plan_extent(mosaic, source.gsd, aoi)
+    if probabilities and math.prod(shape_of(extent.window)) > MAX_COG_PIXELS:
+        raise InputError(f"--probabilities has a limit of {MAX_COG_PIXELS:,} pixels. Map the area in parts.")
+    zoning, layers = read_zones(zones, zone_field, extent.grid), sources.open(extent.grid)
+    blocks = plan_blocks(extent, block_size, source.tile_size)
+    min_area_px = min(min_area_m2 / extent.grid.pixel_m2, source.calibration.min_area)
+    min_hole_px = min_hole_m2 / extent.grid.pixel_m2
+    outliner = Outliner(source.threshold, min_area_px, outline, extent.grid.upright_step(), min_hole_px)
+    panels = cluster_windows(shapely.get_parts(extent.footprint), extent.grid.pixel_m2**0.5)
+    plan = Plan(
+        source, extent.grid, extent.window, panels if panels[1:] else [extent.window], outliner, probabilities
+    )
+    if dry_run:
+        return estimate_workload(plan, blocks, extent)
+
+    with ExitStack() as cleanup:
+        folder = Path(out or cleanup.enter_context(tempfile.TemporaryDirectory(prefix="pvlight-")))
+        with open_store(folder, blocks, plan.identity(mosaic.georeference.shape)) as store:
+            found, survey = collect(store, plan, extent, complete(store, plan, workers, scheduler), zoning)
+            warnings = [*survey.provenance["warnings"], *cautions]
+            survey = replace(survey, provenance={**survey.provenance, "warnings": warnings})
+            pv_map = assemble_map(found, survey, assumptions, min_existence, zoning, layers, result_crs)
+            if probabilities:
+                pv_map = replace(pv_map, probabilities=collect_probabilities(store, plan, extent))
+            if out or probabilities:
+                written = write_map(pv_map, folder, formats if out else [], scratch=store.folder)
+                pv_map = written if out else replace(pv_map, probabilities=written.probabilities)
+            if pv_map.summary["complete"]:
+                store.discard()
+        if probabilities:  # A temporary folder must last as long as the map whose raster it holds.
+            weakref.finalize(pv_map, cleanup.pop_all().close)
+    return pv_map

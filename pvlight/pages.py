@@ -1,0 +1,86 @@
+"""What every report is made of: rounded figures, tables, and the HTML templates.
+
+Rendering the HTML templates. Text is escaped, and pictures are embedded.
+"""
+
+import base64
+import html
+import io
+import math
+import re
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+from markupsafe import Markup, escape
+from PIL import Image
+from tabulate import tabulate
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+
+OUTSIDE_THE_INTERVAL = "The interval does not cover errors in the assumed tilt and module power."
+
+
+def rough(
+    value: float, digits: int = 3, scale: float | None = None, rounding: Callable[[float], int] = round
+) -> str:
+    """Format ``value`` to as many decimals as give ``scale``, by default itself, that many ``digits``."""
+    scale = abs(scale or value)
+    decimals = min(digits - 1 - math.floor(math.log10(scale)), 1) if scale else 0
+    return f"{rounding(round(value * 10**decimals, 6)) / 10**decimals:,.{max(decimals, 0)}f}"
+
+
+def rough_kwp(value: float, interval: Sequence[float] | None) -> tuple[str, str | None]:
+    """Format a capacity and its interval to two digits of the interval's width, and to three at most.
+
+    The ends are rounded outwards, so that the interval never reads narrower than it is.
+    """
+    if not interval:
+        return rough(value), None
+    low, high = interval
+    scale = max(high - low, high / 10)
+    return rough(value, 2, scale), f"{rough(low, 2, scale, math.floor)} to {rough(high, 2, scale, math.ceil)}"
+
+
+class Table(NamedTuple):
+    """A table of formatted cells. The columns after the first ``text_columns`` hold numbers."""
+
+    headers: Sequence[str]
+    rows: Sequence[Sequence[str]]
+    text_columns: int = 1
+
+    def __str__(self) -> str:
+        alignment = ["left"] * self.text_columns + ["right"] * (len(self.headers) - self.text_columns)
+        return "\n" + tabulate(self.rows, self.headers, disable_numparse=True, colalign=alignment)
+
+
+def render(template: str, **values: Any) -> str:
+    templates = Environment(
+        loader=PackageLoader("pvlight", "templates"), autoescape=True, undefined=StrictUndefined
+    )
+    templates.filters |= {"embedded": _embedded, "rough": rough, "code": _code}
+    return templates.get_template(template).render(values)
+
+
+def _code(sentence: str) -> Markup:
+    """Set what stands between backticks as code."""
+    return Markup(re.sub(r"`([^`]+)`", r"<code>\1</code>", str(escape(sentence))))
+
+
+def framed(page: str) -> str:
+    """Wrap a page for a notebook. The frame keeps the page's styles out of the notebook."""
+    style = "width: 100%; height: 40rem; border: 0"
+    return f'<iframe title="Report" srcdoc="{html.escape(page)}" style="{style}"></iframe>'
+
+
+def _embedded(picture: "Figure | Image.Image", kind: str = "png") -> str:
+    """Return a data URL. Charts are vectors, so that they print sharply."""
+    buffer = io.BytesIO()
+    if isinstance(picture, Image.Image):
+        picture.save(buffer, kind)
+    else:
+        kind = "svg+xml"
+        picture.savefig(buffer, format="svg", metadata={"Date": None, "Creator": None})
+    return f"data:image/{kind};base64,{base64.b64encode(buffer.getvalue()).decode()}"

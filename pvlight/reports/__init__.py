@@ -1,1 +1,0 @@
-"""Figures and tables. They draw what they are given and compute nothing."""

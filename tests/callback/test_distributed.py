@@ -1,0 +1,84 @@
+"""Two real processes count every validation pixel exactly once."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from pvlight import CalibrationRecord, load_calibration
+from pvlight.calibration.tallies import fit_record
+from tests.callback import tasks
+from tests.callback.toy import loader
+from tests.helpers import SMALL_RUN, counts_of, reference_errors, save_tiles
+
+ROOT = Path(__file__).parents[2]
+
+
+def on_two_ranks(folder, strategy, cases):
+    command = [sys.executable, "-m", "tests.callback.toy", folder, strategy, json.dumps(cases)]
+    subprocess.run(command, cwd=ROOT, check=True, timeout=300)
+
+
+def assert_record_of_one_process(path, samples):
+    record = load_calibration(path)
+    counts = counts_of(*loader(samples).dataset.tensors)
+    place = {"tta": "none", "tile_size": 32, "gsd": None, "method": "temperature"}
+    assert record.pixels == samples * 24 * 32
+    assert record == fit_record(counts, fingerprint=record.fingerprint, **place)
+
+
+def test_ddp_gives_the_counts_of_one_process(tmp_path):
+    cases = [(3, 1), (3, 2), (1, 4), (9, 2), (4, 2)]
+    on_two_ranks(tmp_path, "ddp", cases)
+    for samples, batch_size in cases:
+        logits, target = loader(samples).dataset.tensors
+        seen = torch.load(tmp_path / f"{samples}-{batch_size}" / "seen.pt")
+        ece, _ = reference_errors(logits.sigmoid(), target)
+        assert seen["val/ece"] == pytest.approx(ece, abs=1e-7)
+        assert_record_of_one_process(tmp_path / f"{samples}-{batch_size}" / "best.ckpt", samples)
+    assert seen["own_ece"] == pytest.approx(ece, abs=1e-7)  # The metric syncs by itself, too.
+
+
+def test_two_ranks_hold_the_same_fit_of_each_task_as_one_process(tmp_path):
+    subprocess.run(
+        [sys.executable, "-m", "tests.callback.tasks", tmp_path], cwd=ROOT, check=True, timeout=300
+    )
+    for case, (task, shape) in enumerate(tasks.ON_TWO_RANKS):
+        first, second = (torch.load(tmp_path / f"{case}-{rank}.pt") for rank in (0, 1))
+        record, figures = tasks.validated_and_tested(tmp_path, task, shape)
+        assert first == second
+        assert first["record"]["pixels"] == record.pixels
+        temperature = CalibrationRecord.from_dict(first["record"]).temperature
+        assert temperature == pytest.approx(record.temperature, rel=0.005)
+        for name in ("val/ece", "val/nll", "val/iou", "test/ece", "test/dice"):
+            assert first["figures"][name] == pytest.approx(figures[name], abs=1e-6)
+        assert first["figures"]["test/ece_calibrated"] == pytest.approx(
+            figures["test/ece_calibrated"], abs=2e-3
+        )
+
+
+def test_ddp_spawn_writes_the_record_from_its_workers(tmp_path):
+    on_two_ranks(tmp_path, "ddp_spawn", [(3, 2)])
+    assert_record_of_one_process(tmp_path / "3-2" / "best.ckpt", 3)
+
+
+def test_the_command_line_trains_on_two_ranks_into_one_folder(tmp_path):
+    save_tiles(tmp_path / "my ${tiles}, [a]=b", count=3)
+    command = [
+        Path(sys.executable).with_name("pvlight"),
+        "train",
+        "my ${tiles}, [a]=b",
+        "out=put",
+        "--tta",
+        "none",
+    ]
+    settings = [*SMALL_RUN, "trainer=ddp", "trainer.devices=2", "trainer.max_epochs=1", "precision=32"]
+    settings += ["trainer.max_time='00:01:00:00'"]
+    subprocess.run([*command, *settings], cwd=tmp_path, check=True, timeout=300)
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["my ${tiles}, [a]=b", "out=put"]
+    by_ranks, alone = (load_calibration(tmp_path / "out=put" / name) for name in ("last.ckpt", "best.ckpt"))
+    assert (by_ranks.pixels, by_ranks.positive_pixels) == (3 * 64 * 64, 3 * 16 * 24)
+    assert by_ranks.temperature == pytest.approx(alone.temperature, rel=1e-3)

@@ -1,0 +1,145 @@
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from omegaconf import OmegaConf
+
+from tests.helpers import (
+    TINY_CHECKPOINT,
+    box_mask,
+    photo_of,
+    read_json,
+    save_picture,
+    save_raster,
+    save_tiles,
+)
+
+ROOT = Path(__file__).parents[2]
+
+
+def modules_after(script):
+    command = [
+        sys.executable,
+        "-c",
+        f"import atexit, sys; atexit.register(lambda: print(*sys.modules)); {script}",
+    ]
+    return set(subprocess.check_output(command, text=True).splitlines()[-1].split())
+
+
+def test_help_loads_no_torch():
+    loaded = modules_after("from pvlight.cli import main; main(['--help'])")
+    assert "pvlight.cli" in loaded
+    assert "torch" not in loaded
+
+
+def test_the_callback_loads_no_gdal_shapely_or_smp():
+    loaded = modules_after("from pvlight import CalibrationCallback")
+    assert "pvlight.callback.callback" in loaded
+    assert not loaded & {"rasterio", "pyogrio", "pyproj", "shapely", "segmentation_models_pytorch"}
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "a b",
+        "a=b,c",
+        "[a]{b}(c)",
+        "${oc.env:HOME}",
+        "\\${a}",
+        "Zürich",
+        'it\'s "a"',
+        "a\\",
+        "null",
+        "1e3",
+        "???",
+        "#*",
+    ],
+)
+def test_paths_work_as_typed_from_any_folder(command_line, tmp_path, monkeypatch, name):
+    monkeypatch.chdir(tmp_path)
+    save_raster(tmp_path / "a.tif", box_mask()).rename(tmp_path / f"{name}.tif")
+    command_line("vectorize", f"{name}.tif", name, "--mask")
+    assert read_json(tmp_path / name / "summary.json")["arrays"] == 1
+    assert len(list(tmp_path.iterdir())) == 2
+
+
+def test_flags_are_overrides_and_those_that_follow_win(command_line):
+    flags = [
+        "--gsd",
+        "0.2",
+        "--tta",
+        "flips",
+        "tta=rot4",
+        "experiment=california_cpu",
+        "trainer.max_epochs=3",
+    ]
+    cfg = OmegaConf.create(command_line("train", "my data", "out", *flags, "--cfg", "job"))
+    assert (cfg.data.root, cfg.data.gsd, cfg.tta, cfg.trainer.max_epochs) == ("my data", 0.2, "rot4", 3)
+    assert cfg.model.encoder == "tu-resnet18.a1_in1k"
+
+
+@pytest.mark.parametrize("job", ["train", "calibrate", "vectorize"])
+def test_the_top_level_scripts_are_hydra_apps(job, tmp_path):
+    command = [sys.executable, ROOT / f"{job}.py", "tta=flips", "--cfg", "job"]
+    printed = subprocess.run(command, check=True, capture_output=True, text=True, cwd=tmp_path).stdout
+    assert OmegaConf.create(printed).tta == "flips"
+
+
+def test_a_mistake_exits_with_one_line_and_no_traceback(tmp_path):
+    ended = subprocess.run(
+        [sys.executable, ROOT / "vectorize.py"], check=False, capture_output=True, text=True, cwd=tmp_path
+    )
+    assert (ended.returncode, ended.stderr) == (1, "error: image is not set. Add image=… to the command.\n")
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        ("train nowhere out", "no data folder nowhere"),
+        ("train data a.png", "Cannot write to a.png"),
+        ("train data out --device cuda", "cuda is not available here. Use --device cpu"),
+        ("train data out --device gpu", "auto, cuda, mps, cpu"),
+        ("train data out --tta d8", "none, flips, rot4, d4"),
+        ("train data out --precision 8", "auto, 32, bf16, 16"),
+        ("train data out --gsd 30", "30 cm"),
+        ("train data out --gsd 0,3", "invalid float"),
+        ("train data out --epochs 3", "--epochs is neither"),
+        ("train data out --resume", "to resume from"),
+        ("train data out model=unet", "deeplabv3plus_resnet18"),
+        ("train data out model.encoder=nonsense", "Cannot build the encoder"),
+        ("train data out data.batch_size=1", "from 2"),
+        ("train data out data.batch_size=many", "data.batch_size"),
+        ("train data out data.group_pattern='('", "not a regular expression"),
+        ("train data out trainer.max_epoch=3", "max_epoch"),
+        ("train data out trainer.max_epochs=many model.pretrained=false", "trainer"),
+        ("train data out +tilesize=3", "tilesize"),
+        ("calibrate data nowhere.ckpt out", "no checkpoint file nowhere.ckpt"),
+        ("calibrate data a.png out", "not a PyTorch checkpoint"),
+        ("calibrate data best.ckpt out --threshold 50", "between 0 and 1"),
+        ("calibrate data best.ckpt out model.gsd=0.2", "needs a model="),
+        ("calibrate data calibrated.ckpt .", "replace the input"),
+        ("evaluate data best.ckpt out model=deeplabv3plus_resnet18", "only train and calibrate"),
+        ("evaluate data best.ckpt out", "no folder data/test"),
+        ("evaluate data best.ckpt out --method beta", "temperature, platt"),
+        ("vectorize a.png out --mask --aoi a.gpkg --aoi b.gpkg", "--aoi takes one file"),
+        ("vectorize a.png out --mask --gsd 0.1 --bands 0", "numbered 1 to 3"),
+        ("vectorize a.png out --gsd 0.1", "--checkpoint"),
+        ("vectorize a.png out --checkpoint best.ckpt", "--gsd 0.10"),
+        ("vectorize nowhere.tif out --checkpoint best.ckpt", "no image file or folder nowhere.tif"),
+        ("vectorize best.ckpt out --checkpoint best.ckpt", "is not an image in a format"),
+        ("vectorize a.png out --checkpoint best.ckpt --gsd 0.1 --tile-size 5", "from 32"),
+    ],
+)
+def test_bad_input_gets_one_line_and_leaves_nothing(refused, tmp_path, monkeypatch, command, message):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: False)
+    for name in ("best.ckpt", "calibrated.ckpt"):
+        shutil.copy(TINY_CHECKPOINT, name)
+    save_tiles(tmp_path / "data")
+    save_picture(tmp_path / "a.png", photo_of(box_mask()).transpose(1, 2, 0))
+    assert message in refused(*command.split())
+    assert not (tmp_path / "out").exists()
