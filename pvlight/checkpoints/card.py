@@ -1,11 +1,13 @@
-"""The model card: a checkpoint's description of its own network, in plain values."""
+"""The model card, which is a checkpoint's description of its own network, and the built-in model's files."""
 
 import re
 from dataclasses import asdict, dataclass, field
+from pathlib import Path
 from typing import Any, Self
 
 from pvlight import formats
 from pvlight.errors import InputError, check_choice, check_range
+from pvlight.files import PathLike
 
 CARD_KEY = "pvlight_model"
 MIN_TILE_SIZE, MAX_TILE_SIZE = 32, 4096
@@ -14,6 +16,16 @@ NETWORKS = (
     *("deeplabv3plus", "deeplabv3", "dpt", "fpn", "linknet", "manet"),
     *("pan", "pspnet", "segformer", "unet", "unetplusplus", "upernet"),
 )
+
+BUILTIN = "builtin"
+"""The word that stands for the built-in model. A file of that name is `./builtin`, or a `Path`."""
+BUILTIN_ONNX = Path(__file__).parents[1] / "models" / "builtin" / "model.onnx"
+BUILTIN_WEIGHTS = BUILTIN_ONNX.with_name("weights.ckpt")
+
+
+def weights_path(path: PathLike) -> PathLike:
+    """Return the path of the built-in model's checkpoint for the word `builtin`, and any other as it is."""
+    return BUILTIN_WEIGHTS if path == BUILTIN else path
 
 
 @dataclass(frozen=True)
@@ -60,6 +72,7 @@ class ModelCard:
         gsd: The resolution of the training tiles in metres per pixel, if they stated one.
         synthetic: Whether the network was trained only on the demo's synthetic roofs.
         train_groups: The names of the groups that it was trained on, as far as they are known.
+        builtin_version: The version of the built-in model, if these are its weights.
     """
 
     architecture: Architecture
@@ -68,6 +81,7 @@ class ModelCard:
     group_pattern: str | None
     synthetic: bool
     train_groups: list[str] = field(default_factory=list)
+    builtin_version: str | None = None
 
     def __post_init__(self) -> None:
         check_range("The tile size", self.tile_size, MIN_TILE_SIZE, MAX_TILE_SIZE)

@@ -19,6 +19,7 @@ from pvlight.calibration.record import CalibrationRecord
 from pvlight.calibration.scaling import METHODS
 from pvlight.calibration.scores import points, score
 from pvlight.calibration.tallies import fit_record
+from pvlight.checkpoints.card import weights_path
 from pvlight.checkpoints.onnx_file import LOGITS, PROBABILITIES, require_onnx
 from pvlight.data.dataset import DataSet, Tile, check_both_classes, load_splits, log_resolution
 from pvlight.data.synthetic import GSD, village
@@ -34,8 +35,8 @@ from pvlight.files import (
 )
 from pvlight.inference.existence import is_same_cut, raw_cut
 from pvlight.inference.model import Model, ModelOptions, as_model
+from pvlight.inference.network import Backend
 from pvlight.inference.onnx_backend import PROBE_SHAPE, OnnxBackend, OnnxNetwork
-from pvlight.inference.predictor import Backend
 from pvlight.pages import Table
 
 log = logging.getLogger(__name__)
@@ -253,7 +254,7 @@ def export(
         raise InputError(f"OUT is the local folder that gets {FILE}, so it cannot be {out}.")
     check_writable(Path(out))
     source = as_model(
-        model,
+        model if isinstance(model, Model) else weights_path(model),
         tile_size=tile_size,
         method=None if int8 else method,
         threshold=threshold,

@@ -13,7 +13,8 @@ from numpy.typing import NDArray
 from scipy.ndimage import distance_transform_cdt
 
 from pvlight.geo.windows import Shape, Window, common, shape_of, window_at, within
-from pvlight.inference.predictor import Array, TilePredictor
+from pvlight.inference.network import Array
+from pvlight.inference.predictor import TilePredictor
 
 
 def least_overlap(tile_size: int) -> int:

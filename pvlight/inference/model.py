@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,7 +15,14 @@ from numpy.typing import NDArray
 from pvlight.calibration.record import CalibrationRecord
 from pvlight.calibration.scaling import METHODS, Scaling
 from pvlight.calibration.scores import BEST, OPERATING_POINTS
-from pvlight.checkpoints.card import MAX_TILE_SIZE, MIN_TILE_SIZE, ModelCard
+from pvlight.checkpoints.card import (
+    BUILTIN,
+    BUILTIN_ONNX,
+    BUILTIN_WEIGHTS,
+    MAX_TILE_SIZE,
+    MIN_TILE_SIZE,
+    ModelCard,
+)
 from pvlight.errors import (
     InputError,
     NotCalibratedError,
@@ -25,16 +32,20 @@ from pvlight.errors import (
     warn,
     warn_each,
 )
-from pvlight.files import PathLike, check_path, file_sha256, is_onnx, write_file
+from pvlight.files import PathLike, check_path, file_sha256, is_onnx, is_url, write_file
+from pvlight.inference import onnx_backend
 from pvlight.inference.blender import logits_by_mode
 from pvlight.inference.existence import ArrayCalibration, array_calibration
-from pvlight.inference.predictor import ADAPTIVE, VIEWS, Backend, TilePredictor
+from pvlight.inference.network import AUTO, Backend, StoredNetwork
+from pvlight.inference.predictor import ADAPTIVE, VIEWS, TilePredictor
+from pvlight.models.settings import ModelSettings
 
-if TYPE_CHECKING:
-    from pvlight.models.settings import ModelSettings
-
-
-AUTO = "auto"
+# Adaptive TTA adds views where the first one gives a probability above this. It was tuned on the val scenes.
+_CANDIDATE_PROBABILITY = 0.2
+# Imagery that is coarser than a model's by more than this factor lacks the detail of its calibration data.
+_COARSER = 1.25
+# These are the metres per pixel for which docs/model-card.md gives the built-in model's accuracy.
+_BUILTIN_GSD_RANGE = (0.05, 0.40)
 
 
 @dataclass(frozen=True)
@@ -80,10 +91,6 @@ def parse_threshold(setting: float | str | None, names: Collection[str]) -> floa
     return number
 
 
-# Adaptive TTA adds views where the first one gives a probability above this. It was tuned on the val scenes.
-_CANDIDATE_PROBABILITY = 0.2
-
-
 @dataclass(frozen=True, eq=False, repr=False)
 class Model:
     """A network with its calibration, and the way of predicting for which that calibration holds.
@@ -123,6 +130,11 @@ class Model:
     def gsd(self) -> float | None:
         """The ground resolution that the network works at, in metres per pixel, if it is known."""
         return self.card.gsd
+
+    @property
+    def builtin_version(self) -> str | None:
+        """The version of the built-in model, or None for any other weights."""
+        return self.card.builtin_version
 
     @cached_property
     def record(self) -> CalibrationRecord | None:
@@ -227,6 +239,22 @@ class Model:
         if self.is_onnx and asked not in (AUTO, self.network.precision):
             yield f"--precision is not used, because the ONNX model was exported in {self.network.precision}."
 
+    def imagery_cautions(self, gsd: float, is_synthetic: bool) -> Iterator[str]:
+        """Yield the reasons why this model may not suit imagery of ``gsd`` metres per pixel."""
+        yield from self.synthetic_caution(is_synthetic)
+        if self.builtin_version:
+            finest, coarsest = _BUILTIN_GSD_RANGE
+            if not finest <= round(gsd, 2) <= coarsest:
+                yield (
+                    f"The imagery has {gsd:.3g} m per pixel, and the built-in model has been measured only "
+                    f"from {finest:g} to {coarsest:g} m. Check a sample before you use its figures."
+                )
+        elif self.gsd and gsd > _COARSER * self.gsd:
+            yield (
+                f"The imagery has {gsd:.3g} m per pixel, and the model was calibrated on {self.gsd:.3g} m. "
+                "It may miss arrays, so check a sample before you use its figures."
+            )
+
     def synthetic_caution(self, imagery_is_synthetic: bool) -> Iterator[str]:
         if self.card.synthetic and not imagery_is_synthetic:
             yield (
@@ -271,7 +299,7 @@ class Model:
 
 
 def load_model(
-    checkpoint: PathLike,
+    checkpoint: PathLike = BUILTIN,
     *,
     tta: str | None = None,
     tile_size: int | None = None,
@@ -282,10 +310,10 @@ def load_model(
     precision: str | int = "auto",
     trust_checkpoint: bool = False,
 ) -> Model:
-    """Open a checkpoint that `train` or `calibrate` wrote, or an `.onnx` file from `export`.
+    """Open the built-in model, a checkpoint from `train` or `calibrate`, or an `.onnx` file from `export`.
 
     Args:
-        checkpoint: The path of the file, or a URL that fsspec opens.
+        checkpoint: The path of the file, a URL that fsspec opens, or the word `builtin`.
         tta: The test-time augmentation: `none`, `flips`, `rot4`, `d4` or `adaptive`. By default it is the
             mode that was calibrated last.
         tile_size: The side of the network's input in pixels. By default it is the calibration's.
@@ -295,6 +323,7 @@ def load_model(
             a missing record gives raw probabilities and a warning.
         device: `cpu`, `cuda` or `mps`. `auto` takes the first of CUDA, MPS and the CPU that is present.
             For an ONNX model it names an execution provider, and `auto` takes CUDA or the CPU.
+            The built-in model is an ONNX model, but runs in torch if you name a GPU or a precision.
         precision: `32`, `bf16` or `16`. `auto` takes half precision where the device has it natively.
             An ONNX model keeps the precision that it was exported in.
         trust_checkpoint: Also open a file that holds pickled objects, which can run code.
@@ -323,32 +352,45 @@ def export_advice(checkpoint: object, data: object) -> str:
     return f"On a CPU, an exported model maps several times as fast: `{command}`."
 
 
-def as_model(model: Model | PathLike, settings: "ModelSettings | None" = None, **options: Any) -> Model:
+def as_model(model: Model | PathLike, settings: ModelSettings | None = None, **options: Any) -> Model:
+    """Return what `open_model` does, and refuse options that the model's records cannot serve."""
+    model = open_model(model, settings, **options)
+    _ = model.threshold
+    return model
+
+
+def open_model(model: Model | PathLike, settings: ModelSettings | None = None, **options: Any) -> Model:
     """Return ``model``, read from its file if it is a path, with the ``options`` that are not None.
 
     Args:
         settings: The architecture, for a checkpoint that does not name its own.
     """
-    if not isinstance(model, Model):
-        check_path("The model", model, "a Model")
-        model = _read_model(model, ModelOptions().updated(**options), settings)
-    elif (changed := model.options.updated(**options)) != model.options:
-        model = replace(model, options=changed)
-    _ = model.threshold  # This refuses options that the records cannot serve.
-    return model
+    if isinstance(model, Model):
+        changed = model.options.updated(**options)
+        return model if changed == model.options else replace(model, options=changed)
+    check_path("The model", model, "a Model")
+    chosen = ModelOptions().updated(**options)
+    path = _builtin_file(chosen) if model == BUILTIN else model
+    stored = _read_network(path, chosen.trust_checkpoint, settings)
+    file = None if is_url(path) else (Path(path).absolute(), file_sha256(Path(path)))
+    chosen = replace(chosen, tta=chosen.tta or stored.tta)
+    return Model(stored.network, stored.card, stored.records, chosen, file, stored.no_records_because)
 
 
-def _read_model(path: PathLike, options: ModelOptions, settings: "ModelSettings | None") -> Model:
-    # Each back end is imported only for its own files, so that mapping with an ONNX model loads no torch.
+def _builtin_file(options: ModelOptions) -> Path:
+    """Return the ONNX file, unless the options ask for a GPU or a precision, which torch provides."""
+    needs_torch = options.device in ("cuda", "mps") or options.precision != AUTO
+    return BUILTIN_WEIGHTS if needs_torch else BUILTIN_ONNX
+
+
+def _read_network(path: PathLike, trust: bool, settings: ModelSettings | None) -> StoredNetwork:
     if not is_onnx(path):
-        from pvlight.inference import torch_backend
+        from pvlight.inference import torch_backend  # Mapping with an ONNX model loads no torch.
 
-        return torch_backend.read_model(path, options, settings)
-    from pvlight.inference import onnx_backend
-
+        return torch_backend.read_network(path, trust, settings)
     if settings:
         raise InputError("An ONNX model describes its own network. Leave out model= and its settings.")
-    return onnx_backend.read_model(path, options)
+    return onnx_backend.read_network(path)
 
 
 @dataclass(frozen=True)
@@ -363,6 +405,4 @@ class _NetworkFile:
     def start(self, device: str, precision: str) -> Backend:
         if not self.path.is_file() or file_sha256(self.path) != self.sha256:
             raise InputError(f"A worker finds no file, or another, at {self.path}. Put the checkpoint there.")
-        return as_model(self.path, trust_checkpoint=self.trust, calibrate=False).network.start(
-            device, precision
-        )
+        return _read_network(self.path, self.trust, None).network.start(device, precision)

@@ -1,13 +1,11 @@
 """The back end for ONNX Runtime: a network from ``export``, run without torch."""
 
-import hashlib
 import os
 import re
 from base64 import b64decode, b64encode
 from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from pathlib import Path
 from threading import BoundedSemaphore
 from types import ModuleType
 from typing import Any, ClassVar, Self
@@ -19,9 +17,8 @@ from pvlight.calibration.record import CalibrationRecord
 from pvlight.checkpoints.card import ModelCard
 from pvlight.checkpoints.onnx_file import INPUT, LOGITS, OnnxFile, graph_fingerprint
 from pvlight.errors import InputError, NotCalibratedError
-from pvlight.files import PathLike, is_url
-from pvlight.inference.model import AUTO, Model, ModelOptions
-from pvlight.inference.predictor import Backend
+from pvlight.files import PathLike
+from pvlight.inference.network import AUTO, Backend, StoredNetwork
 
 PROBE_SHAPE = (3, 64, 64)
 # The probe's logits may differ on average by this share of their range. For the South Tyrol model, the
@@ -156,7 +153,7 @@ class OnnxNetwork:
         return backend(backend.upload(rgb) / 255)
 
 
-def read_model(path: PathLike, options: ModelOptions) -> Model:
+def read_network(path: PathLike) -> StoredNetwork:
     stored = OnnxFile.read(path)
     if stored.output != LOGITS:
         raise InputError(
@@ -164,7 +161,7 @@ def read_model(path: PathLike, options: ModelOptions) -> Model:
             "export the checkpoint without that flag."
         )
     network = OnnxNetwork(stored.graph, stored.precision, stored.probe)
-    file = None if is_url(path) else (Path(path).absolute(), hashlib.sha256(stored.graph).hexdigest())
     missing = NotCalibratedError("The model was exported without a record. `pvlight calibrate` fits one.")
-    options = replace(options, tta=options.tta or stored.tta)
-    return Model(network, stored.card, stored.records, options, file, None if stored.records else missing)
+    return StoredNetwork(
+        network, stored.card, stored.records, stored.tta, None if stored.records else missing
+    )

@@ -3,7 +3,6 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from importlib.metadata import version
-from pathlib import Path
 from types import ModuleType
 from typing import Any, ClassVar, Self
 
@@ -25,9 +24,8 @@ from pvlight.checkpoints.torch_file import (
     stored_tta,
 )
 from pvlight.errors import InputError, NotCalibratedError, PvlightError
-from pvlight.files import PathLike, file_sha256, is_url
-from pvlight.inference.model import Model, ModelOptions
-from pvlight.inference.predictor import Backend
+from pvlight.files import PathLike
+from pvlight.inference.network import Backend, StoredNetwork
 from pvlight.models.devices import choose_device, choose_dtype, memory_format
 from pvlight.models.segmenter import adopt, folded
 from pvlight.models.settings import ModelSettings
@@ -107,8 +105,8 @@ def bound_to(checkpoint: Checkpoint, records: Iterable[CalibrationRecord]) -> li
     return [replace(record, fingerprint=weights) for record in records]
 
 
-def read_model(path: PathLike, options: ModelOptions, settings: ModelSettings | None) -> Model:
-    checkpoint = read_checkpoint(path, options.trust_checkpoint)
+def read_network(path: PathLike, trust: bool, settings: ModelSettings | None) -> StoredNetwork:
+    checkpoint = read_checkpoint(path, trust)
     task, channels = stored_head(checkpoint) or ("binary", 1)
     # Two classes are background and PV to someone who says so, and can be calibrated anew as such.
     if task != "binary" and not (settings and (task, settings.classes) == ("multiclass", channels)):
@@ -118,14 +116,11 @@ def read_model(path: PathLike, options: ModelOptions, settings: ModelSettings | 
         )
     segmenter, card = adopt(checkpoint, settings)
     network = TorchNetwork(segmenter)
-    file = None if is_url(path) else (Path(path).absolute(), file_sha256(Path(path)))
     if task != "binary":
-        return Model(
-            network, card, {}, options, file, NotCalibratedError(f"Its record is for a {task} task.")
-        )
+        reason = NotCalibratedError(f"Its record is for a {task} task.")
+        return StoredNetwork(network, card, {}, no_records_because=reason)
     try:
-        records = stored_records(checkpoint)
+        return StoredNetwork(network, card, stored_records(checkpoint), stored_tta(checkpoint))
     except PvlightError as error:
         # The traceback would keep the whole checkpoint in memory.
-        return Model(network, card, {}, options, file, error.with_traceback(None))
-    return Model(network, card, records, replace(options, tta=options.tta or stored_tta(checkpoint)), file)
+        return StoredNetwork(network, card, {}, no_records_because=error.with_traceback(None))

@@ -1,7 +1,4 @@
-"""The networks of segmentation_models_pytorch (smp) with one raw logit per pixel, and loading them.
-
-Batch norm folding, which gives the same predictions with fewer passes over memory.
-"""
+"""The networks of segmentation_models_pytorch (smp) with one raw logit per pixel, and loading them."""
 
 import logging
 from collections.abc import Mapping
@@ -15,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.fusion import fuse_conv_bn_eval
 
-from pvlight.checkpoints.card import CARD_KEY, Architecture, ModelCard
+from pvlight.checkpoints.card import CARD_KEY, Architecture, ModelCard, weights_path
 from pvlight.checkpoints.torch_file import HEADS, Checkpoint, network_weights, read_checkpoint
 from pvlight.errors import InputError
 from pvlight.files import PathLike
@@ -114,7 +111,7 @@ def load_segmenter(path: PathLike, trust: bool = False) -> nn.Module:
     test-time augmentation and calibration too, use `load_model`.
 
     Args:
-        path: A checkpoint that `train` or `calibrate` wrote.
+        path: A checkpoint that `train` or `calibrate` wrote, or the word `builtin`.
         trust: Also open a file that holds pickled objects, which can run code.
 
     Examples:
@@ -122,7 +119,7 @@ def load_segmenter(path: PathLike, trust: bool = False) -> nn.Module:
         >>> pvlight.load_segmenter("best.ckpt")(torch.rand(2, 3, 64, 64)).shape
         torch.Size([2, 1, 64, 64])
     """
-    checkpoint = read_checkpoint(path, trust)
+    checkpoint = read_checkpoint(weights_path(path), trust)
     return segmenter_with(ModelCard.of(checkpoint).architecture, network_weights(checkpoint))
 
 
