@@ -11,12 +11,14 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 import scipy
+import shapely
 from numpy.typing import NDArray
 from scipy.special import expit, stdtrit
 
 from pvlight.calibration.record import CalibrationRecord
 from pvlight.errors import InputError
 from pvlight.formats import known_fields
+from pvlight.outlines.outliner import Outlines
 
 Floats = NDArray[np.float64]
 
@@ -348,6 +350,13 @@ class ArrayCalibration(NamedTuple):
     @classmethod
     def none(cls, because: str, pv_share: float | None = None) -> Self:
         return cls(because, because, pv_share)
+
+    def probabilities(self, outlines: Outlines) -> Floats:
+        """Return the existence probability of each outline, or NaN if there is no fit."""
+        if self.existence is None:
+            return np.full(len(outlines.polygons), np.nan)
+        pixels = shapely.area(outlines.polygons)
+        return self.existence(array_features(pixels, outlines.mean_logit, outlines.peak_logit))
 
 
 def raw_cut(record: CalibrationRecord, method: str, threshold: float) -> float:
