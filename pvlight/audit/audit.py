@@ -163,6 +163,13 @@ class Audit:
         return framed(report_page(self.summary, self._charts(), self._pictures))
 
 
+def fit_to_tiles(model: Model, tiles: Sequence[Tile], method: str) -> tuple[Model, Predictions, Matched]:
+    """Predict the tiles, and fit the records of ``none`` and of the model's mode to them."""
+    predictions = predict_tiles(model, tiles, ["none", model.tta])
+    calibrated, matched = fit_records(model, predictions, [tile.group for tile in tiles], method)
+    return calibrated, predictions, matched
+
+
 def fit_records(
     model: Model, predictions: Predictions, groups: Sequence[str], method: str
 ) -> tuple[Model, Matched]:
