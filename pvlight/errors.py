@@ -1,4 +1,8 @@
-"""The errors and warnings that users are shown. Each message names the cause and the cure."""
+"""The errors and warnings that users are shown. Each message names the cause and the cure.
+
+A warning takes one way. Any code calls `warn`, which issues it for the terminal. The public function that is
+running, marked by `library_call`, copies `issued_warnings` into its summary, and reports show the summary's.
+"""
 
 import sys
 import traceback
@@ -60,19 +64,24 @@ class PvlightWarning(UserWarning):
     """
 
 
-_noted: ContextVar[list[str]] = ContextVar("noted")
+# The warnings of each library call that is running, from the outermost in. A new thread starts with none.
+_running_calls: ContextVar[tuple[list[str], ...]] = ContextVar("running_calls", default=())
 
 
 def warn(message: str) -> None:
-    """Issue a warning that points at the first line outside pvlight, which is the user's own."""
-    _noted.get([]).append(message)
-    modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe()))
-    inside = takewhile(lambda name: name.startswith(("pvlight.", "contextlib")), modules)
-    warnings.warn(message, PvlightWarning, stacklevel=len(list(inside)) + 1)
+    """Issue a warning that points at the first line outside pvlight. A library call says each only once."""
+    calls = _running_calls.get()
+    is_repeated = any(message in issued for issued in calls)
+    for issued in calls:
+        if message not in issued:
+            issued.append(message)
+    if not is_repeated:
+        modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe()))
+        inside = takewhile(lambda name: name.startswith(("pvlight.", "contextlib")), modules)
+        warnings.warn(message, PvlightWarning, stacklevel=len(list(inside)) + 1)
 
 
 def warn_each(messages: Iterable[str]) -> list[str]:
-    """Issue a warning for each message, and return them all for a summary."""
     issued = list(messages)
     for message in issued:
         warn(message)
@@ -80,20 +89,23 @@ def warn_each(messages: Iterable[str]) -> list[str]:
 
 
 @contextmanager
-def noted_warnings() -> Iterator[list[str]]:
-    """Yield a list that gains each warning issued in the block, for a summary."""
-    token = _noted.set([])
+def library_call() -> Iterator[None]:
+    """Decorate a public function: keep its warnings for its summary, and undo the warning filters it sets."""
+    token = _running_calls.set((*_running_calls.get(), []))
     try:
-        yield _noted.get()
+        with warnings.catch_warnings():
+            yield
     finally:
-        _noted.reset(token)
+        _running_calls.reset(token)
 
 
-@contextmanager
-def own_warning_filters() -> Iterator[None]:
-    """Undo the warning filters that are set during a library call, so that the caller's stay as they were."""
-    with warnings.catch_warnings():
-        yield
+def issued_warnings() -> list[str]:
+    """Return the warnings that the innermost library call has issued so far, in their order."""
+    calls = _running_calls.get()
+    return list(calls[-1]) if calls else []
+
+
+own_warning_filters = library_call
 
 
 def listed(values: Collection[float] | Collection[str]) -> str:

@@ -11,7 +11,7 @@ import numpy as np
 from geopandas import GeoDataFrame
 from pandas import DataFrame, Series
 
-from pvlight.errors import InputError, check_range, noted_warnings, warn, warn_each
+from pvlight.errors import InputError, check_range, warn, warn_each
 from pvlight.files import PathLike, check_path
 from pvlight.formats import known_fields
 from pvlight.geo.georeference import Georeference
@@ -119,20 +119,19 @@ class LayerSources:
     def open(self, grid: Georeference) -> Layers:
         """Read and check the sources, so that a mistake shows before a long run."""
         layers = Layers(self)
-        with noted_warnings() as cautions:
-            if self.dsm is not None:
-                locations = [location_of(one) for one in self._dsm_paths()]
-                layers = replace(layers, surface=SurfaceModel.open(locations, self.dsm_unit, grid))
-            if self.buildings is not None:
-                layers = replace(
-                    layers, buildings=Buildings.read(self.buildings, self.building_field or "", grid)
-                )
-            if self.weather is not None:
-                layers = replace(layers, weather=_read_weather(self.weather, grid))
-            if self.previous is not None:
-                earlier = self.previous if isinstance(self.previous, PVMap) else read_map(self.previous)
-                layers = replace(layers, earlier=EarlierMap.of(earlier, grid))
-        return replace(layers, cautions=tuple(cautions))
+        if self.dsm is not None:
+            locations = [location_of(one) for one in self._dsm_paths()]
+            layers = replace(layers, surface=SurfaceModel.open(locations, self.dsm_unit, grid))
+        if self.buildings is not None:
+            layers = replace(
+                layers, buildings=Buildings.read(self.buildings, self.building_field or "", grid)
+            )
+        if self.weather is not None:
+            layers = replace(layers, weather=_read_weather(self.weather, grid))
+        if self.previous is not None:
+            earlier = self.previous if isinstance(self.previous, PVMap) else read_map(self.previous)
+            layers = replace(layers, earlier=EarlierMap.of(earlier, grid))
+        return layers
 
     def _dsm_paths(self) -> list[Any]:
         if self.dsm is None:
@@ -211,7 +210,6 @@ def describe(
             cautions += warn_each(
                 [f"{unseen:,} of the new arrays lie where the earlier map did not search. They may be old."]
             )
-    summary["warnings"] = [*summary["warnings"], *cautions]
     kept = arrays.columns.drop([FACES, WHY_ASSUMED, "geometry"], errors="ignore")
     tables.arrays = arrays[[*kept, "geometry"]]
 

@@ -11,7 +11,7 @@ from pandas import DataFrame, Series, to_numeric
 from PIL import Image
 
 from pvlight import formats
-from pvlight.errors import InputError, noted_warnings, own_warning_filters, warn, warn_each
+from pvlight.errors import InputError, issued_warnings, own_warning_filters, warn, warn_each
 from pvlight.files import PathLike
 from pvlight.geo.exports import rounded
 from pvlight.geo.georeference import CRS, Georeference, grid_over, output_crs, parse_crs
@@ -29,13 +29,12 @@ from pvlight.inventory.arrays import (
 )
 from pvlight.inventory.changes import Search
 from pvlight.inventory.frame import SamplingFrame
-from pvlight.inventory.interval import Expectation
 from pvlight.inventory.layers import LOSSES_PERCENT, Layers, LayerSources, Tables, describe
 from pvlight.inventory.pictures import Backdrop, Bounds, Patch, card_bounds
 from pvlight.inventory.pvmap import PVMap
 from pvlight.inventory.report import OUTSIDE_THE_INTERVAL, card_arrays, present
 from pvlight.inventory.roofs import FACES, WHY_ASSUMED, roof_fields
-from pvlight.inventory.zones import Zones, read_zones
+from pvlight.inventory.zones import Kwp, Zones, read_zones
 
 _NO_MODEL = dict.fromkeys(
     ["aoi", "gsd", "outline", "threshold", "tta", "method", "temperature", "checkpoint_sha256"]
@@ -97,30 +96,15 @@ def assemble_map(
     arrays = measured[kept].reset_index(drop=True)
     arrays.insert(0, "id", arrays.pop("id") if "id" in arrays else np.arange(len(arrays)) + 1)
 
-    areas, existence = measured["area_m2"].to_numpy() / grid.pixel_m2, measured[EXISTENCE].to_numpy()
-    kwp_per_pixel = assumptions.kwp_per_m2 * grid.pixel_m2
-    expectation = Expectation(
-        survey.calibration,
-        areas,
-        existence,
-        survey.searched,
-        kwp_per_pixel,
-        assumptions.tilt_factors(measured),
-    )
-    by_zone, whole = None, expectation.total
+    by_zone, whole = None, Kwp(None, None, "no sample of the map has been checked")
     if zones:
-        mapped = frame.searched_area() if frame else None
-        mapped_areas = zones.mapped_areas(mapped)
-        shares = np.minimum(mapped_areas / mapped.area, 1) if mapped else np.zeros(len(mapped_areas))
-        estimates = expectation.by_zone(
-            zones.members(measured["zone"]), np.r_[shares, max(0, 1 - shares.sum())]
-        )
-        by_zone = zones.totals(arrays, mapped_areas, estimates)
+        mapped_areas = zones.mapped_areas(frame.searched_area() if frame else None)
+        by_zone = zones.totals(arrays, mapped_areas, [whole] * (len(zones.names) + 1))
     summary = {
         "kwp_expected": whole.expected,
         "kwp_interval": whole.interval,
-        "interval_method": whole.interval and "calibration",
-        "headline": "kwp_expected" if expectation.beats_outlines else "kwp",
+        "interval_method": None,
+        "headline": "kwp",
         "sample": None,
         "no_existence_because": survey.calibration.no_existence_because,
         "no_interval_because": whole.no_interval_because,
@@ -133,7 +117,6 @@ def assemble_map(
         "placed": grid.placed,
         **_NO_MODEL,
         **survey.provenance,
-        "warnings": [*survey.provenance.get("warnings", []), *warn_each(expectation.cautions())],
     }
     squares = (
         card_bounds(one, grid.pixel_m2**0.5) for own in card_arrays(arrays).values() for one in own.geometry
@@ -168,7 +151,10 @@ def finish_map(
         "kwp": round(float(arrays["kwp"].sum()), 6),
     }
     # The sums come first in the file, and replace any earlier ones.
-    summary, crs = formats.MAP_SUMMARY.stamp({**sums, **summary, **sums}), CRS(summary["crs"])
+    summary, crs = (
+        formats.MAP_SUMMARY.stamp({**sums, **summary, **sums, "warnings": issued_warnings()}),
+        CRS(summary["crs"]),
+    )
     overlay, report = present(arrays, zones, tables.buildings, summary, grid, backdrop)
 
     def projected(shapes: GeoDataFrame) -> GeoDataFrame:
@@ -246,23 +232,22 @@ def measure(
     """
     assumptions, name = Assumptions.of(module_size_m, module_wp, tilt_deg, min_area_m2), source_name(polygons)
     sources = LayerSources(dsm, dsm_unit, buildings, building_field, weather, losses_percent, previous)
-    with noted_warnings() as cautions:
-        assumed = parse_crs(source_crs, "--source-crs") if source_crs else None
-        features = read_features(polygons, assumed, name)
-        if assumed and not assumed.equals(features.crs, ignore_axis_order=True):
-            warn(
-                f"--source-crs {source_crs} is not used, because {name} is in {features.crs.name!r}. If that "
-                "is wrong, assign the right coordinate system to the polygons themselves."
-            )
-        grid = grid_over(features.total_bounds, features.crs)
-        if not np.isfinite(grid.pixel_m2):
-            raise InputError(f"The coordinates of {name} do not fit {features.crs.name}. Correct its system.")
-        result_crs, cure = output_crs(grid, crs), "keep the polygons' own system with --crs"
-        warn_each(grid.datum_cautions(result_crs, "The arrays' positions", cure))
-        outlines = repaired(grid.to_pixels(features.geometry.to_numpy(), features.crs), name)
-        found = GeoDataFrame(
-            _own_fields(features, zones is not None, sources), geometry=without_overlaps(outlines, name)
+    assumed = parse_crs(source_crs, "--source-crs") if source_crs else None
+    features = read_features(polygons, assumed, name)
+    if assumed and not assumed.equals(features.crs, ignore_axis_order=True):
+        warn(
+            f"--source-crs {source_crs} is not used, because {name} is in {features.crs.name!r}. If that "
+            "is wrong, assign the right coordinate system to the polygons themselves."
         )
+    grid = grid_over(features.total_bounds, features.crs)
+    if not np.isfinite(grid.pixel_m2):
+        raise InputError(f"The coordinates of {name} do not fit {features.crs.name}. Correct its system.")
+    result_crs, cure = output_crs(grid, crs), "keep the polygons' own system with --crs"
+    warn_each(grid.datum_cautions(result_crs, "The arrays' positions", cure))
+    outlines = repaired(grid.to_pixels(features.geometry.to_numpy(), features.crs), name)
+    found = GeoDataFrame(
+        _own_fields(features, zones is not None, sources), geometry=without_overlaps(outlines, name)
+    )
     if (is_empty := found.area == 0).all():
         raise InputError(f"No polygon in {name} has an area. Redraw them.")
     found = found[~is_empty].reset_index(drop=True)
@@ -272,7 +257,7 @@ def measure(
         grid,
         ArrayCalibration.none("the polygons are taken as they were given"),
         panels,
-        {"warnings": cautions},
+        {},
     )
     zoning = read_zones(zones, zone_field, grid)
     return assemble_map(found, survey, assumptions, None, zoning, sources.open(grid), result_crs)

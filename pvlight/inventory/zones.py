@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import groupby
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import shapely
@@ -14,7 +14,6 @@ from shapely import Geometry
 from pvlight.errors import InputError, warn
 from pvlight.geo.georeference import Georeference
 from pvlight.geo.vectors import Vectors, clipped, intersections, read_named
-from pvlight.inventory.interval import Kwp
 
 _OUTSIDE, _UNNAMED = "(no zone)", "(no name)"
 ZONE_TYPES = {
@@ -24,6 +23,14 @@ ZONE_TYPES = {
     "kwp_interval": "str",
     "no_interval_because": "str",
 }
+
+
+class Kwp(NamedTuple):
+    """An expected capacity in kWp, and its interval or the reason why it has none."""
+
+    expected: float | None
+    interval: list[float] | None
+    no_interval_because: str | None
 
 
 @dataclass(frozen=True, eq=False)

@@ -21,7 +21,6 @@ from pvlight.geo.ground import mean_gsd
 from pvlight.geo.raster import burn
 from pvlight.geo.vectors import Polygons, clipped
 from pvlight.geo.windows import Window, box_of, common, window_at, within
-from pvlight.inference.existence import array_features
 from pvlight.inventory.arrays import EXISTENCE
 from pvlight.inventory.changes import MIN_SEARCHED, mostly_inside
 from pvlight.inventory.frame import SamplingFrame, in_whole_plots
@@ -191,9 +190,9 @@ def _close_up(source: Source, extent: Extent, bounds: Bounds) -> Image.Image | N
 
 def _collect_arrays(store: Store, plan: Plan, extent: Extent) -> GeoDataFrame:
     """Return the outlines from the top down. Those that cross the area of interest's edge are cut there."""
-    polygons, means, *logits = plan.outliner.complete(store.outlines(), store.trace)
-    existence = plan.source.calibration.existence
-    is_real = existence(array_features(shapely.area(polygons), *logits)) if existence else means * np.nan
+    outlines = plan.outliner.complete(store.outlines(), store.trace)
+    polygons, means, *_ = outlines
+    is_real = plan.source.calibration.probabilities(outlines)
     found = GeoDataFrame({"mean_probability": means.round(4), EXISTENCE: is_real.round(4)}, geometry=polygons)
     if extent.aoi:
         found = found.set_geometry(clipped(polygons, extent.aoi)).explode()

@@ -116,10 +116,6 @@ class Source(ABC):
         """Return the function that infers these blocks. It will be given them in this order."""
 
 
-# Imagery that is coarser than the model's by more than this factor lacks the calibration data's detail.
-_COARSER = 1.25
-
-
 class NetworkSource(Source):
     """Predicts a mosaic, after resampling it to the model's ground resolution."""
 
@@ -130,9 +126,9 @@ class NetworkSource(Source):
         self.threshold, self.gsd, self.tile_size = model.threshold, model.gsd, model.tile_size
         self.torch_device = None if model.is_onnx else model.options.device
         self.calibration = model.array_calibration
-        if because := self.calibration.no_interval_because or _why_no_interval(model, mosaic):
-            self.calibration = self.calibration._replace(no_interval_because=because)
-        self.cautions = warn_each([*model.cautions(), *model.synthetic_caution(mosaic.first.synthetic)])
+        self.cautions = warn_each(
+            [*model.cautions(), *model.imagery_cautions(mean_gsd(native.pixel_size), mosaic.first.synthetic)]
+        )
         self.settings = self.summarize([]), colours, model.options.device, str(model.options.precision)
         if model.gsd is None:
             log.info("The checkpoint states no ground resolution, so the image is not resampled.")
@@ -191,20 +187,6 @@ class NetworkSource(Source):
             return Field(probabilities, logits)
 
         return infer
-
-
-def _why_no_interval(model: Model, mosaic: Mosaic) -> str | None:
-    """Return why the calibration cannot vouch for this way of predicting, whatever is found."""
-    gsd, record = mean_gsd(mosaic.georeference.pixel_size), model.record
-    if record and record.tile_size not in (None, model.tile_size):
-        return f"the calibration was fitted in tiles of {record.tile_size} px, not {model.tile_size} px"
-    if record and record.unreliable:
-        return "the calibration is unreliable"
-    if model.card.synthetic and not mosaic.first.synthetic:
-        return "the model has seen only synthetic roofs"
-    if model.gsd and gsd > _COARSER * model.gsd:
-        return f"the imagery has {gsd:.3g} m per pixel, and the calibration data had {model.gsd:.3g} m"
-    return None
 
 
 # Resampling and half precision can push probabilities this far outside [0, 1].

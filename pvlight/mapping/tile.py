@@ -23,7 +23,6 @@ from pvlight.geo.pixels import Colours, check_colours, read_mosaic
 from pvlight.geo.raster import burn, write_raster
 from pvlight.geo.vectors import Vectors, clipped, read_labels, united
 from pvlight.geo.windows import box_of
-from pvlight.inference.existence import MIN_GROUPS, MIN_GROUPS_WITH_PV
 from pvlight.mapping.blocks import MAX_BLOCKS, Extent, Images, image_paths, plan_blocks, plan_extent
 from pvlight.pages import Table
 
@@ -170,12 +169,6 @@ def tile(
         (stage / MANIFEST).write_text("".join(f"{json.dumps(row)}\n" for row in rows.to_dict("records")))
     text = f"Tiles of {size} px at {gsd:.3g} m per pixel, split by blocks of {side * size * gsd:.0f} m.\n"
     text += str(_table(tiles, gsd))
-    val = has_pv[tiles["spatial_group"][tiles["split"] == "val"].unique()]
-    if len(val) < MIN_GROUPS or val.sum() < MIN_GROUPS_WITH_PV:
-        text += (
-            f"\n\nA capacity's interval needs {MIN_GROUPS} groups in val, {MIN_GROUPS_WITH_PV} with PV. "
-            f"Val has {len(val)}, {val.sum()} with PV. For an interval, label a larger area."
-        )
     return TileSet(out, text)
 
 

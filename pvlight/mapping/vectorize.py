@@ -178,7 +178,7 @@ def vectorize(
         raise InputError(f"--probabilities has a limit of {MAX_COG_PIXELS:,} pixels. Map the area in parts.")
     zoning, layers = read_zones(zones, zone_field, extent.grid), sources.open(extent.grid)
     blocks = plan_blocks(extent, block_size, source.tile_size)
-    min_area_px = min(min_area_m2 / extent.grid.pixel_m2, source.calibration.min_area)
+    min_area_px = min_area_m2 / extent.grid.pixel_m2
     min_hole_px = min_hole_m2 / extent.grid.pixel_m2
     outliner = Outliner(source.threshold, min_area_px, outline, extent.grid.upright_step(), min_hole_px)
     panels = cluster_windows(shapely.get_parts(extent.footprint), extent.grid.pixel_m2**0.5)

@@ -11,7 +11,7 @@ from geopandas import GeoDataFrame
 from numpy.typing import NDArray
 from pandas import DataFrame, Series, concat
 
-from pvlight.errors import InputError, check_choice, noted_warnings, own_warning_filters, warn
+from pvlight.errors import InputError, check_choice, own_warning_filters, warn
 from pvlight.files import PathLike
 from pvlight.geo.vectors import Polygons, read_features
 from pvlight.inventory.arrays import (
@@ -24,12 +24,11 @@ from pvlight.inventory.arrays import (
 )
 from pvlight.inventory.changes import Search, mostly_inside
 from pvlight.inventory.frame import SamplingFrame
-from pvlight.inventory.interval import Kwp
 from pvlight.inventory.layers import LayerSources, Tables, describe
 from pvlight.inventory.measure import finish_map, measure_arrays
 from pvlight.inventory.pictures import Backdrop
 from pvlight.inventory.pvmap import PVMap
-from pvlight.inventory.zones import Zones
+from pvlight.inventory.zones import Kwp, Zones
 from pvlight.review.review import Draw, Review, as_review, count_checked, sampled_map, verify_plots
 from pvlight.review.statistics import MIN_PLOTS, Evidence
 
@@ -225,13 +224,12 @@ def estimate(pv_map: PVMap | PathLike, review: Review | PathLike, **layers: Any)
         arrays = measured[list(dict.fromkeys([*arrays, *measured]))]
     replaced = np.unique(cut_by(plots, outlines)["shape"])
     before = arrays.iloc[replaced]
-    with noted_warnings() as cautions:
-        checked = cut_by(plots, _drawn_outlines(review, frame)).geometry.to_numpy()
-        after = corrected_outlines(before, plots, checked)
-        if len(before) and not len(checked):
-            warn(f"The checked plots hold no array, but the map has {len(before):,} in them. {_SAVE}")
-        elif len(before) and set(before.geometry.to_wkb()) == set(after.geometry.to_wkb()):
-            warn(f"No outline in the checked plots was changed. {_SAVE}")
+    checked = cut_by(plots, _drawn_outlines(review, frame)).geometry.to_numpy()
+    after = corrected_outlines(before, plots, checked)
+    if len(before) and not len(checked):
+        warn(f"The checked plots hold no array, but the map has {len(before):,} in them. {_SAVE}")
+    elif len(before) and set(before.geometry.to_wkb()) == set(after.geometry.to_wkb()):
+        warn(f"No outline in the checked plots was changed. {_SAVE}")
     after = measure_arrays(after, grid, assumptions, frame.zones, opened)
     comparison = Comparison(frame, draw, before, after, assumptions)
     evidence = comparison.evidence(arrays)
@@ -242,8 +240,6 @@ def estimate(pv_map: PVMap | PathLike, review: Review | PathLike, **layers: Any)
         "interval_method": total.interval and "sample",
         "headline": "kwp_expected" if total.interval else "kwp",
         "no_interval_because": total.no_interval_because,
-        # The model's warnings are left out, because the estimate does not rest on the model.
-        "warnings": cautions,
         "sample": {
             "plots": len(plots),
             "seed": seed,

@@ -11,12 +11,15 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
+from numpy.typing import NDArray
 from pandas import DataFrame
 from scipy.special import stdtrit
 
-from pvlight.inference.existence import LEVEL, Floats
-from pvlight.inventory.interval import Kwp
+from pvlight.inventory.zones import Kwp
 
+Floats = NDArray[np.float64]
+
+LEVEL = 0.9
 MIN_PLOTS = 20
 """Fewer plots do not show how much the plots' errors vary."""
 

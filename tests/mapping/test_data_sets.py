@@ -117,7 +117,7 @@ def test_the_void_is_ignored_and_sheets_give_what_one_image_gives(cut, tmp_path)
 
 
 def test_blocks_go_into_one_split_whole_and_every_split_has_pv(cut, tmp_path):
-    tile_set = cut(group_size_m=13)
+    cut(group_size_m=13)
     rows, blocks = manifest(tmp_path / "data"), {}
     for row in rows:
         with rasterio.open(tmp_path / "data" / row["image"]) as tile:
@@ -128,7 +128,6 @@ def test_blocks_go_into_one_split_whole_and_every_split_has_pv(cut, tmp_path):
     assert all(len(members) == 1 for members in blocks.values())
     for tiles in load_splits(DataSet(tmp_path / "data"), ["train", "val", "test"]).values():
         assert any(tile.positive_pixels for tile in tiles)
-    assert "needs 10 groups in val" in str(tile_set)
 
 
 def test_a_png_with_a_world_file_and_a_south_up_raster_keep_labels_on_their_arrays(cut, tmp_path):
