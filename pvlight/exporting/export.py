@@ -1,7 +1,4 @@
-"""From a checkpoint to a verified and calibrated ONNX file.
-
-Checking a converted graph against torch, and giving it the probe that checks other machines.
-"""
+"""From a checkpoint to a verified and calibrated ONNX file."""
 
 import logging
 from collections.abc import Iterator, Sequence
@@ -12,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from pvlight.audit.audit import data_cautions, fit_records
+from pvlight.audit.audit import data_cautions, fit_to_tiles
 from pvlight.audit.predictions import predict_tiles
 from pvlight.calibration.counts import LogitCounts
 from pvlight.calibration.record import CalibrationRecord
@@ -23,7 +20,14 @@ from pvlight.checkpoints.card import weights_path
 from pvlight.checkpoints.onnx_file import LOGITS, PROBABILITIES, require_onnx
 from pvlight.data.dataset import DataSet, Tile, check_both_classes, load_splits, log_resolution
 from pvlight.data.synthetic import GSD, village
-from pvlight.errors import InputError, NotCalibratedError, check_choice, own_warning_filters, warn_each
+from pvlight.errors import (
+    InputError,
+    NotCalibratedError,
+    check_choice,
+    issued_warnings,
+    library_call,
+    warn_each,
+)
 from pvlight.files import (
     PathLike,
     check_not_overwritten,
@@ -33,7 +37,6 @@ from pvlight.files import (
     is_url,
     write_file,
 )
-from pvlight.inference.existence import is_same_cut, raw_cut
 from pvlight.inference.model import Model, ModelOptions, as_model
 from pvlight.inference.network import Backend
 from pvlight.inference.onnx_backend import PROBE_SHAPE, OnnxBackend, OnnxNetwork
@@ -133,15 +136,15 @@ def recalibrated(
     card = replace(source.card, tile_size=source.tile_size)
     model = replace(source, network=network, card=card, records={}, file=None, no_records_because=None)
     # Each pass also fits the record of `none`. The default mode comes last.
-    default, groups = source.record_tta, [tile.group for tile in tiles]
+    default = source.record_tta
     for tta in [*(mode for mode in source.records if mode not in ("none", default)), default]:
         old = source.records.get(tta) or source.records.get("none")
         method = chosen_method or (old.method if old else "temperature")
         tile_size = source.options.tile_size or (old and old.tile_size) or source.tile_size
-        threshold = source.options.threshold or _own_threshold(old, method)
-        model = replace(model, options=ModelOptions(tta, tile_size, threshold=threshold, device="cpu"))
-        predictions = predict_tiles(model, tiles, ["none", tta])
-        model = fit_records(model, predictions, groups, method)[0]
+        model = replace(
+            model, options=ModelOptions(tta, tile_size, threshold=source.options.threshold, device="cpu")
+        )
+        model, predictions, _ = fit_to_tiles(model, tiles, method)
 
     # The float network is fitted to the same tiles, so that the figures differ by the quantization alone.
     in_float = replace(source.options, tta=default, tile_size=model.tile_size, precision="32")
@@ -155,16 +158,6 @@ def recalibrated(
         "int8_with_float32_calibration": _figures(counts, float_record),
         "int8": _figures(counts, model.records[default]),
     }
-
-
-def _own_threshold(record: CalibrationRecord | None, method: str) -> float | None:
-    """Return the ``--threshold`` that the arrays were fitted for, unless it is an operating point."""
-    if not (record and record.arrays) or record.arrays[0]["method"] != method:
-        return None
-    cut, named = record.arrays[0]["cut"], record.methods[method].thresholds.values()
-    if any(is_same_cut(record, cut, raw_cut(record, method, one)) for one in named):
-        return None
-    return float(record.scaling(method).probabilities(np.array([cut]))[0])
 
 
 def _figures(counts: LogitCounts, record: CalibrationRecord) -> dict[str, float]:
@@ -182,7 +175,7 @@ FILE = "model.onnx"
 _MAX_IOU_LOSS = 0.01
 
 
-@own_warning_filters()
+@library_call()
 def export(
     model: Model | PathLike,
     out: PathLike,
@@ -215,8 +208,8 @@ def export(
             to calibrated probabilities, without TTA.
         tile_size: With `int8` or `probabilities`, the side of the network's input in pixels.
         method: `temperature`, `platt` or `isotonic`. By default it is the one that the calibration chose.
-        threshold: With `probabilities`, the threshold to state in the file. With `int8`, a further
-            threshold to fit the arrays for, as in `calibrate`.
+        threshold: With `probabilities`, the threshold to state in the file. With `int8`, the threshold
+            at which the existence probabilities are fitted, as in `calibrate`.
         trust_checkpoint: Also open a file that holds pickled objects, which can run code.
         gsd: The metres per pixel of tiles that do not state them.
         group_pattern: As for `calibrate`.
@@ -271,17 +264,18 @@ def export(
         raise NotCalibratedError(f"--probabilities needs a calibration. {reason}")
 
     if data is None:
-        (exported, error), figures, cautions = _in_onnx(source), None, []
+        exported, error = _in_onnx(source)
+        figures = None
     else:
         pattern = group_pattern or source.card.group_pattern
         labelled = DataSet(Path(data), gsd, pattern, mask_suffix, positive_values, mask_threshold)
         train, val = _load_tiles(labelled, source.gsd)
-        cautions = warn_each(data_cautions(source, val, labelled))
+        warn_each(data_cautions(source, val, labelled))
         exported, error = _in_onnx(source)
         exported, figures = _quantized(source, exported.network, train, val, method or source.options.method)
-        cautions += warn_each(_quantizing_cautions(figures))
+        warn_each(_quantizing_cautions(figures))
     exported = _write(exported, source, Path(out, FILE), probabilities)
-    cautions += warn_each(_file_cautions(exported, source))
+    warn_each(_file_cautions(exported, source))
     summary: dict[str, Any] = {
         "precision": exported.network.precision,
         "output": PROBABILITIES if probabilities else LOGITS,
@@ -290,7 +284,7 @@ def export(
         "threshold": exported.threshold,
         "largest_error": error,
         "val": figures,
-        "warnings": cautions,
+        "warnings": issued_warnings(),
     }
     return Export(Path(out, FILE), exported, summary)
 

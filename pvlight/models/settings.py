@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass, field, fields
 
-from pvlight.checkpoints.card import Architecture
+from pvlight.checkpoints.card import BUILTIN, Architecture
+from pvlight.errors import InputError
 from pvlight.geo.ground import check_gsd
 
 
@@ -12,7 +13,7 @@ class ModelSettings:
 
     name: str = "deeplabv3plus"
     encoder: str = "tu-resnet50.a1_in1k"
-    pretrained: bool = True
+    pretrained: bool | str = True
     output_stride: int = 16
     atrous_rates: list[int] = field(default_factory=lambda: [12, 24, 36])
     mean: list[float] = field(default_factory=lambda: [0.485, 0.456, 0.406])
@@ -24,6 +25,8 @@ class ModelSettings:
 
     def __post_init__(self) -> None:
         check_gsd(self.gsd, "model.gsd")
+        if self.pretrained not in (True, False, BUILTIN):
+            raise InputError(f"model.pretrained must be true, false or {BUILTIN}, not {self.pretrained!r}.")
 
     def architecture(self) -> Architecture:
         return Architecture(**{one.name: getattr(self, one.name) for one in fields(Architecture)})

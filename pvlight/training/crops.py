@@ -9,37 +9,27 @@ import numpy as np
 import torch
 from lightning.pytorch import LightningDataModule
 from torch import Tensor
-from torch.nn.functional import interpolate
 from torch.utils.data import DataLoader, Dataset, Sampler
-from torchvision.transforms import v2
 
 from pvlight.data.dataset import Labelled, Tile
 from pvlight.data.masks import IGNORE_INDEX
 from pvlight.errors import check_range
+from pvlight.geo.pixels import read_rgb
 from pvlight.geo.windows import Shape, Window
-
-_PHOTOMETRIC = v2.Compose(
-    [
-        v2.RandomApply([v2.ColorJitter(brightness=0.25, contrast=0.25, saturation=0.25, hue=0.03)], p=0.8),
-        v2.RandomApply([v2.GaussianBlur(kernel_size=5, sigma=(0.3, 1.0))], p=0.2),
-        v2.RandomApply([v2.GaussianNoise(sigma=0.02)], p=0.2),
-    ]
+from pvlight.inference.blender import mirror_into_nodata
+from pvlight.training.augmentation import (
+    Augmentation,
+    Crop,
+    happens,
+    paste_arrays,
+    random_factor,
+    resize_and_turn,
 )
 
+Sample = dict[str, Tensor]
 
-def augment(image: Tensor, mask: Tensor, size: int) -> tuple[Tensor, Tensor]:
-    """Augment an image and its mask at random, and resize both to ``size`` × ``size``.
-
-    ``image`` is (3, S, S) with values in 0..1, and ``mask`` is (S, S).
-    """
-    if len(mask) != size:
-        planes = torch.cat([image, (mask == 1)[None], (mask == IGNORE_INDEX)[None]])
-        planes = interpolate(planes[None], (size, size), mode="bilinear")[0]
-        image, mask = planes[:3], (planes[3] > 0.5).byte().masked_fill(planes[4] > 0, IGNORE_INDEX)
-    if torch.rand(()) < 0.5:
-        image, mask = image.flip(-1), mask.flip(-1)
-    turns = int(torch.randint(4, ()))
-    return _PHOTOMETRIC(image.rot90(turns, (-2, -1))), mask.rot90(turns, (-2, -1))
+# Up to this many pixels, at 4 bytes each, tiles are cached. Reading files costs a quarter of a CPU step.
+_KEPT_PIXELS = 2**29
 
 
 @dataclass(frozen=True)
@@ -89,10 +79,12 @@ class CellSampler(Sampler[int]):
         yield from torch.searchsorted(cdf, draws * cdf[-1], right=True).clamp(max=len(cdf) - 1).tolist()
 
 
-Sample = dict[str, Tensor]
-
-# Up to this many pixels, at 4 bytes each, tiles are cached. Reading files costs a quarter of a CPU step.
-_KEPT_PIXELS = 2**27
+def _read(tile: Tile, gsd: float | None, window: Window | None = None) -> Labelled:
+    """Read a tile or a window of it, with the imagery mirrored into its nodata as it is for a map."""
+    rgb, target = tile.read(gsd, window)
+    if (target == IGNORE_INDEX).any():
+        rgb = mirror_into_nodata(*read_rgb(tile.image, tile.shape_at(gsd), window))
+    return rgb, target
 
 
 def _crop_window(corner: Sequence[int], size: int, shape: Shape) -> Window:
@@ -100,7 +92,7 @@ def _crop_window(corner: Sequence[int], size: int, shape: Shape) -> Window:
     return rows, columns
 
 
-def _padded_square(pixels: Labelled, size: int) -> tuple[Tensor, Tensor]:
+def _padded_square(pixels: Labelled, size: int) -> Crop:
     """Pad a crop to ``size`` × ``size``. The image is mirrored, and the mask's padding is ignored."""
     rgb, target = pixels
     padding = [(0, size - length) for length in target.shape]
@@ -112,22 +104,21 @@ def _padded_square(pixels: Labelled, size: int) -> tuple[Tensor, Tensor]:
 class RandomCrops(Dataset[Sample]):
     """Augmented random crops, one around each cell of the tiles. A cell is half as wide as a crop.
 
-    Args:
-        scale_jitter: Crops are enlarged or shrunk by a factor of up to ``1 + scale_jitter``.
-
     Attributes:
         cells: The tile number, top row and left column of each cell.
         labelled: The number of labelled pixels in each cell.
         pv: The number of PV pixels in each cell.
     """
 
-    def __init__(self, tiles: Sequence[Tile], size: int, gsd: float | None, scale_jitter: float) -> None:
-        self.tiles, self.size, self.gsd, self.scale_jitter = tiles, size, gsd, scale_jitter
+    def __init__(
+        self, tiles: Sequence[Tile], size: int, gsd: float | None, augmentation: Augmentation
+    ) -> None:
+        self.tiles, self.size, self.gsd, self.augmentation = tiles, size, gsd, augmentation
         self.areas = [math.prod(tile.shape_at(gsd)) for tile in tiles]
         self._cache: list[Labelled] = []
         cells, use_cache = [], sum(self.areas) <= _KEPT_PIXELS
         for number, tile in enumerate(tiles):
-            rgb, target = tile.read(gsd)
+            rgb, target = _read(tile, gsd)
             if use_cache:
                 self._cache.append((rgb, target))
             rows, columns = (np.arange(0, length, size // 2) for length in target.shape)
@@ -139,23 +130,30 @@ class RandomCrops(Dataset[Sample]):
             cells.append(np.stack(fields, axis=-1).reshape(-1, 5))
         table = torch.from_numpy(np.concatenate(cells))
         self.cells, self.labelled, self.pv = table[:, :3], table[:, 3], table[:, 4]
+        self._cells_with_pv = self.pv.nonzero()[:, 0]
 
     def __len__(self) -> int:
         return len(self.cells)
 
     def __getitem__(self, index: int) -> Sample:
+        image, mask = self._crop_around(index)
+        if happens(self.augmentation.pasted_arrays):
+            other = self._cells_with_pv[torch.randint(len(self._cells_with_pv), ())]
+            image, mask = paste_arrays(self._crop_around(int(other)), onto=(image, mask))
+        return {"image": self.augmentation.vary(image, mask), "mask": mask, "cell": torch.tensor(index)}
+
+    def _crop_around(self, index: int) -> Crop:
         number, *cell = self.cells[index].tolist()
         shape = self.tiles[number].shape_at(self.gsd)
-        side = round(self.size * (1 + self.scale_jitter) ** (2 * torch.rand(()).item() - 1))
+        side = round(self.size * random_factor(self.augmentation.scale_jitter))
         corner = torch.tensor(cell) - torch.randint(max(1, side - self.size // 2 + 1), (2,))
         window = _crop_window(corner.minimum(torch.tensor(shape) - side).clamp(min=0).tolist(), side, shape)
         if self._cache:
             rgb, target = self._cache[number]
             pixels = rgb[:, *window], target[window]
         else:
-            pixels = self.tiles[number].read(self.gsd, window)
-        image, mask = augment(*_padded_square(pixels, side), self.size)
-        return {"image": image, "mask": mask, "cell": torch.tensor(index)}
+            pixels = _read(self.tiles[number], self.gsd, window)
+        return resize_and_turn(*_padded_square(pixels, side), self.size)
 
 
 class GridCrops(Dataset[Sample]):
@@ -175,7 +173,7 @@ class GridCrops(Dataset[Sample]):
     def __getitem__(self, index: int) -> Sample:
         tile, corner = self.crops[index]
         window = _crop_window(corner, self.size, tile.shape_at(self.gsd))
-        image, mask = _padded_square(tile.read(self.gsd, window), self.size)
+        image, mask = _padded_square(_read(tile, self.gsd, window), self.size)
         return {"image": image, "mask": mask}
 
 
@@ -196,12 +194,12 @@ class TileDataModule(LightningDataModule):
         batch_size: int,
         num_workers: int,
         shares: CropShares,
-        scale_jitter: float,
+        augmentation: Augmentation,
     ) -> None:
         super().__init__()
         self.val_tiles, self.gsd, self.tile_size = val, gsd, tile_size
         self.batch_size, self.num_workers = batch_size, num_workers
-        self.crops = RandomCrops(train, crop_size, gsd, scale_jitter)
+        self.crops = RandomCrops(train, crop_size, gsd, augmentation)
         # An epoch has as many crops as it takes to cover the area of the tiles.
         length = sum(max(1, round(area / crop_size**2)) for area in self.crops.areas)
         self.sampler = CellSampler(self.crops.labelled, self.crops.pv, shares, length)

@@ -27,11 +27,18 @@ class SegmentationModule(LightningModule):
 
     The decay ends at the last step or at the time limit, whichever comes first.
 
+    Batch norms are frozen early in the run. While they use each batch's own statistics, they scale down
+    whatever a crop provokes, so the loss never sees activations that grow from layer to layer. Prediction
+    uses fixed statistics, under which the same network can take a whole meadow for PV. Once the statistics
+    are fixed in training too, the loss is that of the network that will predict.
+
     Args:
         loss: Maps logits (N, 1, H, W) and uint8 masks (N, H, W) to a scalar.
         optimizer: The optimizer's class with all its arguments but the parameters.
         noted: Plain values to show in the loggers' tables of hyperparameters.
         sampler: The crop sampler, which is told after each step where the false positives were.
+        encoder_lr_factor: The encoder's learning rate, as a share of the optimizer's.
+        freeze_norms_after: The share of the run after which the batch norms keep their statistics.
     """
 
     def __init__(
@@ -42,14 +49,24 @@ class SegmentationModule(LightningModule):
         optimizer: partial[Optimizer],
         noted: dict[str, Any],
         sampler: CellSampler,
+        encoder_lr_factor: float,
+        freeze_norms_after: float,
     ) -> None:
         super().__init__()
         self.save_hyperparameters({"optimizer": optimizer.func.__name__, **noted})
         self.segmenter, self.card, self.loss, self.sampler = segmenter, card, loss, sampler
         self.new_optimizer = optimizer
+        self._steps = 1
+        self.encoder_lr_factor, self.freeze_norms_after = encoder_lr_factor, freeze_norms_after
 
     def forward(self, images: Tensor) -> Tensor:
         return self.segmenter(images)
+
+    def on_train_batch_start(self, batch: dict[str, Tensor], batch_idx: int) -> None:
+        if self._progress(self.global_step) >= self.freeze_norms_after:
+            for layer in self.segmenter.modules():
+                if isinstance(layer, nn.BatchNorm2d | nn.SyncBatchNorm):
+                    layer.eval()
 
     def training_step(self, batch: dict[str, Tensor], batch_idx: int) -> Tensor:
         logits = self(batch["image"])
@@ -65,19 +82,35 @@ class SegmentationModule(LightningModule):
 
     def configure_optimizers(self) -> OptimizerLRSchedulerConfig:
         # Fused Adam is faster on a CPU, but in mixed precision Lightning cannot clip its gradients.
-        can_fuse = self.new_optimizer.func in (Adam, AdamW) and not self.trainer.gradient_clip_val
+        clips_in_half = self.trainer.gradient_clip_val and self.trainer.precision != "32-true"
+        can_fuse = self.new_optimizer.func in (Adam, AdamW) and not clips_in_half
         is_open = not {"fused", "foreach"} & self.new_optimizer.keywords.keys()
         kernel = {"fused": True} if can_fuse and is_open and self.device.type == "cpu" else {}
-        optimizer = self.new_optimizer(self.parameters(), **kernel)
+        optimizer = self.new_optimizer(self._parameter_groups(), **kernel)
         optimizer.register_load_state_dict_pre_hook(adapt_to_this_device)
-        steps = max(1, self.trainer.estimated_stepping_batches)
+        self._steps = max(1, self.trainer.estimated_stepping_batches)
 
         def factor(step: int) -> float:
-            progress = max(step / steps, self._share_of_time())
-            return min(1, (progress + 1 / steps) / _WARMUP_SHARE) * (1 + math.cos(math.pi * progress)) / 2
+            progress = self._progress(step)
+            return (
+                min(1, (progress + 1 / self._steps) / _WARMUP_SHARE) * (1 + math.cos(math.pi * progress)) / 2
+            )
 
         scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, factor)
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}
+
+    def _parameter_groups(self) -> list[dict[str, Any]]:
+        if self.encoder_lr_factor == 1:
+            return [{"params": self.parameters()}]
+        encoder = list(self.segmenter.network.encoder.parameters())
+        in_encoder = set(encoder)
+        others = [parameter for parameter in self.parameters() if parameter not in in_encoder]
+        encoder_lr = self.encoder_lr_factor * self.new_optimizer.keywords["lr"]
+        return [{"params": others}, {"params": encoder, "lr": encoder_lr}]
+
+    def _progress(self, step: int) -> float:
+        """Return the share of the run that is over, by its steps or by its time."""
+        return max(step / self._steps, self._share_of_time())
 
     def _share_of_time(self) -> float:
         """Return the share of ``trainer.max_time`` that has elapsed. All ranks use the clock of rank 0."""

@@ -62,7 +62,7 @@ def claimed(out: Path) -> Iterator[None]:
 _KERNEL_OPTIONS = ("fused", "foreach", "capturable")
 
 
-def resumed_card(card: ModelCard, optimizer: str, path: Path) -> ModelCard:
+def resumed_card(card: ModelCard, optimizer: str, encoder_lr_factor: float, path: Path) -> ModelCard:
     """Add the run's earlier training groups to ``card``, or raise if the run cannot go on in this way."""
     checkpoint = read_checkpoint(path)
     if not checkpoint.get("optimizer_states"):
@@ -72,8 +72,12 @@ def resumed_card(card: ModelCard, optimizer: str, path: Path) -> ModelCard:
     begun = ModelCard.of(checkpoint)
     fixed = ("architecture", "tile_size", "gsd", "group_pattern")
     changed = [name for name in fixed if getattr(card, name) != getattr(begun, name)]
-    if checkpoint.get("hyper_parameters", {}).get("optimizer", "AdamW") != optimizer:
+    # The first release stored neither setting, and always trained with these values.
+    noted = {"optimizer": "AdamW", "encoder_lr_factor": 1} | checkpoint.get("hyper_parameters", {})
+    if noted["optimizer"] != optimizer:
         changed.append("optimizer")
+    if noted["encoder_lr_factor"] != encoder_lr_factor:
+        changed.append("encoder_lr_factor")
     if changed:
         raise InputError(
             f"The run in {path.parent} had another {' and '.join(changed)}. "

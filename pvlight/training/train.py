@@ -14,7 +14,14 @@ from omegaconf import DictConfig, OmegaConf
 
 from pvlight.audit.audit import Audit, calibrate_on, check_fitting_options
 from pvlight.audit.report import shared_groups
-from pvlight.checkpoints.card import MAX_TILE_SIZE, MIN_TILE_SIZE, Architecture, ModelCard
+from pvlight.checkpoints.card import (
+    BUILTIN,
+    MAX_TILE_SIZE,
+    MIN_TILE_SIZE,
+    Architecture,
+    ModelCard,
+    weights_path,
+)
 from pvlight.checkpoints.torch_file import read_checkpoint, store_records, write_checkpoint
 from pvlight.data.dataset import (
     DataSet,
@@ -25,13 +32,14 @@ from pvlight.data.dataset import (
     typical_gsd,
     typical_tile_size,
 )
-from pvlight.errors import InputError, check_range, own_warning_filters, warn, warn_each
+from pvlight.errors import InputError, check_range, library_call, warn, warn_each
 from pvlight.files import PathLike, atomic_outputs, file_sha256, is_url
 from pvlight.inference.model import Model, ModelOptions, as_model
 from pvlight.inference.torch_backend import bound_to
 from pvlight.models.devices import choose_device, choose_dtype, memory_format
 from pvlight.models.segmenter import Segmenter, adopt
 from pvlight.models.settings import ModelSettings
+from pvlight.training.augmentation import Augmentation
 from pvlight.training.config import (
     DataSettings,
     NetworkSettings,
@@ -53,10 +61,16 @@ class TrainDataSettings(DataSettings):
     crop_size: int | None
     batch_size: int
     num_workers: int | None
-    # A user's own config may be older than these keys.
-    crops_on_pv: float = 0.5
-    crops_on_errors: float = 0.25
-    scale_jitter: float = 0.0
+    crops_on_pv: float
+    crops_on_errors: float
+    scale_jitter: float
+    colour_jitter: float
+    shadows: float
+    dark_modules: float
+    pasted_arrays: float
+
+    def augmentation(self) -> Augmentation:
+        return Augmentation(**{one.name: getattr(self, one.name) for one in fields(Augmentation)})
 
 
 @dataclass
@@ -64,6 +78,8 @@ class TrainSettings(NetworkSettings):
     tta: str
     method: str
     seed: int
+    encoder_lr_factor: float
+    freeze_norms_after: float
     resume: bool
     init: str | None
     optimizer: dict[str, Any]
@@ -71,14 +87,15 @@ class TrainSettings(NetworkSettings):
     data: TrainDataSettings
     loss: Any
     trainer: Any
-    callbacks: Any = None
+    callbacks: Any = None  # ~callbacks and ~logger remove these keys.
     logger: Any = None
 
     def __post_init__(self) -> None:
         check_range("data.crop_size", self.data.crop_size, MIN_TILE_SIZE, MAX_TILE_SIZE)
         check_range("data.batch_size", self.data.batch_size, 2, 4096)
         check_range("data.num_workers", self.data.num_workers, 0, 256)
-        check_range("data.scale_jitter", self.data.scale_jitter, 0, 1)
+        check_range("encoder_lr_factor", self.encoder_lr_factor, 0, 100)
+        check_range("freeze_norms_after", self.freeze_norms_after, 0, 1)
         check_range("seed", self.seed, 0, 2**32 - 1)
         if "lr" in self.optimizer:
             raise InputError("The learning rate's key is optimizer.learning_rate, not optimizer.lr.")
@@ -122,7 +139,7 @@ class TrainingResult(NamedTuple):
     written: list[Path]
 
 
-@own_warning_filters()
+@library_call()
 @isolated_process_state()
 def fit_and_calibrate(cfg: DictConfig) -> TrainingResult | None:
     """Run the training that ``cfg`` describes. Every rank but the first returns None."""
@@ -137,20 +154,30 @@ def fit_and_calibrate(cfg: DictConfig) -> TrainingResult | None:
     device = choose_device(settings.device)
     dtype = choose_dtype(settings.precision, device)
     shares = CropShares(settings.data.crops_on_pv, settings.data.crops_on_errors)
+    augmentation = settings.data.augmentation()
     optimizer = build_optimizer(settings.optimizer)
     start = starting_point(out, settings.resume)
     train_tiles, val = _load_tiles(settings.data)
     seed_everything(settings.seed, workers=True, verbose=False)
     segmenter, card = _network(settings, train_tiles, val)
-    card = resumed_card(card, optimizer.func.__name__, start) if start else card
+    card = resumed_card(card, optimizer.func.__name__, settings.encoder_lr_factor, start) if start else card
     warn_each(shared_groups(val, card.train_groups, "training"))
     log_resolution(train_tiles + val, card.gsd)
 
     trainer = build_trainer(cfg, card.gsd, device, dtype)
-    datamodule = _datamodule(settings.data, train_tiles, val, card, shares, device.type)
+    datamodule = _datamodule(settings.data, train_tiles, val, card, shares, augmentation, device.type)
     noted = _hyperparameters(settings, card.architecture, datamodule.crops.size, trainer.max_epochs)
     segmenter.to(memory_format=memory_format(device)).train()
-    module = SegmentationModule(segmenter, card, build_loss(cfg.loss), optimizer, noted, datamodule.sampler)
+    module = SegmentationModule(
+        segmenter,
+        card,
+        build_loss(cfg.loss),
+        optimizer,
+        noted,
+        datamodule.sampler,
+        settings.encoder_lr_factor,
+        settings.freeze_norms_after,
+    )
     with claimed(out) if trainer.is_global_zero else nullcontext():
         if trainer.is_global_zero:
             start = starting_point(out, settings.resume)  # Another run may have ended here in the meantime.
@@ -219,12 +246,15 @@ def _load_tiles(data: DataSettings) -> tuple[list[Tile], list[Tile]]:
 
 def _network(settings: TrainSettings, train: list[Tile], val: list[Tile]) -> tuple[Segmenter, ModelCard]:
     """Return the network to train, new or from ``init``, and its description."""
-    if settings.init:
-        segmenter, earlier = adopt(read_checkpoint(settings.init, settings.trust_checkpoint), settings.model)
+    if settings.init or _asks_for_builtin(settings.model):
+        checkpoint = read_checkpoint(weights_path(settings.init or BUILTIN), settings.trust_checkpoint)
+        segmenter, earlier = adopt(checkpoint, settings.model if settings.init else None)
         architecture, earlier_gsd, earlier_groups = earlier.architecture, earlier.gsd, earlier.train_groups
     else:
         architecture, earlier_gsd, earlier_groups = settings.model.architecture(), None, []
-        segmenter = Segmenter(architecture, pretrained=settings.model.pretrained and not settings.resume)
+        segmenter = Segmenter(
+            architecture, pretrained=bool(settings.model.pretrained) and not settings.resume
+        )
     gsd = settings.model.gsd or typical_gsd(train) or typical_gsd(val) or earlier_gsd
     return segmenter, ModelCard(
         architecture=architecture,
@@ -236,12 +266,22 @@ def _network(settings: TrainSettings, train: list[Tile], val: list[Tile]) -> tup
     )
 
 
+def _asks_for_builtin(model: ModelSettings) -> bool:
+    """Say whether the settings name the built-in weights, and no override has changed the network."""
+    if model.pretrained != BUILTIN:
+        return False
+    builtin = ModelCard.of(read_checkpoint(weights_path(BUILTIN))).architecture
+    wanted = replace(model.architecture(), atrous_rates=builtin.atrous_rates)  # A U-Net does not use them.
+    return wanted == builtin
+
+
 def _datamodule(
     data: TrainDataSettings,
     train: list[Tile],
     val: list[Tile],
     card: ModelCard,
     shares: CropShares,
+    augmentation: Augmentation,
     device: str,
 ) -> TileDataModule:
     tile_size, workers = cast(int, card.tile_size), 0 if device == "cpu" else min(4, os.cpu_count() or 1)
@@ -254,7 +294,7 @@ def _datamodule(
         batch_size=data.batch_size,
         num_workers=workers if data.num_workers is None else data.num_workers,
         shares=shares,
-        scale_jitter=data.scale_jitter,
+        augmentation=augmentation,
     )
 
 
@@ -269,5 +309,6 @@ def _hyperparameters(
         "batch_size": settings.data.batch_size,
         "crop_size": crop_size,
         "max_epochs": max_epochs,
+        "encoder_lr_factor": settings.encoder_lr_factor,
         "seed": settings.seed,
     }

@@ -118,9 +118,9 @@ def _build_logger(node: DictConfig, out: str) -> Logger:
 
 
 def build_optimizer(settings: dict[str, Any]) -> partial[torch.optim.Optimizer]:
-    """Return the optimizer's class with its arguments. A config without a ``_target_`` means AdamW."""
+    """Return the optimizer's class with its arguments."""
     renamed = {"lr" if key == "learning_rate" else key: value for key, value in settings.items()}
-    optimizer = instantiate({"_target_": "torch.optim.AdamW"} | renamed, _partial_=True, _convert_="all")
+    optimizer = instantiate(renamed, _partial_=True, _convert_="all")
     try:
         optimizer([torch.zeros(2, 2, requires_grad=True)])
     except (TypeError, ValueError, RuntimeError) as error:

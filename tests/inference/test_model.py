@@ -33,7 +33,7 @@ def test_the_probabilities_of_one_tile_are_those_of_the_network_and_its_record(s
     model = pvlight.load_model(TINY_CHECKPOINT, tta="none", method=method, precision=32)
     with torch.no_grad():
         logits = load_segmenter(TINY_CHECKPOINT)(torch.from_numpy(rgb)[None] / 255)[0, 0]
-    assert np.allclose(model.probabilities(rgb), record.scaler(method)(logits).sigmoid(), atol=1e-3)
+    assert np.allclose(model.probabilities(rgb), record.probabilities(logits, method), atol=1e-3)
     assert model.threshold == record.methods[method].thresholds["max-iou"]
 
 

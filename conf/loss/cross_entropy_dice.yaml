@@ -1,0 +1,2 @@
+_target_: pvlight.models.losses.CrossEntropyDiceLoss
+dice_weight: 0.5
