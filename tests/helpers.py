@@ -29,7 +29,9 @@ TINY_ONNX = RELEASED.with_name("onnx-1") / "model.onnx"
 """The float32 export of that checkpoint."""
 IMAGENET = {"mean": [0.485, 0.456, 0.406], "std": [0.229, 0.224, 0.225]}
 RESNET18 = Architecture("deeplabv3plus", "tu-resnet18.a1_in1k", 16, [12, 24, 36], **IMAGENET)
-SMALL_RUN = ["model=deeplabv3plus_resnet18", "model.pretrained=false", "data.batch_size=2", "device=cpu"]
+TINY_NETWORK = ["model=unet_resnet18", "model.encoder=tu-ghostnet_050", "model.decoder_channels=[8,8,8]"]
+"""The architecture of that checkpoint."""
+SMALL_RUN = [*TINY_NETWORK, "model.pretrained=false", "data.batch_size=2", "device=cpu"]
 # Here the scale of UTM zone 32 is 1 to within 1e-5, so a map metre is a ground metre.
 UTM = Affine(0.1, 0, 680_000, 0, -0.1, 5_400_000)
 
@@ -156,6 +158,13 @@ def save_tiles(root, splits=("train", "val"), count=2, size=(64, 64), pv_value=2
 
 def read_json(path):
     return json.loads(path.read_text(encoding="utf-8"))
+
+
+def flattened(nested, prefix=""):
+    """The values of nested dicts, by dotted key."""
+    if not isinstance(nested, dict):
+        return {prefix[:-1]: nested}
+    return {k: v for key, value in nested.items() for k, v in flattened(value, f"{prefix}{key}.").items()}
 
 
 def read_arrays(path):

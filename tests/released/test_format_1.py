@@ -1,10 +1,9 @@
-"""The files and the interface of the first release keep working.
+"""The files of the first release keep working.
 
 Commit a4046d2 wrote everything in ``format-1/``, with a tiny U-Net trained on synthetic roofs.
 Never write those files again: a later format gets a folder of its own.
 """
 
-import inspect
 import io
 import json
 import shutil
@@ -17,55 +16,18 @@ import pytest
 import rasterio
 import shapely
 import torch
-from omegaconf import OmegaConf
 from PIL import Image
 
 import pvlight
 from pvlight import CalibrationCallback, load_calibration
-from pvlight.cli import flags as cli
 from pvlight.data.dataset import DataSet, load_splits
-from pvlight.data.synthetic import write_tiles
 from tests.callback.toy import Toy, loader, trainer
-from tests.helpers import read_arrays, read_json
+from tests.helpers import TINY_NETWORK, read_arrays, read_json
 
 FILES = Path(__file__).with_name("format-1")
-INTERFACE = read_json(FILES / "interface.json")
-INTERFACES = {path.parent.name: read_json(path) for path in sorted(FILES.parent.glob("*/interface.json"))}
-TRAINING = [
-    "model=unet_resnet18",
-    "model.encoder=tu-ghostnet_050",
-    "model.decoder_channels=[8,8,8]",
-    "data.gsd=0.2",
-    "data.group_pattern='^([^-]+)-'",
-    "precision=32",
-    "device=cpu",
-]
-
-
-def flattened(nested, prefix=""):
-    """The values of nested dicts, by dotted key."""
-    if not isinstance(nested, dict):
-        return {prefix[:-1]: nested}
-    return {k: v for key, value in nested.items() for k, v in flattened(value, f"{prefix}{key}.").items()}
-
-
-@pytest.fixture(scope="module")
-def data(tmp_path_factory):
-    """The tiles that the released model was trained, calibrated and evaluated on."""
-    root = tmp_path_factory.mktemp("released")
-    write_tiles(root, {"train": 10, "val": 12, "test": 2}, 64, seed=0)
-    return root
-
-
-@pytest.mark.parametrize(
-    "name", ["run/best.ckpt", "run/last.ckpt", "calibration/calibrated.ckpt", "callback.ckpt"]
-)
-def test_every_record_opens_whole(name):
-    records = torch.load(FILES / name)["pvlight_calibration"]["records"]
-    assert records
-    for tta, stored in records.items():
-        loaded = flattened(load_calibration(FILES / name, tta).to_dict())
-        assert loaded.items() >= (flattened(stored) | {"format": loaded["format"]}).items()
+TRAINING = [*TINY_NETWORK, "data.gsd=0.2", "data.group_pattern='^([^-]+)-'", "precision=32", "device=cpu"]
+# These came from the calibration alone. A stored map keeps them, and a new one has them after `estimate`.
+FROM_THE_CALIBRATION = {"kwp_expected", "kwp_interval", "no_interval_because"}
 
 
 def test_the_checkpoint_maps_to_the_stored_arrays(command_line, tmp_path):
@@ -78,9 +40,9 @@ def test_the_checkpoint_maps_to_the_stored_arrays(command_line, tmp_path):
     for name in then.columns.drop(["zone", "geometry"]):
         assert now[name].tolist() == pytest.approx(then[name].tolist(), rel=1e-3, abs=0.011), name
     summary, released = read_json(tmp_path / "summary.json"), read_json(FILES / "map/summary.json")
-    for key in released.keys() - {"format", "files", "dxf_crs", "note"}:
-        is_measured = key in ("area_m2", "kwp_expected", "kwp_interval")
-        assert summary[key] == (pytest.approx(released[key], rel=1e-3) if is_measured else released[key]), key
+    for key in released.keys() - {"format", "files", "dxf_crs", "note", "area_m2", *FROM_THE_CALIBRATION}:
+        assert summary[key] == released[key], key
+    assert summary["area_m2"] == pytest.approx(released["area_m2"], rel=1e-3)
     with (
         rasterio.open(tmp_path / "probabilities.tif") as a,
         rasterio.open(FILES / "map/probabilities.tif") as b,
@@ -127,29 +89,11 @@ def test_the_drawing_opens_and_is_drawn_again_from_the_map(tmp_path):
     assert [text.dxf.text for text in now.query("TEXT")] == [text.dxf.text for text in then.query("TEXT")]
 
 
-def test_the_checkpoint_evaluates_to_the_stored_figures(command_line, data, tmp_path):
-    command_line("evaluate", data, FILES / "run/best.ckpt", tmp_path, "--precision", 32)
-    now, then = (flattened(read_json(one / "evaluation.json")) for one in (tmp_path, FILES / "evaluation"))
-    assert now.keys() >= then.keys()
-    for key in (key for key, value in then.items() if isinstance(value, float) and not key.endswith("mce")):
-        assert now[key] == pytest.approx(then[key], abs=2e-3), key
-
-
-def test_calibrating_again_gives_the_stored_fields_and_fit(command_line, data, tmp_path):
-    command_line(
-        "calibrate", data, FILES / "run/best.ckpt", tmp_path, "--tta", "flips", "--method", "isotonic"
-    )
-    now, then = (flattened(read_json(one / "calibration.json")) for one in (tmp_path, FILES / "calibration"))
-    assert now.keys() >= then.keys()
-    for key in ("methods.temperature.temperature", "methods.platt.a", "threshold.iou", "arrays.kwp_error"):
-        assert now[key] == pytest.approx(then[key], abs=2e-3), key
-
-
-def test_the_training_resumes(command_line, data, tmp_path):
+def test_the_training_resumes(command_line, roofs, tmp_path):
     shutil.copytree(FILES / "run", tmp_path / "run")
     before = torch.load(tmp_path / "run/last.ckpt")
     steps = f"trainer.max_steps={before['global_step'] + 2}"
-    command_line("train", data, tmp_path / "run", "--resume", "--tta", "none", *TRAINING, steps)
+    command_line("train", roofs, tmp_path / "run", "--resume", "--tta", "none", *TRAINING, steps)
     after = torch.load(tmp_path / "run/last.ckpt")
     assert after["global_step"] == before["global_step"] + 2
     assert after["optimizer_states"][0]["state"][0]["step"] == after["global_step"]
@@ -169,33 +113,3 @@ def test_the_data_set_of_tile_opens():
     splits = load_splits(DataSet(FILES / "tiles"), ["train", "val", "test"])
     opened = {(tile.image.name, split, tile.group) for split, tiles in splits.items() for tile in tiles}
     assert opened == {(Path(row["image"]).name, row["split"], row["spatial_group"]) for row in rows}
-
-
-@pytest.mark.parametrize(
-    ("release", "job"), [(name, job) for name, one in INTERFACES.items() for job in one["flags"]]
-)
-def test_every_flag_and_config_key_is_still_there_with_its_default(command_line, release, job):
-    interface = INTERFACES[release]
-    flags = {name: options["dest"] for name, options in cli._COMMANDS[job][1].items()}
-    assert flags.items() >= interface["flags"][job].items()
-    positional = {name: key for name, key in interface["flags"][job].items() if name.isupper()}
-    config = flattened(
-        OmegaConf.to_container(OmegaConf.create(command_line(job, *positional, "--cfg", "job")))
-    )
-    defaults = {
-        key: value for key, value in interface["config"][job].items() if key not in positional.values()
-    }
-    assert {key: config[key] for key in defaults} == defaults
-
-
-def test_every_config_group_is_still_there():
-    root = Path(__file__).parents[2] / "conf"
-    assert [name for name in INTERFACE["groups"] if not (root / f"{name}.yaml").is_file()] == []
-
-
-@pytest.mark.parametrize(
-    ("name", "arguments"), [pair for one in INTERFACES.values() for pair in one["signatures"].items()]
-)
-def test_every_public_name_still_takes_its_arguments_in_their_order(name, arguments):
-    now = list(inspect.signature(getattr(pvlight, name)).parameters)
-    assert [one for one in now if one in arguments] == arguments
