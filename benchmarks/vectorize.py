@@ -28,7 +28,7 @@ from benchmarks.outlines import iou
 from pvlight import load_calibration, load_segmenter, read_map
 from pvlight.geo.ground import shape_at
 from pvlight.geo.pixels import read_rgb
-from pvlight.inference.allocator import keep_freed_memory
+from pvlight.cli.launch import keep_freed_memory
 from pvlight.inference.blender import mirror_into_nodata
 from pvlight.models.devices import choose_dtype
 

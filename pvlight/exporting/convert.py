@@ -86,7 +86,8 @@ def quiet_libraries() -> Iterator[None]:
         root.removeHandler(handler)
 
 
-_OPSET = 18
+# Old runtimes read operator set 18. Set 20 has GELU as one operator, which speeds ConvNeXt up by a tenth.
+_OPSET, _OPSET_WITH_GELU = 18, 20
 _MAX_WEIGHT_BYTES = 1_900_000_000  # One protobuf message, and so one file, holds at most 2 GiB.
 
 
@@ -100,14 +101,21 @@ def to_graph(segmenter: Segmenter, architecture: Architecture) -> ModelProto:
     fewest = max(2, segmenter.smallest_input // stride)
     sizes = {2: stride * Dim("rows", min=fewest), 3: stride * Dim("columns", min=fewest)}
     example = torch.zeros(2, 3, stride * (fewest + 4), stride * (fewest + 5))
-    graph = traced(network, example, sizes, "network_input", "network_output")
+    has_gelu = any(type(layer).__name__ == "GELU" for layer in network.modules())  # torch's or timm's
+    opset = _OPSET_WITH_GELU if has_gelu else _OPSET
+    graph = traced(network, example, sizes, "network_input", "network_output", opset)
     if architecture.name == "unet":
         graph = rewritten(graph, _upsample_by_factor)
     return _framed(graph, segmenter, architecture)
 
 
 def traced(
-    module: nn.Module, example: Tensor, sizes: Mapping[int, Any], input_name: str, output_name: str
+    module: nn.Module,
+    example: Tensor,
+    sizes: Mapping[int, Any],
+    input_name: str,
+    output_name: str,
+    opset: int,
 ) -> ModelProto:
     """Export ``module`` for any batch, and for the other dynamic ``sizes`` of its input."""
     try:
@@ -118,7 +126,7 @@ def traced(
                 input_names=[input_name],
                 output_names=[output_name],
                 dynamic_shapes=({0: Dim("batch"), **sizes},),
-                opset_version=_OPSET,
+                opset_version=opset,
                 verbose=False,
             )
     except torch.onnx.OnnxExporterError as error:
@@ -214,9 +222,10 @@ def with_probabilities(model: Model) -> bytes:
     """Return the file for an ONNX ``model`` without TTA, with the metadata of the QGIS plugin Deepness."""
     assert model.record
     size, example = model.tile_size, torch.zeros(2, 1, model.tile_size, model.tile_size)
-    head = traced(model.record.wrap(torch.nn.Identity()), example, {}, "raw", PROBABILITIES)
-    head = onnx.compose.add_prefix(head, "calibration/", rename_outputs=False)
     network = onnx.load_from_string(model.network.graph)
+    (opset,) = (one.version for one in network.opset_import if one.domain == "")
+    head = traced(model.record.wrap(torch.nn.Identity()), example, {}, "raw", PROBABILITIES, opset)
+    head = onnx.compose.add_prefix(head, "calibration/", rename_outputs=False)
     head.ir_version = network.ir_version
     graph = onnx.compose.merge_models(network, head, [(LOGITS, "calibration/raw")])
     # The calibration holds for one tile size, and Deepness refuses an input whose size is open.

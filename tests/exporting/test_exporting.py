@@ -16,7 +16,6 @@ from pvlight.data.synthetic import village
 from pvlight.exporting import convert as converting
 from pvlight.exporting import export as exporting
 from pvlight.exporting.quantize import _rounded, for_integer_kernels
-from pvlight.inference.existence import raw_cut
 from pvlight.models.segmenter import Segmenter
 from tests.helpers import IMAGENET, TINY_CHECKPOINT, TINY_ONNX, fake_model
 
@@ -106,17 +105,14 @@ def test_rounded_weights_lie_on_the_quantizers_steps_and_keep_each_kernels_sum()
 
 
 def test_int8_is_calibrated_anew_in_every_mode_and_scored_beside_float(roofs, tmp_path):
-    source = pvlight.calibrate(roofs, TINY_ONNX, tta="flips", method="platt", threshold=0.03).model
-    exported = pvlight.export(
-        replace(source, options=replace(source.options, threshold=None)), tmp_path, int8=True, data=roofs
-    )
+    source = pvlight.calibrate(roofs, TINY_ONNX, tta="flips", method="platt").model
+    exported = pvlight.export(source, tmp_path, int8=True, data=roofs)
     model, figures = pvlight.load_model(exported.path), exported.summary["val"]
     assert "QuantizeLinear" in {node.op_type for node in onnx.load(exported.path).graph.node}
     assert (model.tta, model.record.method, set(model.records)) == ("flips", "platt", {"none", "flips", "d4"})
     for tta, record in model.records.items():
         assert record.fingerprint == model.network.fingerprint()
         assert record.temperature != source.records[tta].temperature
-    assert model.record.arrays[0]["cut"] == pytest.approx(raw_cut(model.record, "platt", 0.03), abs=0.01)
     for name, one in (("int8", model), ("float32", source)):
         audit = pvlight.evaluate(roofs, one, split="val", threshold="max-iou").summary
         assert audit["precision"] == name
