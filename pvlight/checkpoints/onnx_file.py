@@ -7,6 +7,9 @@ from dataclasses import dataclass
 from importlib.util import find_spec
 from typing import Any, Self
 
+from google.protobuf import descriptor_pb2, message_factory, text_format
+from google.protobuf.message import DecodeError
+
 from pvlight import formats
 from pvlight.calibration.record import CalibrationRecord
 from pvlight.checkpoints.card import CARD_KEY, ModelCard
@@ -17,16 +20,25 @@ INPUT, LOGITS, PROBABILITIES = "images", "logits", "probabilities"
 """The names of the graph's input, and of its output in each kind of file."""
 
 _DESCRIPTION_KEY, _CHECKSUM_KEY = "pvlight", "pvlight_sha256"
-# These are the numbers of ModelProto's fields in onnx.proto.
-_GRAPH, _OPERATOR_SETS, _METADATA = 7, 8, 14
-
-
-def require_onnx(*packages: str) -> None:
-    if missing := [name for name in packages if not find_spec(name)]:
-        raise InputError(
-            f"ONNX models need {' and '.join(missing)}. Install pvlight's extra `onnx`: in its folder, run "
-            '`pip install ".[onnx]"`.'
-        )
+# The three fields of onnx.proto's ModelProto that are needed here. protobuf carries all others along, and
+# leaves the graph as bytes. Importing the onnx package for its schema would add 0.7 s to every map.
+_SCHEMA = """
+name: "envelope.proto" package: "pvlight" syntax: "proto3"
+message_type {
+  name: "Entry"
+  field { name: "key" number: 1 type: TYPE_STRING }
+  field { name: "value" number: 2 type: TYPE_STRING }
+}
+message_type {
+  name: "Model"
+  field { name: "graph" number: 7 type: TYPE_BYTES }
+  field { name: "opset_import" number: 8 type: TYPE_BYTES label: LABEL_REPEATED }
+  field { name: "metadata_props" number: 14 type: TYPE_MESSAGE type_name: "Entry" label: LABEL_REPEATED }
+}
+"""
+_ModelProto: Any = message_factory.GetMessages(
+    [text_format.Parse(_SCHEMA, descriptor_pb2.FileDescriptorProto())]
+)["pvlight.Model"]
 
 
 @dataclass(frozen=True)
@@ -51,38 +63,33 @@ class OnnxFile:
 
     def serialize(self, metadata: Mapping[str, str] | None = None) -> bytes:
         """Return the bytes of the file, with further ``metadata`` for other programs."""
-        import onnx
-
         about = {name: getattr(self, name) for name in ("output", "precision", "probe", "tta")}
         about["records"] = [record.to_dict() for record in self.records.values()]
         self.card.store(about)
-        description, model = json.dumps(formats.ONNX_MODEL.stamp(about)), onnx.load_from_string(self.graph)
-        own = {
-            _DESCRIPTION_KEY: description,
-            _CHECKSUM_KEY: _checksum(model.SerializeToString(), description),
-        }
-        onnx.helper.set_model_props(model, {**(metadata or {}), **own})
+        description = json.dumps(formats.ONNX_MODEL.stamp(about))
+        model = _ModelProto.FromString(self.graph)
+        own = {_DESCRIPTION_KEY: description, _CHECKSUM_KEY: _checksum(model, description)}
+        model.ClearField("metadata_props")
+        for key, value in {**(metadata or {}), **own}.items():
+            model.metadata_props.add(key=key, value=value)
         return model.SerializeToString()
 
     @classmethod
     def read(cls, path: PathLike) -> Self:
         """Read a file, and refuse it unless its graph and its description are as they were written."""
-        require_onnx("onnxruntime")
-        from google.protobuf.message import DecodeError
-
         with open_file(path) as file:
             content = file.read()
         try:
-            entries = [dict(_fields(entry)) for number, entry in _fields(content) if number == _METADATA]
-            metadata = {entry[1].decode(): entry.get(2, b"").decode() for entry in entries}
-        except (DecodeError, AttributeError, KeyError, TypeError, ValueError) as error:
+            model = _ModelProto.FromString(content)
+        except DecodeError as error:
             raise InputError(f"{path} is truncated, damaged or not an ONNX model. Copy it again.") from error
+        metadata = {entry.key: entry.value for entry in model.metadata_props}
         if (description := metadata.get(_DESCRIPTION_KEY)) is None:
             raise InputError(
                 f"{path} has no description by pvlight: another program wrote it, or it is cut short. "
                 "`pvlight export CHECKPOINT OUT` writes one that has."
             )
-        if metadata.get(_CHECKSUM_KEY) != _checksum(content, description):
+        if metadata.get(_CHECKSUM_KEY) != _checksum(model, description):
             raise InputError(
                 f"{path} was edited or damaged after its export, so its calibration no longer holds. "
                 "Copy or export it again."
@@ -100,20 +107,23 @@ class OnnxFile:
 
 def graph_fingerprint(model: bytes) -> str:
     """Return the SHA-256 of a model's nodes, weights and operator sets. Its metadata does not count."""
-    digest = hashlib.sha256()
-    for number, content in _fields(model):
-        if number in (_GRAPH, _OPERATOR_SETS):
-            digest.update(content)
+    return _fingerprint(_ModelProto.FromString(model))
+
+
+def require_onnx(*packages: str) -> None:
+    if missing := [name for name in packages if not find_spec(name)]:
+        raise InputError(
+            f"Exporting needs {' and '.join(missing)}. Install pvlight's extra `onnx`: in its folder, run "
+            '`pip install ".[onnx]"`.'
+        )
+
+
+def _fingerprint(model: Any) -> str:
+    digest = hashlib.sha256(model.graph)
+    for operator_set in model.opset_import:
+        digest.update(operator_set)
     return digest.hexdigest()
 
 
-def _checksum(model: bytes, description: str) -> str:
-    return hashlib.sha256((graph_fingerprint(model) + description).encode()).hexdigest()
-
-
-def _fields(message: bytes) -> list[tuple[int, Any]]:
-    """Return the number and the content of each field. The onnx package would take a second to import."""
-    from google.protobuf.empty_pb2 import Empty
-    from google.protobuf.unknown_fields import UnknownFieldSet
-
-    return [(one.field_number, one.data) for one in UnknownFieldSet(Empty.FromString(message))]
+def _checksum(model: Any, description: str) -> str:
+    return hashlib.sha256((_fingerprint(model) + description).encode()).hexdigest()

@@ -1,8 +1,7 @@
-"""Torch checkpoints: reading, writing and fingerprinting them, and the weights and records inside.
+"""Torch checkpoints: reading and writing them, and the weights and calibration records inside.
 
-Reading, writing and fingerprinting checkpoints. Reading one runs no code unless it is trusted.
-
-Calibration records inside a checkpoint, each bound to the weights that it was fitted to.
+Reading a checkpoint runs no code unless it is trusted. A record is bound to the weights that it was fitted
+to by their fingerprint.
 """
 
 import hashlib
@@ -18,11 +17,59 @@ from torch import Tensor
 
 from pvlight import formats
 from pvlight.calibration.record import CalibrationRecord
+from pvlight.checkpoints.card import weights_path
 from pvlight.checkpoints.onnx_file import OnnxFile
 from pvlight.errors import InputError, NotCalibratedError
 from pvlight.files import PathLike, is_onnx, open_file, write_file
 
 Checkpoint = dict[str, Any]
+
+RECORDS_KEY = "pvlight_calibration"
+HEADS = ("segmentation_head.0.weight", "segmentation_head.head.4.weight")
+"""The key of the last convolution in smp's networks, and in DPT. What precedes it is the network's prefix."""
+
+# This is deep enough for any nesting in use, and stops the recursion if a dict contains itself.
+_MAX_DEPTH = 4
+
+
+def load_calibration(path: PathLike, tta: str = "none", trust: bool = False) -> CalibrationRecord:
+    """Read the calibration record from a checkpoint.
+
+    A record is returned only if it was fitted to exactly the weights that the checkpoint holds.
+
+    Args:
+        path: A checkpoint that was saved with a `CalibrationCallback`, or by `pvlight calibrate`, or an
+            `.onnx` file from `pvlight export`. It may be a URL that fsspec opens, such as
+            `s3://bucket/best.ckpt`, or `builtin` for the network that `load_segmenter("builtin")` gives.
+        tta: The test-time augmentation that your logits are computed with: `none`, `flips`, `rot4` or `d4`.
+            Each mode has its own record, and the callback's is `none`.
+        trust: Whether to open a file that holds pickled objects, which can run code.
+
+    Returns:
+        The record, whose `probabilities` and `mask` apply the calibration to raw logits of any shape.
+
+    Raises:
+        NotCalibratedError: If there is no record for these weights and this mode. The message says why.
+        InputError: If the file is missing or damaged, or holds pickled objects and is not trusted.
+
+    Examples:
+        >>> import torch
+        >>> from pvlight import load_calibration
+        >>> record = load_calibration("best.ckpt", tta="d4")
+        >>> record.tta, record.tile_size
+        ('d4', 64)
+        >>> record.probabilities(torch.zeros(2, 64, 64)).shape
+        torch.Size([2, 64, 64])
+    """
+    path = weights_path(path)
+    records = OnnxFile.read(path).records if is_onnx(path) else stored_records(read_checkpoint(path, trust))
+    if tta not in records:
+        others = f", only for {', '.join(records)}" if records else ""
+        raise NotCalibratedError(
+            f"The checkpoint has no calibration record for tta={tta!r}{others}. "
+            "`pvlight calibrate DATA CHECKPOINT OUT --tta MODE` fits one for none, flips, rot4 or d4."
+        )
+    return records[tta]
 
 
 def read_checkpoint(path: PathLike, trust: bool = False) -> Checkpoint:
@@ -75,13 +122,6 @@ def fingerprint(state_dict: Mapping[str, Any]) -> str:
     return digest.hexdigest()
 
 
-HEADS = ("segmentation_head.0.weight", "segmentation_head.head.4.weight")
-"""The key of the last convolution in smp's networks, and in DPT. What precedes it is the network's prefix."""
-
-# This is deep enough for any nesting in use, and stops the recursion if a dict contains itself.
-_MAX_DEPTH = 4
-
-
 def network_weights(checkpoint: Checkpoint, prefix: str | None = None) -> dict[str, Tensor]:
     """Return the network's weights under smp's own keys, however they are nested or prefixed.
 
@@ -104,21 +144,6 @@ def network_weights(checkpoint: Checkpoint, prefix: str | None = None) -> dict[s
             "Choose one with model.weights_key=…"
         )
     return {key.removeprefix(chosen[0]): value for key, value in tensors.items() if key.startswith(chosen[0])}
-
-
-def _flattened(nested: Mapping, prefix: str, depth: int) -> Iterator[tuple[str, Tensor]]:
-    for key, value in nested.items():
-        if torch.is_tensor(value):
-            yield f"{prefix}{key}".replace("_orig_mod.", ""), value
-        elif isinstance(value, Mapping) and depth:
-            yield from _flattened(value, f"{prefix}{key}.", depth - 1)
-
-
-RECORDS_KEY = "pvlight_calibration"
-_CURE = (
-    "To get one, run `pvlight calibrate DATA CHECKPOINT OUT`, "
-    "or call Trainer.validate with a CalibrationCallback and then Trainer.save_checkpoint."
-)
 
 
 def store_records(
@@ -175,44 +200,17 @@ def stored_records(checkpoint: Checkpoint) -> dict[str, CalibrationRecord]:
     raise _not_calibrated("its weights were changed after the record was fitted")
 
 
-def load_calibration(path: PathLike, tta: str = "none", trust: bool = False) -> CalibrationRecord:
-    """Read the calibration record from a checkpoint.
-
-    A record is returned only if it was fitted to exactly the weights that the checkpoint holds.
-
-    Args:
-        path: A checkpoint that was saved with a `CalibrationCallback`, or by `pvlight calibrate`, or an
-            `.onnx` file from `pvlight export`. It may be a URL that fsspec opens, such as
-            `s3://bucket/best.ckpt`.
-        tta: The test-time augmentation that your logits are computed with: `none`, `flips`, `rot4` or `d4`.
-            Each mode has its own record, and the callback's is `none`.
-        trust: Whether to open a file that holds pickled objects, which can run code.
-
-    Returns:
-        The record, whose `probabilities` and `mask` apply the calibration to raw logits of any shape.
-
-    Raises:
-        NotCalibratedError: If there is no record for these weights and this mode. The message says why.
-        InputError: If the file is missing or damaged, or holds pickled objects and is not trusted.
-
-    Examples:
-        >>> import torch
-        >>> from pvlight import load_calibration
-        >>> record = load_calibration("best.ckpt", tta="d4")
-        >>> record.tta, record.tile_size
-        ('d4', 64)
-        >>> record.probabilities(torch.zeros(2, 64, 64)).shape
-        torch.Size([2, 64, 64])
-    """
-    records = OnnxFile.read(path).records if is_onnx(path) else stored_records(read_checkpoint(path, trust))
-    if tta not in records:
-        others = f", only for {', '.join(records)}" if records else ""
-        raise NotCalibratedError(
-            f"The checkpoint has no calibration record for tta={tta!r}{others}. "
-            "`pvlight calibrate DATA CHECKPOINT OUT --tta MODE` fits one for none, flips, rot4 or d4."
-        )
-    return records[tta]
+def _flattened(nested: Mapping, prefix: str, depth: int) -> Iterator[tuple[str, Tensor]]:
+    for key, value in nested.items():
+        if torch.is_tensor(value):
+            yield f"{prefix}{key}".replace("_orig_mod.", ""), value
+        elif isinstance(value, Mapping) and depth:
+            yield from _flattened(value, f"{prefix}{key}.", depth - 1)
 
 
 def _not_calibrated(reason: str) -> NotCalibratedError:
-    return NotCalibratedError(f"The checkpoint has no calibration record, because {reason}. {_CURE}")
+    return NotCalibratedError(
+        f"The checkpoint has no calibration record, because {reason}. To get one, run "
+        "`pvlight calibrate DATA CHECKPOINT OUT`, or call Trainer.validate with a CalibrationCallback and "
+        "then Trainer.save_checkpoint."
+    )

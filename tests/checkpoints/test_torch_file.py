@@ -96,6 +96,24 @@ def test_a_method_in_use_that_is_unknown_is_never_replaced_by_another(path):
         load_calibration(path)
 
 
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda entry: entry.update(format=2),
+        lambda entry: entry.update(records=3),
+        lambda entry: entry["records"]["d4"].update(format=2),
+        lambda entry: entry["records"]["d4"].pop("methods"),
+        lambda entry: entry["records"]["d4"]["methods"]["temperature"]["parameters"].update(temperature=-1),
+        lambda entry: entry["records"]["d4"].update(tile_size="64"),
+    ],
+    ids=["later set", "no records", "later record", "no methods", "negative temperature", "text as size"],
+)
+def test_a_damaged_record_is_refused_with_its_cure(path, damage):
+    edit_checkpoint(path, lambda checkpoint: damage(checkpoint["pvlight_calibration"]))
+    with pytest.raises(InputError, match=r"cannot be read.*pvlight calibrate"):
+        load_calibration(path)
+
+
 def test_a_missing_mode_names_those_that_there_are(path):
     with pytest.raises(NotCalibratedError, match=r"'rot4', only for none, d4.*--tta MODE"):
         load_calibration(path, tta="rot4")
