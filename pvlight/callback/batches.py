@@ -1,12 +1,9 @@
-"""A step's logits and target: finding them in any LightningModule, checking them, and counting them.
-
-Checking that a batch's logits and target fit the task, and leaving out the samples that DDP repeats.
-"""
+"""A step's logits and target: finding them in any LightningModule, checking them, and counting them."""
 
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
@@ -14,7 +11,7 @@ from torch import Tensor, nn
 from torch.utils.data import DistributedSampler
 from torch.utils.hooks import RemovableHandle
 
-from pvlight.calibration.tallies import Tally
+from pvlight.calibration.tallies import SigmoidTally, SoftmaxTally, Tally
 from pvlight.calibration.tensors import (
     BadValuesError,
     channel_difference,
@@ -27,6 +24,10 @@ from pvlight.calibration.tensors import (
 from pvlight.errors import InputError, warn
 
 Extract = Callable[[Any, Any, Any], tuple[Tensor, Tensor]]
+
+MAX_LABELS = 1024
+"""Each label of a multi-label task takes 1 MB."""
+_OTHER_TASKS = "task='multiclass' if the classes exclude each other, or task='multilabel' if they do not"
 
 
 @dataclass
@@ -119,6 +120,83 @@ class LogitSource:
         return target
 
 
+class Counted(NamedTuple):
+    """A finished pass, which is the same on all ranks.
+
+    Attributes:
+        fingerprint: That of the weights which gave the logits, or None if they are sharded.
+        tile_size: The longest side of the logits, or None for a plain classifier.
+    """
+
+    tally: Tally
+    fingerprint: str | None
+    tile_size: int | None
+
+
+@dataclass
+class CountingPass:
+    """The state of one pass over ``loader``.
+
+    Attributes:
+        task: The task that the user named. None is binary, and refuses input that may be of another task.
+        temperature: That of a stored record. A softmax's scores at it are counted exactly.
+        channels: The number of channels of the network's head, once there has been a batch.
+        fault: Why the pass cannot be used, or None. It is raised only at the end, when all ranks can agree.
+    """
+
+    task: str | None
+    class_names: list[str] | None
+    ignore_index: int | None
+    loader_idx: int
+    loader: Any
+    device: torch.device
+    temperature: float = 1.0
+    fingerprint: str | None = None
+    channels: int | None = None
+    tile_size: int | None = None
+    fault: str | None = None
+    _tally: Tally | None = None
+
+    def add(self, logits: Tensor, target: Tensor, batch_idx: int) -> None:
+        """Count a batch. Wrong shapes raise at once, and wrong values become the ``fault``."""
+        if self._tally is None:  # A first batch that does not fit the task is a wrong setup.
+            self.channels = _shaped(self.task, logits, target)[2]
+            _check_first_batch(self.task, logits, target, self.channels)
+            self._tally = self._new_tally(self.channels)
+        try:
+            logits, target, channels = _shaped(self.task, logits, target)
+            if channels != self.channels:
+                raise InputError(f"The logits had {self.channels} channels, and now have {channels}.")
+            if logits.ndim > (2 if self.task in (None, "binary") else 3):
+                self.tile_size = max(self.tile_size or 0, *logits.shape[-2:])
+            self._tally.update(*_without_padding(logits, target, self.loader, batch_idx))
+        except BadValuesError as error:
+            self.fault = str(error)
+
+    def finish(self) -> Counted:
+        """Add up all ranks, even those that had no batch. Raise on all of them if any has a fault."""
+        if fault := _first_of_ranks(self.fault):
+            raise BadValuesError(fault)
+        if not (channels := _first_of_ranks(self.channels)):
+            raise BadValuesError("The loader gave no batch.")
+        tally = self._tally or self._new_tally(channels)
+        tally.finish()
+        tile_size = max(filter(None, from_all_ranks(self.tile_size)), default=None)
+        return Counted(tally, _first_of_ranks(self.fingerprint), tile_size)
+
+    def _new_tally(self, channels: int) -> Tally:
+        task = self.task or "binary"
+        allowed = (1, 2) if task == "binary" else (channels,)
+        if self.class_names is not None and len(self.class_names) not in allowed:
+            raise InputError(
+                f"class_names has {len(self.class_names)} names, but this {task} task has "
+                f"{allowed[-1]} classes."
+            )
+        if task == "multiclass":
+            return SoftmaxTally(channels, self.ignore_index, self.temperature)
+        return SigmoidTally(task, channels, self.ignore_index, self.device)
+
+
 def _item(container: Any, key: str | int) -> Any:
     """Return the item of a dict, a sequence, a named tuple or a dataclass, or None if there is none."""
     if isinstance(container, Mapping):
@@ -136,24 +214,10 @@ def _described(container: Any) -> str:
     return "None" if container is None else f"a {type(container).__name__}{length}"
 
 
-MAX_LABELS = 1024
-"""Each label of a multi-label task takes 1 MB."""
-# Without a task, a target (N, C) up to this wide is taken for classes. A wider one may be flattened pixels.
-_LIKELY_CLASSES = 32
-_OTHER_TASKS = "task='multiclass' if the classes exclude each other, or task='multilabel' if they do not"
-
-
-def for_task(task: str | None, logits: Tensor, target: Tensor, is_first: bool) -> tuple[Tensor, Tensor, int]:
-    """Return the logits and the target as the task counts them, and the number of the head's channels.
-
-    Args:
-        is_first: Whether this is the first batch, whose values are checked for signs of a wrong setup.
-    """
+def _shaped(task: str | None, logits: Tensor, target: Tensor) -> tuple[Tensor, Tensor, int]:
+    """Return the logits and the target as the task counts them, and the number of the head's channels."""
     if task == "multiclass":
-        target = class_target(logits, target)
-        if is_first:
-            _warn_if_softmax(logits)
-        return logits, target, logits.shape[1]
+        return logits, class_target(logits, target), logits.shape[1]
     if task == "multilabel":
         if logits.shape != target.shape or logits.ndim < 2 or not 1 <= logits.shape[1] <= MAX_LABELS:
             raise InputError(
@@ -162,52 +226,42 @@ def for_task(task: str | None, logits: Tensor, target: Tensor, is_first: bool) -
                 f"They have {tuple(logits.shape)} and {tuple(target.shape)}."
             )
         return logits, target, logits.shape[1]
-    if is_first and logits.shape == target.shape and target.ndim > 1 and target.shape[1] > 1:
-        _check_axis_is_not_classes(task, target)
-    channels = _binary_channels(logits, target)
+    has_channel_axis = logits.ndim > 1 and (
+        logits.ndim == target.ndim + 1 or (logits.ndim == target.ndim and target.shape[1] == 1)
+    )
+    channels = logits.shape[1] if has_channel_axis else 1
+    if channels > 2:
+        raise InputError(
+            f"The logits have {channels} channels (shape {tuple(logits.shape)}), but a binary task has one "
+            f"or two. Set {_OTHER_TASKS}."
+        )
     if channels == 2:
-        if is_first:
-            _warn_if_softmax(logits)
         logits = channel_difference(logits)
     check_shapes(logits, target)
     return logits, target, channels
 
 
-def _check_axis_is_not_classes(task: str | None, target: Tensor) -> None:
-    """Raise or warn if axis 1 of a binary target seems to hold classes, which would all be pooled."""
-    shape, width = tuple(target.shape), target.shape[1]
-    if target.numel() > width and is_one_hot(target):
-        one_hot = (
-            f"The target of shape {shape} is one-hot along axis 1. If that axis holds classes, set "
-            "task='multiclass' or give one label per pixel, such as target[:, 1]."
-        )
-        if width == 2:
-            raise InputError(one_hot)
-        if task is None:
-            raise InputError(f"{one_hot} If it holds pixels, set task='binary'.")
-        warn(one_hot)  # The mask of a thin line also has one positive pixel in each column.
-    if task or (target.ndim == 3 and width > 2):
+def _check_first_batch(task: str | None, logits: Tensor, target: Tensor, channels: int) -> None:
+    """Refuse or warn of a setup that would give wrong figures in silence."""
+    if task == "multilabel":
         return
-    ambiguity = (
-        f"The logits and the target both have shape {shape}, so axis 1 may hold {width} classes, as in a "
-        f"one-hot target. If it does, set {_OTHER_TASKS}. If it holds pixels, set task='binary'."
-    )
-    if target.ndim > 2 or width <= _LIKELY_CLASSES:
-        raise InputError(ambiguity)
-    warn(ambiguity)
-
-
-def _binary_channels(logits: Tensor, target: Tensor) -> int:
-    """Return the number of channels of a binary head, 1 or 2. Logits without a channel axis have 1."""
-    has_channels = logits.ndim > 1 and (
-        logits.ndim == target.ndim + 1 or (logits.ndim == target.ndim and target.shape[1] == 1)
-    )
-    if has_channels and logits.shape[1] > 2:
-        raise InputError(
-            f"The logits have {logits.shape[1]} channels (shape {tuple(logits.shape)}), but a binary task "
-            f"has one or two. Set {_OTHER_TASKS}."
-        )
-    return logits.shape[1] if has_channels else 1
+    if channels > 1:
+        _warn_if_softmax(logits)
+    elif logits.shape == target.shape and target.ndim > 1 and target.shape[1] > 1:
+        # A binary task pools axis 1, which is wrong if it holds classes. Masks (N, H, W) plainly do not.
+        one_hot = target.numel() > target.shape[1] and is_one_hot(target)
+        is_mask = target.ndim == 3 and target.shape[1] > 2 and not one_hot
+        if task is None and not is_mask:
+            raise InputError(
+                f"The logits and the target both have shape {tuple(target.shape)}, so axis 1 may hold "
+                f"classes, as in a one-hot target. If it does, set {_OTHER_TASKS}. If it holds pixels, set "
+                "task='binary'."
+            )
+        if one_hot and target.shape[1] == 2:
+            raise InputError(
+                "The target is one-hot along axis 1. Set task='multiclass', or give one label per pixel, "
+                "such as target[:, 1]."
+            )
 
 
 def _warn_if_softmax(logits: Tensor) -> None:
@@ -215,7 +269,7 @@ def _warn_if_softmax(logits: Tensor) -> None:
         warn("The channels add up to 1, like probabilities. Pass the logits from before the softmax.")
 
 
-def without_padding(logits: Tensor, target: Tensor, loader: Any, batch_idx: int) -> tuple[Tensor, Tensor]:
+def _without_padding(logits: Tensor, target: Tensor, loader: Any, batch_idx: int) -> tuple[Tensor, Tensor]:
     """Drop the sample that a DistributedSampler repeats to give every rank the same number of samples."""
     batches = getattr(loader, "batch_sampler", None)
     sampler = getattr(loader if batches is None else batches, "sampler", None)
@@ -239,60 +293,6 @@ def without_padding(logits: Tensor, target: Tensor, loader: Any, batch_idx: int)
     return logits, target
 
 
-@dataclass(frozen=True)
-class Head:
-    """What the first batch shows of the network: its number of channels, and its weights' fingerprint."""
-
-    channels: int
-    fingerprint: str | None
-
-
-@dataclass
-class CountingPass:
-    """The state of one pass over ``loader``.
-
-    Attributes:
-        new_tally: Makes the tally, once the head is known.
-        tile_size: The longest side of the logits, or None for a plain classifier.
-        fault: Why the pass cannot be used, or None. It is raised only at the end, when all ranks can agree.
-    """
-
-    task: str | None
-    loader_idx: int
-    loader: Any
-    new_tally: Callable[[Head], Tally]
-    head: Head | None = None
-    tile_size: int | None = None
-    fault: str | None = None
-    _tally: Tally | None = None
-
-    def add(
-        self, logits: Tensor, target: Tensor, batch_idx: int, fingerprint: Callable[[], str | None]
-    ) -> None:
-        """Count a batch. Wrong shapes raise at once, and wrong values become the ``fault``."""
-        try:
-            logits, target, channels = for_task(self.task, logits, target, is_first=self.head is None)
-            # Weight averaging swaps the weights in the hooks around the batches, so they are read only now.
-            self.head = self.head or Head(channels, fingerprint())
-            if channels != self.head.channels:
-                raise InputError(f"The logits had {self.head.channels} channels, and now have {channels}.")
-            self._tally = self._tally or self.new_tally(self.head)
-            if logits.ndim > (2 if self.task in (None, "binary") else 3):
-                self.tile_size = max(self.tile_size or 0, *logits.shape[-2:])
-            self._tally.update(*without_padding(logits, target, self.loader, batch_idx))
-        except BadValuesError as error:
-            if self.head is None:  # A first batch that does not fit the task is a wrong setup.
-                raise
-            self.fault = str(error)
-
-    def finish(self) -> tuple[Tally, Head]:
-        """Return the tally of all ranks, even of those that had no batch. Raise on all if any has a fault."""
-        faults, heads, sizes = zip(*from_all_ranks((self.fault, self.head, self.tile_size)), strict=True)
-        if fault := next(filter(None, faults), None):
-            raise BadValuesError(fault)
-        if not (head := next(filter(None, heads), None)):
-            raise BadValuesError("The loader gave no batch.")
-        self.tile_size = max(filter(None, sizes), default=None)
-        tally = self._tally or self.new_tally(head)
-        tally.finish()
-        return tally, head
+def _first_of_ranks(value: Any) -> Any:
+    """Return the ``value`` of the first rank that has one, or None."""
+    return next(filter(None, from_all_ranks(value)), None)

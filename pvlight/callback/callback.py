@@ -2,20 +2,18 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from functools import partial
 from typing import Any, Literal
 
 import pytorch_lightning
-import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.utilities import CombinedLoader
 
 from pvlight.calibration.charts import evaluation_charts
 from pvlight.calibration.record import TASKS, CalibrationRecord
 from pvlight.calibration.scaling import METHODS
-from pvlight.calibration.tallies import SigmoidTally, SoftmaxTally, Tally, figure_names, score_names
+from pvlight.calibration.tallies import Tally, figure_names, score_names
 from pvlight.calibration.tensors import BadValuesError
-from pvlight.callback.batches import CountingPass, Extract, Head, LogitSource
+from pvlight.callback.batches import Counted, CountingPass, Extract, LogitSource
 from pvlight.callback.dashboards import (
     forget_figures,
     log_chart,
@@ -53,15 +51,16 @@ class CalibrationCallback(Callback, pytorch_lightning.Callback):
         ignore_index: A label whose pixels are not counted.
         method: The scaler to use: `temperature`, `platt` or `isotonic`. All three are fitted and stored. A
             multi-class task has only `temperature`.
-        task: `binary`, `multiclass` or `multilabel`. Without it the task is binary, and a shape that could
-            belong to another task gives an error or a warning.
+        task: `binary`, `multiclass` or `multilabel`. Without it the task is binary, and input that is not
+            plainly binary is refused.
         class_names: A name for each class or label, for the charts. A binary task needs only the positive's.
         logits_from: The name of the submodule whose output is the logits, such as `model`. The steps can
             then return anything, and the network is not run again.
         extract: A function `(module, outputs, batch) -> (logits, target)` that replaces the two keys.
         dataloader_idx: The validation or test loader to use, if there are several.
         gsd: The resolution of the validation images in metres per pixel, to be stored in the record.
-        prefix: The prefix of the logged names. Change it if your module logs its own `val/iou`.
+        prefix: The prefix of the logged names. Change it if your module logs its own `val/iou`. A test
+            replaces its word `val` by `test`, or else puts `test/` before it.
 
     Examples:
         >>> import torch
@@ -171,23 +170,25 @@ class CalibrationCallback(Callback, pytorch_lightning.Callback):
         # This also runs in the sanity check, so that a wrong setup fails before the first epoch.
         if self._pass and dataloader_idx == self._pass.loader_idx:
             logits, target = self._source.pair(trainer, pl_module, outputs, batch)
-            self._pass.add(logits, target, batch_idx, partial(self._keeper.fingerprint, pl_module))
+            if self._pass.channels is None:
+                # Weight averaging swaps the weights in the hooks before the batches, so they are read now.
+                self._pass.fingerprint = self._keeper.fingerprint(pl_module)
+            self._pass.add(logits, target, batch_idx)
 
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        counted = self._stop()
-        if not counted or trainer.sanity_checking:
+        running = self._stop()
+        if not running or trainer.sanity_checking:
             return
         try:
-            tally, head = counted.finish()
+            counted = running.finish()
         except BadValuesError as error:
             self._skip_calibration(error)
             # Log NaN, since a monitor would otherwise find no value or a stale one.
             figures = dict.fromkeys(figure_names(self._task), math.nan)
         else:
-            self._fit(tally, head, counted.tile_size)
-            figures = self._evaluate(
-                trainer, tally, self.record, self.prefix, f"Epoch {trainer.current_epoch}"
-            )
+            self._fit(counted)
+            title = f"Epoch {trainer.current_epoch}"
+            figures = self._evaluate(trainer, counted.tally, self.record, self.prefix, title)
         log_figures(trainer, pl_module, self.prefix, figures, self._modules_names)
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -211,15 +212,15 @@ class CalibrationCallback(Callback, pytorch_lightning.Callback):
                 self._pass.fault = str(error) or type(error).__name__
 
     def on_test_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if not (counted := self._stop()):
+        if not (running := self._stop()):
             return
         try:
-            tally, head = counted.finish()
+            counted = running.finish()
         except BadValuesError as error:
             warn(f"CalibrationCallback cannot score this test. {error}")
             return
-        prefix, record = prefix_in_test(self.prefix), self._keeper.record_of(head.fingerprint)
-        figures = self._evaluate(trainer, tally, record, prefix, "Test")
+        prefix, record = prefix_in_test(self.prefix), self._keeper.record_of(counted.fingerprint)
+        figures = self._evaluate(trainer, counted.tally, record, prefix, "Test")
         if record is None:
             warn(
                 f"The test's figures are raw, not calibrated, because {self._keeper.why_not_applicable()}. "
@@ -268,32 +269,23 @@ class CalibrationCallback(Callback, pytorch_lightning.Callback):
         forget_figures(trainer, prefix, figure_names(self._task))
         self._source = LogitSource(self.logits_key, self.target_key, self.extract, self.logits_from)
         self._source.attach(module)
-        new_tally = partial(self._new_tally, module.device, trainer.testing)
-        self._pass = CountingPass(self.task, index, loaders[index], new_tally)
+        self._pass = CountingPass(
+            self.task, self.class_names, self.ignore_index, index, loaders[index], module.device
+        )
+        if trainer.testing and self.record and self.task == "multiclass":
+            self._pass.temperature = self.record.temperature
 
     def _stop(self) -> CountingPass | None:
         self._source.detach()
-        counted, self._pass = self._pass, None
-        return counted
+        running, self._pass = self._pass, None
+        return running
 
-    def _new_tally(self, device: torch.device, is_test: bool, head: Head) -> Tally:
-        allowed = (1, 2) if self._task == "binary" else (head.channels,)
-        if self.class_names is not None and len(self.class_names) not in allowed:
-            raise InputError(
-                f"class_names has {len(self.class_names)} names, but this {self._task} task has "
-                f"{allowed[-1]} classes."
-            )
-        if self._task != "multiclass":
-            return SigmoidTally(self._task, head.channels, self.ignore_index, device)
-        record = self._keeper.record_of(head.fingerprint) if is_test else None
-        return SoftmaxTally(head.channels, self.ignore_index, record.temperature if record else 1.0)
-
-    def _fit(self, tally: Tally, head: Head, tile_size: int | None) -> None:
+    def _fit(self, counted: Counted) -> None:
         try:
-            self._keeper.record = tally.fit(
-                fingerprint=head.fingerprint or "",
+            self._keeper.record = counted.tally.fit(
+                fingerprint=counted.fingerprint or "",
                 tta="none",
-                tile_size=tile_size,
+                tile_size=counted.tile_size,
                 gsd=None if self.gsd is None else float(self.gsd),
                 method=str(self.method),
                 class_names=self.class_names,

@@ -1,9 +1,4 @@
-"""Sending the callback's figures and charts to whichever loggers a Trainer has.
-
-Telling Lightning's classes apart in both of its namespaces.
-
-Logging the callback's figures, without getting in the way of those that the module logs itself.
-"""
+"""Sending the callback's figures and charts to whichever loggers a Trainer has."""
 
 import io
 import re

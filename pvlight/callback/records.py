@@ -81,6 +81,20 @@ class RecordKeeper:
             self.drop("the checkpoint that it was loaded from had none")
 
 
+def state_to_be_saved(
+    callback: Callback, trainer: Trainer, module: LightningModule, checkpoint: Checkpoint
+) -> Mapping[str, Any]:
+    """Return the state dict that ``checkpoint`` will hold once the callbacks after ``callback`` have run.
+
+    Weight averaging replaces it in the same hook, so that hook is tried here on a shallow copy.
+    """
+    callbacks, copy = trainer.callbacks, dict(checkpoint)  # type: ignore[attr-defined]
+    for later in callbacks[callbacks.index(callback) + 1 :]:
+        if is_a(later, "WeightAveraging"):
+            later.on_save_checkpoint(trainer, module, copy)
+    return copy.get("state_dict", {})
+
+
 def _why_sharded(trainer: Trainer, module: LightningModule) -> str | None:
     if is_a(trainer.strategy, "DeepSpeedStrategy"):
         return "DeepSpeed saves the weights in shards of its own"
@@ -103,17 +117,3 @@ def _weights_fingerprint(module: LightningModule, state: Mapping[str, Any]) -> s
         return None
     metrics = _metric_prefixes(module)
     return fingerprint({key: value for key, value in state.items() if not key.startswith(metrics)})
-
-
-def state_to_be_saved(
-    callback: Callback, trainer: Trainer, module: LightningModule, checkpoint: Checkpoint
-) -> Mapping[str, Any]:
-    """Return the state dict that ``checkpoint`` will hold once the callbacks after ``callback`` have run.
-
-    Weight averaging replaces it in the same hook, so that hook is tried here on a shallow copy.
-    """
-    callbacks, copy = trainer.callbacks, dict(checkpoint)  # type: ignore[attr-defined]
-    for later in callbacks[callbacks.index(callback) + 1 :]:
-        if is_a(later, "WeightAveraging"):
-            later.on_save_checkpoint(trainer, module, copy)
-    return copy.get("state_dict", {})

@@ -1,22 +1,10 @@
-"""Data and a module for each task. Run as a script, it validates and tests them on two processes."""
-
-import sys
-from pathlib import Path
+"""Data and a module for each task."""
 
 import torch
 from lightning.pytorch import LightningModule
 from torch.utils.data import DataLoader, TensorDataset
 
-from pvlight import CalibrationCallback
-from tests.callback.toy import trainer
-
 TASKS = ["binary", "multiclass", "multilabel"]
-# The first has more pixels than the sample keeps. In the last two, one rank has only a repeated sample.
-ON_TWO_RANKS = [
-    ("multiclass", (5, 4, 512, 512)),
-    ("multilabel", (1, 2, 32, 32)),
-    ("multiclass", (1, 3, 32, 32)),
-]
 
 
 def drawn_for(task, shape, temperature=2.0, seed=0):
@@ -63,19 +51,3 @@ class Steps:
 
 class Identity(Steps, LightningModule):
     pass
-
-
-def validated_and_tested(folder, task, shape, **options):
-    callback, module = CalibrationCallback(task=task), Identity()
-    runner = trainer(folder, callback, **options)
-    (figures,) = runner.validate(module, batches(*drawn_for(task, shape)), verbose=False)
-    (held_out,) = runner.test(module, batches(*drawn_for(task, shape, seed=1)), verbose=False)
-    return callback.record, figures | held_out
-
-
-if __name__ == "__main__":
-    folder = Path(sys.argv[1])
-    for case, (task, shape) in enumerate(ON_TWO_RANKS):
-        record, figures = validated_and_tested(folder, task, shape, devices=2, strategy="ddp")
-        rank = torch.distributed.get_rank()
-        torch.save({"record": record.to_dict(), "figures": figures}, folder / f"{case}-{rank}.pt")

@@ -1,6 +1,6 @@
 """Two real processes count every validation pixel exactly once."""
 
-import json
+import pickle
 import subprocess
 import sys
 from pathlib import Path
@@ -8,18 +8,20 @@ from pathlib import Path
 import pytest
 import torch
 
-from pvlight import CalibrationRecord, load_calibration
+from pvlight import CalibrationCallback, CalibrationRecord, load_calibration
 from pvlight.calibration.tallies import fit_record
-from tests.callback import tasks
+from tests.callback import two_ranks
 from tests.callback.toy import loader
 from tests.helpers import SMALL_RUN, counts_of, reference_errors, save_tiles
 
 ROOT = Path(__file__).parents[2]
 
 
-def on_two_ranks(folder, strategy, cases):
-    command = [sys.executable, "-m", "tests.callback.toy", folder, strategy, json.dumps(cases)]
-    subprocess.run(command, cwd=ROOT, check=True, timeout=300)
+@pytest.fixture(scope="module")
+def results(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("ranks")
+    subprocess.run([sys.executable, "-m", two_ranks.__name__, folder], cwd=ROOT, check=True, timeout=300)
+    return folder
 
 
 def assert_record_of_one_process(path, samples):
@@ -30,25 +32,20 @@ def assert_record_of_one_process(path, samples):
     assert record == fit_record(counts, fingerprint=record.fingerprint, **place)
 
 
-def test_ddp_gives_the_counts_of_one_process(tmp_path):
-    cases = [(3, 1), (3, 2), (1, 4), (9, 2), (4, 2)]
-    on_two_ranks(tmp_path, "ddp", cases)
-    for samples, batch_size in cases:
+def test_ddp_gives_the_counts_of_one_process(results):
+    for samples, batch_size in two_ranks.SAMPLES_AND_BATCH_SIZES:
         logits, target = loader(samples).dataset.tensors
-        seen = torch.load(tmp_path / f"{samples}-{batch_size}" / "seen.pt")
+        seen = torch.load(results / f"{samples}-{batch_size}" / "seen.pt")
         ece, _ = reference_errors(logits.sigmoid(), target)
         assert seen["val/ece"] == pytest.approx(ece, abs=1e-7)
-        assert_record_of_one_process(tmp_path / f"{samples}-{batch_size}" / "best.ckpt", samples)
+        assert_record_of_one_process(results / f"{samples}-{batch_size}" / "best.ckpt", samples)
     assert seen["own_ece"] == pytest.approx(ece, abs=1e-7)  # The metric syncs by itself, too.
 
 
-def test_two_ranks_hold_the_same_fit_of_each_task_as_one_process(tmp_path):
-    subprocess.run(
-        [sys.executable, "-m", "tests.callback.tasks", tmp_path], cwd=ROOT, check=True, timeout=300
-    )
-    for case, (task, shape) in enumerate(tasks.ON_TWO_RANKS):
-        first, second = (torch.load(tmp_path / f"{case}-{rank}.pt") for rank in (0, 1))
-        record, figures = tasks.validated_and_tested(tmp_path, task, shape)
+def test_two_ranks_hold_the_same_fit_of_each_task_as_one_process(results, tmp_path):
+    for case, (task, shape) in enumerate(two_ranks.TASKS_AND_SHAPES):
+        first, second = (torch.load(results / f"{case}-{rank}.pt") for rank in (0, 1))
+        record, figures = two_ranks.validated_and_tested(tmp_path, task, shape)
         assert first == second
         assert first["record"]["pixels"] == record.pixels
         temperature = CalibrationRecord.from_dict(first["record"]).temperature
@@ -60,9 +57,10 @@ def test_two_ranks_hold_the_same_fit_of_each_task_as_one_process(tmp_path):
         )
 
 
-def test_ddp_spawn_writes_the_record_from_its_workers(tmp_path):
-    on_two_ranks(tmp_path, "ddp_spawn", [(3, 2)])
-    assert_record_of_one_process(tmp_path / "3-2" / "best.ckpt", 3)
+def test_the_workers_of_ddp_spawn_can_be_sent_the_callback_and_write_its_record(results):
+    callback = CalibrationCallback(method="platt", logits_from="net")
+    assert pickle.loads(pickle.dumps(callback)).state_key == callback.state_key
+    assert_record_of_one_process(results / "workers" / "best.ckpt", 3)
 
 
 def test_the_command_line_trains_on_two_ranks_into_one_folder(tmp_path):

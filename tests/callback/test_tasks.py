@@ -143,18 +143,18 @@ def test_a_setup_that_does_not_fit_the_task_is_named(tmp_path, logits, target, a
 
 
 @pytest.mark.parametrize("shape", [(4, 600), (30, 36)])
-def test_flattened_pixels_are_still_pooled_without_a_task(tmp_path, shape):
+def test_flattened_pixels_are_pooled_only_if_the_task_says_so(tmp_path, shape):
     logits, target = drawn_for("multilabel", shape)
-    with pytest.warns(PvlightWarning, match="task='binary'"):
-        record, _ = validate(tmp_path, logits, target)
+    with pytest.raises(InputError, match="task='binary'"):
+        validate(tmp_path, logits, target)
+    record, _ = validate(tmp_path, logits, target, task="binary")
     assert record == validate(tmp_path, logits.ravel(), target.ravel(), 600)[0]
 
 
 def test_the_mask_of_a_thin_line_is_binary_if_the_task_says_so(tmp_path):
     logits, rows = drawn_for("multiclass", (4, 12, 20))
     line = one_hot(rows, 12).mT
-    with pytest.warns(PvlightWarning, match="one-hot"):
-        _, logged = validate(tmp_path, logits, line, task="binary")
+    _, logged = validate(tmp_path, logits, line, task="binary")
     assert logged["ece"] == pytest.approx(reference_errors(logits.sigmoid(), line)[0], abs=1e-6)
 
 

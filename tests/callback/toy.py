@@ -1,15 +1,9 @@
-"""A module that knows nothing of pvlight. Run as a script, it trains on two processes."""
-
-import json
-import sys
-from pathlib import Path
+"""A module that knows nothing of pvlight, with its data and a quiet Trainer."""
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
-from lightning.pytorch.callbacks import ModelCheckpoint
 from torch.utils.data import DataLoader, TensorDataset
 
-from pvlight import BinaryECE, CalibrationCallback
 from tests.helpers import drawn
 
 
@@ -45,26 +39,3 @@ def trainer(folder, *callbacks, **options):
     quiet = {"enable_progress_bar": False, "enable_model_summary": False, "logger": False}
     settings = quiet | {"accelerator": "cpu", "max_epochs": 2} | options
     return Trainer(default_root_dir=folder, callbacks=list(callbacks), **settings)
-
-
-class Logging(Toy):
-    def __init__(self):
-        super().__init__(head=torch.clone, learning_rate=0)
-        self.ece = BinaryECE(from_logits=True)
-
-    def validation_step(self, batch, batch_idx):
-        outputs = super().validation_step(batch, batch_idx)
-        self.ece.update(outputs["logits"], outputs["target"])
-        self.log("own_ece", self.ece)
-        return outputs
-
-
-if __name__ == "__main__":
-    folder, strategy = Path(sys.argv[1]), sys.argv[2]
-    for samples, batch_size in json.loads(sys.argv[3]):
-        callback, place = CalibrationCallback(), folder / f"{samples}-{batch_size}"
-        saver = ModelCheckpoint(place, "best", monitor="val/iou", mode="max")
-        ranks = trainer(place, callback, saver, devices=2, strategy=strategy, max_epochs=1)
-        ranks.fit(Logging(), loader(), loader(samples, batch_size))
-        if strategy == "ddp" and ranks.is_global_zero:
-            torch.save(ranks.callback_metrics, place / "seen.pt")

@@ -1,0 +1,69 @@
+"""Run as a script, this trains, validates and tests on two processes, and writes its results to a folder.
+
+All cases share one launch, since starting a process takes longer than all of them.
+"""
+
+import os
+import sys
+from pathlib import Path
+
+import torch
+from lightning.pytorch.callbacks import ModelCheckpoint
+
+from pvlight import BinaryECE, CalibrationCallback
+from tests.callback.tasks import Identity, batches, drawn_for
+from tests.callback.toy import Toy, loader, trainer
+
+SAMPLES_AND_BATCH_SIZES = [(3, 1), (3, 2), (1, 4), (9, 2), (4, 2)]
+# The first has more pixels than the sample keeps. In the last two, one rank has only a repeated sample.
+TASKS_AND_SHAPES = [
+    ("multiclass", (5, 4, 512, 512)),
+    ("multilabel", (1, 2, 32, 32)),
+    ("multiclass", (1, 3, 32, 32)),
+]
+
+
+class Logging(Toy):
+    def __init__(self):
+        super().__init__(head=torch.clone, learning_rate=0)
+        self.ece = BinaryECE(from_logits=True)
+
+    def validation_step(self, batch, batch_idx):
+        outputs = super().validation_step(batch, batch_idx)
+        self.ece.update(outputs["logits"], outputs["target"])
+        self.log("own_ece", self.ece)
+        return outputs
+
+
+def trained(folder, strategy, samples, batch_size):
+    saver = ModelCheckpoint(folder, "best", monitor="val/iou", mode="max")
+    ranks = trainer(folder, CalibrationCallback(), saver, devices=2, strategy=strategy, max_epochs=1)
+    ranks.fit(Logging(), loader(), loader(samples, batch_size))
+    return ranks
+
+
+def validated_and_tested(folder, task, shape, **options):
+    callback, module = CalibrationCallback(task=task), Identity()
+    runner = trainer(folder, callback, **options)
+    (figures,) = runner.validate(module, batches(*drawn_for(task, shape)), verbose=False)
+    (held_out,) = runner.test(module, batches(*drawn_for(task, shape, seed=1)), verbose=False)
+    return callback.record, figures | held_out
+
+
+def main(folder):
+    if "LOCAL_RANK" not in os.environ:  # This is not the second rank, which `ddp` starts below.
+        trained(folder / "workers", "ddp_fork", 3, 2)  # It is ddp_spawn without the imports.
+    for samples, batch_size in SAMPLES_AND_BATCH_SIZES:
+        place = folder / f"{samples}-{batch_size}"
+        ranks = trained(place, "ddp", samples, batch_size)
+        if ranks.is_global_zero:
+            torch.save(ranks.callback_metrics, place / "seen.pt")
+    for case, (task, shape) in enumerate(TASKS_AND_SHAPES):
+        record, figures = validated_and_tested(folder, task, shape, devices=2, strategy="ddp")
+        rank = torch.distributed.get_rank()
+        torch.save({"record": record.to_dict(), "figures": figures}, folder / f"{case}-{rank}.pt")
+
+
+if __name__ == "__main__":
+    torch.set_num_threads(1)  # A forked process cannot use its parent's threads.
+    main(Path(sys.argv[1]))
