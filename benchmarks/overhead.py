@@ -61,7 +61,7 @@ def torchgeo_example() -> None:
 
 
 def audit() -> None:
-    for owner, name in ((predicting, "_predict"), (auditing, "calibrate_on"), (Audit, "write")):
+    for owner, name in ((predicting._Pass, "_predict"), (auditing, "calibrate_on"), (Audit, "write")):
         setattr(owner, name, timed(getattr(owner, name)))
     main()
     statistics = seconds["calibrate_on"] - seconds["_predict"]

@@ -1,172 +1,186 @@
-"""An audit of whole arrays: outlining them, matching them to the labels, and scoring the result.
+"""An audit of whole arrays: outlining them as `vectorize` does, and matching them to the labels.
 
-Outlining the arrays of labelled tiles as ``vectorize`` does, and matching them to the labels.
+A found array is real when more than half of it is labelled PV. A labelled array is found when outlines cover
+more than half of it. The existence probability is fitted to these matches.
 """
 
 import math
-from collections.abc import Iterable, Sequence
 from dataclasses import astuple, dataclass
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import shapely
 from numpy.typing import NDArray
 
+from pvlight.audit.predictions import Logits
 from pvlight.audit.statistics import held_out_folds
-from pvlight.calibration.scaling import Scaling
+from pvlight.calibration.fitting import Floats, newton
 from pvlight.calibration.scores import binned
 from pvlight.data.dataset import Tile
 from pvlight.data.masks import IGNORE_INDEX
 from pvlight.geo.raster import staircases
-from pvlight.inference.existence import ArrayCalibration, Capacity, Existence, Floats, array_features
+from pvlight.inference.existence import (
+    MIN_ARRAYS,
+    MIN_REAL_ARRAYS,
+    ArrayCalibration,
+    Existence,
+    array_features,
+)
+from pvlight.inference.model import Model
 from pvlight.outlines.outliner import MIN_HOLE_M2, Outliner
 
-# This is the default of vectorize. Where no resolution is known, 4 × 4 pixels take its place.
+Polygons = NDArray[np.object_]
+Flags = NDArray[np.bool_]
+Rows = NDArray[np.void]
+
+# Arrays count from this area, so that audits compare. Without a resolution, 4 × 4 pixels take its place.
 _MIN_AREA_M2, _MIN_AREA_PX = 1.0, 16.0
+# The size classes hold roughly a water heater, a house's array, a barn's array and a hall's array.
+_SIZES_M2 = (0, 10, 30, 100, math.inf)
+_BINS = 5
+_BIN_FIELDS = ("lower", "upper", "arrays", "mean_probability", "real_share")
 
 _LABELLED = np.dtype([("area_m2", float), ("is_found", bool)])
-_FOUND_FIELDS = {"group": int, "area": float, "area_m2": float, "is_real": bool, "mean_probability": float}
-_FOUND = np.dtype([*_FOUND_FIELDS.items(), ("features", float, 3)])
-
-
-class Outlining(NamedTuple):
-    scaling: Scaling
-    threshold: float
-    style: str = "straight"
+_FOUND = np.dtype(
+    [
+        ("group", int),
+        ("area_m2", float),
+        ("is_real", bool),
+        ("mean_probability", float),
+        ("features", float, 3),
+    ]
+)
 
 
 @dataclass(frozen=True)
 class Matched:
-    """Found and labelled arrays. Areas are in the model's pixels; ``area_m2`` is NaN without a resolution.
+    """The found and the labelled arrays of some tiles. Their ``area_m2`` is NaN without a resolution.
 
     Attributes:
         found: A row for each outline.
         labelled: A row for each labelled array that is large enough to find.
-        searched: Each group's area that is labelled as PV or as background.
-        pv: Each group's area that is labelled as PV.
-        missed: The area of the labelled arrays that no real outline overlaps.
+        groups: The number of groups of tiles.
+        found_px, labelled_px: The area of all outlines and of all labels, in the model's pixels.
     """
 
-    found: NDArray[Any]
-    labelled: NDArray[Any]
-    searched: Floats
-    pv: Floats
-    missed: float
-    min_area: float
+    found: Rows
+    labelled: Rows
+    groups: int
+    found_px: float
+    labelled_px: float
 
 
-def match_arrays(
-    fields: Iterable[tuple[Tile, NDArray[np.float32]]], gsd: float | None, ways: Sequence[Outlining]
-) -> list[Matched]:
-    """Match the arrays of each of the ``ways``. ``fields`` has each tile with its logits at ``gsd``."""
-    min_area = _MIN_AREA_M2 / gsd**2 if gsd else _MIN_AREA_PX
-    groups: dict[str, int] = {}
-    found, labelled = ([[np.zeros(0, kind)] for _ in ways] for kind in (_FOUND, _LABELLED))
-    totals, missed = [], np.zeros(len(ways))
-    for tile, logits in fields:
-        group, (_, target) = groups.setdefault(tile.group, len(groups)), tile.read(None)
-        # From the mask's pixels to the model's, as (x, y).
-        scale = np.divide(logits.shape, tile.shape)[::-1]
-        pixel_m2 = math.prod(tile.pixel_size) / scale.prod() if tile.pixel_size else (gsd or math.nan) ** 2
-        ignored = (target if logits.shape == tile.shape else tile.read(gsd)[1]) == IGNORE_INDEX
-        labels = shapely.transform(staircases(target == 1), scale.__mul__)
-        label_areas = shapely.area(labels)
-        totals.append((group, tile.pixels * scale.prod(), label_areas.sum()))
-        for number, way in enumerate(ways):
-            outlines, rows = _outlined(logits, ignored, way, min_area)
-            rows["group"], rows["area_m2"] = group, rows["area"] * pixel_m2
-            rows["is_real"], is_found, is_missed = _match(outlines, labels)
-            found[number].append(rows)
-            missed[number] += label_areas[is_missed].sum()
-            truths = np.fromiter(zip(label_areas * pixel_m2, is_found, strict=True), _LABELLED)
-            labelled[number].append(truths[label_areas >= min_area])
-    owners, searched, pv = np.array(totals).T
-    searched, pv = (np.bincount(owners.astype(int), column).astype(float) for column in (searched, pv))
-    return [
-        Matched(np.concatenate(own_found), np.concatenate(own_labelled), searched, pv, own_missed, min_area)
-        for own_found, own_labelled, own_missed in zip(found, labelled, missed.tolist(), strict=True)
-    ]
+class ArrayMatcher:
+    """Receives each tile's logits, outlines them at the model's threshold, and matches them to its labels."""
+
+    def __init__(self, model: Model) -> None:
+        self._gsd, self._scaling = model.gsd, model.scaling
+        min_area_px = _MIN_AREA_M2 / model.gsd**2 if model.gsd else _MIN_AREA_PX
+        min_hole_px = min_area_px * MIN_HOLE_M2 / _MIN_AREA_M2
+        self._outliner = Outliner(model.threshold, min_area_px, min_hole_px=min_hole_px)
+        self._groups: dict[str, int] = {}
+        self._found, self._labelled = [np.zeros(0, _FOUND)], [np.zeros(0, _LABELLED)]
+        self._found_px = self._labelled_px = 0.0
+
+    def add(self, tile: Tile, logits: Logits) -> None:
+        _, target = tile.read(None)
+        to_model_px = np.divide(logits.shape, tile.shape)[::-1]
+        labels = shapely.transform(staircases(target == 1), lambda xy: xy * to_model_px)
+        if logits.shape != tile.shape:
+            _, target = tile.read(self._gsd)
+        outlines, found = self._outline(logits, target == IGNORE_INDEX)
+
+        if tile.pixel_size:
+            pixel_m2 = math.prod(tile.pixel_size) / to_model_px.prod()
+        else:
+            pixel_m2 = self._gsd**2 if self._gsd else math.nan
+        found_px, labelled_px = shapely.area(outlines), shapely.area(labels)
+        labelled = np.zeros(len(labels), _LABELLED)
+        found["is_real"], labelled["is_found"] = match(outlines, labels)
+        found["area_m2"], labelled["area_m2"] = found_px * pixel_m2, labelled_px * pixel_m2
+        found["group"] = self._groups.setdefault(tile.group, len(self._groups))
+
+        self._found.append(found)
+        self._labelled.append(labelled[labelled_px >= self._outliner.min_area_px])
+        self._found_px += found_px.sum()
+        self._labelled_px += labelled_px.sum()
+
+    def matched(self) -> Matched:
+        found, labelled = np.concatenate(self._found), np.concatenate(self._labelled)
+        return Matched(found, labelled, len(self._groups), float(self._found_px), float(self._labelled_px))
+
+    def _outline(self, logits: Logits, ignored: Flags) -> tuple[Polygons, Rows]:
+        probabilities = self._scaling.probabilities(logits)
+        probabilities[ignored] = np.nan
+        outlines = self._outliner.outline(probabilities, logits)
+        rows = np.zeros(len(outlines.polygons), _FOUND)
+        rows["mean_probability"] = outlines.mean_probability
+        rows["features"] = array_features(outlines)
+        is_large = shapely.area(outlines.polygons) >= self._outliner.min_area_px
+        return outlines.polygons[is_large], rows[is_large]
 
 
-def _outlined(
-    logits: NDArray[np.float32], ignored: NDArray[np.bool_], way: Outlining, min_area: float
-) -> tuple[NDArray[np.object_], NDArray[Any]]:
-    probabilities = way.scaling.probabilities(logits)
-    probabilities[ignored] = np.nan
-    outliner = Outliner(way.threshold, min_area, way.style, min_hole_px=min_area * MIN_HOLE_M2 / _MIN_AREA_M2)
-    outlines, mean_probability, means, peaks = outliner.outline(probabilities, logits)
-    rows = np.zeros(len(outlines), _FOUND)
-    rows["mean_probability"], rows["area"] = mean_probability, shapely.area(outlines)
-    rows["features"] = array_features(rows["area"], means, peaks)
-    return outlines[rows["area"] >= min_area], rows[rows["area"] >= min_area]
+def match(outlines: Polygons, labels: Polygons) -> tuple[Flags, Flags]:
+    """Return which outlines are real, and which labels are found."""
+    of_outline, of_label = shapely.STRtree(labels).query(outlines, predicate="intersects")
+    shared = shapely.area(shapely.intersection(outlines[of_outline], labels[of_label]))
+    half = 0.5 + 1e-9  # Rounding must not lift exactly half over the limit.
+    is_real = np.bincount(of_outline, shared, len(outlines)) > half * shapely.area(outlines)
+    is_found = np.bincount(of_label, shared, len(labels)) > half * shapely.area(labels)
+    return is_real, is_found
 
 
-def _match(outlines: NDArray[np.object_], labels: NDArray[np.object_]) -> tuple[NDArray[np.bool_], ...]:
-    """Return which outlines are real and labels found (over half of their area), and which are missed."""
-    pairs = shapely.STRtree(labels).query(outlines, predicate="intersects")
-    shared = shapely.area(shapely.intersection(outlines[pairs[0]], labels[pairs[1]]))
-    is_real, is_found = (
-        np.bincount(owners, shared, len(shapes)) > shapely.area(shapes) * (0.5 + 1e-9)
-        for shapes, owners in zip((outlines, labels), pairs, strict=True)
-    )
-    return is_real, is_found, np.bincount(pairs[1], shared * is_real[pairs[0]], len(labels)) == 0
+def fit_existence(features: Floats, is_real: Flags) -> Existence | None:
+    """Fit the existence probability to found arrays, or return None if there are too few.
+
+    The weights of the standardized features have a unit Gaussian prior. Half a real and half a false array
+    are added at the mean, so that data without false arrays does not give a probability of 1.
+    """
+    if len(is_real) < MIN_ARRAYS or is_real.sum() < MIN_REAL_ARRAYS:
+        return None
+    mean, std = features.mean(axis=0), features.std(axis=0).clip(min=1e-3)
+    standardized = (np.vstack([features, mean]) - mean) / std
+    ones = np.ones(len(standardized))
+    *weights, bias = newton(np.c_[standardized, ones], np.r_[is_real, 0.5], ones, np.array([1, 1, 1, 0]))
+    return Existence((weights / std).tolist(), float(bias - (weights / std) @ mean))
 
 
-_BINS = 5
-_BIN_FIELDS = ("lower", "upper", "arrays", "mean_probability", "real_share")
-# The size classes hold roughly a water heater, a house's array, a barn's array and a hall's array.
-_SIZES_M2 = (0, 10, 30, 100, None)
-_SETS, _SET_GROUPS = 2000, 10
-
-
-def array_figures(matched: Matched, model: ArrayCalibration, fitted_here: bool) -> dict[str, Any]:
-    """Return the ``arrays`` of an audit. Errors and widths are shares of the labelled capacity."""
-    found, labelled, is_real = matched.found, matched.labelled, matched.found["is_real"]
-    probabilities = model.existence(found["features"]) if model.existence else None
-    expected = sets = None
-    if model.capacity and probabilities is not None:
-        expected = model.capacity.of_map(found["area"], probabilities, matched.searched.sum()).expected
-        sets = _sets(matched, probabilities, model.capacity)
-    pv = matched.pv.sum()
+def array_figures(matched: Matched, calibration: ArrayCalibration, fitted_here: bool) -> dict[str, Any]:
+    """Return the `arrays` of an audit's summary."""
+    found, is_real, existence = matched.found, matched.found["is_real"], calibration.existence
     return {
-        **_counts(found, labelled),
-        "by_size": [
-            {
-                "from_m2": low,
-                "to_m2": high,
-                **_counts(*(_sized(rows, low, high) for rows in (found, labelled))),
-            }
-            for low, high in pairwise(_SIZES_M2)
-            if not any(np.isnan(rows["area_m2"]).any() for rows in (found, labelled))
-        ],
-        **_scores(probabilities, is_real),
+        **_counts(found, matched.labelled),
+        "by_size": _counts_by_size(found, matched.labelled),
+        **_scores(existence(found["features"]) if existence else None, is_real),
         "brier_base_rate": float(is_real.var()) if len(found) else None,
         "mean_probability": _scores(found["mean_probability"], is_real),
-        "out_of_fold": _out_of_fold(matched) if fitted_here and model.existence else None,
-        "kwp_error": float(found["area"].sum() / pv - 1) if pv else None,
-        "kwp_expected_error": float(expected / pv - 1) if pv and expected is not None else None,
-        "interval_coverage": sets and sets.pop("coverage"),
-        "sets_of_ten": sets,
-        "no_existence_because": model.no_existence_because,
-        "no_interval_because": model.no_interval_because,
+        "out_of_fold": _out_of_fold(matched) if fitted_here and existence else None,
+        "kwp_error": matched.found_px / matched.labelled_px - 1 if matched.labelled_px else None,
+        "no_existence_because": calibration.no_existence_because,
     }
 
 
-def _mean(values: NDArray[Any]) -> float | None:
-    return float(values.mean()) if len(values) else None
-
-
-def _sized(rows: NDArray[Any], low: float | None, high: float | None) -> NDArray[Any]:
-    return rows[(rows["area_m2"] >= (low or 0)) & (rows["area_m2"] < (high or np.inf))]
-
-
-def _counts(found: NDArray[Any], labelled: NDArray[Any]) -> dict[str, Any]:
+def _counts(found: Rows, labelled: Rows) -> dict[str, Any]:
     precision, recall = _mean(found["is_real"]), _mean(labelled["is_found"])
     return {"found": len(found), "labelled": len(labelled), "precision": precision, "recall": recall}
 
 
-def _scores(probabilities: Floats | None, is_real: NDArray[np.bool_]) -> dict[str, Any]:
+def _counts_by_size(found: Rows, labelled: Rows) -> list[dict[str, Any]]:
+    if np.isnan(found["area_m2"]).any() or np.isnan(labelled["area_m2"]).any():
+        return []
+    classes = []
+    for low, high in pairwise(_SIZES_M2):
+        counts = _counts(_of_size(found, low, high), _of_size(labelled, low, high))
+        classes.append({"from_m2": low, "to_m2": None if high == math.inf else high, **counts})
+    return classes
+
+
+def _of_size(rows: Rows, low_m2: float, high_m2: float) -> Rows:
+    return rows[(rows["area_m2"] >= low_m2) & (rows["area_m2"] < high_m2)]
+
+
+def _scores(probabilities: Floats | None, is_real: Flags) -> dict[str, Any]:
     if probabilities is None or not len(probabilities):
         return {"ece": None, "brier": None, "bins": []}
     bins = binned(probabilities, np.ones(len(probabilities)), is_real, _BINS)
@@ -180,38 +194,14 @@ def _scores(probabilities: Floats | None, is_real: NDArray[np.bool_]) -> dict[st
 def _out_of_fold(matched: Matched) -> dict[str, Any] | None:
     """Cross-validate the existence probabilities. Return None if a fold leaves too few arrays to fit to."""
     found, probabilities = matched.found, np.zeros(len(matched.found))
-    for groups in held_out_folds(len(matched.pv)):
+    for groups in held_out_folds(matched.groups):
         held = groups[found["group"]]
-        if not (existence := Existence.fit(found["features"][~held], found["is_real"][~held])):
+        existence = fit_existence(found["features"][~held], found["is_real"][~held])
+        if existence is None:
             return None
         probabilities[held] = existence(found["features"][held])
     return _scores(probabilities, found["is_real"])
 
 
-def _sets(matched: Matched, probabilities: Floats, capacity: Capacity) -> dict[str, Any] | None:
-    """Treat distinct random sets of ten groups as maps of their own. Errors and widths are medians."""
-    groups, found, rng = len(matched.pv), matched.found, np.random.default_rng(0)
-    if groups < _SET_GROUPS or not capacity.spread or not matched.pv.any():
-        return None
-    starts = np.cumsum(np.bincount(found["group"], minlength=groups))[:-1]
-    members = np.split(np.argsort(found["group"]), starts)
-    rows = []
-    for own in np.unique(
-        [np.sort(rng.choice(groups, _SET_GROUPS, replace=False)) for _ in range(_SETS)], axis=0
-    ):
-        arrays = np.concatenate([members[group] for group in own])
-        areas = found["area"][arrays]
-        expected, interval = capacity.of_map(areas, probabilities[arrays], matched.searched[own].sum())
-        rows.append((matched.pv[own].sum(), areas.sum(), expected, *(interval or ())))
-    pv, plain, expected, low, high = np.array(rows).T
-
-    def median_share(areas: Floats) -> float | None:
-        return float(np.median(abs(areas[pv > 0]) / pv[pv > 0])) if pv.any() else None
-
-    return {
-        "coverage": _mean((low <= pv) & (pv <= high)),
-        "sets": len(rows),
-        "interval_width": median_share(high - low),
-        "kwp_error": median_share(plain - pv),
-        "kwp_expected_error": median_share(expected - pv),
-    }
+def _mean(values: NDArray[Any]) -> float | None:
+    return float(values.mean()) if len(values) else None

@@ -3,29 +3,25 @@
 import json
 import logging
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict, replace
+from dataclasses import asdict, dataclass, replace
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-from matplotlib.figure import Figure
-
 from pvlight import formats
-from pvlight.audit.arrays import Matched, Outlining, array_figures, match_arrays
-from pvlight.audit.predictions import LogitFile, Predictions, predict_tiles, worst_groups
+from pvlight.audit.arrays import ArrayMatcher, Matched, array_figures, fit_existence
+from pvlight.audit.predictions import LogitFile, Predictions, TileErrors, predict_tiles, worst_groups
 from pvlight.audit.report import (
-    narrow_interval,
     poor_existence,
+    report_charts,
     report_page,
     report_text,
     shared_groups,
     thin_evidence,
     unlike_the_record,
 )
-from pvlight.audit.statistics import MIN_GROUPS, audit_figures, clearly_better, cross_validate
-from pvlight.calibration.charts import existence_diagram, reliability_diagram, threshold_curves
-from pvlight.calibration.counts import GroupCounts
+from pvlight.audit.statistics import AuditFigures, audit_figures, choose_method
+from pvlight.calibration.record import CalibrationRecord
 from pvlight.calibration.scaling import METHODS
 from pvlight.calibration.tallies import fit_record
 from pvlight.data.dataset import (
@@ -41,14 +37,16 @@ from pvlight.errors import (
     InputError,
     NotCalibratedError,
     check_choice,
+    issued_warnings,
+    library_call,
     listed,
-    own_warning_filters,
     warn,
     warn_each,
 )
 from pvlight.files import PathLike, atomic_outputs, check_not_overwritten, write_json
-from pvlight.inference.existence import ArrayFit, Capacity, Existence, Likeness, is_same_cut, raw_cut
-from pvlight.inference.model import AUTO, Model, ModelOptions, as_model
+from pvlight.inference.existence import ArrayFit, raw_cut
+from pvlight.inference.model import Model, ModelOptions, as_model, open_model
+from pvlight.inference.network import AUTO
 from pvlight.inference.predictor import ADAPTIVE
 from pvlight.models.settings import ModelSettings
 from pvlight.pages import framed
@@ -56,10 +54,7 @@ from pvlight.pages import framed
 log = logging.getLogger(__name__)
 
 
-def calibrated_name(is_onnx: bool) -> str:
-    return "calibrated.onnx" if is_onnx else "calibrated.ckpt"
-
-
+@dataclass(frozen=True, eq=False, repr=False)
 class Audit:
     """How true a model's probabilities are on labelled tiles, and how well it finds their arrays.
 
@@ -78,40 +73,11 @@ class Audit:
         True
     """
 
-    def __init__(
-        self, model: Model, source: Model, predictions: Predictions, matched: Matched, about: dict[str, Any]
-    ) -> None:
-        # The source is the model as it ran on the tiles, and `about` has the fields that describe the tiles.
-        record, backend, fitted_here = model.record, predictions.backend, about["fitted_here"]
-        self.model: Model = model
-        self._input = source.file and source.file[0]
-        self._figures = audit_figures(predictions, record, model.threshold, fitted_here=fitted_here)
-        worst = worst_groups(predictions.worst, model.scaling, model.threshold)
-        self._pictures = [pictures for _, pictures in worst]
-        arrays = array_figures(matched, model.array_calibration, fitted_here)
-        cautions = (
-            *thin_evidence(self._figures),
-            *poor_existence(arrays),
-            *narrow_interval(arrays["interval_coverage"], len(matched.pv)),
-        )
-        summary = {
-            "pvlight": version("pvlight"),
-            "checkpoint_sha256": source.sha256,
-            "architecture": asdict(model.card.architecture),
-            **about,
-            "device": backend.device,
-            "precision": backend.precision,
-            "tta": model.tta,
-            "record_tta": record and record.tta,
-            "tile_size": model.tile_size,
-            "gsd": model.gsd,
-            "unreliable": record and record.unreliable,
-            "warnings": about["warnings"] + warn_each(cautions),
-            "worst_groups": [group for group, _ in worst],
-            **self._figures.to_dict(),
-            "arrays": arrays,
-        }
-        self.summary: dict[str, Any] = json.loads(json.dumps(formats.AUDIT.stamp(summary)))
+    model: Model
+    summary: dict[str, Any]
+    _figures: AuditFigures
+    _worst_tiles: list[list[TileErrors]]
+    _input: Path | None  # The file that the model was read from, which must not be replaced.
 
     def write(self, out: PathLike) -> list[Path]:
         """Write the audit's files, all of them or none, and return their paths.
@@ -127,29 +93,18 @@ class Audit:
             >>> [path.name for path in pvlight.evaluate("data", "best.ckpt", tta="none").write("out")]
             ['evaluation.json', 'reliability.png', 'report.html']
         """
-        charts, fitted_here = self._charts(), self.summary["fitted_here"]
-        model_name = calibrated_name(self.model.is_onnx)
+        fitted_here, model_name = self.summary["fitted_here"], calibrated_name(self.model.is_onnx)
         if fitted_here and self._input:
             check_not_overwritten(self._input, [Path(out, model_name)])
+        charts = report_charts(self.summary, self._figures)
         with atomic_outputs(Path(out)) as stage:
             if fitted_here:
                 self.model.save(stage / model_name)
             write_json(stage / ("calibration.json" if fitted_here else "evaluation.json"), self.summary)
             charts["reliability"].savefig(stage / "reliability.png")
-            page = report_page(self.summary, charts, self._pictures)
+            page = report_page(self.summary, charts, self._worst_tiles)
             (stage / "report.html").write_text(page, encoding="utf-8", errors="replace")
             return sorted(Path(out, path.name) for path in stage.iterdir())
-
-    def _charts(self) -> dict[str, Figure]:
-        figures, title = self._figures, "{split} split, {tiles:,} tiles, TTA {tta}".format(**self.summary)
-        band = (figures.method, figures.intervals.pv_share) if figures.intervals else None
-        curves = threshold_curves(figures.threshold_grid, figures.threshold, title, figures.threshold_range)
-        charts = {"reliability": reliability_diagram(figures.scores, title, band, "PV"), "thresholds": curves}
-        if held_out := {name: one.scores for name, one in figures.out_of_fold.items()}:
-            charts["out_of_fold"] = reliability_diagram(held_out, "Out of fold", positive="PV")
-        if self.summary["arrays"]["found"]:
-            charts["arrays"] = existence_diagram(self.summary["arrays"], title)
-        return charts
 
     def __str__(self) -> str:
         return report_text(self.summary)
@@ -160,84 +115,11 @@ class Audit:
         return f"Audit({self.summary['split']} split, {method}, ECE {ece:.2%}, IoU {iou:.3f})"
 
     def _repr_html_(self) -> str:
-        return framed(report_page(self.summary, self._charts(), self._pictures))
+        charts = report_charts(self.summary, self._figures)
+        return framed(report_page(self.summary, charts, self._worst_tiles))
 
 
-def fit_to_tiles(model: Model, tiles: Sequence[Tile], method: str) -> tuple[Model, Predictions, Matched]:
-    """Predict the tiles, and fit the records of ``none`` and of the model's mode to them."""
-    predictions = predict_tiles(model, tiles, ["none", model.tta])
-    calibrated, matched = fit_records(model, predictions, [tile.group for tile in tiles], method)
-    return calibrated, predictions, matched
-
-
-def fit_records(
-    model: Model, predictions: Predictions, groups: Sequence[str], method: str
-) -> tuple[Model, Matched]:
-    """Fit the records of ``none`` and of the model's mode, and keep its other records of this resolution.
-
-    Returns:
-        The calibrated model, and the arrays that it finds in its own mode.
-    """
-    records = {tta: one for tta, one in model.records.items() if one.gsd in (None, model.gsd)}
-    if predictions.backend.drift:
-        if others := records.keys() - predictions.totals.keys():
-            warn(f"The record for TTA {listed(sorted(others))} is dropped: it is for another machine.")
-        records = {}
-    method = choose_method(predictions.groups) if method == AUTO else method
-    weights = model.network.fingerprint()
-    for tta, counts in predictions.totals.items():  # The model's own mode comes last.
-        record = fit_record(
-            counts, fingerprint=weights, tta=tta, tile_size=model.tile_size, gsd=model.gsd, method=method
-        )
-        fitted = replace(model, records={tta: record}, options=replace(model.options, tta=tta))
-        fits, matched = _fit_arrays(fitted, predictions.logits[tta])
-        records[tta] = replace(record, groups=sorted(set(groups)), arrays=[asdict(one) for one in fits])
-    return replace(model, network=model.network.calibrated_on(predictions.backend), records=records), matched
-
-
-def _fit_arrays(model: Model, logits: LogitFile) -> tuple[list[ArrayFit], Matched]:
-    """Fit the arrays of the model's threshold, which are returned too, and of every operating point.
-
-    Straightening takes most of the time and moves the total area by under 1%, so the other fits skip it.
-    """
-    (record,) = model.records.values()
-    own_cut = raw_cut(record, record.method, model.threshold)
-    ways = {(record.method, own_cut): Outlining(model.scaling, model.threshold)}
-    for method, fit in record.methods.items():
-        for threshold in fit.thresholds.values():
-            cut = raw_cut(record, method, threshold)
-            if not any(name == method and is_same_cut(record, cut, other) for name, other in ways):
-                ways[method, cut] = Outlining(record.scaling(method), threshold, "traced")
-    matched = match_arrays(logits, record.gsd, list(ways.values()))
-    return [fit_to_arrays(*way, one) for way, one in zip(ways, matched, strict=True)], matched[0]
-
-
-def fit_to_arrays(method: str, cut: float, matched: Matched) -> ArrayFit:
-    found, pv, searched = matched.found, matched.pv, matched.searched
-    counts = len(found), int(found["is_real"].sum()), len(pv), int(np.count_nonzero(pv))
-    if not (existence := Existence.fit(found["features"], found["is_real"])):
-        return ArrayFit(method, cut, matched.min_area, *counts, None, None)
-    probabilities = existence(found["features"])
-    capacity = Capacity.fit(found, probabilities, searched, pv, matched.missed)
-    likeness, error = (
-        Likeness.fit(found["group"], probabilities, searched),
-        float(found["area"].sum() / pv.sum() - 1),
-    )
-    return ArrayFit(method, cut, matched.min_area, *counts, existence, capacity, likeness, error)
-
-
-def choose_method(groups: GroupCounts) -> str:
-    losses = {name: one.losses for name, one in cross_validate(groups).items()}
-    if better := clearly_better(losses, than="temperature"):
-        log.info("auto takes %s: its out-of-fold NLL is clearly lower than temperature's.", better)
-    elif groups.groups < MIN_GROUPS:
-        log.info("auto keeps temperature: a choice needs %d groups, not %d.", MIN_GROUPS, groups.groups)
-    else:
-        log.info("auto keeps temperature: no other method's out-of-fold NLL is clearly lower.")
-    return better or "temperature"
-
-
-@own_warning_filters()
+@library_call()
 def calibrate(
     data: PathLike,
     model: Model | PathLike,
@@ -256,7 +138,7 @@ def calibrate(
 
     Args:
         data: A folder of labelled tiles, or a `manifest.jsonl`.
-        model: A `Model`, or the path of a checkpoint or of an ONNX model.
+        model: A `Model`, the path of a checkpoint or of an ONNX model, or `builtin`.
         split: The split to fit to: `train`, `val` or `test`.
         method: `temperature`, `platt`, `isotonic` or `auto`. All are fitted, and this one is put to use.
         architecture: The `model.*` settings of weights that were trained elsewhere, such as
@@ -281,51 +163,22 @@ def calibrate(
     given = model.options if isinstance(model, Model) else ModelOptions(tta="d4")
     options = replace(given.updated(**model_options), method=None, calibrate=None)
     check_fitting_options(options.tta, method)
-    for key in architecture or ():
-        check_choice("A key of architecture", key, vars(ModelSettings()))
-    settings = None if architecture is None else ModelSettings(**architecture)
-    source = as_model(model, settings, **vars(options) | {"calibrate": False, "threshold": 0.5})
+    settings = _model_settings(architecture)
+    source = replace(open_model(model, settings, **vars(options)), options=options)
     if not isinstance(source.no_records_because, NotCalibratedError | None):
         warn("The checkpoint's earlier calibration cannot be read, so none of its records are kept.")
-    card = source.card
-    labelled = DataSet(
-        Path(data), gsd, group_pattern or card.group_pattern, mask_suffix, positive_values, mask_threshold
-    )
+
+    pattern = group_pattern or source.card.group_pattern
+    labelled = DataSet(Path(data), gsd, pattern, mask_suffix, positive_values, mask_threshold)
     tiles = load_splits(labelled, [split])[split]
     check_both_classes(split, tiles)
-    if not (model_gsd := (settings and settings.gsd) or card.gsd) and (model_gsd := typical_gsd(tiles)):
-        log.info(
-            "Assuming that the weights suit the tiles' %g m per pixel; model.gsd sets another.", model_gsd
-        )
-    if not (tile_size := options.tile_size or card.tile_size):
-        tile_size = typical_tile_size(tiles, model_gsd)
-        log.info("Assuming that it was trained on tiles of %d px; --tile-size sets another size.", tile_size)
-    card = replace(card, tile_size=tile_size, gsd=model_gsd, group_pattern=labelled.group_pattern)
-    source = replace(
-        source, card=card, options=replace(options, tile_size=tile_size), no_records_because=None
-    )
-    log_resolution(tiles, card.gsd)
-    return calibrate_on(source, tiles, split, method, warn_each(data_cautions(source, tiles, labelled)))
+    source = _described_by(source, tiles, labelled, settings.gsd if settings else None)
+    log_resolution(tiles, source.gsd)
+    warn_each(data_cautions(source, tiles, labelled))
+    return calibrate_on(source, tiles, split, method)
 
 
-def check_fitting_options(tta: str | None, method: str) -> None:
-    if tta == ADAPTIVE:
-        raise InputError("--tta adaptive has no record of its own: it uses that of d4. Give --tta d4 here.")
-    check_choice("--method", method, [*METHODS, AUTO])
-
-
-def calibrate_on(model: Model, tiles: Sequence[Tile], split: str, method: str, cautions: list[str]) -> Audit:
-    source = _in_float32(model)
-    predictions = predict_tiles(source, tiles, ["none", model.tta])
-    calibrated, matched = fit_records(model, predictions, [tile.group for tile in tiles], method)
-    calibrated = replace(calibrated, file=None, no_records_because=None)
-    about = {"split": split, "tiles": len(tiles), "fitted_here": True}
-    return Audit(
-        calibrated, source, predictions, matched, about | {"warnings": [*cautions, *calibrated.cautions()]}
-    )
-
-
-@own_warning_filters()
+@library_call()
 def evaluate(
     data: PathLike,
     model: Model | PathLike,
@@ -344,7 +197,7 @@ def evaluate(
 
     Args:
         data: A folder of labelled tiles, or a `manifest.jsonl`.
-        model: A `Model`, or the path of a checkpoint or of an ONNX model.
+        model: A `Model`, the path of a checkpoint or of an ONNX model, or `builtin`.
         split: The split to score: `train`, `val` or `test`.
         gsd: The metres per pixel of tiles that do not state them.
         group_pattern: As for `calibrate`.
@@ -367,29 +220,152 @@ def evaluate(
     labelled = DataSet(Path(data), gsd, pattern, mask_suffix, positive_values, mask_threshold)
     tiles = load_splits(labelled, [split])[split]
     log_resolution(tiles, model.gsd)
-    cautions = [*model.cautions(), *data_cautions(model, tiles, labelled)]
-    if record := model.record:
-        cautions += [
-            *shared_groups(tiles, record.groups, "the calibration"),
-            *unlike_the_record(tiles, record),
-        ]
+    warn_each(model.cautions())
+    warn_each(data_cautions(model, tiles, labelled))
+    if model.record:
+        warn_each(shared_groups(tiles, model.record.groups, "the calibration"))
+        warn_each(unlike_the_record(tiles, model.record))
     if drift := model.predictor.backend.drift:
-        cautions.append(drift)
-    about = {"split": split, "tiles": len(tiles), "fitted_here": False, "warnings": warn_each(cautions)}
-    predictions = predict_tiles(model, tiles, [model.tta])
-    way = Outlining(model.scaling, model.threshold)
-    (matched,) = match_arrays(predictions.logits[model.tta], model.gsd, [way])
-    return Audit(model, model, predictions, matched, about)
+        warn(drift)
+
+    matcher = ArrayMatcher(model)
+    predictions = predict_tiles(model, tiles, [model.tta], {model.tta: matcher})
+    return _audit(model, model, predictions, matcher.matched(), split, len(tiles), fitted_here=False)
 
 
-def _in_float32(model: Model) -> Model:
-    """A fit takes the precision `auto` as float32, so that its record is the same on every machine."""
-    if model.options.precision != AUTO or model.is_onnx:
-        return model
-    return replace(model, options=replace(model.options, precision="32"))
+def calibrate_on(model: Model, tiles: Sequence[Tile], split: str, method: str, _: object = None) -> Audit:
+    """Calibrate a model whose tile size and resolution are settled, on tiles that are loaded."""
+    source = model
+    if model.options.precision == AUTO and not model.is_onnx:
+        # In float32, the record is the same on every machine.
+        source = replace(model, options=replace(model.options, precision="32"))
+    fitted, predictions, matched = fit_to_tiles(source, tiles, method)
+    fitted = replace(fitted, options=model.options)
+    warn_each(fitted.cautions())
+    return _audit(fitted, source, predictions, matched, split, len(tiles), fitted_here=True)
+
+
+def fit_to_tiles(model: Model, tiles: Sequence[Tile], method: str) -> tuple[Model, Predictions, Matched]:
+    """Fit the records of `none` and of the model's TTA mode, in one pass over the tiles.
+
+    Returns:
+        The calibrated model, its predictions, and the arrays that it finds in its own mode.
+    """
+    logits = {tta: LogitFile() for tta in ("none", model.tta)}
+    predictions = predict_tiles(model, tiles, list(logits), logits)
+    if method == AUTO:
+        method = choose_method(predictions.groups)
+    records, matched = _records_that_still_hold(model), {}
+    weights, groups = model.network.fingerprint(), sorted({tile.group for tile in tiles})
+    for tta, counts in predictions.totals.items():
+        record = fit_record(
+            counts, fingerprint=weights, tta=tta, tile_size=model.tile_size, gsd=model.gsd, method=method
+        )
+        fit, matched[tta] = _fit_arrays(model, record, logits[tta])
+        records[tta] = replace(record, groups=groups, arrays=[asdict(fit)])
+    network = model.network.calibrated_on(model.predictor.backend)
+    fitted = replace(model, network=network, records=records, file=None, no_records_because=None)
+    return fitted, predictions, matched[model.tta]
+
+
+def check_fitting_options(tta: str | None, method: str) -> None:
+    if tta == ADAPTIVE:
+        raise InputError("--tta adaptive has no record of its own: it uses that of d4. Give --tta d4 here.")
+    check_choice("--method", method, [*METHODS, AUTO])
 
 
 def data_cautions(model: Model, tiles: Sequence[Tile], data: DataSet) -> Iterator[str]:
+    """Yield the reasons why figures from these tiles say little about the model."""
     yield from model.synthetic_caution(all(tile.synthetic for tile in tiles))
     trained_on = {*model.card.train_groups, *map(data.group, data.entries_if_any("train"))}
     yield from shared_groups(tiles, trained_on, "training")
+
+
+def calibrated_name(is_onnx: bool) -> str:
+    return "calibrated.onnx" if is_onnx else "calibrated.ckpt"
+
+
+def _model_settings(architecture: Mapping[str, Any] | None) -> ModelSettings | None:
+    if architecture is None:
+        return None
+    for key in architecture:
+        check_choice("A key of architecture", key, vars(ModelSettings()))
+    return ModelSettings(**architecture)
+
+
+def _described_by(model: Model, tiles: Sequence[Tile], data: DataSet, stated_gsd: float | None) -> Model:
+    """Settle the model's resolution and tile size. Foreign weights state none, and get those of the tiles."""
+    gsd = stated_gsd or model.card.gsd
+    if not gsd and (gsd := typical_gsd(tiles)):
+        log.info("Assuming that the weights suit the tiles' %g m per pixel; model.gsd sets another.", gsd)
+    tile_size = model.options.tile_size or model.card.tile_size
+    if not tile_size:
+        tile_size = typical_tile_size(tiles, gsd)
+        log.info("Assuming that it was trained on tiles of %d px; --tile-size sets another size.", tile_size)
+    card = replace(model.card, tile_size=tile_size, gsd=gsd, group_pattern=data.group_pattern)
+    options = replace(model.options, tile_size=tile_size)
+    return replace(model, card=card, options=options, no_records_because=None)
+
+
+def _records_that_still_hold(model: Model) -> dict[str, CalibrationRecord]:
+    """Return the model's earlier records, but not those of another resolution or another machine."""
+    records = {tta: record for tta, record in model.records.items() if record.gsd in (None, model.gsd)}
+    if not model.predictor.backend.drift:
+        return records
+    if lost := sorted(records.keys() - {"none", model.tta}):
+        warn(f"The record for TTA {listed(lost)} is dropped: it is for another machine.")
+    return {}
+
+
+def _fit_arrays(model: Model, record: CalibrationRecord, logits: LogitFile) -> tuple[ArrayFit, Matched]:
+    """Outline the logits as the model would with this record, and fit the existence probability to them."""
+    model = replace(model, records={record.tta: record}, options=replace(model.options, tta=record.tta))
+    matcher = ArrayMatcher(model)
+    logits.replay(matcher)
+    matched = matcher.matched()
+    is_real = matched.found["is_real"]
+    existence = fit_existence(matched.found["features"], is_real)
+    cut = raw_cut(record, record.method, model.threshold)
+    return ArrayFit(record.method, cut, len(is_real), int(is_real.sum()), existence), matched
+
+
+def _audit(
+    model: Model,
+    source: Model,
+    predictions: Predictions,
+    matched: Matched,
+    split: str,
+    tiles: int,
+    *,
+    fitted_here: bool,
+) -> Audit:
+    """Compute the figures of ``model`` and make the summary. ``source`` is the model as it ran."""
+    record, backend = model.record, source.predictor.backend
+    counts = predictions.totals[model.tta]
+    figures = audit_figures(counts, predictions.groups, record, model.threshold, fitted_here=fitted_here)
+    arrays = array_figures(matched, model.array_calibration, fitted_here)
+    worst = worst_groups(predictions.worst, model.scaling, model.threshold)
+    warn_each(thin_evidence(figures))
+    warn_each(poor_existence(arrays))
+    summary = {
+        "pvlight": version("pvlight"),
+        "checkpoint_sha256": source.sha256,
+        "architecture": asdict(model.card.architecture),
+        "split": split,
+        "tiles": tiles,
+        "fitted_here": fitted_here,
+        "device": backend.device,
+        "precision": backend.precision,
+        "tta": model.tta,
+        "record_tta": record and record.tta,
+        "tile_size": model.tile_size,
+        "gsd": model.gsd,
+        "unreliable": record and record.unreliable,
+        "warnings": issued_warnings(),
+        "worst_groups": [group.figures for group in worst],
+        **figures.to_dict(),
+        "arrays": arrays,
+    }
+    as_in_the_file = json.loads(json.dumps(formats.AUDIT.stamp(summary)))
+    path = source.file[0] if source.file else None
+    return Audit(model, as_in_the_file, figures, [group.tiles for group in worst], path)

@@ -1,27 +1,30 @@
 """The figures of an audit's pixels: scores, thresholds, cross-validation and bootstrap intervals.
 
-95% bootstrap intervals. Whole groups are resampled, because the pixels of a scene are correlated.
-
-Cross-validation over groups, which scores each method on pixels that it was not fitted to.
+The pixels of a scene err together, so whole groups of tiles are the samples. Cross-validation scores each
+method on groups that it was not fitted to, and the 95% intervals come from resampling groups.
 """
 
+import logging
 from collections.abc import Iterable, Mapping
-from dataclasses import asdict, astuple, dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 from scipy.special import log_expit, ndtr, stdtrit
 
-from pvlight.audit.predictions import Predictions
 from pvlight.calibration.counts import GroupCounts, LogitCounts
+from pvlight.calibration.fitting import refit_scaling
 from pvlight.calibration.record import CalibrationRecord
-from pvlight.calibration.scalers import SCALERS, refit
-from pvlight.calibration.scaling import Scaling
+from pvlight.calibration.scaling import METHODS, Scaling
 from pvlight.calibration.scores import BEST, GRID, Point, Scores, confusion, near_best, points, score, search
 
+log = logging.getLogger(__name__)
+
 MIN_GROUPS = 10
+"""Fewer groups do not show how much groups vary, so they give no interval and no choice of method."""
 RESAMPLES = 1000
+MAX_FOLDS = 10
 
 Interval = tuple[float, float]
 
@@ -40,6 +43,116 @@ class Intervals:
     pv_share: list[Interval | None]
     temperature: Interval | None = None
     threshold: Interval | None = None
+
+
+@dataclass(frozen=True)
+class OutOfFold:
+    """The cross-validated scores of one method.
+
+    Attributes:
+        iou: The IoU over all folds, each at the τ* that was fitted without it.
+        losses: The summed NLL of each pool.
+    """
+
+    folds: int
+    scores: Scores
+    iou: float
+    losses: NDArray[np.float64]
+
+
+@dataclass(frozen=True)
+class AuditFigures:
+    """``scores``, ``parameters`` and ``out_of_fold`` cover every method, and the rest the one in use."""
+
+    pixels: int
+    positive_pixels: int
+    groups: int
+    method: str
+    better_method: str | None
+    scores: dict[str, Scores]
+    parameters: dict[str, dict[str, Any]]
+    out_of_fold: dict[str, OutOfFold]
+    intervals: Intervals | None
+    no_intervals_because: str | None
+    threshold: Point
+    threshold_range: tuple[float, float]
+    operating_points: dict[str, Point]
+    threshold_grid: list[Point]
+
+    def to_dict(self) -> dict[str, Any]:
+        """Return the fields of an audit's summary, in which each method holds all of its own figures."""
+        fields = asdict(self, dict_factory=_with_pv_names)
+        scores, parameters, folds = fields.pop("scores"), fields.pop("parameters"), fields.pop("out_of_fold")
+        fields["methods"] = {name: scores[name] | parameters[name] | {"out_of_fold": None} for name in scores}
+        for name, held in folds.items():
+            held_out = {"folds": held["folds"], "iou": held["iou"], **held["scores"]}
+            fields["methods"][name]["out_of_fold"] = held_out
+        return fields
+
+
+def audit_figures(
+    counts: LogitCounts,
+    groups: GroupCounts,
+    record: CalibrationRecord | None,
+    threshold: float,
+    *,
+    fitted_here: bool,
+) -> AuditFigures:
+    """Compute the figures. Without a record there are only the raw ones, and no operating points.
+
+    Args:
+        fitted_here: Whether the record was fitted to these very pixels. If so, the fit is repeated on folds
+            and bootstrap resamples. If not, nothing is fitted.
+    """
+    method = record.method if record else "raw"
+    fitted = {name: record.scaling(name) for name in record.methods} if record else {}
+    scalings = {"raw": Scaling(), **fitted}
+    scores = {name: score(counts.scaled(scaling)) for name, scaling in scalings.items()}
+    in_use = counts.scaled(scalings[method])
+    (point,) = points(in_use, [threshold])
+    named = record.methods[method].thresholds if record else {}
+
+    out_of_fold = cross_validate(groups) if fitted_here else {}
+    if fitted_here:
+        losses = {name: one.losses for name, one in out_of_fold.items()}
+    else:
+        losses = {name: pool_losses(groups, scaling) for name, scaling in fitted.items()}
+    intervals, because = None, None
+    if groups.groups < MIN_GROUPS:
+        because = f"they need at least {MIN_GROUPS} groups to resample, and these tiles form {groups.groups}"
+    else:
+        intervals = figure_intervals(groups, scalings[method], scores[method], point)
+        if record and fitted_here:
+            of_temperature, of_threshold = fit_intervals(groups, method, record.temperature, named[BEST])
+            intervals = replace(intervals, temperature=of_temperature, threshold=of_threshold)
+    return AuditFigures(
+        pixels=counts.pixels,
+        positive_pixels=counts.positive_pixels,
+        groups=groups.groups,
+        method=method,
+        better_method=clearly_better(losses, than=method),
+        scores=scores,
+        parameters={name: scaling.parameters for name, scaling in scalings.items()},
+        out_of_fold=out_of_fold,
+        intervals=intervals,
+        no_intervals_because=because,
+        threshold=point,
+        threshold_range=near_best(in_use),
+        operating_points=dict(zip(named, points(in_use, list(named.values())), strict=True)),
+        threshold_grid=points(in_use, GRID),
+    )
+
+
+def choose_method(groups: GroupCounts) -> str:
+    """Return temperature scaling, unless another method is clearly better out of fold."""
+    losses = {name: one.losses for name, one in cross_validate(groups).items()}
+    if better := clearly_better(losses, than="temperature"):
+        log.info("auto takes %s: its out-of-fold NLL is clearly lower than temperature's.", better)
+    elif groups.groups < MIN_GROUPS:
+        log.info("auto keeps temperature: a choice needs %d groups, not %d.", MIN_GROUPS, groups.groups)
+    else:
+        log.info("auto keeps temperature: no other method's out-of-fold NLL is clearly lower.")
+    return better or "temperature"
 
 
 def resamples(pools: int) -> NDArray[np.int64]:
@@ -87,7 +200,7 @@ def fit_intervals(
     temperatures, thresholds = [], []
     for weights in resamples(groups.pools):
         counts = groups.total(weights)
-        fits = {name: refit(name, counts) for name in {"temperature", method}}
+        fits = {name: refit_scaling(name, counts) for name in {"temperature", method}}
         temperatures.append(fits["temperature"].parameters["temperature"])
         thresholds.append(search(counts.scaled(fits[method]))[BEST])
     return interval(temperatures, temperature, groups.pools), interval(thresholds, threshold, groups.pools)
@@ -112,24 +225,6 @@ def clearly_better(losses: Mapping[str, NDArray[np.float64]], than: str) -> str 
     return max(better, key=lambda name: gains[name].sum(), default=None)
 
 
-MAX_FOLDS = 10
-
-
-@dataclass(frozen=True)
-class OutOfFold:
-    """The cross-validated scores of one method.
-
-    Attributes:
-        iou: The IoU over all folds, each at the τ* that was fitted without it.
-        losses: The summed NLL of each pool.
-    """
-
-    folds: int
-    scores: Scores
-    iou: float
-    losses: NDArray[np.float64]
-
-
 def held_out_folds(groups: int) -> list[NDArray[np.bool_]]:
     """Return, for each fold, a mask of the groups that it holds out."""
     folds = min(MAX_FOLDS, groups)
@@ -142,103 +237,24 @@ def cross_validate(groups: GroupCounts) -> dict[str, OutOfFold]:
     held_out = held_out_folds(groups.pools)
     if not all(groups.counts[~held].sum(axis=(0, 2)).all() for held in held_out):
         return {}
-    return {method: _out_of_fold(groups, held_out, method) for method in SCALERS}
+    return {method: _out_of_fold(groups, held_out, method) for method in METHODS}
 
 
 def _out_of_fold(groups: GroupCounts, held_out: list[NDArray[np.bool_]], method: str) -> OutOfFold:
     fold_counts, outcomes, losses = [], np.zeros(3), np.zeros(groups.pools)
     for held in held_out:
         rest = groups.total(~held)
-        scaling = refit(method, rest)
+        scaling = refit_scaling(method, rest)
         fold_counts.append(groups.total(held).scaled(scaling))
         outcomes += confusion(fold_counts[-1], search(rest.scaled(scaling))[BEST])
         losses[held] = pool_losses(groups, scaling)[held]
-    logits, negatives, positives = (
-        np.concatenate(column) for column in zip(*map(astuple, fold_counts), strict=True)
-    )
+    logits = np.concatenate([one.logits for one in fold_counts])
+    negatives = np.concatenate([one.negatives for one in fold_counts])
+    positives = np.concatenate([one.positives for one in fold_counts])
     order = np.argsort(logits)
     scores = score(LogitCounts(logits[order], negatives[order], positives[order]))
     return OutOfFold(len(held_out), scores, float(outcomes[0] / outcomes.sum()), losses)
 
 
-_JSON_NAMES = {"positive_share": "pv_share"}
-
-
-@dataclass(frozen=True)
-class AuditFigures:
-    """``scores``, ``parameters`` and ``out_of_fold`` cover every method, and the rest the one in use."""
-
-    pixels: int
-    positive_pixels: int
-    groups: int
-    method: str
-    better_method: str | None
-    scores: dict[str, Scores]
-    parameters: dict[str, dict[str, Any]]
-    out_of_fold: dict[str, OutOfFold]
-    intervals: Intervals | None
-    no_intervals_because: str | None
-    threshold: Point
-    threshold_range: tuple[float, float]
-    operating_points: dict[str, Point]
-    threshold_grid: list[Point]
-
-    def to_dict(self) -> dict[str, Any]:
-        fields = asdict(
-            self, dict_factory=lambda pairs: {_JSON_NAMES.get(key, key): one for key, one in pairs}
-        )
-        methods, parameters, folds = (fields.pop(key) for key in ("scores", "parameters", "out_of_fold"))
-        for name, scores in methods.items():
-            held = folds.get(name)
-            scores |= parameters[name]
-            scores["out_of_fold"] = held and {"folds": held["folds"], "iou": held["iou"], **held["scores"]}
-        return fields | {"methods": methods}
-
-
-def audit_figures(
-    predictions: Predictions, record: CalibrationRecord | None, threshold: float, *, fitted_here: bool
-) -> AuditFigures:
-    """Compute the figures. Without a record there are only the raw ones, and no operating points.
-
-    Args:
-        fitted_here: Whether the record was fitted to these very pixels. If so, the fit is repeated on folds
-            and bootstrap resamples. If not, nothing is fitted.
-    """
-    counts, groups = predictions.totals[predictions.tta], predictions.groups
-    method = record.method if record else "raw"
-    fitted = {name: record.scaling(name) for name in record.methods} if record else {}
-    scalings = {"raw": Scaling(), **fitted}
-    scores = {name: score(counts.scaled(scaling)) for name, scaling in scalings.items()}
-    in_use = counts.scaled(scalings[method])
-    (point,) = points(in_use, [threshold])
-    named = record.methods[method].thresholds if record else {}
-
-    out_of_fold = cross_validate(groups) if fitted_here else {}
-    if fitted_here:
-        losses = {name: one.losses for name, one in out_of_fold.items()}
-    else:
-        losses = {name: pool_losses(groups, scaling) for name, scaling in fitted.items()}
-    intervals, because = None, None
-    if groups.groups < MIN_GROUPS:
-        because = f"they need at least {MIN_GROUPS} groups to resample, and these tiles form {groups.groups}"
-    else:
-        intervals = figure_intervals(groups, scalings[method], scores[method], point)
-        if record and fitted_here:
-            of_temperature, of_threshold = fit_intervals(groups, method, record.temperature, named[BEST])
-            intervals = replace(intervals, temperature=of_temperature, threshold=of_threshold)
-    return AuditFigures(
-        pixels=counts.pixels,
-        positive_pixels=counts.positive_pixels,
-        groups=groups.groups,
-        method=method,
-        better_method=clearly_better(losses, than=method),
-        scores=scores,
-        parameters={name: scaling.parameters for name, scaling in scalings.items()},
-        out_of_fold=out_of_fold,
-        intervals=intervals,
-        no_intervals_because=because,
-        threshold=point,
-        threshold_range=near_best(in_use),
-        operating_points=dict(zip(named, points(in_use, list(named.values())), strict=True)),
-        threshold_grid=points(in_use, GRID),
-    )
+def _with_pv_names(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    return {"pv_share" if key == "positive_share" else key: value for key, value in pairs}

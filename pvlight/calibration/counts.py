@@ -1,7 +1,4 @@
-"""Labelled pixels counted by logit, from which every fit, score and threshold is computed.
-
-Logit counts per group of tiles, from which the audit builds folds and bootstrap resamples.
-"""
+"""Labelled pixels counted by their logit, in total and by group. Every fit and score starts from these."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
@@ -11,6 +8,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pvlight.calibration.scaling import Scaling
+
+MAX_POOLS = 256
+"""Groups beyond this number share pools. Pools of independent groups are independent too."""
+
+# Sixteen neighbouring float16 values make one cell, whose logits differ by at most 1.6%.
+_DROPPED_BITS = 4
+_CELLS = 2 ** (16 - _DROPPED_BITS)
 
 
 @dataclass(frozen=True)
@@ -29,22 +33,20 @@ class LogitCounts:
     def positive_pixels(self) -> int:
         return int(self.positives.sum())
 
+    @property
+    def has_both_classes(self) -> bool:
+        return bool(self.negatives.any() and self.positives.any())
+
     def scaled(self, scaling: Scaling) -> Self:
         """Return the same pixels with their calibrated logits."""
         return replace(self, logits=scaling.logits(self.logits))
 
 
-MAX_POOLS = 256
-"""Groups beyond this number share pools. Pools of independent groups are independent too."""
-
-# Sixteen neighbouring float16 values make one cell, whose logits differ by at most 1.6%.
-_DROPPED_BITS = 4
-_CELLS = 2 ** (16 - _DROPPED_BITS)
-
-
 @dataclass(frozen=True)
 class GroupCounts:
-    """Logit counts for each pool of groups. Up to ``MAX_POOLS`` groups, each group is its own pool.
+    """Logit counts for each pool of groups, from which folds and bootstrap resamples are drawn.
+
+    Up to ``MAX_POOLS`` groups, each group is its own pool.
 
     Attributes:
         groups: The number of groups.

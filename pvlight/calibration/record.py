@@ -1,4 +1,7 @@
-"""The calibration of one set of weights under one way of predicting."""
+"""The calibration of one set of weights under one way of predicting.
+
+A record is plain values. Its `scaling` applies them in NumPy, and torch is loaded only for tensors.
+"""
 
 import math
 from dataclasses import asdict, dataclass, field, replace
@@ -12,7 +15,7 @@ from pvlight.errors import InputError, check_choice, check_range, warn
 if TYPE_CHECKING:
     from torch import Tensor, nn
 
-    from pvlight.calibration.scalers import Scaler
+    from pvlight.calibration.scalers import CalibratedHead
 
 TASKS = ("binary", "multiclass", "multilabel")
 
@@ -45,7 +48,7 @@ class CalibrationRecord:
         unreliable: Why the fit should not be trusted, or None.
         groups: The names of the groups of tiles that it was fitted to. The callback stores none.
         channels: The number of channels of the head that the callback saw. A binary head has 1 or 2.
-        arrays: The fits to whole objects that `calibrate` adds, as dicts. The callback stores none.
+        arrays: The fit to whole objects that `calibrate` adds, as a list of dicts. The callback has none.
         task: `binary`, `multiclass` or `multilabel`.
         class_names: The names that the callback was given, or None.
         labels: The binary record of each label of a multi-label task.
@@ -107,11 +110,7 @@ class CalibrationRecord:
                 of shape (N, 2, ...) give probabilities of shape (N, ...).
             method: `temperature`, `platt` or `isotonic`. By default it is the method in use.
         """
-        from pvlight.calibration.heads import CalibratedHead, warn_if_probabilities
-        from pvlight.calibration.tensors import as_tensor
-
-        warn_if_probabilities(logits := as_tensor(logits))
-        return CalibratedHead(self, method or self.method)(logits)
+        return self._head(method).probabilities(logits)
 
     def mask(self, logits: "Tensor", method: str | None = None) -> "Tensor":
         """Return where the calibrated probability is above the method's τ*.
@@ -122,15 +121,7 @@ class CalibrationRecord:
             logits: Raw logits, shaped as for `probabilities`.
             method: As for `probabilities`.
         """
-        import torch
-
-        probabilities = self.probabilities(logits, method)
-        if self.task == "multiclass":
-            return probabilities.argmax(dim=1)
-        threshold = self._best_threshold(method or self.method)
-        if not self.labels:
-            return probabilities > threshold
-        return torch.stack([probabilities[:, i] > one for i, one in enumerate(threshold)], dim=1)
+        return self._head(method).mask(logits, self._best_threshold(method or self.method))
 
     def wrap(self, network: "nn.Module", method: str | None = None) -> "nn.Module":
         """Return a module that maps the network's input to calibrated probabilities.
@@ -148,9 +139,7 @@ class CalibrationRecord:
             >>> calibrated(torch.rand(2, 3, 64, 64)).shape
             torch.Size([2, 1, 64, 64])
         """
-        from pvlight.calibration.heads import CalibratedHead, CalibratedNetwork
-
-        return CalibratedNetwork(network, CalibratedHead(self, method or self.method)).eval()
+        return self._head(method).after(network)
 
     def using(self, method: str) -> Self:
         """Return this binary record with another method in use, and with that method's own `unreliable`."""
@@ -158,31 +147,12 @@ class CalibrationRecord:
         # Every reason but a temperature at its bound lies in the data, and so holds for all methods.
         at_bound = why_at_bound(self.temperature)
         shared = None if self.unreliable == at_bound else self.unreliable
-        return replace(
-            self, method=method, unreliable=shared or (at_bound if method == "temperature" else None)
-        )
+        own = at_bound if method == "temperature" else None
+        return replace(self, method=method, unreliable=shared or own)
 
     def scaling(self, method: str) -> Scaling:
         """Return a method's function from raw to calibrated logits, for NumPy arrays."""
         return Scaling(method, self._fit(method).parameters)
-
-    def scaler(self, method: str) -> "Scaler":
-        """Return a method's function from raw to calibrated logits, as a torch module."""
-        from pvlight.calibration.scalers import SCALERS
-
-        parameters = self._fit(method).parameters
-        return SCALERS[method](**parameters)
-
-    def _fit(self, method: str) -> MethodFit:
-        if self.labels:
-            raise InputError("A multi-label record has a scaler for each label. Take it from record.labels.")
-        check_choice("For this record, the method", method, self.methods)
-        return self.methods[method]
-
-    def _best_threshold(self, method: str) -> Any:
-        if self.labels:
-            return [one._best_threshold(method) for one in self.labels]
-        return self._fit(method).thresholds.get(BEST)
 
     def __repr__(self) -> str:
         shown = [self.task, f"method={self.method!r}"]
@@ -222,6 +192,23 @@ class CalibrationRecord:
         record = cls(**known)
         record._check()
         return record
+
+    def _head(self, method: str | None) -> "CalibratedHead":
+        from pvlight.calibration.scalers import CalibratedHead  # It loads torch.
+
+        scalings = [one.scaling(method or self.method) for one in self.labels or [self]]
+        return CalibratedHead(self.task, self.channels, scalings)
+
+    def _fit(self, method: str) -> MethodFit:
+        if self.labels:
+            raise InputError("A multi-label record has a scaler for each label. Take it from record.labels.")
+        check_choice("For this record, the method", method, self.methods)
+        return self.methods[method]
+
+    def _best_threshold(self, method: str) -> Any:
+        if self.labels:
+            return [one._best_threshold(method) for one in self.labels]
+        return self._fit(method).thresholds.get(BEST)
 
     def _check(self) -> None:
         check_choice("The task", self.task, TASKS)

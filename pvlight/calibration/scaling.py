@@ -1,6 +1,6 @@
 """A fitted calibration as plain values, applied in NumPy.
 
-The modules in ``scalers`` fit these values, and apply the same formulas to tensors.
+`fitting` finds these values, and the modules in `scalers` apply the same formulas to tensors.
 """
 
 from dataclasses import dataclass, field

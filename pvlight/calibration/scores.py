@@ -1,6 +1,6 @@
 """Scores of counted pixels: ECE, MCE, NLL, the Brier score, reliability bins, and the best thresholds.
 
-The threshold search. A pixel is predicted positive when its probability is above the threshold.
+A pixel is predicted positive when its probability is above the threshold.
 """
 
 from collections.abc import Sequence
@@ -13,6 +13,13 @@ from scipy.special import expit, log_expit
 from pvlight.calibration.counts import LogitCounts
 
 N_BINS = 15
+BEST = "max-iou"
+OPERATING_POINTS = ("high-recall", "balanced", BEST, "high-precision", "clutter-rejection")
+GRID = [percent / 100 for percent in range(1, 100)]
+"""The thresholds at which curves are reported. The search is ten times finer."""
+
+# The candidates are sorted by distance from 0.5, so that a tie goes to the threshold nearest to 0.5.
+_CANDIDATES = np.array(sorted(range(10, 991), key=lambda permille: abs(permille - 500))) / 1000
 
 
 @dataclass(frozen=True)
@@ -49,6 +56,17 @@ class Scores:
     bins: list[Bin]
 
 
+@dataclass(frozen=True)
+class Point:
+    """The scores at the threshold ``value``. A score whose denominator is 0 counts as 0."""
+
+    value: float
+    iou: float
+    dice: float
+    precision: float
+    recall: float
+
+
 def binned(probabilities: NDArray, pixels: NDArray, positives: NDArray, n_bins: int = N_BINS) -> list[Bin]:
     """Sort pixels into bins, given the number of ``pixels`` and of ``positives`` at each probability."""
     return _bins_of(_bin_sums(probabilities, pixels, positives, n_bins))
@@ -77,43 +95,6 @@ def scores_of(sums: NDArray, nll: float, brier: float) -> Scores:
         area_ratio=_ratio(expected.sum(), found.sum()),
         bins=bins,
     )
-
-
-def _bin_sums(probabilities: NDArray, pixels: NDArray, positives: NDArray, n_bins: int) -> NDArray:
-    index = np.searchsorted(np.arange(1, n_bins) / n_bins, probabilities)
-    return np.array([np.bincount(index, w, n_bins) for w in (pixels, pixels * probabilities, positives)])
-
-
-def _bins_of(sums: NDArray) -> list[Bin]:
-    n_bins = sums.shape[1]
-    return [
-        Bin(i / n_bins, (i + 1) / n_bins, round(n), _ratio(expected, n), _ratio(found, n))
-        for i, (n, expected, found) in enumerate(sums.T.tolist())
-    ]
-
-
-def _ratio(numerator: float, denominator: float) -> float | None:
-    return float(numerator / denominator) if denominator else None
-
-
-BEST = "max-iou"
-OPERATING_POINTS = ("high-recall", "balanced", BEST, "high-precision", "clutter-rejection")
-GRID = [percent / 100 for percent in range(1, 100)]
-"""The thresholds at which curves are reported. The search is ten times finer."""
-
-# The candidates are sorted by distance from 0.5, so that a tie goes to the threshold nearest to 0.5.
-_CANDIDATES = np.array(sorted(range(10, 991), key=lambda permille: abs(permille - 500))) / 1000
-
-
-@dataclass(frozen=True)
-class Point:
-    """The scores at the threshold ``value``. A score whose denominator is 0 counts as 0."""
-
-    value: float
-    iou: float
-    dice: float
-    precision: float
-    recall: float
 
 
 def points(counts: LogitCounts, thresholds: Sequence[float]) -> list[Point]:
@@ -155,6 +136,23 @@ def confusion(counts: LogitCounts, thresholds: ArrayLike) -> tuple[NDArray, NDAr
     fn = np.concatenate([[0], np.cumsum(counts.positives)])[below]
     tn = np.concatenate([[0], np.cumsum(counts.negatives)])[below]
     return counts.positives.sum() - fn, counts.negatives.sum() - tn, fn
+
+
+def _bin_sums(probabilities: NDArray, pixels: NDArray, positives: NDArray, n_bins: int) -> NDArray:
+    index = np.searchsorted(np.arange(1, n_bins) / n_bins, probabilities)
+    return np.array([np.bincount(index, w, n_bins) for w in (pixels, pixels * probabilities, positives)])
+
+
+def _bins_of(sums: NDArray) -> list[Bin]:
+    n_bins = sums.shape[1]
+    return [
+        Bin(i / n_bins, (i + 1) / n_bins, round(n), _ratio(expected, n), _ratio(found, n))
+        for i, (n, expected, found) in enumerate(sums.T.tolist())
+    ]
+
+
+def _ratio(numerator: float, denominator: float) -> float | None:
+    return float(numerator / denominator) if denominator else None
 
 
 def _share(right: NDArray, wrong: NDArray) -> NDArray[np.float64]:

@@ -7,7 +7,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from pvlight.calibration.scaling import MAX_SLOPE, MIN_SLOPE
+from pvlight.calibration.fitting import in_float32
+from pvlight.calibration.scaling import MAX_SLOPE, MIN_SLOPE, why_at_bound
 from pvlight.calibration.scores import N_BINS, Scores, scores_of
 from pvlight.calibration.tensors import (
     CPU_CHUNK,
@@ -27,6 +28,10 @@ _MOST_PIXELS, _MOST_LOGITS, _FEWEST_PIXELS = 2**20, 2**25, 2**14
 # A stratum is a margin's sign, its float16 exponent and three more bits, so its margins differ by up to 12%.
 _DROPPED_BITS = 7
 _STRATA = 2 ** (16 - _DROPPED_BITS)
+# The search for a start tries these temperatures, a factor of two apart, on this many pixels.
+_TRIAL_TEMPERATURES, _TRIAL_PIXELS = np.geomspace(1 / MAX_SLOPE, 1 / MIN_SLOPE, 24), 4096
+# A softmax counts as uninformative if its NLL is above this share of a uniform guess's.
+_MAX_NLL_SHARE = 0.99
 
 
 class LogitSample:
@@ -120,10 +125,6 @@ class LogitSample:
         return (rows[start : start + step] for start in range(0, len(rows), step))
 
 
-# The search for a start tries these temperatures, a factor of two apart, on this many pixels.
-_TRIAL_TEMPERATURES, _TRIAL_PIXELS = np.geomspace(1 / MAX_SLOPE, 1 / MIN_SLOPE, 24), 4096
-
-
 class TopLabelSums:
     """Running sums, in float64 on the CPU, that give the top-label scores of softmax(z / ``temperature``).
 
@@ -164,7 +165,43 @@ def scores_by_class(sample: LogitSample, temperature: float) -> list[Scores]:
     return [scores_of(one, math.nan, math.nan) for one in np.split(sums, sample.classes, axis=1)]
 
 
-def nll_and_slope(chunks: Iterable[Pixels], temperature: float) -> tuple[float, float]:
+def fit_temperature(sample: LogitSample) -> tuple[float, str | None]:
+    """Return the temperature with the lowest NLL on a finished sample, and any reason not to trust it."""
+    temperature, nll = _best_temperature(sample)
+    temperature = in_float32(temperature)
+    if nll > _MAX_NLL_SHARE * math.log(sample.classes):
+        return temperature, f"the logits are hardly better than a uniform guess (NLL {nll:.3f})"
+    return temperature, sample.why_degenerate() or why_at_bound(temperature)
+
+
+@torch.inference_mode(False)
+def _best_temperature(sample: LogitSample) -> tuple[float, float]:
+    """Return the temperature that minimizes the NLL of the sample, by L-BFGS on log T, and that NLL.
+
+    The NLL is flat at very high temperatures, where L-BFGS could stop by mistake. It therefore starts from
+    the best of a coarse search.
+    """
+    trial = list(sample.chunks(_TRIAL_PIXELS))
+    start = min(_TRIAL_TEMPERATURES, key=lambda temperature: _nll_and_slope(trial, temperature)[0])
+    log_temperature = torch.tensor([math.log(start)], dtype=torch.float64, device="cpu", requires_grad=True)
+    optimizer = torch.optim.LBFGS(
+        [log_temperature], max_iter=50, tolerance_grad=1e-5, line_search_fn="strong_wolfe"
+    )
+    nll_at: dict[float, float] = {}
+
+    def log_nll() -> float:
+        """The logarithm makes the tolerance relative. The derivative is written out, for speed."""
+        temperature = math.exp(np.clip(log_temperature.item(), -math.log(MAX_SLOPE), -math.log(MIN_SLOPE)))
+        nll, derivative = _nll_and_slope(sample.chunks(), temperature)
+        nll_at[temperature] = nll
+        log_temperature.grad = torch.full_like(log_temperature, derivative / (nll + 1e-9))
+        return math.log(nll + 1e-9)
+
+    optimizer.step(log_nll)
+    return min(nll_at.items(), key=lambda tried: tried[1])
+
+
+def _nll_and_slope(chunks: Iterable[Pixels], temperature: float) -> tuple[float, float]:
     """Return the mean NLL of softmax(z / T), and its derivative by log T."""
     nll = derivative = weight = 0.0
     for pixels in chunks:
@@ -175,30 +212,3 @@ def nll_and_slope(chunks: Iterable[Pixels], temperature: float) -> tuple[float, 
         derivative += pixels.weighted_sum(pixels.true_gaps - expected_gaps) / temperature
         weight += pixels.weights.sum()
     return nll / weight, derivative / weight
-
-
-@torch.inference_mode(False)
-def best_temperature(sample: LogitSample) -> tuple[float, float]:
-    """Return the temperature that minimizes the NLL of the sample, by L-BFGS on log T, and that NLL.
-
-    The NLL is flat at very high temperatures, where L-BFGS could stop by mistake. It therefore starts from
-    the best of a coarse search.
-    """
-    trial = list(sample.chunks(_TRIAL_PIXELS))
-    start = min(_TRIAL_TEMPERATURES, key=lambda temperature: nll_and_slope(trial, temperature)[0])
-    log_temperature = torch.tensor([math.log(start)], dtype=torch.float64, device="cpu", requires_grad=True)
-    optimizer = torch.optim.LBFGS(
-        [log_temperature], max_iter=50, tolerance_grad=1e-5, line_search_fn="strong_wolfe"
-    )
-    nll_at: dict[float, float] = {}
-
-    def log_nll() -> float:
-        """The logarithm makes the tolerance relative. The derivative is written out, for speed."""
-        temperature = math.exp(np.clip(log_temperature.item(), -math.log(MAX_SLOPE), -math.log(MIN_SLOPE)))
-        nll, derivative = nll_and_slope(sample.chunks(), temperature)
-        nll_at[temperature] = nll
-        log_temperature.grad = torch.full_like(log_temperature, derivative / (nll + 1e-9))
-        return math.log(nll + 1e-9)
-
-    optimizer.step(log_nll)
-    return min(nll_at.items(), key=lambda tried: tried[1])

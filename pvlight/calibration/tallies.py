@@ -1,13 +1,10 @@
-"""What is kept of one pass over labelled data, in fixed memory, and fitting a record to it.
+"""What is kept of one pass over labelled data, in fixed memory, and the record that is fitted to it.
 
-Fitting a whole calibration record, for each task.
+Sigmoids have one kind of tally, and a softmax another. Both are used alike: `update` with each batch,
+`finish` on all ranks, then `fit` and `evaluate`.
 
-The functions' keyword arguments, ``described``, are fields of the record and are stored as they are:
-``fingerprint``, ``tta``, ``tile_size``, ``gsd``, ``method`` and, optionally, ``class_names``.
-
-What is kept of one pass over labelled data, in fixed memory: a tally for sigmoids, and one for a softmax.
-
-Both are used alike: ``update`` with each batch, ``finish`` on all ranks, then ``fit`` and ``evaluate``.
+The keyword arguments ``described`` are fields of the record, and are stored as they are: `fingerprint`,
+`tta`, `tile_size`, `gsd`, `method` and, optionally, `class_names`.
 """
 
 import math
@@ -18,115 +15,40 @@ from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
+from scipy.special import expit
 from torch import Tensor
 from torchmetrics import MetricCollection
 
 from pvlight.calibration.counts import LogitCounts
+from pvlight.calibration.fitting import fit_scaling, warn_if_unreliable, why_unreliable
 from pvlight.calibration.histogram import LogitHistogram, filled_cells
 from pvlight.calibration.metrics import BinaryECE, BinaryMCE
 from pvlight.calibration.record import CalibrationRecord, MethodFit
-from pvlight.calibration.scalers import SCALERS, TemperatureScaler, warn_if_unreliable
+from pvlight.calibration.scaling import METHODS
 from pvlight.calibration.scores import GRID, OPERATING_POINTS, Point, Scores, points, score, search
-from pvlight.calibration.softmax import LogitSample, TopLabelSums, scores_by_class
+from pvlight.calibration.softmax import LogitSample, TopLabelSums, fit_temperature, scores_by_class
 from pvlight.calibration.tensors import NO_PIXELS, BadValuesError, from_all_ranks, pixel_chunks
 
 # A warning about a record with many labels gives the reasons for this many of them.
 _NAMED_LABELS = 3
+_SCORES = ("ece", "mce", "nll", "brier", "foreground_ece")
+# With these parameters, each method leaves the logits as they are.
+_UNFITTED: dict[str, dict[str, Any]] = {
+    "temperature": {"temperature": 1.0},
+    "platt": {"a": 1.0, "b": 0.0},
+    "isotonic": {"knots": []},
+}
 
 
 def fit_record(counts: LogitCounts, **described: Any) -> CalibrationRecord:
     """Fit every method and its thresholds to the ``counts`` of a binary task."""
-    if not _has_both_classes(counts):
+    if not counts.has_both_classes:
         raise BadValuesError(
             f"All {counts.pixels:,} labelled pixels are of one class. A calibration needs both classes."
         )
     record = _label_record(counts, described)
     warn_if_unreliable(record.unreliable)
     return record
-
-
-def fit_multilabel_record(counts: Sequence[LogitCounts | None], **described: Any) -> CalibrationRecord:
-    """Fit a binary record to each label's ``counts``, which are None if all its pixels are ignored."""
-    if not any(map(_has_both_classes, counts)):
-        raise BadValuesError(
-            "The pixels of each label are all of one class. A calibration needs both classes."
-        )
-    labels = [_label_record(one, described | {"class_names": None}) for one in counts]
-    names = described.get("class_names") or range(len(labels))
-    reasons = [
-        f"for label {name!r}, {one.unreliable}"
-        for name, one in zip(names, labels, strict=True)
-        if one.unreliable
-    ]
-    if len(reasons) > _NAMED_LABELS:
-        reasons[_NAMED_LABELS:] = [f"record.labels gives the reasons for {len(reasons) - _NAMED_LABELS} more"]
-    warn_if_unreliable(unreliable := "; ".join(reasons) or None)
-    return CalibrationRecord(
-        **described,
-        methods={},
-        pixels=max(one.pixels for one in labels),
-        positive_pixels=sum(one.positive_pixels for one in labels),
-        unreliable=unreliable,
-        channels=len(labels),
-        task="multilabel",
-        labels=labels,
-    )
-
-
-def fit_multiclass_record(
-    sample: LogitSample, labelled: NDArray, like_probabilities: bool, **described: Any
-) -> CalibrationRecord:
-    """Fit the temperature of a softmax.
-
-    Args:
-        labelled: The number of pixels of each class.
-        like_probabilities: Whether all logits lay between 0 and 1.
-    """
-    pixels = int(labelled.sum())
-    if np.count_nonzero(labelled) < 2:
-        raise BadValuesError(f"All {pixels:,} labelled pixels are of one class. A calibration needs two.")
-    scaler = TemperatureScaler().fit_softmax(sample)
-    if like_probabilities and not scaler.unreliable:
-        scaler.unreliable = (
-            "all logits lie between 0 and 1, like probabilities; pass the values from before the softmax"
-        )
-    warn_if_unreliable(scaler.unreliable)
-    return CalibrationRecord(
-        **described,
-        methods={scaler.method: MethodFit(scaler.arguments(), {})},
-        pixels=pixels,
-        positive_pixels=pixels,
-        unreliable=scaler.unreliable,
-        channels=sample.classes,
-        task="multiclass",
-    )
-
-
-def _has_both_classes(counts: LogitCounts | None) -> bool:
-    return counts is not None and 0 < counts.positive_pixels < counts.pixels
-
-
-def _label_record(counts: LogitCounts | None, described: dict[str, Any]) -> CalibrationRecord:
-    """Fit a binary record. Without both classes, it keeps the raw probabilities and the threshold 0.5."""
-    scalers, methods = {name: kind() for name, kind in SCALERS.items()}, {}
-    for name, scaler in scalers.items():
-        if counts and _has_both_classes(counts):
-            thresholds = search(counts.scaled(scaler.fit_counts(counts).scaling))
-        else:
-            thresholds = dict.fromkeys(OPERATING_POINTS, 0.5)
-            scaler.unreliable = "the pixels do not hold both classes, so the probabilities stay raw"
-        methods[name] = MethodFit(scaler.arguments(), thresholds)
-    return CalibrationRecord(
-        **described,
-        methods=methods,
-        pixels=counts.pixels if counts else 0,
-        positive_pixels=counts.positive_pixels if counts else 0,
-        unreliable=scalers[described["method"]].unreliable,
-    )
-
-
-_SCORES = ("ece", "mce", "nll", "brier", "foreground_ece")
 
 
 def score_names(task: str) -> list[str]:
@@ -171,6 +93,7 @@ class SigmoidTally:
             for _ in labels
         ]
         self._counts: dict[int, LogitCounts] = {}
+        self._exact: dict[int, dict[str, Tensor]] = {}
 
     def update(self, logits: Tensor, target: Tensor) -> None:
         for label, (histogram, errors) in enumerate(zip(self._histograms, self._errors, strict=True)):
@@ -183,29 +106,32 @@ class SigmoidTally:
         self._counts = {i: filled_cells(one) for i, one in enumerate(self._histograms) if one.compute().any()}
         if not self._counts:
             raise BadValuesError(NO_PIXELS)
-        self._exact = {i: {k: float(v) for k, v in self._errors[i].compute().items()} for i in self._counts}
+        self._exact = {label: self._errors[label].compute() for label in self._counts}
 
     def fit(self, **described: Any) -> CalibrationRecord:
         if self.task == "multilabel":
-            return fit_multilabel_record([self._counts.get(i) for i in range(self.channels)], **described)
+            return _fit_multilabel_record([self._counts.get(i) for i in range(self.channels)], **described)
         return replace(fit_record(self._counts[0], **described), channels=self.channels)
 
     def evaluate(self, record: CalibrationRecord | None) -> Evaluation:
         by_class, thresholds, rows = {}, {}, []
         for label, counts in self._counts.items():
-            scores = by_class[label] = {"raw": replace(score(counts), **self._exact[label])}  # type: ignore[arg-type]
+            exact = self._exact[label]
+            scores = {"raw": replace(score(counts), ece=float(exact["ece"]), mce=float(exact["mce"]))}
             temperature, threshold = 1.0, 0.5
-            if own := record and (record.labels or [record])[label]:
+            if record:
+                own = record.labels[label] if record.labels else record
                 temperature, threshold = own.temperature, own.decision_threshold
                 counts = counts.scaled(own.scaling(own.method))
                 scores[own.method] = score(counts)
-            best, *_ = thresholds[label] = points(counts, [threshold, *GRID])
+            by_class[label] = scores
+            thresholds[label] = points(counts, [threshold, *GRID])
             row = _score_figures(scores) | {"temperature": temperature, "threshold": threshold}
             # As with classes, the mean overlap leaves out a label that is neither present nor predicted.
-            is_absent = not counts.positive_pixels and counts.logits[-1] <= math.log(
-                threshold / (1 - threshold)
-            )
-            rows.append(row if is_absent else row | {"iou": best.iou, "dice": best.dice})
+            if counts.positive_pixels or expit(counts.logits[-1]) > threshold:
+                chosen = thresholds[label][0]
+                row |= {"iou": chosen.iou, "dice": chosen.dice}
+            rows.append(row)
         overlap = {"iou": 0.0, "dice": 0.0}
         return Evaluation(overlap | _means(rows), by_class, thresholds=thresholds)
 
@@ -240,14 +166,31 @@ class SoftmaxTally:
         """Add up the ranks."""
         self._sample.finish(across_ranks=True)
         self._like_probabilities = all(from_all_ranks(self._like_probabilities))
-        for totals in (
-            self._overlaps,
-            *(part for one in self._exact.values() for part in (one.sums, one.losses)),
-        ):
-            totals[:] = np.sum(from_all_ranks(totals), axis=0)
+        self._overlaps = np.sum(from_all_ranks(self._overlaps), axis=0)
+        for exact in self._exact.values():
+            exact.sums = np.sum(from_all_ranks(exact.sums), axis=0)
+            exact.losses = np.sum(from_all_ranks(exact.losses), axis=0)
 
     def fit(self, **described: Any) -> CalibrationRecord:
-        return fit_multiclass_record(self._sample, self._overlaps[0], self._like_probabilities, **described)
+        labelled = self._overlaps[0]
+        pixels = int(labelled.sum())
+        if np.count_nonzero(labelled) < 2:
+            raise BadValuesError(f"All {pixels:,} labelled pixels are of one class. A calibration needs two.")
+        temperature, unreliable = fit_temperature(self._sample)
+        if self._like_probabilities and not unreliable:
+            unreliable = (
+                "all logits lie between 0 and 1, like probabilities; pass the values from before the softmax"
+            )
+        warn_if_unreliable(unreliable)
+        return CalibrationRecord(
+            **described,
+            methods={"temperature": MethodFit({"temperature": temperature}, {})},
+            pixels=pixels,
+            positive_pixels=pixels,
+            unreliable=unreliable,
+            channels=self.classes,
+            task="multiclass",
+        )
 
     def evaluate(self, record: CalibrationRecord | None) -> Evaluation:
         temperatures = {"raw": 1.0} | ({record.method: record.temperature} if record else {})
@@ -278,14 +221,65 @@ class SoftmaxTally:
 Tally = SigmoidTally | SoftmaxTally
 
 
+def _fit_multilabel_record(counts: Sequence[LogitCounts | None], **described: Any) -> CalibrationRecord:
+    """Fit a binary record to each label's ``counts``, which are None if all its pixels are ignored."""
+    if not any(one and one.has_both_classes for one in counts):
+        raise BadValuesError(
+            "The pixels of each label are all of one class. A calibration needs both classes."
+        )
+    labels = [_label_record(one, described | {"class_names": None}) for one in counts]
+    names = described.get("class_names") or range(len(labels))
+    reasons = [
+        f"for label {name!r}, {one.unreliable}"
+        for name, one in zip(names, labels, strict=True)
+        if one.unreliable
+    ]
+    if len(reasons) > _NAMED_LABELS:
+        reasons[_NAMED_LABELS:] = [f"record.labels gives the reasons for {len(reasons) - _NAMED_LABELS} more"]
+    unreliable = "; ".join(reasons) or None
+    warn_if_unreliable(unreliable)
+    return CalibrationRecord(
+        **described,
+        methods={},
+        pixels=max(one.pixels for one in labels),
+        positive_pixels=sum(one.positive_pixels for one in labels),
+        unreliable=unreliable,
+        channels=len(labels),
+        task="multilabel",
+        labels=labels,
+    )
+
+
+def _label_record(counts: LogitCounts | None, described: dict[str, Any]) -> CalibrationRecord:
+    """Fit a binary record. Without both classes, it keeps the raw probabilities and the threshold 0.5."""
+    if counts and counts.has_both_classes:
+        scalings = {name: fit_scaling(name, counts) for name in METHODS}
+        methods = {
+            name: MethodFit(scaling.parameters, search(counts.scaled(scaling)))
+            for name, scaling in scalings.items()
+        }
+        unreliable = why_unreliable(scalings[described["method"]], counts)
+    else:
+        methods = {name: MethodFit(_UNFITTED[name], dict.fromkeys(OPERATING_POINTS, 0.5)) for name in METHODS}
+        unreliable = "the pixels do not hold both classes, so the probabilities stay raw"
+    return CalibrationRecord(
+        **described,
+        methods=methods,
+        pixels=counts.pixels if counts else 0,
+        positive_pixels=counts.positive_pixels if counts else 0,
+        unreliable=unreliable,
+    )
+
+
 def _score_figures(methods: dict[str, Scores]) -> dict[str, float]:
     """Return the figures of ``raw`` and, as the calibrated ones, those of the last of ``methods``."""
     *_, calibrated = methods.values()
-    return {
-        name + suffix: math.nan if (value := getattr(scores, name)) is None else value
-        for suffix, scores in (("", methods["raw"]), ("_calibrated", calibrated))
-        for name in _SCORES
-    }
+    figures = {}
+    for suffix, scores in (("", methods["raw"]), ("_calibrated", calibrated)):
+        for name in _SCORES:
+            value = getattr(scores, name)
+            figures[name + suffix] = math.nan if value is None else value
+    return figures
 
 
 def _means(rows: Iterable[dict[str, float]]) -> dict[str, float]:

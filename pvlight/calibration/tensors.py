@@ -19,9 +19,16 @@ IGNORED = 2
 LARGEST_LOGIT = torch.finfo(torch.float16).max
 """Logits are kept as float16, so larger ones count as this."""
 NO_PIXELS = "No pixels were counted: either there were none, or all of them are ignored."
+MAX_CLASSES = 2**15
+"""Labels are kept as int16."""
+CPU_CHUNK = 2**18
+"""On a CPU, temporaries of this many values stay in the cache, and memory does not grow with the batch."""
+# An accelerator needs more values to be kept busy.
+_ACCELERATOR_CHUNK = 2**24
+# Lower powers of 2 add nothing to a sum of at least 1, and their squares would be slow denormal numbers.
+_LOWEST_EXPONENT = -60.0
 
-# On a CPU, temporaries of this size stay in the cache, and memory does not grow with the batch.
-_CPU_CHUNK = 2**18
+T = TypeVar("T")
 
 
 class BadValuesError(InputError):
@@ -57,7 +64,7 @@ def chunks(values: Tensor, target: Tensor, ignore_index: int | None) -> Iterator
     values, target = as_tensor(values), as_tensor(target)
     check_shapes(values, target)
     values, target = values.detach().reshape(-1), target.detach().reshape(-1).to(values.device)
-    size = _CPU_CHUNK if values.device.type == "cpu" else 2**30
+    size = CPU_CHUNK if values.device.type == "cpu" else 2**30
     for start in range(0, len(values), size):
         yield values[start : start + size], class_codes(target[start : start + size], ignore_index)
 
@@ -121,13 +128,6 @@ def count(cells: Tensor, size: int) -> Tensor:
     # bincount has been slow or missing on MPS, where only 32-bit integers add atomically.
     counts = torch.zeros(size, dtype=torch.int32, device=cells.device)
     return counts.scatter_add_(0, cells.long(), torch.ones_like(cells, dtype=torch.int32)).long()
-
-
-MAX_CLASSES = 2**15
-# On a CPU, temporaries of this many values stay in the cache. An accelerator needs more to be kept busy.
-CPU_CHUNK, _ACCELERATOR_CHUNK = 2**18, 2**24
-# Lower powers of 2 add nothing to a sum of at least 1, and their squares would be slow denormal numbers.
-_LOWEST_EXPONENT = -60.0
 
 
 @dataclass(frozen=True)
@@ -245,9 +245,6 @@ def exponentials(gaps: Tensor, temperature: float = 1.0) -> Tensor:
     """Return the numerators of the softmax. That of the top class is 1."""
     # On an AMD CPU, torch's exp2 is four times as fast as its exp.
     return (gaps * (math.log2(math.e) / temperature)).clamp_(min=_LOWEST_EXPONENT).exp2_()
-
-
-T = TypeVar("T")
 
 
 def _is_distributed() -> bool:

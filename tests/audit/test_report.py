@@ -12,9 +12,8 @@ import pytest
 from playwright.sync_api import sync_playwright
 
 import pvlight
-from pvlight import InputError, PvlightWarning, load_calibration
+from pvlight import InputError, PvlightWarning
 from tests.helpers import (
-    SMALL_RUN,
     TINY_CHECKPOINT,
     box_mask,
     fake_model,
@@ -69,7 +68,7 @@ def test_the_page_is_whole_and_silent_in_a_browser_and_names_stay_text(roofs, tm
 
 def test_a_notebook_shows_the_whole_page_in_one_frame(roofs, tmp_path):
     data = regrouped(roofs, tmp_path / "data", [ODD_NAME])
-    audit, parser, tags = pvlight.evaluate(data, TINY_CHECKPOINT, split="val", tta="none"), HTMLParser(), []
+    audit, parser, tags = pvlight.evaluate(data, fake_model(), split="val", tta="none"), HTMLParser(), []
     parser.handle_starttag = lambda name, attributes: tags.append((name, dict(attributes)))
     parser.feed(audit._repr_html_())
     audit.write(tmp_path)
@@ -83,9 +82,9 @@ def test_a_notebook_shows_the_whole_page_in_one_frame(roofs, tmp_path):
     assert shown == written
 
 
-def test_isotonic_is_stored_and_vectorize_applies_it_with_its_own_threshold(roofs, trained, tmp_path):
-    audit = pvlight.calibrate(roofs, trained / "best.ckpt", method="isotonic", tta="none")
-    audit.write(tmp_path)
+def test_isotonic_is_stored_and_vectorize_applies_it_with_its_own_threshold(roofs, tmp_path):
+    audit = pvlight.calibrate(roofs, TINY_CHECKPOINT, method="isotonic", tta="none")
+    audit.model.save(tmp_path / "calibrated.ckpt")
     report = audit.summary
     assert report["methods"]["isotonic"]["ece"] < 1e-5
     assert report["methods"]["isotonic"]["nll"] < report["methods"]["platt"]["nll"]
@@ -98,18 +97,16 @@ def test_isotonic_is_stored_and_vectorize_applies_it_with_its_own_threshold(roof
 def test_auto_belongs_to_jobs_that_fit(tmp_path, caplog):
     data = save_tiles(tmp_path / "data")
     with caplog.at_level(logging.INFO, "pvlight"):
-        model = pvlight.train(data, tmp_path, [*SMALL_RUN, "trainer.max_epochs=1", "method=auto", "tta=none"])
+        model = pvlight.calibrate(data, fake_model(), method="auto", tta="none").model
     assert "auto keeps temperature: a choice needs 10 groups, not 2" in caplog.text
-    assert load_calibration(tmp_path / "best.ckpt").method == "temperature"
+    assert model.record.method == "temperature"
     with pytest.raises(InputError, match="calibrate or train"):
         pvlight.evaluate(data, model, method="auto")
 
 
-def test_groups_of_the_training_and_of_the_calibration_are_known_again(roofs, trained, tmp_path):
+def test_groups_of_the_training_and_of_the_calibration_are_known_again(roofs, tmp_path):
     data = regrouped(roofs, tmp_path / "data", ["train01", "val00", "new"])
-    warnings = " ".join(
-        pvlight.evaluate(data, trained / "best.ckpt", split="val", tta="none").summary["warnings"]
-    )
+    warnings = " ".join(pvlight.evaluate(data, TINY_CHECKPOINT, split="val", tta="none").summary["warnings"])
     assert "1 of these 3 groups (train01) were also used for training" in warnings
     assert "(val00) were also used for the calibration" in warnings
 
@@ -131,9 +128,8 @@ def test_a_group_shared_with_the_datas_own_train_split_warns(tmp_path):
     ],
 )
 def test_warnings_come_only_with_their_cause(tmp_path, recwarn, size, count, gsd, expected):
-    audit = pvlight.evaluate(
-        save_tiles(tmp_path, ["test"], count, size), fake_model(temperature=1.0), gsd=gsd
-    )
+    data = save_tiles(tmp_path, ["test"], count, size)
+    audit = pvlight.evaluate(data, fake_model(temperature=1.0), gsd=gsd, tta="none", group_pattern="^test")
     assert [str(one.message) for one in recwarn if one.category is PvlightWarning] == audit.summary[
         "warnings"
     ]
@@ -153,7 +149,7 @@ def test_the_worst_groups_are_found_among_many_with_their_exact_errors(tmp_path)
         save_picture(data / f"test/masks/g{wrong}-a.png", label * np.uint8(255))
     save_raster(data / "test/images/void-a.tif", photo_of(shown), valid=np.zeros((64, 64), bool))
     save_picture(data / "test/masks/void-a.png", shown * np.uint8(255))
-    report = pvlight.evaluate(data, fake_model(), group_pattern="^[^-]+").summary
+    report = pvlight.evaluate(data, fake_model(), tta="none", group_pattern="^[^-]+").summary
     assert report["groups"] == 81
     found = [
         (one["name"], one["missed_pixels"], one["false_pixels"], one["shown"])

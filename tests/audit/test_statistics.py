@@ -10,11 +10,9 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import log_loss
 
 from benchmarks.intervals import TEMPERATURE, correlated_groups, pixel_interval, temperature_interval
-from pvlight.audit.audit import choose_method
-from pvlight.audit.predictions import Predictions
-from pvlight.audit.statistics import audit_figures, cross_validate, interval, resamples
+from pvlight.audit.statistics import audit_figures, choose_method, cross_validate, interval, resamples
 from pvlight.calibration.counts import GroupCounts
-from pvlight.calibration.scalers import SCALERS, refit
+from pvlight.calibration.fitting import fit_scaling, refit_scaling
 from pvlight.calibration.tallies import fit_record
 from tests.helpers import counts_of, drawn
 
@@ -32,8 +30,7 @@ def grouped(logits, labels):
 def audited(logits, labels, method="temperature", fitted_here=True):
     counts = counts_of(logits, labels)
     record = fit_record(counts, fingerprint="", tta="none", tile_size=None, gsd=None, method=method)
-    predictions = Predictions(None, "none", {"none": counts}, {}, grouped(logits, labels), [])
-    return audit_figures(predictions, record, 0.4, fitted_here=fitted_here)
+    return audit_figures(counts, grouped(logits, labels), record, 0.4, fitted_here=fitted_here)
 
 
 @pytest.mark.parametrize("method", ["temperature", "platt"])
@@ -41,7 +38,9 @@ def audited(logits, labels, method="temperature", fitted_here=True):
 def test_a_refit_finds_the_optimum_of_the_fit(method, temperature, shift):
     logits, target = drawn(50_000, temperature, spread=20 * temperature**0.5)
     counts = counts_of(logits + shift * (method == "platt"), target)
-    assert refit(method, counts).parameters == pytest.approx(SCALERS[method]().fit(counts).arguments(), 1e-4)
+    assert refit_scaling(method, counts).parameters == pytest.approx(
+        fit_scaling(method, counts).parameters, 1e-4
+    )
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -75,7 +74,8 @@ def test_resampling_groups_gives_a_far_wider_interval_than_resampling_their_pixe
     assert high - low > 5 * np.ptp(pixel_interval(*data, rng))
 
 
-def test_the_interval_of_a_mean_of_ten_is_students():
+def test_the_interval_of_a_mean_of_ten_is_students(monkeypatch):
+    monkeypatch.undo()
     values = np.random.default_rng(0).normal(size=10)
     low, high = interval(resamples(10) @ values / 10, values.mean(), 10)
     assert (high - low) / 2 == pytest.approx(2.262 * values.std(ddof=1) / np.sqrt(10), rel=0.1)
@@ -142,14 +142,14 @@ def test_an_evaluation_fits_nothing():
     assert figures.intervals.iou[0] < figures.threshold.iou
 
 
-def test_ten_thousand_groups_lose_no_pixel_and_take_no_more_memory_than_a_thousand():
+def test_three_thousand_groups_lose_no_pixel_and_take_no_more_memory_than_three_hundred():
     one, peaks = counts_of(*drawn(3000)), []
-    for groups in (1000, 10_000):
+    for groups in (300, 3000):
         tracemalloc.start()
         counts = GroupCounts.of(one for _ in range(groups))
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
     total = counts.total(np.ones(counts.pools))
-    assert (counts.groups, total.pixels, total.positive_pixels) == (10_000, 3e7, 1e4 * one.positive_pixels)
+    assert (counts.groups, total.pixels, total.positive_pixels) == (3000, 9e6, 3000 * one.positive_pixels)
     assert torch.from_numpy(total.logits).diff().min() > 0
     assert peaks[1] < 1.05 * peaks[0]

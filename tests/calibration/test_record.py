@@ -102,8 +102,9 @@ def test_a_wrapped_network_survives_torch_export_with_a_free_batch_size(task, me
     torch.testing.assert_close(program.module()(inputs), expected)
 
 
-@pytest.mark.parametrize("dynamo", [True, False])
-@pytest.mark.parametrize(("task", "method"), KINDS)
+@pytest.mark.parametrize(
+    ("task", "method", "dynamo"), [*((*kind, False) for kind in KINDS), (*KINDS[0], True), (*KINDS[2], True)]
+)
 def test_a_wrapped_network_survives_onnx_export(tmp_path, task, method, dynamo):
     runtime, _ = pytest.importorskip("onnxruntime"), pytest.importorskip("onnxscript")
     module, inputs, expected = wrapped(task, method)

@@ -6,7 +6,7 @@ import torch
 from scipy.special import expit
 
 from pvlight import InputError
-from pvlight.calibration.scalers import SCALERS
+from pvlight.calibration.scalers import scaler_of
 from pvlight.calibration.scaling import METHODS, Scaling
 from pvlight.calibration.tallies import fit_record
 from tests.helpers import counts_of, drawn
@@ -22,13 +22,10 @@ def record():
     return fit_record(counts, fingerprint="", tta="none", tile_size=None, gsd=None, method="temperature")
 
 
-def test_every_scaler_has_its_method():
-    assert tuple(SCALERS) == METHODS
-
-
 @pytest.mark.parametrize("method", METHODS)
 def test_it_equals_the_torch_scaler_also_for_infinite_logits(record, method):
-    scaling, scaler, logits = record.scaling(method), record.scaler(method), torch.from_numpy(LOGITS)
+    scaling, logits = record.scaling(method), torch.from_numpy(LOGITS)
+    scaler = scaler_of(scaling)
     assert np.isfinite(scaling.logits(LOGITS)).all()
     assert np.allclose(scaling.logits(LOGITS), scaler(logits.double()), rtol=1e-6, atol=1e-6)
     assert np.allclose(scaling.probabilities(LOGITS), scaler(logits).sigmoid(), rtol=0, atol=1e-6)

@@ -59,7 +59,7 @@ def test_arrays_serve_as_tensors_do():
     assert BinaryECE(from_logits=True)(*arrays) == BinaryECE(from_logits=True)(logits, target)
     for kind in (TemperatureScaler, PlattScaler):
         fitted = kind().fit(histogram_of(logits, target))
-        assert kind().fit(*arrays).arguments() == kind().fit(logits, target).arguments() == fitted.arguments()
+        assert kind().fit(*arrays).scaling == kind().fit(logits, target).scaling == fitted.scaling
         assert torch.equal(fitted(logits.numpy()), fitted(logits))
     logits, target = drawn_for("multiclass", (500, 3))
     metric = MulticlassECE(3, from_logits=True)

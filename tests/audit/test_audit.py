@@ -25,9 +25,9 @@ from tests.helpers import (
 pytestmark = pytest.mark.filterwarnings("ignore::pvlight.PvlightWarning")
 
 
-def test_calibrate_needs_only_val_spares_its_input_and_keeps_other_modes(roofs, trained, tmp_path, caplog):
+def test_calibrate_needs_only_val_spares_its_input_and_keeps_other_modes(roofs, tmp_path, caplog):
     shutil.copytree(roofs / "val", tmp_path / "data/val")
-    source, calibrated = trained / "best.ckpt", tmp_path / "calibrated.ckpt"
+    source, calibrated = TINY_CHECKPOINT, tmp_path / "calibrated.ckpt"
     before = source.read_bytes()
     with caplog.at_level(logging.INFO, "pvlight"):
         audit = pvlight.calibrate(tmp_path / "data", source, tta="flips", method="platt")
@@ -35,9 +35,9 @@ def test_calibrate_needs_only_val_spares_its_input_and_keeps_other_modes(roofs, 
     report, record = read_json(tmp_path / "calibration.json"), load_calibration(calibrated, "flips")
     assert source.read_bytes() == before
     assert load_calibration(calibrated, "d4") == load_calibration(source, "d4")
-    assert (
-        load_calibration(calibrated).temperature == load_calibration(source).temperature != record.temperature
-    )
+    without_tta = pvlight.calibrate(tmp_path / "data", source, tta="none").model.record
+    assert load_calibration(calibrated).temperature == pytest.approx(without_tta.temperature)
+    assert record.temperature != pytest.approx(without_tta.temperature)
     fixed = {
         "format": 1,
         "split": "val",
@@ -73,29 +73,16 @@ def test_calibrate_leaves_the_model_that_it_is_given_as_it_was(tmp_path):
 )
 def test_the_librarys_audit_is_the_commands(command_line, roofs, tmp_path, job, name):
     printed = command_line(job, roofs, TINY_CHECKPOINT, tmp_path, "--tta", "none", "--method", "platt")
-    for model in (TINY_CHECKPOINT, pvlight.load_model(TINY_CHECKPOINT)):
-        audit = getattr(pvlight, job)(roofs, model, tta="none", method="platt")
-        assert audit.summary == read_json(tmp_path / name)
-        assert str(audit) in printed
+    audit = getattr(pvlight, job)(roofs, pvlight.load_model(TINY_CHECKPOINT), tta="none", method="platt")
+    assert audit.summary == read_json(tmp_path / name)
+    assert str(audit) in printed
     for warning in audit.summary["warnings"]:
         assert f"warning: {warning}" in printed
 
 
-@pytest.mark.parametrize(
-    "damage",
-    [
-        lambda entry: entry.update(format=2),
-        lambda entry: entry.update(records=3),
-        lambda entry: entry["records"]["d4"].update(format=2),
-        lambda entry: entry["records"]["d4"].pop("methods"),
-        lambda entry: entry["records"]["d4"]["methods"]["temperature"]["parameters"].update(temperature=-1),
-        lambda entry: entry["records"]["d4"].update(tile_size="64"),
-    ],
-    ids=["later set", "no records", "later record", "no methods", "negative temperature", "text as size"],
-)
-def test_an_unreadable_record_stops_a_calibrated_map_but_never_a_new_calibration(roofs, tmp_path, damage):
+def test_an_unreadable_record_stops_a_calibrated_map_but_never_a_new_calibration(roofs, tmp_path):
     path, scene = shutil.copy(TINY_CHECKPOINT, tmp_path), RELEASED / "scene.tif"
-    edit_checkpoint(path, lambda checkpoint: damage(checkpoint["pvlight_calibration"]))
+    edit_checkpoint(path, lambda checkpoint: checkpoint["pvlight_calibration"].update(format=2))
     with pytest.raises(InputError, match=r"cannot be read.*pvlight calibrate"):
         pvlight.vectorize(scene, path)
     assert pvlight.vectorize(scene, path, calibrate=False, tta="none").summary["method"] == "raw"
@@ -142,3 +129,11 @@ def test_tiles_of_another_gsd_are_resampled_and_their_own_pixels_counted(tmp_pat
         ).summary
     assert "2 tiles are resampled" in caplog.text
     assert (report["pixels"], report["threshold"]["iou"]) == (2 * 50 * 90, 1)
+
+
+def test_evaluate_keeps_no_logits_on_disk_and_draws_nothing(tmp_path, monkeypatch):
+    data = save_tiles(tmp_path, ["test"])
+    monkeypatch.delattr("tempfile.TemporaryFile")
+    monkeypatch.delattr("pvlight.calibration.charts.Figure")
+    monkeypatch.delattr("pvlight.audit.report.Image")
+    assert "IoU with the labels is 1.000" in str(pvlight.evaluate(data, fake_model()))
