@@ -64,8 +64,8 @@ class PvlightWarning(UserWarning):
     """
 
 
-# The warnings of each library call that is running, from the outermost in. A new thread starts with none.
-_running_calls: ContextVar[tuple[list[str], ...]] = ContextVar("running_calls", default=())
+# The warnings of each running library call, from the outermost in, as ordered sets. A new thread has none.
+_running_calls: ContextVar[tuple[dict[str, None], ...]] = ContextVar("running_calls", default=())
 
 
 def warn(message: str) -> None:
@@ -73,8 +73,7 @@ def warn(message: str) -> None:
     calls = _running_calls.get()
     is_repeated = any(message in issued for issued in calls)
     for issued in calls:
-        if message not in issued:
-            issued.append(message)
+        issued[message] = None
     if not is_repeated:
         modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe()))
         inside = takewhile(lambda name: name.startswith(("pvlight.", "contextlib")), modules)
@@ -91,7 +90,7 @@ def warn_each(messages: Iterable[str]) -> list[str]:
 @contextmanager
 def library_call() -> Iterator[None]:
     """Decorate a public function: keep its warnings for its summary, and undo the warning filters it sets."""
-    token = _running_calls.set((*_running_calls.get(), []))
+    token = _running_calls.set((*_running_calls.get(), {}))
     try:
         with warnings.catch_warnings():
             yield

@@ -1,6 +1,6 @@
 """What every report is made of: rounded figures, tables, and the HTML templates.
 
-Rendering the HTML templates. Text is escaped, and pictures are embedded.
+In a page, text is escaped and pictures are embedded.
 """
 
 import base64
@@ -9,6 +9,7 @@ import io
 import math
 import re
 from collections.abc import Callable, Sequence
+from functools import cache
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
@@ -32,18 +33,6 @@ def rough(
     return f"{rounding(round(value * 10**decimals, 6)) / 10**decimals:,.{max(decimals, 0)}f}"
 
 
-def rough_kwp(value: float, interval: Sequence[float] | None) -> tuple[str, str | None]:
-    """Format a capacity and its interval to two digits of the interval's width, and to three at most.
-
-    The ends are rounded outwards, so that the interval never reads narrower than it is.
-    """
-    if not interval:
-        return rough(value), None
-    low, high = interval
-    scale = max(high - low, high / 10)
-    return rough(value, 2, scale), f"{rough(low, 2, scale, math.floor)} to {rough(high, 2, scale, math.ceil)}"
-
-
 class Table(NamedTuple):
     """A table of formatted cells. The columns after the first ``text_columns`` hold numbers."""
 
@@ -57,11 +46,16 @@ class Table(NamedTuple):
 
 
 def render(template: str, **values: Any) -> str:
-    templates = Environment(
-        loader=PackageLoader("pvlight", "templates"), autoescape=True, undefined=StrictUndefined
-    )
+    return _templates().get_template(template).render(values)
+
+
+@cache
+def _templates() -> Environment:
+    # Optimizing a template takes longer than rendering it once.
+    loader = PackageLoader("pvlight", "templates")
+    templates = Environment(loader=loader, autoescape=True, undefined=StrictUndefined, optimized=False)
     templates.filters |= {"embedded": _embedded, "rough": rough, "code": _code}
-    return templates.get_template(template).render(values)
+    return templates
 
 
 def _code(sentence: str) -> Markup:

@@ -273,8 +273,8 @@ class MeasureSettings(MeasuringSettings):
 
 def run_measure(cfg: DictConfig) -> None:
     """``pvlight measure``: the modules and the capacity of polygons that come from elsewhere."""
+    from pvlight.inventory.map_files import array_file_names, check_out
     from pvlight.inventory.measure import measure
-    from pvlight.inventory.pvmap import array_file_names, check_out
 
     options = typed(MeasureSettings, cfg).keywords()
     out, formats = options.pop("out"), options.pop("formats")
@@ -320,7 +320,7 @@ class EstimateSettings(LayerSettings):
 
 def run_estimate(cfg: DictConfig) -> None:
     """``pvlight estimate``: a map's true capacity, from its checked plots."""
-    from pvlight.inventory.pvmap import SUMMARY, array_file_names, check_out
+    from pvlight.inventory.map_files import SUMMARY, array_file_names, check_out
     from pvlight.review.estimate import estimate
 
     settings = typed(EstimateSettings, cfg)

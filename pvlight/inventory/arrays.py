@@ -1,98 +1,46 @@
-"""The table of arrays: their ids, their overlaps, their sizes on the ground, and their capacity."""
+"""The table of arrays: its fields, their sizes on the ground, their capacity, their ids and overlaps."""
 
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby
+from operator import itemgetter
 from typing import Any, Self
 
 import numpy as np
 import shapely
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 from pandas import DataFrame, Series, to_numeric
-from shapely import Geometry
+from shapely import Geometry, GeometryType
 
 from pvlight.errors import InputError, check_range, warn
 from pvlight.geo.georeference import Georeference
 from pvlight.geo.vectors import Polygons
-from pvlight.inventory.roofs import FACES
 
-
-def numbers_of(ids: Series) -> Series:
-    """Return the ids as numbers, with NaN for text and for long codes, which count nothing."""
-    numbers = to_numeric(ids, errors="coerce").astype(float)
-    return numbers.where(numbers.abs() < 1e15)
-
-
-def highest_number(ids: Series) -> int:
-    return int(np.nan_to_num(numbers_of(ids).max()))
-
-
-def complete_ids(ids: Series, highest_used: int = 0) -> Series:
-    """Number the arrays that have no id, after the highest number that is or was in use."""
-    first = max(highest_used, highest_number(ids)) + 1
-    numbers = Series(np.arange(ids.isna().sum()) + first, ids.index[ids.isna()])
-    if ids.dtype.kind in "iuf" and (ids.dropna() % 1 == 0).all():
-        return ids.fillna(numbers).astype("int64")
-    return ids.astype(object).fillna(numbers.astype("str")).astype("str")
-
-
-# Polygons that were snapped together overlap by rounding. Less than this share of one is not worth a warning.
-_SLIVER = 1e-3
-
-
-def polygonal(shapes: Polygons) -> Polygons:
-    """Drop the points and lines that cutting leaves in a shape."""
-    return shapely.buffer(shapes, 0, out=shapes.copy(), where=~np.isin(shapely.get_type_id(shapes), (3, 6)))
-
-
-def repaired(polygons: Polygons, name: str) -> Polygons:
-    """Make each invalid polygon the area that its rings enclose, with a warning."""
-    if not (is_invalid := ~shapely.is_valid(polygons)).any():
-        return polygons
-    warn(
-        f"{is_invalid.sum():,} polygon(s) in {name} are invalid, as those that cross themselves are. The "
-        f"first is in row {is_invalid.argmax() + 1} of its table. Each counts with the area that it encloses."
-    )
-    polygons = polygons.copy()
-    polygons[is_invalid] = shapely.make_valid(polygons[is_invalid], method="structure", keep_collapsed=False)
-    return polygons
-
-
-def without_overlaps(polygons: Polygons, name: str) -> Polygons:
-    """Cut from each polygon what earlier ones cover, with a warning. One that they cover becomes empty."""
-    later, earlier = shapely.STRtree(polygons).query(polygons, predicate="intersects")
-    trimmed = polygons.copy()
-    for own, pairs in groupby(
-        zip(later[earlier < later], earlier[earlier < later], strict=True), key=lambda pair: pair[0]
-    ):
-        rest = polygons[own].difference(shapely.union_all(polygons[[other for _, other in pairs]]))
-        trimmed[own] = rest if rest.area > _SLIVER * polygons[own].area else shapely.Polygon()
-    if (is_cut := shapely.area(trimmed) < (1 - _SLIVER) * shapely.area(polygons)).any():
-        warn(
-            f"{is_cut.sum():,} polygon(s) in {name} overlap others. The first is in row "
-            f"{is_cut.argmax() + 1} of its table. The area that they share counts once."
-        )
-    return trimmed
-
-
-MEASURED = ["area_m2", "length_m", "width_m", "orientation_deg", "modules", "kwp"]
+SIZES = ["area_m2", "length_m", "width_m", "orientation_deg"]
+MEASURED = [*SIZES, "modules", "kwp"]
 EXISTENCE = "existence_probability"
+ROOF_FIELDS = {"tilt_deg": "float", "azimuth_deg": "float", "tilt_source": "str", "roof_faces": "int64"}
 LAYER_FIELDS = {
-    "dsm": {"tilt_deg": "float", "azimuth_deg": "float", "tilt_source": "str", "roof_faces": "int64"},
+    "dsm": ROOF_FIELDS,
     "buildings": {"building": "str"},
-    "weather": {"kwh_per_year": "float"},
+    "weather": ROOF_FIELDS | {"kwh_per_year": "float"},  # A yield states the tilt that it rests on.
     "previous": {"status": "str", "added_m2": "float"},
 }
 """The fields that each further input gives an array, with their types."""
 GONE_FIELDS = ["id", "area_m2", "modules", "kwp"]
 
+# The default assumptions: a common module of 108 half cells, lying flat.
+MODULE_SIZE_M, MODULE_WP, TILT_DEG = (1.722, 1.134), 400.0, 0.0
+
+# Polygons that were snapped together overlap by rounding. Less than this share of one is not worth a warning.
+_SLIVER = 1e-3
+
 
 def layer_fields(sources: Mapping[str, Any]) -> dict[str, str]:
-    """Return the fields that a map with these sources has. A yield states the tilt that it rests on."""
-    used = [name for name in LAYER_FIELDS if sources.get(name) is not None]
-    used = ["dsm", *used] if "weather" in used else used
-    return {field: kind for name in used for field, kind in LAYER_FIELDS[name].items()}
+    """Return the further fields that a map with these sources has."""
+    used = [fields for name, fields in LAYER_FIELDS.items() if sources.get(name) is not None]
+    return {field: kind for fields in used for field, kind in fields.items()}
 
 
 @dataclass(frozen=True)
@@ -120,41 +68,21 @@ class Assumptions:
             raise InputError("--module-size is the length and width in metres, such as 1.722,1.134.")
         return cls(module_size_m[0], module_size_m[1], module_wp, tilt_deg, min_area_m2)
 
-    @property
-    def modules_per_m2(self) -> float:
-        """The number of modules in a square metre, as seen from above."""
-        return 1 / (math.cos(math.radians(self.tilt_deg)) * self.module_length_m * self.module_width_m)
+    def modules_per_m2(self, tilt_deg: ArrayLike) -> NDArray[np.float64]:
+        """Return the number of modules at this tilt in a square metre, as seen from above."""
+        return 1 / (np.cos(np.radians(tilt_deg)) * self.module_length_m * self.module_width_m)
 
-    @property
-    def kwp_per_m2(self) -> float:
-        return self.modules_per_m2 * self.module_wp / 1000
-
-    def tilt_factors(self, arrays: DataFrame) -> NDArray[np.float64]:
-        """Return how many times the capacity at the assumed tilt each array has, at its own tilt."""
-        if FACES not in arrays:
-            return np.ones(len(arrays))
-        return math.cos(math.radians(self.tilt_deg)) / np.cos(np.radians(arrays["tilt_deg"].to_numpy(float)))
+    def kwp_per_m2(self, tilt_deg: ArrayLike) -> NDArray[np.float64]:
+        return self.modules_per_m2(tilt_deg) * self.module_wp / 1000
 
 
-def measure_outlines(
-    outlines: NDArray[np.object_], grid: Georeference, assumptions: Assumptions, roofs: DataFrame
-) -> DataFrame:
-    """Return the size, orientation, modules and kWp of each outline, which is in the pixels of ``grid``.
-
-    Args:
-        roofs: The outlines' own tilts, or no columns if none are known.
-    """
+def measure_sizes(outlines: Polygons, grid: Georeference) -> DataFrame:
+    """Return the ``SIZES`` on the ground of each outline, which is in the pixels of ``grid``."""
     centres = shapely.get_coordinates(shapely.centroid(outlines))
     sizes = np.fromiter(map(_size_on_ground, outlines, centres, grid.ground_steps(centres)), (float, 4))
-    table = DataFrame(sizes[:, :3].round(3), columns=MEASURED[:3])
-    table["orientation_deg"] = (sizes[:, 3] % 180).round(2) % 180
-    table["modules"] = (
-        (table["area_m2"] * assumptions.modules_per_m2 * assumptions.tilt_factors(roofs))
-        .round()
-        .astype("int64")
-    )
-    table["kwp"] = (table["modules"] * assumptions.module_wp / 1000).round(6)
-    return table.join(roofs)
+    table = DataFrame(sizes[:, :3].round(3), columns=SIZES[:3])
+    table["orientation_deg"] = (sizes[:, 3] % 180).round(2) % 180  # Rounding can give 180 again.
+    return table
 
 
 def _size_on_ground(outline: Geometry, centre: NDArray, step: NDArray) -> tuple[float, float, float, float]:
@@ -163,3 +91,57 @@ def _size_on_ground(outline: Geometry, centre: NDArray, step: NDArray) -> tuple[
     corners = shapely.get_coordinates(shapely.oriented_envelope(in_metres))
     short, long = sorted(np.diff(corners[:3], axis=0), key=lambda side: math.hypot(*side))
     return in_metres.area, math.hypot(*long), math.hypot(*short), math.degrees(math.atan2(*long))
+
+
+def numbers_of(ids: Series) -> Series:
+    """Return the ids as numbers, with NaN for text and for long codes, which count nothing."""
+    numbers = to_numeric(ids, errors="coerce").astype(float)
+    return numbers.where(numbers.abs() < 1e15)
+
+
+def highest_number(ids: Series) -> int:
+    return int(np.nan_to_num(numbers_of(ids).max()))
+
+
+def complete_ids(ids: Series, highest_used: int = 0) -> Series:
+    """Number the arrays that have no id, after the highest number that is or was in use."""
+    first = max(highest_used, highest_number(ids)) + 1
+    numbers = Series(np.arange(ids.isna().sum()) + first, ids.index[ids.isna()])
+    if ids.dtype.kind in "iuf" and (ids.dropna() % 1 == 0).all():
+        return ids.fillna(numbers).astype("int64")
+    return ids.astype(object).fillna(numbers.astype("str")).astype("str")
+
+
+def polygonal(shapes: Polygons) -> Polygons:
+    """Drop the points and lines that cutting leaves in a shape."""
+    is_polygonal = np.isin(shapely.get_type_id(shapes), [GeometryType.POLYGON, GeometryType.MULTIPOLYGON])
+    return shapely.buffer(shapes, 0, out=shapes.copy(), where=~is_polygonal)
+
+
+def repaired(polygons: Polygons, name: str) -> Polygons:
+    """Make each invalid polygon the area that its rings enclose, with a warning."""
+    if not (is_invalid := ~shapely.is_valid(polygons)).any():
+        return polygons
+    warn(
+        f"{is_invalid.sum():,} polygon(s) in {name} are invalid, as those that cross themselves are. The "
+        f"first is in row {is_invalid.argmax() + 1} of its table. Each counts with the area that it encloses."
+    )
+    polygons = polygons.copy()
+    polygons[is_invalid] = shapely.make_valid(polygons[is_invalid], method="structure", keep_collapsed=False)
+    return polygons
+
+
+def without_overlaps(polygons: Polygons, name: str) -> Polygons:
+    """Cut from each polygon what earlier ones cover, with a warning. One that they cover becomes empty."""
+    later, earlier = shapely.STRtree(polygons).query(polygons, predicate="intersects")
+    pairs = zip(later[earlier < later], earlier[earlier < later], strict=True)
+    trimmed = polygons.copy()
+    for own, own_pairs in groupby(pairs, key=itemgetter(0)):
+        rest = polygons[own].difference(shapely.union_all(polygons[[other for _, other in own_pairs]]))
+        trimmed[own] = rest if rest.area > _SLIVER * polygons[own].area else shapely.Polygon()
+    if (is_cut := shapely.area(trimmed) < (1 - _SLIVER) * shapely.area(polygons)).any():
+        warn(
+            f"{is_cut.sum():,} polygon(s) in {name} overlap others. The first is in row "
+            f"{is_cut.argmax() + 1} of its table. The area that they share counts once."
+        )
+    return trimmed

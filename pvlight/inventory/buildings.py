@@ -1,7 +1,7 @@
 """Which buildings each array lies on, and the totals of each building."""
 
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import NamedTuple, Self
 
 import numpy as np
 import shapely
@@ -10,6 +10,7 @@ from pandas import DataFrame, Series, concat
 
 from pvlight.geo.georeference import Georeference
 from pvlight.geo.vectors import Polygons, Vectors, intersections, read_named
+from pvlight.inventory.summary import Findings
 
 BUILDING_TYPES = {"building": "str", "zone": "str"}
 _OFF = "(no building)"
@@ -21,6 +22,14 @@ _LEAN_M = 2
 _NARROWEST_M, _SMALL_SHARE = 1, 0.25
 # A building just outside the map may have its roof inside. A file with none this near is refused.
 _MARGIN_M = 500
+
+
+class BuildingTotals(NamedTuple):
+    """Each array's ``main`` building, and a ``table`` of the buildings with PV and of the arrays on none."""
+
+    main: Series
+    table: DataFrame
+    findings: Findings
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,7 +48,30 @@ class Buildings:
         named = Series([name or f"(no name {number})" for number, name in enumerate(names, 1)], dtype="str")
         return cls(_united(shapely.transform(polygons, lambda xy: xy - margin), named), pixel_m)
 
-    def shares(self, outlines: Polygons) -> DataFrame:
+    def totals(self, arrays: GeoDataFrame, has_zones: bool, has_yields: bool) -> BuildingTotals:
+        shares = self._shares(arrays.geometry.to_numpy())
+        main = shares.drop_duplicates("array").set_index("array")["building"].reindex(range(len(arrays)))
+        off = np.flatnonzero(main.isna())
+        rows = concat([shares, DataFrame({"array": off, "building": _OFF, "share": 1.0})], ignore_index=True)
+        own = arrays.iloc[rows["array"]].assign(arrays=1).set_axis(rows.index)
+        amounts = [name for name in _SUMS if has_yields or name != "kwh_per_year"]
+        parts = own[amounts].mul(rows["share"], axis=0)
+        table = parts.groupby(rows["building"]).sum().round(_SUMS)
+        if has_zones:
+            by_zone = parts["area_m2"].groupby([rows["building"], own["zone"]], dropna=False).sum()
+            largest = by_zone.sort_values(ascending=False).reset_index().drop_duplicates("building")
+            table.insert(0, "zone", largest.set_index("building")["zone"].drop(_OFF, errors="ignore"))
+        table = table.sort_index(key=lambda names: names == _OFF, kind="stable").reset_index()
+        table = table.astype({name: "str" for name in BUILDING_TYPES if name in table})
+        kwp_off = float(arrays["kwp"].iloc[off].sum())
+        findings = Findings(
+            buildings=int(shares["building"].nunique()),
+            kwp_on_buildings=round(float(arrays["kwp"].sum()) - kwp_off, 6),
+            kwp_off_buildings=round(kwp_off, 6),
+        )
+        return BuildingTotals(main.astype("str"), table, findings)
+
+    def _shares(self, outlines: Polygons) -> DataFrame:
         """Return each ``array``'s ``share`` on each ``building``, the largest first. Its shares add up to 1.
 
         An array is on buildings if half of it lies within the lean of their footprints.
@@ -77,31 +109,3 @@ def _united(shapes: Polygons, keys: Series) -> GeoSeries:
     by_key, is_repeated = GeoSeries(shapes, index=keys.array), keys.duplicated(keep=False).to_numpy()
     unions = GeoDataFrame(geometry=by_key[is_repeated]).dissolve(level=0).geometry
     return concat([by_key[~is_repeated], unions])
-
-
-def main_buildings(shares: DataFrame, count: int) -> Series:
-    return shares.drop_duplicates("array").set_index("array")["building"].reindex(range(count)).astype("str")
-
-
-def building_totals(
-    arrays: GeoDataFrame, shares: DataFrame, has_zones: bool, has_yields: bool
-) -> tuple[DataFrame, dict[str, Any]]:
-    """Return a row for each building with PV and one for the arrays on none, and the summary's fields."""
-    off = DataFrame(
-        {"array": np.setdiff1d(np.arange(len(arrays)), shares["array"]), "building": _OFF, "share": 1.0}
-    )
-    rows = concat([shares, off], ignore_index=True)
-    own = arrays.iloc[rows["array"]].assign(arrays=1).set_axis(rows.index)
-    parts = own[[name for name in _SUMS if has_yields or name != "kwh_per_year"]].mul(rows["share"], axis=0)
-    table = parts.groupby(rows["building"]).sum().round(_SUMS)
-    if has_zones:
-        by_zone = parts["area_m2"].groupby([rows["building"], own["zone"]], dropna=False).sum()
-        largest = by_zone.sort_values(ascending=False).reset_index().drop_duplicates("building")
-        table.insert(0, "zone", largest.set_index("building")["zone"].drop(_OFF, errors="ignore"))
-    table = table.sort_index(key=lambda names: names == _OFF, kind="stable").reset_index()
-    kwp_off = float(arrays["kwp"].iloc[off["array"]].sum())
-    return table.astype({name: "str" for name in BUILDING_TYPES if name in table}), {
-        "buildings": int(shares["building"].nunique()),
-        "kwp_on_buildings": round(float(arrays["kwp"].sum()) - kwp_off, 6),
-        "kwp_off_buildings": round(kwp_off, 6),
-    }

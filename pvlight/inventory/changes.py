@@ -1,18 +1,17 @@
 """Comparing a map's arrays with those of an earlier map. All shapes are in the pixels of one grid."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, NamedTuple, Self
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 import numpy as np
+import scipy
 import shapely
 from geopandas import GeoDataFrame
 from numpy.typing import ArrayLike, NDArray
 from pandas import DataFrame, Series, concat, factorize
-from scipy import sparse
 from shapely import Geometry
 
-from pvlight.errors import InputError, warn_each
+from pvlight.errors import InputError, warn, warn_each
 from pvlight.geo.georeference import Georeference
 from pvlight.geo.vectors import Polygons, clipped, intersections
 from pvlight.inventory.arrays import GONE_FIELDS, complete_ids, highest_number, numbers_of, repaired
@@ -31,32 +30,41 @@ _SAME_IOU = 0.6
 MIN_SEARCHED = 0.9
 
 
-class Search(NamedTuple):
-    """Where the new map looked.
+@dataclass(frozen=True, eq=False)
+class Changes:
+    """How a map's arrays differ from an earlier map's.
 
     Attributes:
-        area: The ground that it covers, if that is known.
-        would_find: Says for each of some earlier arrays whether the map would have it, were it still there.
+        fields: Each array's ``id``, ``status`` and ``added_m2``.
+        gone: The earlier arrays that the map lacks.
+        new_outside_previous: The number of new arrays that lie where the earlier map did not search.
+        highest_id: The highest number that either map, or any before them, has used as an id.
+        not_searched: The number of earlier arrays that were taken out of ``gone``.
     """
-
-    area: Geometry | None
-    would_find: Callable[[GeoDataFrame], NDArray[np.bool_]]
-
-
-def mostly_inside(outlines: Polygons, area: Geometry) -> NDArray[np.bool_]:
-    return _areas_in(outlines, area) >= MIN_SEARCHED * shapely.area(outlines)
-
-
-def _areas_in(outlines: Polygons, area: Geometry | None) -> NDArray[np.float64]:
-    return shapely.area(outlines if area is None else clipped(outlines, area))
-
-
-class Changes(NamedTuple):
-    """Each array's ``id``, ``status`` and ``added_m2``, the arrays that are gone, and the summary's entry."""
 
     fields: DataFrame
     gone: GeoDataFrame
-    summary: dict[str, Any]
+    added_kwp: float
+    new_outside_previous: int
+    highest_id: int
+    not_searched: int = 0
+
+    def where_searched(self, is_searched: NDArray[np.bool_]) -> Self:
+        """Keep as gone only the arrays that the map would have, were they still there."""
+        gone = self.gone[is_searched].reset_index(drop=True)
+        return replace(self, gone=gone, not_searched=self.not_searched + len(self.gone) - len(gone))
+
+    def figures(self, kwp: Series) -> dict[str, Any]:
+        """Return the summary's field ``change``, given each array's ``kwp``."""
+        groups = {name: kwp[self.fields["status"] == name] for name in STATUSES} | {"gone": self.gone["kwp"]}
+        return {
+            **{name: {"arrays": len(own), "kwp": round(float(own.sum()), 6)} for name, own in groups.items()},
+            "added_kwp": self.added_kwp,
+            "shrunk": int((self.fields["added_m2"] < 0).sum()),
+            "new_outside_previous": self.new_outside_previous,
+            "previous_not_searched": self.not_searched,
+            "highest_id": self.highest_id,
+        }
 
 
 @dataclass(frozen=True, eq=False)
@@ -81,76 +89,74 @@ class EarlierMap:
         arrays = GeoDataFrame(given[GONE_FIELDS], geometry=repaired(outlines, "--previous"))
         searched = None
         if frame:
-            (searched,) = grid.to_pixels(
-                frame.grid.project(np.array([frame.searched_area()]), grid.crs), grid.crs
-            )
+            on_map = frame.grid.project(np.array([frame.searched_area]), grid.crs)
+            (searched,) = grid.to_pixels(on_map, grid.crs)
             shapely.prepare(searched)
         # The id of an array that went in an earlier round is never given out again.
         highest = max(highest_number(arrays["id"]), pv_map.summary.get("change", {}).get("highest_id", 0))
         return cls(arrays, searched, highest, grid.pixel_m2**0.5)
 
-    def compare(self, arrays: GeoDataFrame, search: Search, own_ids: Series | None = None) -> Changes:
-        """Compare the ``arrays``. Those that are new keep their ``own_ids``, if no earlier array had them."""
+    def compare(self, arrays: GeoDataFrame, area: Geometry | None, own_ids: Series | None = None) -> Changes:
+        """Compare the ``arrays`` of a map with the earlier ones.
+
+        Args:
+            area: The ground that the map covers, if that is known.
+            own_ids: The ids that new arrays keep, unless an earlier map has used them.
+        """
         new, old = arrays.geometry.to_numpy(), self.arrays.geometry.to_numpy()
         links = _link(new, old, self.pixel_m)
-        # Arrays that were joined or split since are judged together.
-        graph = sparse.coo_array(
-            (np.ones(len(links)), (links["new"], len(new) + links["old"])), (len(new) + len(old),) * 2
-        )
-        count, groups = sparse.csgraph.connected_components(graph, directed=False)
-        now, then = groups[: len(new)], groups[len(new) :]
-        is_new = ~np.isin(now, then)
-        # An array at the edge of either map is compared only where both looked.
-        area, before, edges = (
-            np.bincount(owners, values, count)[now]
-            for owners, values in (
-                (now, _areas_in(new, self.searched)),
-                (then, _areas_in(old, search.area)),
-                (then, shapely.length(old)),
-            )
-        )
-        growth = (area - before) * (np.abs(area - before) > _tolerance(before, edges, self.pixel_m))
-        status = np.select([is_new, growth > 0], ["new", "extended"], "unchanged")
-        added_share = np.where(is_new, 1, growth / np.bincount(now, shapely.area(new), count)[now])
-        added = arrays["area_m2"].to_numpy() * added_share
+        count, new_groups, old_groups = _linked_groups(links, len(new), len(old))
+        is_new = ~np.isin(new_groups, old_groups)
 
-        heirs = _one_to_one(links, 1 - links["overlap"] / links["overlap"].max())
-        ids = (
-            self.arrays["id"]
-            .convert_dtypes()
-            .iloc[heirs["old"]]
-            .set_axis(heirs["new"])
-            .reindex(range(len(new)))
+        # Each array is judged by its whole group, and at the edge of either map only where both looked.
+        area_now = np.bincount(new_groups, _areas_in(new, self.searched), count)
+        area_before = np.bincount(old_groups, _areas_in(old, area), count)
+        edges = np.bincount(old_groups, shapely.length(old), count)
+        growth = (area_now - area_before).astype(float)
+        growth[np.abs(growth) <= _tolerance(area_before, edges, self.pixel_m)] = 0
+        whole_areas = np.bincount(new_groups, shapely.area(new), count)
+        added_share = np.where(is_new, 1, growth[new_groups] / whole_areas[new_groups])
+        status = np.select([is_new, added_share > 0], ["new", "extended"], "unchanged")
+        added_m2 = (arrays["area_m2"].to_numpy() * added_share).round(3)
+
+        unseen = 0
+        if self.searched is not None:
+            unseen = int(np.sum(~shapely.intersects(self.searched, shapely.centroid(new[is_new]))))
+        if unseen:
+            warn(f"{unseen:,} of the new arrays lie where the earlier map did not search. They may be old.")
+        ids = self._inherited_ids(links, len(new), own_ids)
+        return Changes(
+            fields=DataFrame({"id": ids, "status": Series(status, dtype="str"), "added_m2": added_m2}),
+            gone=self.arrays[~np.isin(old_groups, new_groups)].reset_index(drop=True),
+            added_kwp=round(float(arrays["kwp"].to_numpy() @ added_share.clip(min=0)), 3),
+            new_outside_previous=unseen,
+            highest_id=max(self.highest_id, highest_number(ids)),
         )
+
+    def _inherited_ids(self, links: DataFrame, count: int, own_ids: Series | None) -> Series:
+        """Give each earlier id to the array that overlaps it most, and number the other arrays."""
+        heirs = _one_to_one(links, 1 - links["overlap"] / links["overlap"].max())
+        earlier_ids = self.arrays["id"].convert_dtypes()  # Integers then stay integers beside gaps.
+        ids = earlier_ids.iloc[heirs["old"]].set_axis(heirs["new"]).reindex(range(count))
         if own_ids is not None:
             ids = ids.fillna(own_ids[numbers_of(own_ids) > self.highest_id].astype(ids.dtype))
-        ids = complete_ids(ids, self.highest_id)
-        fields = DataFrame({"id": ids, "status": Series(status, dtype="str"), "added_m2": added.round(3) + 0})
+        return complete_ids(ids, self.highest_id)
 
-        missing = self.arrays[~np.isin(then, now)]
-        gone = missing[search.would_find(missing)].reset_index(drop=True)
-        kwp = arrays["kwp"].to_numpy()
-        unseen = (
-            0
-            if self.searched is None
-            else np.sum(~shapely.intersects(self.searched, shapely.centroid(new[is_new])))
-        )
-        totals = {name: kwp[status == name] for name in STATUSES} | {"gone": gone["kwp"].to_numpy()}
-        summary = {
-            name: {"arrays": len(own), "kwp": round(float(own.sum()), 6)} for name, own in totals.items()
-        }
-        return Changes(
-            fields,
-            gone,
-            {
-                **summary,
-                "added_kwp": round(float(kwp @ added_share.clip(min=0)), 3),
-                "shrunk": int(np.sum(added < 0)),
-                "new_outside_previous": int(unseen),
-                "previous_not_searched": len(missing) - len(gone),
-                "highest_id": max(self.highest_id, highest_number(ids)),
-            },
-        )
+
+def mostly_inside(outlines: Polygons, area: Geometry) -> NDArray[np.bool_]:
+    return _areas_in(outlines, area) >= MIN_SEARCHED * shapely.area(outlines)
+
+
+def _areas_in(outlines: Polygons, area: Geometry | None) -> NDArray[np.float64]:
+    return shapely.area(outlines if area is None else clipped(outlines, area))
+
+
+def _linked_groups(links: DataFrame, new: int, old: int) -> tuple[int, NDArray[np.intp], NDArray[np.intp]]:
+    """Group the arrays that were joined or split. Return the count, and each new and old one's group."""
+    edges = links["new"], new + links["old"]
+    graph = scipy.sparse.coo_array((np.ones(len(links)), edges), shape=(new + old, new + old))
+    count, groups = scipy.sparse.csgraph.connected_components(graph, directed=False)
+    return count, groups[:new], groups[new:]
 
 
 def _tolerance(areas: NDArray, edges: NDArray, pixel_m: float) -> NDArray[np.float64]:
@@ -163,9 +169,7 @@ def _link(new: Polygons, old: Polygons, pixel_m: float) -> DataFrame:
     reach = _SHIFT_M / pixel_m
     pairs = DataFrame(shapely.STRtree(old).query(new, "dwithin", reach).T, columns=["new", "old"])
     ours, theirs = new[pairs["new"]], old[pairs["old"]]
-    offsets = shapely.get_coordinates(shapely.centroid(ours)) - shapely.get_coordinates(
-        shapely.centroid(theirs)
-    )
+    offsets = _centres(ours) - _centres(theirs)
     areas = shapely.area([ours, theirs])
 
     # First come the arrays that only moved. Of several that look alike, as rows do, the usual shift decides.
@@ -197,6 +201,10 @@ def _link(new: Polygons, old: Polygons, pixel_m: float) -> DataFrame:
     return concat([moved, pairs.iloc[rest].assign(overlap=overlap)[overlap >= areas.min(axis=0)[rest] / 2]])
 
 
+def _centres(shapes: Polygons) -> NDArray[np.float64]:
+    return shapely.get_coordinates(shapely.centroid(shapes))
+
+
 def _moved(shapes: Polygons, offsets: NDArray[np.float64]) -> Polygons:
     return shapely.transform(
         shapes, lambda xy: xy + np.repeat(offsets, shapely.get_num_coordinates(shapes), axis=0)
@@ -206,13 +214,15 @@ def _moved(shapes: Polygons, offsets: NDArray[np.float64]) -> Polygons:
 def _one_to_one(pairs: DataFrame, costs: ArrayLike) -> DataFrame:
     """Keep the pairs that match most outlines once each, at the least sum of ``costs``, which are up to 1."""
     is_contested = pairs["new"].duplicated(keep=False) | pairs["old"].duplicated(keep=False)
+    if not is_contested.any():
+        return pairs
     contested = pairs[is_contested]
     (rows, new), (columns, old) = factorize(contested["new"]), factorize(contested["old"])
     # Each new outline has a column of its own for staying alone, which costs more than any pair.
     alone = np.arange(len(new))
     weights = np.r_[np.asarray(costs)[is_contested] + 0.01, np.full(len(new), 2)]
-    graph = sparse.coo_array(
+    graph = scipy.sparse.coo_array(
         (weights, (np.r_[rows, alone], np.r_[columns, len(old) + alone])), (len(new), len(old) + len(new))
     )
-    partners = sparse.csgraph.min_weight_full_bipartite_matching(graph.tocsr())[1] if len(new) else alone
+    _, partners = scipy.sparse.csgraph.min_weight_full_bipartite_matching(graph.tocsr())
     return concat([pairs[~is_contested], contested[partners[rows] == columns]])

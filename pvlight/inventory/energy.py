@@ -1,23 +1,23 @@
 """A typical year's weather from an EPW or a TMY3 file, and the arrays' output in it by pvlib's models.
 
-The arrays' output over a typical year, by pvlib's models.
-
 Running those for each array would take minutes in a large town. So they run on a grid of tilts and azimuths,
 and each roof face is a weighted mean of the four orientations around its own.
+
+pvlib is an extra and slow to load, so the functions that need it import it.
 """
 
 import io
 import re
 from dataclasses import dataclass
+from importlib.util import find_spec
 from itertools import product
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 import numpy as np
-import pvlib
+import scipy
 from numpy.typing import NDArray
 from pandas import DataFrame, DatetimeIndex, Timedelta
-from scipy.sparse import csr_array
 
 from pvlight.errors import InputError, warn
 
@@ -32,6 +32,12 @@ _RANGES = {
 }
 # Global irradiance is the diffuse plus the direct on level ground. Half an hour's shift breaks that by 5%.
 _MAX_MISMATCH = 0.05
+# With these steps, a yield is within about 0.1% of that of the exact orientation.
+_TILT_STEP_DEG, _AZIMUTH_STEP_DEG = 2.5, 5
+_AZIMUTHS = 360 // _AZIMUTH_STEP_DEG
+# Today's monocrystalline modules lose this share of their power for each degree above 25 °C.
+_TEMPERATURE_COEFFICIENT = -0.0035
+_ZONES_AT_ONCE = 1000
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,17 +49,27 @@ class Weather:
     longitude: float
     hours: DataFrame
 
+    @property
+    def assumed_azimuth_deg(self) -> int:
+        """An array without a known facing is taken to face the equator."""
+        return 180 if self.latitude >= 0 else 0
+
     @classmethod
     def read(cls, path: Path) -> Self:
+        if not find_spec("pvlib"):
+            raise InputError(
+                '--weather needs the extra `yield`. In the folder of pvlight, run `pip install ".[yield]"`.'
+            )
+        from pvlib.iotools import read_epw, read_tmy3
+
         if not path.is_file():
             raise InputError(f"There is no weather file {path}. Check the path.")
         if path.stat().st_size > _MAX_BYTES:
             raise InputError(f"{path} is over the limit of 50 MB. Give an EPW or TMY3 file of one year.")
         text, is_epw = path.read_text("utf-8-sig", errors="replace"), path.suffix.lower() == ".epw"
         try:
-            data, place = (pvlib.iotools.read_epw if is_epw else pvlib.iotools.read_tmy3)(
-                io.StringIO(text.rstrip(", \n"))
-            )
+            read = read_epw if is_epw else read_tmy3
+            data, place = read(io.StringIO(text.rstrip(", \n")))
             hours = data[list(_RANGES)].astype(float)
             readings = _epw_times(data.index, text) if is_epw else [data.index - Timedelta(minutes=30)]
         except (AttributeError, IndexError, KeyError, OverflowError, TypeError, ValueError) as error:
@@ -92,6 +108,8 @@ def _epw_times(starts: DatetimeIndex, text: str) -> list[DatetimeIndex]:
 
 
 def _with_sun(hours: DataFrame, times: DatetimeIndex, place: dict[str, Any]) -> DataFrame:
+    import pvlib
+
     sun = pvlib.solarposition.get_solarposition(
         times, place["latitude"], place["longitude"], place["altitude"]
     )
@@ -107,14 +125,6 @@ def _mismatch(hours: DataFrame) -> float:
     return float((hours["ghi"] - hours["dhi"] - direct).abs().sum() / hours["ghi"].sum())
 
 
-# With these steps, a yield is within about 0.1% of that of the exact orientation.
-_TILT_STEP_DEG, _AZIMUTH_STEP_DEG = 2.5, 5
-_AZIMUTHS = 360 // _AZIMUTH_STEP_DEG
-# Today's monocrystalline modules lose this share of their power for each degree above 25 °C.
-_TEMPERATURE_COEFFICIENT = -0.0035
-_ZONES_AT_ONCE = 1000
-
-
 class Output(NamedTuple):
     """The ``kwh`` of each array, and the highest hourly output in kW of each zone and of all arrays."""
 
@@ -123,18 +133,13 @@ class Output(NamedTuple):
     peak_kw: float
 
 
-def assumed_azimuth_deg(weather: Weather) -> int:
-    """An array without a known facing is taken to face the equator."""
-    return 180 if weather.latitude >= 0 else 0
-
-
 def yearly_output(
     weather: Weather, faces: DataFrame, zones: NDArray[np.intp], zone_count: int, losses_percent: float
 ) -> Output:
     """Return the output of the arrays that have these ``faces``. ``zones`` holds each one's zone number."""
     rows, along_rows = np.divmod(faces["tilt_deg"].to_numpy() / _TILT_STEP_DEG, 1)
     columns, along_columns = np.divmod(
-        faces["azimuth_deg"].fillna(assumed_azimuth_deg(weather)).to_numpy() / _AZIMUTH_STEP_DEG, 1
+        faces["azimuth_deg"].fillna(weather.assumed_azimuth_deg).to_numpy() / _AZIMUTH_STEP_DEG, 1
     )
     nodes, weights = [], []
     for row, column in product((0, 1), repeat=2):
@@ -149,7 +154,7 @@ def yearly_output(
     for number, (row, column) in enumerate(zip(*np.divmod(used, _AZIMUTHS), strict=True)):
         hourly[number] = _kw_per_kwp(weather.hours, row * _TILT_STEP_DEG, column * _AZIMUTH_STEP_DEG)
 
-    by_zone = csr_array((kwp, (zones[arrays], numbers)), shape=(zone_count, len(used)))
+    by_zone = scipy.sparse.csr_array((kwp, (zones[arrays], numbers)), shape=(zone_count, len(used)))
     peaks = [
         (by_zone[start : start + _ZONES_AT_ONCE] @ hourly).max(axis=1)
         for start in range(0, zone_count, _ZONES_AT_ONCE)
@@ -160,6 +165,8 @@ def yearly_output(
 
 def _kw_per_kwp(hours: DataFrame, tilt_deg: float, azimuth_deg: float) -> NDArray[np.float64]:
     """Return the output in each hour, before losses."""
+    import pvlib
+
     zenith, azimuth, dni, ghi, dhi, dni_extra, temp_air, wind_speed = (
         hours[name].to_numpy()
         for name in ("zenith", "azimuth", "dni", "ghi", "dhi", "dni_extra", "temp_air", "wind_speed")

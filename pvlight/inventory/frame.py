@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
@@ -39,7 +40,7 @@ def plot_side(grid: Georeference) -> int:
 
 
 def _columns(grid: Georeference) -> int:
-    return -(-grid.shape[1] // plot_side(grid))
+    return math.ceil(grid.shape[1] / plot_side(grid))
 
 
 def sum_plots(probabilities: NDArray, threshold: float, window: Window, grid: Georeference) -> NDArray[Any]:
@@ -88,7 +89,7 @@ class SamplingFrame:
         steps = -np.log2(weights / weights.max(initial=0)) * _STEPS_PER_OCTAVE
         return cls(grid, cells, steps.round().clip(0, 255).astype(np.uint8), footprint, zones)
 
-    @property
+    @cached_property
     def weights(self) -> NDArray[np.float64]:
         return np.exp2(self.steps / -_STEPS_PER_OCTAVE)
 
@@ -96,23 +97,26 @@ class SamplingFrame:
     def name(self) -> str:
         """A short hash, by which a review is known to belong to this frame."""
         place = repr([round(one, 9) for one in self.grid.transform[:6]]).encode()
-        return hashlib.sha256(place + self.cells.astype("<i8").tobytes() + self.steps.tobytes()).hexdigest()[
-            :10
-        ]
+        content = place + self.cells.astype("<i8").tobytes() + self.steps.tobytes()
+        return hashlib.sha256(content).hexdigest()[:10]
 
     def polygons(self, plots: NDArray[np.intp]) -> NDArray[np.object_]:
         return clipped(_squares(self.cells[plots], self.grid), self.footprint)
 
+    @cached_property
     def searched_area(self) -> Geometry:
-        """Return the footprint without the plots that hold only nodata."""
-        breaks = np.flatnonzero((np.diff(self.cells) > 1) | (self.cells[1:] % _columns(self.grid) == 0))
-        runs = (self.cells[:1], self.cells[breaks + 1]), (self.cells[breaks], self.cells[-1:])
-        rows = shapely.envelope(shapely.union(*(_squares(np.concatenate(ends), self.grid) for ends in runs)))
-        return clipped(np.array([self.footprint]), shapely.union_all(rows))[0]
+        """The footprint without the plots that hold only nodata."""
+        # Uniting the runs of plots along each row is far faster than uniting the plots.
+        starts_run = (np.diff(self.cells, prepend=-2) > 1) | (self.cells % _columns(self.grid) == 0)
+        firsts, lasts = self.cells[starts_run], self.cells[np.roll(starts_run, -1)]
+        runs = shapely.envelope(shapely.union(_squares(firsts, self.grid), _squares(lasts, self.grid)))
+        return clipped(np.array([self.footprint]), shapely.union_all(runs))[0]
 
     def save(self, path: Path) -> None:
-        about = {"grid": self.grid.to_dict(), "footprint": self.footprint.wkb_hex}
-        about = formats.SAMPLING_FRAME.stamp(about | {"zones": self.zones and self.zones.to_dict()})
+        zones = self.zones.to_dict() if self.zones else None
+        about = formats.SAMPLING_FRAME.stamp(
+            {"grid": self.grid.to_dict(), "footprint": self.footprint.wkb_hex, "zones": zones}
+        )
         text = np.frombuffer(json.dumps(about).encode(), np.uint8)
         np.savez_compressed(path, about=text, gaps=np.diff(self.cells, prepend=0), steps=self.steps)
 
@@ -120,13 +124,11 @@ class SamplingFrame:
     def load(cls, path: Path) -> Self:
         with np.load(path, allow_pickle=False) as file:
             about = formats.SAMPLING_FRAME.migrate(json.loads(file["about"].tobytes()))
-            grid, zones = (
-                Georeference.from_dict(about["grid"]),
-                about["zones"] and Zones.from_dict(about["zones"]),
-            )
-            return cls(
-                grid, file["gaps"].cumsum(), file["steps"], shapely.from_wkb(about["footprint"]), zones
-            )
+            cells, steps = file["gaps"].cumsum(), file["steps"]
+        zones = Zones.from_dict(about["zones"]) if about["zones"] else None
+        return cls(
+            Georeference.from_dict(about["grid"]), cells, steps, shapely.from_wkb(about["footprint"]), zones
+        )
 
 
 def in_whole_plots(
@@ -142,13 +144,15 @@ def in_whole_plots(
 
 
 def _squares(cells: NDArray[np.int64], grid: Georeference) -> NDArray[np.object_]:
-    top, left = np.multiply(np.divmod(cells, _columns(grid)), side := plot_side(grid))
+    side = plot_side(grid)
+    top, left = np.multiply(np.divmod(cells, _columns(grid)), side)
     return shapely.box(left, top, left + side, top + side)
 
 
 def _inside(sums: NDArray[Any], grid: Georeference, footprint: Geometry) -> NDArray[Any]:
     """Drop the plots that lie only in the margin around an area of interest."""
-    top, left = np.multiply(np.divmod(sums["cell"], _columns(grid)), side := plot_side(grid))
+    side = plot_side(grid)
+    top, left = np.multiply(np.divmod(sums["cell"], _columns(grid)), side)
     is_inside = shapely.contains_xy(footprint, left + side / 2, top + side / 2)
     edge = _squares(sums["cell"][~is_inside], grid)
     is_inside[~is_inside] = shapely.intersects(footprint, edge) & ~shapely.touches(footprint, edge)

@@ -1,22 +1,47 @@
-"""Keeping the files of an earlier map that someone has edited, when a new map takes their place.
-
-All files of a map get the same modification time. A file whose time differs from the summary's may have been
-edited. This needs no record of its own, and errs on the safe side if the folder was copied without its times.
-"""
+"""The files in a map's folder: their names, and the guards against replacing an input or someone's edits."""
 
 import filecmp
 import os
 import shutil
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from itertools import count
 from pathlib import Path
 
-from pvlight.errors import InputError
+from pvlight.errors import InputError, check_choice
+from pvlight.files import PathLike, check_not_overwritten, check_writable
+from pvlight.geo.exports import WRITERS
+
+SUMMARY, OVERLAY, ZONES, PROBABILITIES = "summary.json", "overlay.png", "zones.csv", "probabilities.tif"
+REPORT, FRAME, BACKDROP = "report.html", "sampling.npz", "backdrop.zip"
+BUILDINGS, GONE = "buildings.csv", "gone.geojson"
+OPTIONAL_FILES = [REPORT, OVERLAY, ZONES, BUILDINGS, GONE, PROBABILITIES, FRAME, BACKDROP]
+FILE_NAMES = [*(f"arrays.{name}" for name in WRITERS), SUMMARY, *OPTIONAL_FILES]
+FORMATS = ("geojson",)
+"""The default formats of the arrays."""
+
+
+def array_file_names(formats: Sequence[str] | str) -> list[str]:
+    names = dict.fromkeys([formats] if isinstance(formats, str) else formats)
+    for name in names:
+        check_choice("--format", name, WRITERS)
+    return [f"arrays.{name}" for name in names]
+
+
+def check_out(out: PathLike | None, inputs: Iterable[object]) -> None:
+    """Refuse a folder that cannot be written, or in which the map would replace one of ``inputs``."""
+    if out:
+        check_writable(Path(out))
+        for path in (Path(one) for one in inputs if isinstance(one, str | Path)):
+            check_not_overwritten(path, (Path(out, name) for name in FILE_NAMES))
 
 
 def mark_unedited(files: Iterable[Path]) -> None:
+    """Give all files of a map one modification time, so that an edited one differs from the summary.
+
+    This needs no record of its own, and errs on the safe side if the folder was copied without its times.
+    """
     now = time.time_ns()
     for file in files:
         with suppress(PermissionError):  # Some network drives set the times themselves.
@@ -25,7 +50,8 @@ def mark_unedited(files: Iterable[Path]) -> None:
 
 def keep_edited(files: Iterable[Path], summary: Path, stage: Path) -> dict[str, str]:
     """Copy the edited ``files`` that ``stage`` would replace into it, and return each one's new name."""
-    written, kept = summary.stat().st_mtime_ns if summary.exists() else None, {}
+    written = summary.stat().st_mtime_ns if summary.exists() else None
+    kept = {}
     for old in files:
         if not (old.is_file() and (new := stage / old.name).exists()):
             continue

@@ -113,9 +113,8 @@ def _refined(plane: Plane, design: NDArray, up: NDArray, allowed: NDArray[np.boo
         if np.array_equal(earlier, members):
             break
         plane = np.linalg.lstsq(design[members], up[members])[0]
-        reach = (
-            1.5 * _KEPT_DEVIATIONS * noise
-        )  # The next estimate of the noise also sees the points just outside.
+        # The next estimate of the noise also sees the points just outside.
+        reach = 1.5 * _KEPT_DEVIATIONS * noise
     is_roof = members.sum() >= _MIN_POINTS and math.hypot(*plane[:2]) < _STEEPEST
     return _Fit(plane, members, noise) if is_roof else None
 

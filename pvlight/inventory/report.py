@@ -1,6 +1,6 @@
-"""A map's totals in words, and its report.
+"""A map for people to read: its totals in words, its overlay, and its report.
 
-A map's report, as one HTML file that needs no network and stays under 10 MB.
+The report is one HTML file that needs no network and stays under 10 MB.
 """
 
 import io
@@ -19,64 +19,143 @@ from PIL import Image
 from pvlight.geo.exports import known_of
 from pvlight.geo.georeference import CRS, Georeference
 from pvlight.inventory.arrays import EXISTENCE
-from pvlight.inventory.pictures import Backdrop, Patch, card_picture, contact_sheet, overlay
-from pvlight.pages import OUTSIDE_THE_INTERVAL, Table, render, rough, rough_kwp
+from pvlight.inventory.backdrop import Backdrop, Patch
+from pvlight.inventory.pictures import card_picture, contact_sheet, overlay
+from pvlight.inventory.summary import OUTSIDE_THE_INTERVAL, SampleFigures, Summary
+from pvlight.pages import Table, render, rough
 
-Summary = Mapping[str, Any]
+# These limits keep the report small.
+_CARDS, _MAX_ZONES, _MAX_BUILDINGS, _MAX_NAME = 8, 200, 20, 200
+# All panels together have at most this many pixels, which is about 4 MB even for pure noise.
+_PANEL_PIXELS, _MAX_PANEL_PX = 6_000_000, 1800
 
 
-def totals_table(summary: Summary) -> Table:
-    modules = summary["modules"]
-    row = f"{summary['arrays']:,}", rough(summary["area_m2"]), rough(modules, scale=max(modules, 100))
-    return Table(["arrays", "area (m²)", "modules", "kWp"], [[*row, rough(summary["kwp"])]], text_columns=0)
+class Drawing(NamedTuple):
+    """The ``overlay`` as a PNG file and the ``report`` as HTML. A stored map may lack either."""
+
+    overlay: bytes | None
+    report: str | None
+
+
+class _Card(NamedTuple):
+    array: Mapping[Any, Any]
+    known: list[str]
+    place: str | None
+    picture: Image.Image
+
+
+def draw_map(
+    arrays: GeoDataFrame,
+    zones: DataFrame | None,
+    buildings: DataFrame | None,
+    summary: Summary,
+    grid: Georeference,
+    backdrop: Backdrop,
+) -> Drawing:
+    """Draw a map's tables over its ``backdrop``, which lies on ``grid``."""
+    outlines = grid.to_pixels(arrays.geometry.to_numpy(), arrays.crs)
+    arrays = GeoDataFrame(arrays.drop(columns="geometry"), geometry=outlines)
+    panels = [_panel(arrays, summary, grid, patch, len(backdrop.panels) == 1) for patch in backdrop.panels]
+    png = io.BytesIO()
+    with ThreadPoolExecutor(1) as other_core:
+        saved = other_core.submit(contact_sheet(panels).save, png, "png", compress_level=1)
+        cards = {
+            title: [_card(array, summary, grid, backdrop) for array in chosen.to_dict("records")]
+            for title, chosen in card_arrays(arrays).items()
+        }
+        page = render(
+            "map.html",
+            summary=summary,
+            version=version("pvlight"),
+            is_checked=_is_checked(summary),
+            headline=_headline(summary),
+            trust=_trust(summary),
+            assumptions=_assumptions(summary),
+            findings=list(_findings(summary)),
+            totals=_totals_table(summary),
+            zones=None if zones is None else _zones_table(zones, _is_checked(summary)),
+            zone_count=0 if zones is None else len(zones),
+            zone_reasons=_zone_reasons(zones) if _is_checked(summary) else [],
+            buildings=None if buildings is None else _buildings_table(buildings),
+            panels=[_reduced(panel, len(panels)) for panel in panels],
+            cards=cards,
+        )
+        saved.result()
+    return Drawing(png.getvalue(), page)
 
 
 def totals_text(summary: Summary) -> str:
-    # A map of the first release has none of these fields.
-    method = summary["kwp_interval"] and "calibration"
-    summary = {"headline": "kwp", "sample": None, "interval_method": method, **summary}
-    return "\n".join(
-        [str(totals_table(summary)), "", *trust(summary), *findings(summary), *assumptions(summary)]
-    )
+    """Return what a terminal shows of a map."""
+    sentences = [*_trust(summary), *_findings(summary), *_assumptions(summary)]
+    return "\n".join([str(_totals_table(summary)), "", *sentences])
 
 
-def headline(summary: Summary) -> str:
-    """Return the one figure to quote, with its interval if that belongs to it."""
-    if summary["headline"] == "kwp":
+def card_arrays(arrays: GeoDataFrame) -> dict[str, GeoDataFrame]:
+    """Choose the arrays to show: the largest, and those with the most capacity that may be false."""
+    largest = arrays.nlargest(_CARDS, "area_m2")
+    # Another tool's probability raster has only the pixels' probabilities to go by.
+    doubt = 1 - arrays[EXISTENCE].fillna(arrays["mean_probability"])
+    at_risk = (doubt * arrays["area_m2"] ** 0.5)[doubt > 0].drop(largest.index, errors="ignore")
+    doubtful = arrays.loc[at_risk.nlargest(_CARDS).index]
+    return {"The largest arrays": largest, "The most doubtful of the other arrays": doubtful}
+
+
+def rough_kwp(value: float, interval: Sequence[float] | None) -> tuple[str, str | None]:
+    """Format a capacity and its interval to two digits of the interval's width, and to three at most.
+
+    The ends are rounded outwards, so that the interval never reads narrower than it is.
+    """
+    if not interval:
+        return rough(value), None
+    low, high = interval
+    scale = max(high - low, high / 10)
+    return rough(value, 2, scale), f"{rough(low, 2, scale, math.floor)} to {rough(high, 2, scale, math.ceil)}"
+
+
+def _is_checked(summary: Summary) -> bool:
+    return summary["interval_method"] == "sample"
+
+
+def _headline(summary: Summary) -> str:
+    """Return the one figure to quote, with its interval if a sample gives one."""
+    if not _is_checked(summary):
         return f"{rough(summary['kwp'])} kWp"
-    expected, interval = rough_kwp(summary["kwp_expected"], summary["kwp_interval"])
-    return f"{expected} kWp (90% interval: {interval})" if interval else f"{expected} kWp"
+    expected, interval = rough_kwp(summary["kwp_expected"] or 0, summary["kwp_interval"])
+    return f"{expected} kWp (90% interval: {interval})"
 
 
-def trust(summary: Summary) -> Iterator[str]:
+def _trust(summary: Summary) -> Iterator[str]:
     """Yield the capacity, and how far it can be trusted."""
     if not summary["complete"]:
         yield f"The map is incomplete: {len(summary['unreadable']):,} sheet(s) could not be read."
-    if summary["sample"]:
-        yield from _by_sample(summary, summary["sample"])
-    elif summary["headline"] == "kwp_expected":
-        yield f"Allowing for false and missed arrays, the calibration expects {headline(summary)}."
+    if summary["sample"] and _is_checked(summary):
+        yield from _checked_total(summary, summary["sample"])
     else:
-        yield f"The outlines add up to {headline(summary)}."
-        if summary["kwp_interval"]:
-            expected, interval = rough_kwp(summary["kwp_expected"], summary["kwp_interval"])
-            yield (
-                f"Allowing for false and missed arrays, the calibration expects {expected} kWp (90% "
-                f"interval: {interval}). Its data does not show that this is nearer the truth than the sum."
-            )
-    if summary["interval_method"] == "calibration":
-        yield (
-            "The interval holds only for imagery like the calibration data. For one that holds on any "
-            "imagery, check a sample of the map: `pvlight sample MAP OUT`."
-        )
-    if not summary["kwp_interval"]:
-        yield f"There is no interval, because {summary['no_interval_because']}."
+        yield from _unchecked_total(summary)
     if summary["method"] and (because := summary["no_existence_because"]):
         yield f"Existence probabilities are not available, because {because}."
 
 
-def _by_sample(summary: Summary, sample: Summary) -> Iterator[str]:
-    yield f"From {sample['plots']:,} checked plots, the capacity is estimated at {headline(summary)}."
+def _unchecked_total(summary: Summary) -> Iterator[str]:
+    total = f"The outlines add up to {_headline(summary)}. This total is unchecked"
+    if summary["sample"]:
+        yield f"{total}, because {summary['no_interval_because']}."
+        yield "Check more plots, and run `pvlight estimate` again. `pvlight sample` draws further ones."
+    elif summary["gsd"] is None:
+        yield f"{total}: the polygons are taken as they were given."
+        yield "For an interval, map the imagery, then run `pvlight sample` and `pvlight estimate`."
+    else:
+        yield f"{total}: false and missed arrays can put it far off."
+        yield (
+            "To check it, draw plots with `pvlight sample MAP OUT`, correct them, and run "
+            "`pvlight estimate`, which gives the capacity with an interval."
+        )
+    if summary["interval_method"] == "calibration":
+        yield "Do not quote its stored interval: that comes from the calibration alone, and often misses."
+
+
+def _checked_total(summary: Summary, sample: SampleFigures) -> Iterator[str]:
+    yield f"From {sample['plots']:,} checked plots, the capacity is estimated at {_headline(summary)}."
     yield (
         f"Before the check, the map had {rough(sample['mapped_kwp'])} kWp. The outlines now add up to "
         f"{rough(summary['kwp'])} kWp, but they are corrected only inside the checked plots."
@@ -90,7 +169,7 @@ def _by_sample(summary: Summary, sample: Summary) -> Iterator[str]:
         yield f"About {more:,} more plots would halve the interval."
 
 
-def findings(summary: Summary) -> Iterator[str]:
+def _findings(summary: Summary) -> Iterator[str]:
     """Yield what the footprints, the weather and the earlier map say about the outlines."""
     if "buildings" in summary:
         on, off = rough(summary["kwp_on_buildings"]), rough(summary["kwp_off_buildings"])
@@ -111,7 +190,7 @@ def findings(summary: Summary) -> Iterator[str]:
             yield f"{unsearched:,} earlier arrays were not searched for, and do not count as gone."
 
 
-def assumptions(summary: Summary) -> Iterator[str]:
+def _assumptions(summary: Summary) -> Iterator[str]:
     assumed, tilt = summary["assumptions"], summary["assumptions"]["tilt_deg"]
     module = "{module_length_m:g} × {module_width_m:g} m and {module_wp:g} Wp".format(**assumed)
     if "assumed_tilt_share" not in summary:
@@ -134,9 +213,9 @@ def assumptions(summary: Summary) -> Iterator[str]:
             f"{weather['losses_percent']:g}%. Shading, snow and the inverters' limits are left out. An array "
             f"without a known facing is taken to face {facing}."
         )
-    if summary["kwp_interval"]:
+    if _is_checked(summary):
         yield OUTSIDE_THE_INTERVAL
-    unfiltered = ", but not out of the interval" if summary["kwp_interval"] else ""
+    unfiltered = ", but not out of the interval" if _is_checked(summary) else ""
     if assumed["min_area_m2"]:
         yield f"Arrays under {assumed['min_area_m2']:g} m² are left out of the outlines{unfiltered}."
     if summary["min_existence"]:
@@ -144,136 +223,81 @@ def assumptions(summary: Summary) -> Iterator[str]:
         yield f"{doubtful} are left out of the outlines{unfiltered}."
 
 
-_MAX_ZONES, _MAX_BUILDINGS = 200, 20
-# All panels together have at most this many pixels, which is about 4 MB even for pure noise.
-_PANEL_PIXELS, _MAX_PANEL_PX = 6_000_000, 1800
+def _totals_table(summary: Summary) -> Table:
+    modules = summary["modules"]
+    row = f"{summary['arrays']:,}", rough(summary["area_m2"]), rough(modules, scale=max(modules, 100))
+    return Table(["arrays", "area (m²)", "modules", "kWp"], [[*row, rough(summary["kwp"])]], text_columns=0)
 
 
-class Card(NamedTuple):
-    array: Mapping[Any, Any]
-    known: list[str]
-    place: str | None
-    picture: Image.Image
-
-
-def map_page(
-    summary: Summary,
-    zones: DataFrame | None,
-    buildings: DataFrame | None,
-    panels: Sequence[Image.Image],
-    cards: Mapping[str, list[Card]],
-) -> str:
-    side, small = min(_MAX_PANEL_PX, math.isqrt(_PANEL_PIXELS // len(panels))), [one.copy() for one in panels]
-    for panel in small:
-        panel.thumbnail((side, side))
-    shown = zones if zones is None or len(zones) <= _MAX_ZONES else zones.nlargest(_MAX_ZONES, "kwp")
-    reasons = [] if shown is None else list(shown["no_interval_because"].dropna().unique()[:5])
-    return render(
-        "map.html",
-        summary=summary,
-        version=version("pvlight"),
-        headline=headline(summary),
-        trust=trust(summary),
-        assumptions=assumptions(summary),
-        findings=list(findings(summary)),
-        buildings=None if buildings is None else _buildings_table(buildings),
-        totals=totals_table(summary),
-        zones=None if shown is None else _zones_table(shown, summary["headline"] == "kwp_expected"),
-        zone_count=0 if zones is None else len(zones),
-        zone_reasons=[reason for reason in reasons if reason != summary["no_interval_because"]],
-        panels=small,
-        cards=cards,
-    )
-
-
-def _zones_table(zones: DataFrame, trusts_expected: bool) -> Table:
-    rows, yields = [], {"kWh a year": "kwh_per_year", "peak kW": "peak_kw"} if "peak_kw" in zones else {}
-    for zone in zones.to_dict("records"):
+def _zones_table(zones: DataFrame, is_checked: bool) -> Table:
+    yields = {"kWh a year": "kwh_per_year", "peak kW": "peak_kw"} if "peak_kw" in zones else {}
+    estimates = ["kWp expected", "90% interval"] if is_checked else []
+    headers = ["zone", "mapped", "arrays", "kWp outlined", *estimates, *yields]
+    shown = zones if len(zones) <= _MAX_ZONES else zones.nlargest(_MAX_ZONES, "kwp")
+    rows = []
+    for zone in shown.to_dict("records"):
+        name = zone["zone"][:_MAX_NAME]
         if isna(zone["arrays"]):
-            rows.append([zone["zone"][:200], "not mapped", *[""] * (4 + len(yields))])
+            rows.append([name, "not mapped", *[""] * (len(headers) - 2)])
             continue
-        interval = None if isna(zone["kwp_low"]) else (zone["kwp_low"], zone["kwp_high"])
-        is_shown = (interval or trusts_expected) and not isna(zone["kwp_expected"])
-        expected, ends = ("", None) if not is_shown else rough_kwp(zone["kwp_expected"], interval)
         share = "" if isna(zone["mapped_share"]) else f"{zone['mapped_share']:.0%}"
-        rows.append(
-            [zone["zone"][:200], share, f"{zone['arrays']:,}", rough(zone["kwp"]), expected, ends or ""]
-        )
-        rows[-1] += [rough(zone[name]) for name in yields.values()]
-    return Table(["zone", "mapped", "arrays", "kWp outlined", "kWp expected", "90% interval", *yields], rows)
+        row = [name, share, f"{zone['arrays']:,}", rough(zone["kwp"])]
+        if is_checked:
+            interval = None if isna(zone["kwp_low"]) else (zone["kwp_low"], zone["kwp_high"])
+            expected, ends = rough_kwp(zone["kwp_expected"], interval)
+            row += [expected, ends or ""]
+        rows.append([*row, *(rough(zone[column]) for column in yields.values())])
+    return Table(headers, rows)
+
+
+def _zone_reasons(zones: DataFrame | None) -> list[str]:
+    return [] if zones is None else list(zones["no_interval_because"].dropna().unique())
 
 
 def _buildings_table(buildings: DataFrame) -> Table:
     figures = {"kWp": "kwp"} | ({"kWh a year": "kwh_per_year"} if "kwh_per_year" in buildings else {})
     rows = [
-        [one["building"][:200], *(rough(one[name]) for name in figures.values())]
+        [one["building"][:_MAX_NAME], *(rough(one[name]) for name in figures.values())]
         for one in buildings.nlargest(_MAX_BUILDINGS, "kwp").to_dict("records")
     ]
     return Table(["building", *figures], rows)
 
 
-_CARDS = 8
-
-
-def card_arrays(arrays: GeoDataFrame) -> dict[str, GeoDataFrame]:
-    """Choose the arrays to show: the largest, and those with the most capacity that may be false."""
-    chosen = {"The largest arrays": arrays.nlargest(_CARDS, "area_m2")}
-    # Another tool's probability raster has only the pixels' probabilities to go by.
-    doubt = 1 - arrays[EXISTENCE].fillna(arrays["mean_probability"])
-    at_risk = (doubt * arrays["area_m2"] ** 0.5)[doubt > 0].drop(
-        chosen["The largest arrays"].index, errors="ignore"
-    )
-    return chosen | {"The most doubtful of the other arrays": arrays.loc[at_risk.nlargest(_CARDS).index]}
-
-
-def present(
-    arrays: GeoDataFrame,
-    zones: DataFrame | None,
-    buildings: DataFrame | None,
-    summary: Mapping[str, Any],
-    grid: Georeference,
-    backdrop: Backdrop,
-) -> tuple[bytes, str]:
-    """Return the overlay as a PNG file and the report as HTML. The ``arrays`` are in pixels of ``grid``."""
-    step, patches = grid.upright_step(), [*backdrop.panels, *backdrop.close_ups]
-    panels = [_panel(arrays, summary, grid, patch, len(backdrop.panels) == 1) for patch in backdrop.panels]
-    png = io.BytesIO()
-    with ThreadPoolExecutor(1) as other_core:
-        saved = other_core.submit(contact_sheet(panels).save, png, "png", compress_level=1)
-        cards = {
-            title: [
-                Card(
-                    one,
-                    list(known_of(one, summary)),
-                    _place(grid, one["geometry"]),
-                    card_picture(one["geometry"], patches, step),
-                )
-                for one in chosen.to_dict("records")
-            ]
-            for title, chosen in card_arrays(arrays).items()
-        }
-        page = map_page(summary, zones, buildings, panels, cards)
-        saved.result()
-    return png.getvalue(), page
-
-
 def _panel(
-    arrays: GeoDataFrame, summary: Mapping[str, Any], grid: Georeference, patch: Patch, is_whole_map: bool
+    arrays: GeoDataFrame, summary: Summary, grid: Georeference, patch: Patch, is_whole_map: bool
 ) -> Image.Image:
-    bounds, picture = patch
     if is_whole_map:
-        caption = f"{len(arrays):,} arrays, {headline(summary)}"
+        caption = f"{len(arrays):,} arrays, {_headline(summary)}"
     else:
-        arrays = arrays[arrays.intersects(shapely.box(*bounds))]
-        place = _place(grid, shapely.box(*bounds)) or "One part"
+        area = shapely.box(*patch.bounds)
+        arrays, place = arrays[arrays.intersects(area)], _place(grid, area) or "One part"
         caption = f"{place}: {len(arrays):,} arrays, outlined as {rough(arrays['kwp'].sum())} kWp"
-    caption += "" if summary["complete"] else " (incomplete)"
+    if is_whole_map and not _is_checked(summary):
+        caption += ", unchecked"
+    if not summary["complete"]:
+        caption += " (incomplete)"
     # An array that a person added has no existence probability, and is drawn as a sure one.
     shades = arrays[EXISTENCE].fillna(1).to_numpy() if arrays[EXISTENCE].notna().any() else None
-    side = 10 if is_whole_map else 6
-    return overlay(picture, bounds, arrays.geometry.to_numpy(), shades, grid.upright_step(), caption, side)
+    inches = 10 if is_whole_map else 6
+    return overlay(patch, arrays.geometry.to_numpy(), shades, grid.upright_step(), caption, inches)
+
+
+def _reduced(panel: Image.Image, count: int) -> Image.Image:
+    """Return a copy of one of ``count`` panels that is small enough for the report."""
+    side, small = min(_MAX_PANEL_PX, math.isqrt(_PANEL_PIXELS // count)), panel.copy()
+    small.thumbnail((side, side))
+    return small
+
+
+def _card(array: Mapping[Any, Any], summary: Summary, grid: Georeference, backdrop: Backdrop) -> _Card:
+    outline = array["geometry"]
+    picture = card_picture(outline, [*backdrop.panels, *backdrop.close_ups], grid.upright_step())
+    return _Card(array, list(known_of(array, summary)), _place(grid, outline), picture)
 
 
 def _place(grid: Georeference, shape: shapely.Geometry) -> str | None:
+    """Return the latitude and the longitude of a shape, if the map has a position."""
+    if not grid.placed:
+        return None
     (point,) = grid.project(np.array([shape.centroid]), CRS("EPSG:4326"))
-    return f"{point.y:.5f}, {point.x:.5f}" if grid.placed else None
+    return f"{point.y:.5f}, {point.x:.5f}"

@@ -1,9 +1,9 @@
 """Which zone each array is in, and the totals of each zone."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import numpy as np
 import shapely
@@ -14,6 +14,7 @@ from shapely import Geometry
 from pvlight.errors import InputError, warn
 from pvlight.geo.georeference import Georeference
 from pvlight.geo.vectors import Vectors, clipped, intersections, read_named
+from pvlight.inventory.summary import Capacity
 
 _OUTSIDE, _UNNAMED = "(no zone)", "(no name)"
 ZONE_TYPES = {
@@ -23,14 +24,6 @@ ZONE_TYPES = {
     "kwp_interval": "str",
     "no_interval_because": "str",
 }
-
-
-class Kwp(NamedTuple):
-    """An expected capacity in kWp, and its interval or the reason why it has none."""
-
-    expected: float | None
-    interval: list[float] | None
-    no_interval_because: str | None
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,11 +65,10 @@ class Zones:
         areas, zones, covered = shapely.area(outlines), np.full(len(outlines), -1), np.zeros(len(outlines))
         zones[arrays], covered[arrays] = owners, shapely.area(pieces)
         # Polygons may overlap or be in the file twice, so an array's pieces are united, never added.
-        several, twice = np.flatnonzero(np.bincount(arrays)[arrays] > 1), 0
-        for array, members in groupby(sorted(several, key=arrays.__getitem__), key=arrays.__getitem__):
-            own = np.array(list(members))
-            by_zone = groupby(sorted(own, key=owners.__getitem__), key=owners.__getitem__)
-            held = {zone: shapely.union_all(pieces[list(parts)]).area for zone, parts in by_zone}
+        shared = np.flatnonzero(np.bincount(arrays)[arrays] > 1)
+        twice = 0
+        for array, own in _grouped(shared, arrays):
+            held = {zone: shapely.union_all(pieces[parts]).area for zone, parts in _grouped(own, owners)}
             zones[array] = max(held, key=lambda one: round(held[one] / areas[array], 6))
             covered[array] = shapely.union_all(pieces[own]).area
             twice += sum(held.values()) - covered[array] > 0.1 * areas[array]
@@ -91,42 +83,39 @@ class Zones:
         """Return the number of each zone in ``names``. No zone at all is the number after the last."""
         return Index(self.names).get_indexer(names) % (len(self.names) + 1)
 
-    def members(self, names: Series) -> list[NDArray[np.intp]]:
-        """Return the positions in ``names`` of each zone, and last those that lie in no zone."""
-        owners = self.numbers(names)
-        return np.split(
-            np.argsort(owners), np.cumsum(np.bincount(owners, minlength=len(self.names) + 1))[:-1]
-        )
+    def totals(self, arrays: DataFrame, mapped: Geometry | None, estimates: Sequence[Capacity]) -> DataFrame:
+        """Return a row for each zone, and one for the arrays outside all zones if there are any.
 
-    def mapped_areas(self, mapped: Geometry | None) -> NDArray[np.float64]:
-        """Return how much of each zone lies in ``mapped``, or NaN if it is not known what was mapped."""
-        if mapped is None:
-            return np.full(len(self.names), np.nan)
-        return np.bincount(self.owners, shapely.area(clipped(self.polygons, mapped))).astype(float)
-
-    def totals(
-        self, arrays: DataFrame, mapped_areas: NDArray[np.float64], estimates: Sequence[Kwp]
-    ) -> DataFrame:
-        """Return a row for each zone, and one for the arrays outside all zones if there are any."""
+        Args:
+            mapped: The ground that was searched, if that is known.
+            estimates: One for each zone, and a last for what lies in none.
+        """
         outside = len(self.names)
-        sums = (
-            arrays[["area_m2", "modules", "kwp"]].assign(arrays=1).groupby(self.numbers(arrays["zone"])).sum()
-        )
+        mapped_areas = np.full(outside, np.nan)
+        if mapped is not None:
+            mapped_areas = np.bincount(self.owners, shapely.area(clipped(self.polygons, mapped)))
+        amounts = arrays.assign(arrays=1)[["arrays", "area_m2", "modules", "kwp"]]
+        sums = amounts.groupby(self.numbers(arrays["zone"])).sum()
         table = sums.reindex(range(outside + 1), fill_value=0).round({"area_m2": 3, "kwp": 6})
-        table = table[["arrays", "area_m2", "modules", "kwp"]].assign(
-            mapped_share=np.r_[np.minimum(mapped_areas / self.areas, 1).round(3), np.nan],
-            kwp_expected=np.array([one.expected for one in estimates], float),
-            kwp_interval=[one.interval and str(one.interval) for one in estimates],
-        )
+        table.insert(0, "zone", [*self.names, _OUTSIDE])
+        table["mapped_share"] = np.append(np.minimum(mapped_areas / self.areas, 1).round(3), np.nan)
+        table["kwp_expected"] = np.array([one.expected for one in estimates], float)
+        table["kwp_interval"] = [str(one.interval) if one.interval else None for one in estimates]
         table[["kwp_low", "kwp_high"]] = np.array([one.interval or (None, None) for one in estimates], float)
         table["no_interval_because"] = [one.no_interval_because for one in estimates]
-        table.insert(0, "zone", [*self.names, _OUTSIDE])
-        has_outside = table["arrays"][outside] or table["kwp_expected"][outside] > 0
+        has_outside = table["arrays"][outside] > 0 or table["kwp_expected"][outside] > 0
+        table = table.astype(ZONE_TYPES)
         # Nothing is known of a zone that was not mapped, so it is empty and not 0.
-        table, unmapped = table.astype(ZONE_TYPES), np.flatnonzero(mapped_areas == 0)
+        unmapped = np.flatnonzero(mapped_areas == 0)
         table.loc[unmapped, table.columns.drop(["zone", "mapped_share"])] = None
         table.loc[unmapped, "no_interval_because"] = "the zone was not mapped"
         return table if has_outside else table[:outside]
+
+
+def _grouped(positions: Iterable[int], keys: NDArray[np.intp]) -> Iterator[tuple[int, list[int]]]:
+    """Yield each key that ``keys`` has at the ``positions``, in ascending order, with those positions."""
+    for key, members in groupby(sorted(positions, key=keys.__getitem__), key=keys.__getitem__):
+        yield key, list(members)
 
 
 def read_zones(source: Vectors | None, field: str | None, grid: Georeference) -> Zones | None:

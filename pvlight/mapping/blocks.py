@@ -28,6 +28,8 @@ from pvlight.inference.blender import Tiling
 
 log = logging.getLogger(__name__)
 
+MIN_BLOCK_SIZE, MAX_BLOCK_SIZE = 16, 8192
+MAX_BLOCKS = 1_000_000
 AOI_MARGIN_PX = 8
 """Outlines are found this far beyond the area of interest, and then cut exactly at its edge."""
 _SHOWN_MARGIN_PX = 32
@@ -67,9 +69,8 @@ class Extent:
 
 
 def image_paths(image: Images) -> list[Location]:
-    given = (
-        [image] if isinstance(image, str | os.PathLike) or not isinstance(image, Iterable) else list(image)
-    )
+    is_one = isinstance(image, str | os.PathLike) or not isinstance(image, Iterable)
+    given = [image] if is_one else list(image)  # type: ignore[arg-type]
     if not given or not all(isinstance(one, str | os.PathLike) for one in given):
         raise InputError(
             "The image must be the path of a raster or a folder, or a list of paths. "
@@ -89,25 +90,21 @@ def plan_extent(mosaic: Mosaic, gsd: float | None, aoi: Vectors | None) -> Exten
         else:
             log.info("Resampling from %.3g m per pixel to the model's %.3g m.", own, gsd)
     grid, scale = native.resampled(shape), np.divide(shape, native.shape)[::-1]
-    boxes = shapely.transform(
-        np.array([box_of(sheet.place) for sheet in mosaic.sheets]), lambda xy: xy * scale
-    )
-    window, area = window_at(0, 0, shape), None
+    native_boxes = np.array([box_of(sheet.place) for sheet in mosaic.sheets])
+    boxes = shapely.transform(native_boxes, lambda xy: xy * scale)
+    window, area, name = window_at(0, 0, shape), None, None
     if aoi is not None:
-        area = read_area(aoi, grid)
-        margins = np.repeat([-_SHOWN_MARGIN_PX, _SHOWN_MARGIN_PX], 2)
-        left, top, right, bottom = (area.bounds + margins).astype(int).clip(0, shape[::-1] * 2).tolist()
+        area, name = read_area(aoi, grid), Path(source_name(aoi)).name
+        shown = area.bounds + np.repeat([-_SHOWN_MARGIN_PX, _SHOWN_MARGIN_PX], 2)
+        height, width = shape
+        left, top, right, bottom = shown.astype(int).clip(0, [width, height, width, height]).tolist()
         window = slice(top, bottom), slice(left, right)
-    extent = Extent(mosaic, grid, window, area, None if aoi is None else Path(source_name(aoi)).name, boxes)
+    extent = Extent(mosaic, grid, window, area, name, boxes)
     if not extent.footprint.area:
         raise InputError(
             f"The polygons in {extent.aoi_name} lie outside the image, in gaps between its sheets."
         )
     return extent
-
-
-MIN_BLOCK_SIZE, MAX_BLOCK_SIZE = 16, 8192
-MAX_BLOCKS = 1_000_000
 
 
 @dataclass(frozen=True)
@@ -138,7 +135,9 @@ class Block:
         # The margin is added in pixels, because buffering a detailed polygon is slow.
         margin = AOI_MARGIN_PX
         rows, columns = (slice(span.start - margin, span.stop + margin) for span in self.context)
-        touched = burn(shapely.transform(self.area, TIE_BREAK_PX.__add__), (rows, columns), all_touched=True)
+        touched = burn(
+            shapely.transform(self.area, lambda xy: xy + TIE_BREAK_PX), (rows, columns), all_touched=True
+        )
         return valid & maximum_filter(touched, 2 * margin + 1)[margin:-margin, margin:-margin]
 
     def key(self, settings: str) -> str:
@@ -159,9 +158,8 @@ class _Axis:
         starts = np.arange(0, length, block_size)
         if self.tiling:
             starts = self.tiling.starts[:: max(1, block_size // self.tiling.size)]
-        self.edges = np.r_[
-            window.start, starts[(window.start < starts) & (starts < window.stop)], window.stop
-        ]
+        inner = starts[(window.start < starts) & (starts < window.stop)]
+        self.edges = np.array([window.start, *inner, window.stop])
 
     def near(self, low: float, high: float) -> range:
         first, last = np.searchsorted(self.edges, [low - 2, high + 2])
@@ -206,7 +204,8 @@ def plan_blocks(extent: Extent, block_size: int, tile_size: int | None) -> list[
     tree, sheets = shapely.STRtree(extent.sheet_boxes), extent.mosaic.sheets
     blocks = []
     for i in np.flatnonzero(is_needed).tolist():
-        (core, field, context), under = windows[i], [sheets[j] for j in np.sort(tree.query(around[i]))]
+        core, field, context = windows[i]
+        under = [sheets[j] for j in np.sort(tree.query(around[i]))]
         blocks.append(Block(order[i], core, field, context, under, areas[i], float(km2[i])))
     return blocks
 

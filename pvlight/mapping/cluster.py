@@ -5,9 +5,9 @@ import math
 import os
 import signal
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import CancelledError, ThreadPoolExecutor
-from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from importlib.metadata import version
@@ -25,8 +25,7 @@ from distributed.comm import CommClosedError
 from pvlight.errors import InputError, PvlightError, warn_each
 from pvlight.inference.allocator import keep_freed_memory
 from pvlight.mapping.blocks import Block, in_squares
-from pvlight.mapping.sources import Advance
-from pvlight.mapping.worker import BlockResult, Plan, map_blocks
+from pvlight.mapping.worker import Advance, BlockResult, Plan, map_blocks
 
 log = logging.getLogger(__name__)
 
@@ -35,8 +34,36 @@ _CONNECT_SECONDS, _POLL_SECONDS = 10, 1
 _MAX_SQUARE = 4
 
 
+def map_on_cluster(
+    plan: Plan, blocks: Sequence[Block], advance: Advance, workers: int | None, scheduler: str | None
+) -> Iterator[BlockResult]:
+    """Map the blocks on the cluster of ``scheduler``, or else on a new one of ``workers`` processes.
+
+    Workers only read, and send their results here. Dask redoes a lost worker's tasks.
+    """
+    cluster = (
+        _joined_cluster(scheduler) if scheduler else _local_cluster(workers or 1, plan.source.torch_device)
+    )
+    km2 = {block.index: block.km2 for block in blocks}
+    try:
+        with cluster as client:
+            for result in _results(client, replace(plan, source=plan.source.for_workers()), blocks):
+                yield result
+                advance(km2[result.index])
+    except KilledWorker as error:
+        raise PvlightError(
+            "One block made several workers die, most likely for want of memory. Use fewer workers or a "
+            "smaller --block-size."
+        ) from error
+    except (OSError, CancelledError) as error:
+        # Dask reports a connection that it cannot make as a plain OSError, caused by that of the last try.
+        if not any(isinstance(one, CommClosedError | CancelledError) for one in (error, error.__cause__)):
+            raise
+        raise PvlightError("The scheduler is gone. Start it again; the same command then goes on.") from error
+
+
 @contextmanager
-def local_cluster(workers: int, device: str | None) -> Iterator[Client]:
+def _local_cluster(workers: int, device: str | None) -> Iterator[Client]:
     """Start processes that share this machine's cores or, on the device CUDA, have one GPU each."""
     gpus = 0
     if device:
@@ -49,14 +76,10 @@ def local_cluster(workers: int, device: str | None) -> Iterator[Client]:
     visible = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(gpus)))).split(",")
     threads = dict.fromkeys(["OMP_NUM_THREADS", "MKL_NUM_THREADS"], max(1, CPU_COUNT // workers))
     here = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "dashboard": False}
+    options = here | {"nthreads": 1, "memory_limit": 0, "silence_logs": logging.CRITICAL}
+    environments = [{"CUDA_VISIBLE_DEVICES": visible[number]} if gpus else {} for number in range(workers)]
     nannies = {
-        number: {
-            "cls": Nanny,
-            "options": here
-            | {"nthreads": 1, "memory_limit": 0, "silence_logs": logging.CRITICAL}
-            | {"env": {"CUDA_VISIBLE_DEVICES": visible[number]} if gpus else {}},
-        }
-        for number in range(workers)
+        number: {"cls": Nanny, "options": options | {"env": env}} for number, env in enumerate(environments)
     }
     settings: dict[str, Any] = {f"distributed.nanny.pre-spawn-environ.{key}": n for key, n in threads.items()}
     cluster = partial(
@@ -65,7 +88,10 @@ def local_cluster(workers: int, device: str | None) -> Iterator[Client]:
     with dask.config.set(settings), ExitStack() as stack:
         with ThreadPoolExecutor(1, initializer=_block_interrupts) as starter:
             started = starter.submit(lambda: stack.enter_context(cluster())).result()
-        yield stack.enter_context(Client(started, set_as_default=False))
+        client = stack.enter_context(Client(started, set_as_default=False))
+        if device:  # These processes are pvlight's own, unlike those of a cluster that it joins.
+            client.run(keep_freed_memory)
+        yield client
 
 
 def _block_interrupts() -> None:
@@ -76,7 +102,7 @@ def _block_interrupts() -> None:
 
 
 @contextmanager
-def joined_cluster(address: str) -> Iterator[Client]:
+def _joined_cluster(address: str) -> Iterator[Client]:
     try:
         client = Client(address, timeout=_CONNECT_SECONDS, set_as_default=False)
     except (OSError, ValueError) as error:
@@ -113,9 +139,9 @@ class _Crew:
         return sum(threads for worker, threads in present.items() if not self._faults.get(worker))
 
     def _check(self, workers: list[str]) -> list[str]:
-        faults = (
-            self._client.run(_enlist, *self._arguments, workers=workers, on_error="return") if workers else {}
-        )
+        if not workers:
+            return []
+        faults = self._client.run(_enlist, *self._arguments, workers=workers, on_error="return")
         self._faults |= faults
         return [
             f"The worker {worker} is not used. It needs pvlight {version('pvlight')}, and the same files at "
@@ -137,37 +163,7 @@ async def _enlist(resource: str, wanted_version: str, plan: Plan, block: Block, 
 
 
 def _task(plan: Plan, blocks: Sequence[Block]) -> list[BlockResult]:
-    results: list[BlockResult] = []
-    if plan.source.torch_device:
-        keep_freed_memory()
-    map_blocks(plan, blocks, results.append)
-    return results
-
-
-def map_on_cluster(
-    cluster: AbstractContextManager[Client],
-    plan: Plan,
-    blocks: Sequence[Block],
-    deliver: Callable[[BlockResult], object],
-    advance: Advance,
-) -> None:
-    """Map the blocks. Workers only read, and send their results here. Dask redoes a lost worker's tasks."""
-    km2 = {block.index: block.km2 for block in blocks}
-    try:
-        with cluster as client:
-            for result in _results(client, replace(plan, source=plan.source.for_workers()), blocks):
-                deliver(result)
-                advance(km2[result.index])
-    except KilledWorker as error:
-        raise PvlightError(
-            "One block made several workers die, most likely for want of memory. Use fewer workers or a "
-            "smaller --block-size."
-        ) from error
-    except (OSError, CancelledError) as error:
-        # Dask reports a connection that it cannot make as a plain OSError, caused by that of the last try.
-        if not any(isinstance(one, CommClosedError | CancelledError) for one in (error, error.__cause__)):
-            raise
-        raise PvlightError("The scheduler is gone. Start it again; the same command then goes on.") from error
+    return list(map_blocks(plan, blocks))
 
 
 def _results(client: Client, plan: Plan, blocks: Sequence[Block]) -> Iterator[BlockResult]:

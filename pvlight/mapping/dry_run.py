@@ -1,11 +1,11 @@
 """How much work a map would be, from a short trial on this machine."""
 
 import math
+import time
 import timeit
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from datetime import timedelta
-from functools import partial
 from itertools import product
 
 import numpy as np
@@ -34,23 +34,30 @@ class Workload:
 
     def __str__(self) -> str:
         times = [timedelta(seconds=math.ceil(one)) for one in self.seconds]
-        time = "{} if a fifth is refined, or {} if all is".format(*times) if len(times) > 1 else times[0]
-        tiling = f"of {self.model.tile_size} px, TTA {self.model.tta}" if self.model else "(no network runs)"
-        is_slow = self.model and not self.model.is_onnx and self.model.predictor.backend.device == "cpu"
-        return (
-            f"Area:   {self.km2:,.4g} km² in {self.sheets:,} sheet(s)\n"
-            f"Blocks: {self.blocks:,}\n"
-            f"Tiles:  {self.tiles:,} {tiling}\n"
-            f"Time:   about {time} (h:mm:ss, in one process on this machine)"
-        ) + (f"\n{export_advice('CHECKPOINT', 'DATA')}" if is_slow else "")
+        duration = "{} if a fifth is refined, or {} if all is".format(*times) if len(times) > 1 else times[0]
+        model = self.model
+        tiling = f"of {model.tile_size} px, TTA {model.tta}" if model else "(no network runs)"
+        lines = [
+            f"Area:   {self.km2:,.4g} km² in {self.sheets:,} sheet(s)",
+            f"Blocks: {self.blocks:,}",
+            f"Tiles:  {self.tiles:,} {tiling}",
+            f"Time:   about {duration} (h:mm:ss, in one process on this machine)",
+        ]
+        if model and not model.is_onnx and model.predictor.backend.device == "cpu":
+            lines.append(export_advice("CHECKPOINT", "DATA"))
+        return "\n".join(lines)
 
 
 def estimate_workload(plan: Plan, blocks: Sequence[Block], extent: Extent) -> Workload:
     model = plan.source.model if isinstance(plan.source, NetworkSource) else None
     fullest = max(blocks, key=lambda block: block.km2)
-    # A mask's time goes into tracing, and a network's into the views that are timed below.
-    trial = partial(plan.source.read, fullest) if model else partial(map_blocks, plan, [fullest])
-    tiles, seconds = 0, [timeit.timeit(trial, number=1) * sum(block.km2 for block in blocks) / fullest.km2]
+    started = time.perf_counter()
+    if model:  # Its time goes into the views, which are timed below.
+        plan.source.read(fullest)
+    else:
+        list(map_blocks(plan, [fullest]))
+    trial_seconds = time.perf_counter() - started
+    tiles, seconds = 0, [trial_seconds * sum(block.km2 for block in blocks) / fullest.km2]
     if model:
         tiles, views = _count_tiles(extent, blocks, model.tile_size), len(VIEWS[model.tta])
         cases = [1 + views / 5, views] if model.tta == ADAPTIVE else [views]

@@ -4,8 +4,9 @@ import logging
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Sequence
 from copy import copy
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -29,12 +30,17 @@ from pvlight.inference.blender import Blender
 from pvlight.inference.existence import ArrayCalibration
 from pvlight.inference.model import Model, ModelOptions, parse_threshold
 from pvlight.inference.predictor import ADAPTIVE
+from pvlight.inventory.summary import Prediction, without_network
 from pvlight.mapping.blocks import Block
 
 log = logging.getLogger(__name__)
 
-Advance = Callable[[float], object]
-"""A progress callback, which is given the km² that were done since its last call."""
+Progress = Callable[[float], object]
+"""A callback that is given the share of a block that was done since its last call."""
+
+# Resampling and half precision can push probabilities this far outside [0, 1].
+_OVERSHOOT = 1e-3
+_NO_NETWORK = "--mask runs no network"
 
 
 @dataclass
@@ -78,10 +84,11 @@ class Field(NamedTuple):
     """A block's ``probabilities``, with NaN where none is wanted, and a network's raw ``logits``."""
 
     probabilities: NDArray[np.float32]
-    logits: NDArray[np.float32] | None = None
+    logits: NDArray[np.float32] | None
+    notes: Notes
 
 
-Inference = Callable[[Block, Reading, Advance], Field]
+Inference = Callable[[Block, Reading, Progress], Field]
 
 
 class Source(ABC):
@@ -95,7 +102,7 @@ class Source(ABC):
 
     threshold: float
     settings: object
-    calibration = ArrayCalibration.none("--mask runs no network")
+    calibration = ArrayCalibration.none(_NO_NETWORK)
     gsd: float | None = None
     tile_size: int | None = None
     torch_device: str | None = None
@@ -105,8 +112,8 @@ class Source(ABC):
         return self
 
     @abstractmethod
-    def summarize(self, notes: Sequence[Notes]) -> dict[str, Any]:
-        """Return the source's fields of the summary, given the notes of all blocks."""
+    def prediction(self, notes: Sequence[Notes]) -> Prediction:
+        """Return the source's fields of the summary, and warn of what the notes of all blocks show."""
 
     @abstractmethod
     def read(self, block: Block) -> Reading: ...
@@ -121,15 +128,14 @@ class NetworkSource(Source):
 
     def __init__(self, model: Model, colours: Colours, mosaic: Mosaic) -> None:
         native = mosaic.georeference
-        self.model, self.bands, self.native_shape = model, colours, native.shape
+        self.model, self.colours, self.native_shape = model, colours, native.shape
         self.shape = shape_at(model.gsd, native.shape, native.pixel_size)
         self.threshold, self.gsd, self.tile_size = model.threshold, model.gsd, model.tile_size
         self.torch_device = None if model.is_onnx else model.options.device
         self.calibration = model.array_calibration
-        self.cautions = warn_each(
-            [*model.cautions(), *model.imagery_cautions(mean_gsd(native.pixel_size), mosaic.first.synthetic)]
-        )
-        self.settings = self.summarize([]), colours, model.options.device, str(model.options.precision)
+        self.settings = self.prediction([]), colours, model.options.device, str(model.options.precision)
+        warn_each(model.cautions())
+        warn_each(model.imagery_cautions(mean_gsd(native.pixel_size), mosaic.first.synthetic))
         if model.gsd is None:
             log.info("The checkpoint states no ground resolution, so the image is not resampled.")
 
@@ -138,59 +144,60 @@ class NetworkSource(Source):
         sent.model = self.model.for_workers()
         return sent
 
-    def summarize(self, notes: Sequence[Notes]) -> dict[str, Any]:
+    def prediction(self, notes: Sequence[Notes]) -> Prediction:
         model, tiles = self.model, sum(one.tiles for one in notes)
         refined_share = round(sum(one.refined_tiles for one in notes) / max(tiles, 1), 4)
-        return {
-            "warnings": [*self.cautions, *sorted({one.drift for one in notes if one.drift})],
-            "tta": model.tta,
-            "method": model.scaling.method,
-            "temperature": model.record.temperature if model.record else 1.0,
-            "checkpoint_sha256": model.sha256,
-            "record_tta": model.record and model.record.tta,
-            "tile_size": model.tile_size,
-            "model_gsd": model.gsd,
-            "synthetic_model": model.card.synthetic,
-            "precision": ", ".join(sorted({one.precision or "" for one in notes})),
-            "tiles": tiles,
-            "refined_share": refined_share if model.tta == ADAPTIVE else None,
-        }
+        return Prediction(
+            threshold=self.threshold,
+            tta=model.tta,
+            method=model.scaling.method,
+            temperature=model.record.temperature if model.record else 1.0,
+            checkpoint_sha256=model.sha256,
+            builtin_model=model.builtin_version,
+            no_existence_because=self.calibration.no_existence_because,
+            record_tta=model.record.tta if model.record else None,
+            tile_size=model.tile_size,
+            model_gsd=model.gsd,
+            synthetic_model=model.card.synthetic,
+            precision=", ".join(sorted({one.precision or "" for one in notes})),
+            tiles=tiles,
+            refined_share=refined_share if model.tta == ADAPTIVE else None,
+        )
 
     def read(self, block: Block) -> Reading:
-        notes = Notes()
+        faults: Faults = {}
         rgb, valid = read_mosaic(
-            block.sheets, self.native_shape, self.shape, block.context, self.bands, notes.faults
+            block.sheets, self.native_shape, self.shape, block.context, self.colours, faults
         )
-        return Reading(rgb, valid, block.wanted(valid), notes)
+        return Reading(rgb, valid, block.wanted(valid), Notes(faults))
 
     def start(self, blocks: Sequence[Block]) -> Inference:
-        predictor = self.model.predictor
-        blender = Blender(predictor, self.shape, {block.index: block.field for block in blocks})
+        fields = {block.index: block.field for block in blocks}
+        return partial(self._infer, Blender(self.model.predictor, self.shape, fields))
 
-        def infer(block: Block, reading: Reading, advance: Advance) -> Field:
-            notes = reading.notes
+    def _infer(self, blender: Blender, block: Block, reading: Reading, progress: Progress) -> Field:
+        (logits,), tiles = blender.blend(
+            block.index,
+            block.context,
+            reading.values,
+            reading.valid,
+            reading.wanted,
             # A block with an unreadable sheet sees nodata where its neighbours may see pixels.
-            (logits,), tiles = blender.blend(
-                block.index,
-                block.context,
-                reading.values,
-                reading.valid,
-                reading.wanted,
-                shares_tiles=not notes.faults,
-                progress=lambda share: advance(share * block.km2),
-            )
-            refined = [share for first_pixel, share in tiles if common(first_pixel, block.core)]
-            notes.tiles, notes.refined_tiles = len(refined), sum(refined)
-            notes.precision, notes.drift = predictor.backend.precision, predictor.backend.drift
-            probabilities = self.model.scaling.probabilities(logits)
-            probabilities[~reading.wanted[within(block.field, block.context)]] = np.nan
-            return Field(probabilities, logits)
-
-        return infer
-
-
-# Resampling and half precision can push probabilities this far outside [0, 1].
-_OVERSHOOT = 1e-3
+            shares_tiles=not reading.notes.faults,
+            progress=progress,
+        )
+        probabilities = self.model.scaling.probabilities(logits)
+        probabilities[~reading.wanted[within(block.field, block.context)]] = np.nan
+        refined = [share for first_pixel, share in tiles if common(first_pixel, block.core)]
+        backend = self.model.predictor.backend
+        notes = replace(
+            reading.notes,
+            tiles=len(refined),
+            refined_tiles=sum(refined),
+            precision=backend.precision,
+            drift=backend.drift,
+        )
+        return Field(probabilities, logits, notes)
 
 
 class MaskSource(Source):
@@ -211,8 +218,10 @@ class MaskSource(Source):
             raise InputError(f"With --mask, --bands names one band, not {bands}.")
         if stated and threshold:
             raise InputError("--threshold and the mask's own settings both define PV. Give only one.")
-        self.band, self.stated = self.settings = bands[0] if bands else None, stated
-        self.raster, self.threshold = raster, float(parse_threshold(threshold, ()) or 0.5)
+        self.raster, self.stated = raster, stated
+        self.band = bands[0] if bands else None
+        self.threshold = float(parse_threshold(threshold, ()) or 0.5)
+        self.settings = self.band, stated
         if "float" not in raster.dtype and self.threshold != 0.5:
             warn(
                 f"{raster.path} is a mask of integers, which --threshold does not change. "
@@ -222,7 +231,7 @@ class MaskSource(Source):
         if not (threshold or stated) and (own := raster.threshold) not in (None, "0.5"):
             warn(f"{raster.path} is cut at 0.5. For the arrays that came with it, give --threshold {own}.")
 
-    def summarize(self, notes: Sequence[Notes]) -> dict[str, Any]:
+    def prediction(self, notes: Sequence[Notes]) -> Prediction:
         path, nodata = self.raster.path, self.raster.nodata
         values = {value for one in notes for value in one.mask_values}
         pv_pixels = sum(one.pv_pixels for one in notes)
@@ -234,11 +243,11 @@ class MaskSource(Source):
         elif nodata in (1, 255) and not pv_pixels:
             warn(
                 f"{path} declares {nodata:g} as nodata and holds no PV. If {nodata:g} is PV, give "
-                f"data.positive_values={nodata:g}."
+                f"--positive-values {nodata:g}."
             )
         else:
             warn_if_drawn_in_alpha(values, str(path))
-        return {"warnings": [], **dict.fromkeys(["tta", "method", "temperature", "checkpoint_sha256"])}
+        return without_network(_NO_NETWORK, self.threshold)
 
     def read(self, block: Block) -> Reading:
         notes, field = Notes(), np.zeros(shape_of(block.context), dtype=np.float32)
@@ -272,8 +281,8 @@ class MaskSource(Source):
             if not np.isin(values[opaque], (0, 1, 255)).all():
                 raise InputError(
                     f"{name} holds floats from {low:g} to {high:g}, which are not probabilities. Say "
-                    "which are PV, with data.positive_values=[A,B] for class codes, or with "
-                    "data.mask_threshold=VALUE, which is 0 for logits. Declare any fill value as nodata."
+                    "which are PV, with --positive-values A,B for class codes, or with "
+                    "--mask-threshold VALUE, which is 0 for logits. Declare any fill value as nodata."
                 )
         found = distinct(values[known])
         reading = self.stated or choose_reading({name: found}, lambda: False)
@@ -284,24 +293,24 @@ class MaskSource(Source):
         return decoded == 1, known & (decoded != IGNORE_INDEX)
 
     def start(self, blocks: Sequence[Block]) -> Inference:
-        def infer(block: Block, reading: Reading, advance: Advance) -> Field:
-            advance(block.km2)
-            return Field(np.where(reading.wanted, reading.values, np.nan))
+        return self._infer
 
-        return infer
+    def _infer(self, block: Block, reading: Reading, progress: Progress) -> Field:
+        progress(1)
+        return Field(np.where(reading.wanted, reading.values, np.nan), None, reading.notes)
 
 
 def check_unused(options: ModelOptions, **others: object) -> None:
     """Refuse the settings that only a network has a use for."""
     own = {name: getattr(options, name) for name in ("calibrate", "tta", "tile_size", "method")}
     if given := [name.replace("_", "-") for name, value in (others | own).items() if value]:
-        raise InputError(f"--mask runs no network, so --{given[0]} has no use. Leave out one of the two.")
+        raise InputError(f"{_NO_NETWORK}, so --{given[0]} has no use. Leave out one of the two.")
 
 
 def check_one_pv_value(pv_values: Collection[float]) -> None:
     """Refuse a mask whose blocks, each read alone, disagree about what 255 means."""
     if len(pv_values) > 1:
         raise InputError(
-            "The mask holds the integers 0, 1, 255, and some parts hold no 1. Give data.positive_values=1 "
-            "if 255 is to be ignored, or data.positive_values=[1,255] if both are PV."
+            "The mask holds the integers 0, 1, 255, and some parts hold no 1. Give --positive-values 1 "
+            "if 255 is to be ignored, or --positive-values 1,255 if both are PV."
         )

@@ -68,20 +68,15 @@ class Store:
             )
 
     def notes(self, block: Block) -> Notes | None:
-        row = self._database.execute(
-            "SELECT notes FROM blocks WHERE key = ?", [self._keys[block.index]]
-        ).fetchone()
-        return row and Notes(**json.loads(row[0]))
+        """Return the notes of a block, or None if it is not saved."""
+        saved = self._saved("notes", block)
+        return Notes(**json.loads(saved)) if saved else None
 
     def picture(self, block: Block) -> bytes:
-        query = "SELECT picture FROM blocks WHERE key = ?"
-        return self._database.execute(query, [self._keys[block.index]]).fetchone()[0]
+        return self._saved("picture", block)
 
     def plot_sums(self, block: Block) -> NDArray[Any]:
-        query = "SELECT plots FROM blocks WHERE key = ?"
-        return np.frombuffer(
-            self._database.execute(query, [self._keys[block.index]]).fetchone()[0], PLOT_SUMS
-        )
+        return np.frombuffer(self._saved("plots", block), PLOT_SUMS)
 
     def probabilities(self, block: Block) -> Path:
         return self.folder / f"{self._keys[block.index]}.tif"
@@ -106,6 +101,11 @@ class Store:
         self._database.close()
         (self.folder / _FILE).unlink()
 
+    def _saved(self, column: str, block: Block) -> Any:
+        query = f"SELECT {column} FROM blocks WHERE key = ?"
+        row = self._database.execute(query, [self._keys[block.index]]).fetchone()
+        return row[0] if row else None
+
 
 @contextmanager
 def open_store(out: Path, blocks: Sequence[Block], settings: str) -> Iterator[Store]:
@@ -114,7 +114,7 @@ def open_store(out: Path, blocks: Sequence[Block], settings: str) -> Iterator[St
     new = [path for path in folder.parents if not path.exists()]
     folder.mkdir(parents=True, exist_ok=True)
     try:
-        with closing(sqlite3.connect(folder / _FILE, timeout=1, check_same_thread=False)) as database:
+        with closing(sqlite3.connect(folder / _FILE, timeout=1)) as database:
             database.executescript(_SCHEMA)
             for staged in folder.glob(".partial-*"):  # A run was killed while it wrote its results.
                 shutil.rmtree(staged)

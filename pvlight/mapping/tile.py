@@ -1,6 +1,7 @@
 """From orthophotos and label polygons to a data set of tiles."""
 
 import json
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -14,7 +15,7 @@ from tqdm import tqdm
 from pvlight.checkpoints.card import MAX_TILE_SIZE, MIN_TILE_SIZE
 from pvlight.data.layout import MANIFEST, SPLITS, assign_splits
 from pvlight.data.masks import IGNORE_INDEX
-from pvlight.errors import InputError, UnreadableError, check_range, own_warning_filters, warn
+from pvlight.errors import InputError, UnreadableError, check_range, library_call, warn
 from pvlight.files import PathLike, atomic_outputs, check_writable
 from pvlight.geo.georeference import parse_crs
 from pvlight.geo.ground import mean_gsd
@@ -28,53 +29,7 @@ from pvlight.pages import Table
 
 # Blocks are made smaller until this many hold PV: three for train, and one each for val and test.
 _FEWEST_BLOCKS = 5
-TILE_COLUMNS = ["image", "mask", "row", "column", "pixels", "pv"]
-
-
-def cut_tiles(
-    extent: Extent, colours: Colours, labels: NDArray[np.object_], size: int, folder: Path
-) -> Iterator[tuple]:
-    """Write each tile that has labelled pixels into ``folder``, and yield its ``TILE_COLUMNS``."""
-    rows, columns = (
-        slice(span.start // size * size, min(-(-span.stop // size) * size, length))
-        for span, length in zip(extent.window, extent.grid.shape, strict=True)
-    )
-    if extent.footprint.area > MAX_BLOCKS * size**2:
-        raise InputError(f"That makes over {MAX_BLOCKS:,} tiles, the limit. Give the labelled area as --aoi.")
-    mosaic, tree = extent.mosaic, shapely.STRtree(labels)
-    for kind in ("images", "masks"):
-        (folder / kind).mkdir()
-    for block in tqdm(
-        plan_blocks(replace(extent, window=(rows, columns)), size, None), "Cutting", unit="tile"
-    ):
-        faults: Faults = {}
-        window, frame = block.core, box_of(block.core)
-        rgb, valid = read_mosaic(
-            block.sheets, mosaic.georeference.shape, extent.grid.shape, window, colours, faults
-        )
-        if faults:
-            raise UnreadableError(next(iter(faults.values())))
-        if block.area:
-            valid &= burn(block.area, window)
-        if not valid.any():
-            continue
-        is_pv = burn(shapely.GeometryCollection(list(labels[tree.query(frame)])), window)
-        mask = np.where(valid, is_pv, np.uint8(IGNORE_INDEX))
-        index, grid = (window[0].start // size, window[1].start // size), extent.grid.cropped(window)
-        name = "{:04}_{:04}.tif".format(*index)
-        place = {"transform": grid.transform, "crs": grid.crs.to_wkt()} if grid.placed else {}
-        write_raster(folder / "images" / name, rgb, mosaic.first.synthetic, **place)
-        write_raster(folder / "masks" / name, mask[None], mosaic.first.synthetic, **place)
-        yield (f"images/{name}", f"masks/{name}", *index, int(valid.sum()), int((mask == 1).sum()))
-
-
-def block_side(tiles: DataFrame, wanted: int) -> int:
-    """Return a block's side in tiles: ``wanted``, or fewer if too few blocks would hold PV."""
-    with_pv = tiles.loc[tiles["pv"] > 0, ["row", "column"]].to_numpy(int)
-    sides = range(min(wanted, with_pv.max(initial=0)), 1, -1)
-    return next((side for side in sides if len(np.unique(with_pv // side, axis=0)) >= _FEWEST_BLOCKS), 1)
-
-
+_COLUMNS = ["image", "mask", "row", "column", "pixels", "pv"]
 # A tile holds a few houses, so that its edges cut few arrays.
 _TILE_M = 50
 
@@ -93,7 +48,7 @@ class TileSet:
         return self.description
 
 
-@own_warning_filters()
+@library_call()
 def tile(
     image: Images,
     out: PathLike,
@@ -155,8 +110,8 @@ def tile(
     size = tile_size or 32 * int(np.clip(round(_TILE_M / gsd / 32), 4, 20))
 
     with atomic_outputs(out) as stage:
-        tiles = DataFrame(cut_tiles(extent, colours, polygons, size, stage), columns=TILE_COLUMNS)
-        side = block_side(tiles, round(group_size_m / (size * gsd)))
+        tiles = DataFrame(_cut_tiles(extent, colours, polygons, size, stage), columns=_COLUMNS)
+        side = _block_side(tiles, round(group_size_m / (size * gsd)))
         tiles["spatial_group"] = _group_names(tiles, side, size, extent)
         has_pv = tiles.groupby("spatial_group")["pv"].any()
         if has_pv.sum() < 2:
@@ -167,9 +122,8 @@ def tile(
         tiles["split"] = tiles["spatial_group"].map(assign_splits(has_pv.to_dict(), seed))
         rows = tiles[["image", "mask", "split", "spatial_group"]].assign(gsd_m=gsd, ignore_value=IGNORE_INDEX)
         (stage / MANIFEST).write_text("".join(f"{json.dumps(row)}\n" for row in rows.to_dict("records")))
-    text = f"Tiles of {size} px at {gsd:.3g} m per pixel, split by blocks of {side * size * gsd:.0f} m.\n"
-    text += str(_table(tiles, gsd))
-    return TileSet(out, text)
+    heading = f"Tiles of {size} px at {gsd:.3g} m per pixel, split by blocks of {side * size * gsd:.0f} m."
+    return TileSet(out, f"{heading}\n{_table(tiles, gsd)}")
 
 
 def _check_labels(labels: NDArray[np.object_], extent: Extent) -> None:
@@ -191,6 +145,49 @@ def _check_labels(labels: NDArray[np.object_], extent: Extent) -> None:
         warn(
             "The labels cover over half of the labelled area. Check that --labels and --aoi are not swapped."
         )
+
+
+def _cut_tiles(
+    extent: Extent, colours: Colours, labels: NDArray[np.object_], size: int, folder: Path
+) -> Iterator[tuple]:
+    """Write each tile that has labelled pixels into ``folder``, and yield its ``_COLUMNS``."""
+    rows, columns = (
+        slice(span.start // size * size, min(math.ceil(span.stop / size) * size, length))
+        for span, length in zip(extent.window, extent.grid.shape, strict=True)
+    )
+    if extent.footprint.area > MAX_BLOCKS * size**2:
+        raise InputError(f"That makes over {MAX_BLOCKS:,} tiles, the limit. Give the labelled area as --aoi.")
+    mosaic, tree = extent.mosaic, shapely.STRtree(labels)
+    for kind in ("images", "masks"):
+        (folder / kind).mkdir()
+    blocks = plan_blocks(replace(extent, window=(rows, columns)), size, tile_size=None)
+    for block in tqdm(blocks, "Cutting", unit="tile"):
+        faults: Faults = {}
+        window, frame = block.core, box_of(block.core)
+        rgb, valid = read_mosaic(
+            block.sheets, mosaic.georeference.shape, extent.grid.shape, window, colours, faults
+        )
+        if faults:
+            raise UnreadableError(next(iter(faults.values())))
+        if block.area:
+            valid &= burn(block.area, window)
+        if not valid.any():
+            continue
+        is_pv = burn(shapely.GeometryCollection(list(labels[tree.query(frame)])), window)
+        mask = np.where(valid, is_pv, np.uint8(IGNORE_INDEX))
+        index, grid = (window[0].start // size, window[1].start // size), extent.grid.cropped(window)
+        name = "{:04}_{:04}.tif".format(*index)
+        place = {"transform": grid.transform, "crs": grid.crs.to_wkt()} if grid.placed else {}
+        write_raster(folder / "images" / name, rgb, mosaic.first.synthetic, **place)
+        write_raster(folder / "masks" / name, mask[None], mosaic.first.synthetic, **place)
+        yield (f"images/{name}", f"masks/{name}", *index, int(valid.sum()), int((mask == 1).sum()))
+
+
+def _block_side(tiles: DataFrame, wanted: int) -> int:
+    """Return a block's side in tiles: ``wanted``, or fewer if too few blocks would hold PV."""
+    with_pv = tiles.loc[tiles["pv"] > 0, ["row", "column"]].to_numpy(int)
+    sides = range(min(wanted, with_pv.max(initial=0)), 1, -1)
+    return next((side for side in sides if len(np.unique(with_pv // side, axis=0)) >= _FEWEST_BLOCKS), 1)
 
 
 def _group_names(tiles: DataFrame, side: int, size: int, extent: Extent) -> list[str]:

@@ -9,10 +9,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal, overload
 
-import shapely
-
+from pvlight.checkpoints.card import BUILTIN
 from pvlight.data.masks import stated_reading
-from pvlight.errors import InputError, check_choice, check_range, own_warning_filters, warn_each
+from pvlight.errors import InputError, check_choice, check_range, library_call, warn_each
 from pvlight.files import PathLike
 from pvlight.geo.cog import MAX_COG_PIXELS
 from pvlight.geo.georeference import output_crs
@@ -21,11 +20,11 @@ from pvlight.geo.pixels import Colours, check_colours
 from pvlight.geo.vectors import Vectors
 from pvlight.geo.windows import shape_of
 from pvlight.inference.model import Model, ModelOptions, as_model
-from pvlight.inventory.arrays import Assumptions
-from pvlight.inventory.layers import LOSSES_PERCENT, LayerSources
-from pvlight.inventory.measure import assemble_map
-from pvlight.inventory.pictures import cluster_windows
-from pvlight.inventory.pvmap import FILE_NAMES, PVMap, array_file_names, check_out, write_map
+from pvlight.inventory.arrays import MODULE_SIZE_M, MODULE_WP, TILT_DEG, Assumptions
+from pvlight.inventory.layers import LOSSES_PERCENT, Layers, LayerSources
+from pvlight.inventory.map_files import FILE_NAMES, FORMATS, PROBABILITIES, array_file_names, check_out
+from pvlight.inventory.pvmap import PVMap, write_map
+from pvlight.inventory.survey import Survey
 from pvlight.inventory.zones import read_zones
 from pvlight.mapping.blocks import (
     MAX_BLOCK_SIZE,
@@ -36,7 +35,7 @@ from pvlight.mapping.blocks import (
     plan_extent,
 )
 from pvlight.mapping.dry_run import Workload, estimate_workload
-from pvlight.mapping.pipeline import check_runner, collect, collect_probabilities, complete
+from pvlight.mapping.pipeline import FinishedBlocks, Runner, finish_blocks
 from pvlight.mapping.sources import MaskSource, NetworkSource, Source, check_unused
 from pvlight.mapping.store import open_store
 from pvlight.mapping.worker import Plan
@@ -47,7 +46,7 @@ from pvlight.outlines.outliner import MIN_HOLE_M2, STYLES, Outliner
 def vectorize(image: Images, model: Any = None, *, dry_run: Literal[True], **options: Any) -> Workload: ...
 @overload
 def vectorize(image: Images, model: Any = None, **options: Any) -> PVMap: ...
-@own_warning_filters()
+@library_call()
 def vectorize(
     image: Images,
     model: Model | PathLike | None = None,
@@ -65,9 +64,9 @@ def vectorize(
     min_area_m2: float = 1.0,
     min_hole_m2: float = MIN_HOLE_M2,
     min_existence: float | None = None,
-    tilt_deg: float = 0.0,
-    module_size_m: Sequence[float] = (1.722, 1.134),
-    module_wp: float = 400.0,
+    tilt_deg: float = TILT_DEG,
+    module_size_m: Sequence[float] = MODULE_SIZE_M,
+    module_wp: float = MODULE_WP,
     zones: Vectors | None = None,
     zone_field: str | None = None,
     dsm: PathLike | Sequence[PathLike] | None = None,
@@ -80,7 +79,7 @@ def vectorize(
     crs: str | None = None,
     probabilities: bool = False,
     out: PathLike | None = None,
-    formats: Sequence[str] = ("geojson",),
+    formats: Sequence[str] = FORMATS,
     block_size: int = 2560,
     workers: int | None = None,
     scheduler: str | None = None,
@@ -91,7 +90,7 @@ def vectorize(
 
     Args:
         image: A raster file, a folder of sheets, a URL or `/vsi…` path, or a list of these.
-        model: A `Model`, or the path of a checkpoint or of an ONNX model.
+        model: A `Model`, or the path of a checkpoint or of an ONNX model. By default it is the built-in one.
         mask: The image is another tool's mask or probability raster, so no model is needed.
         positive_values: With `mask`, the class codes or colours that mean PV, such as `[211, "0xff0000"]`.
         mask_threshold: With `mask`, the value above which a pixel is PV. 0 suits an id for each object.
@@ -132,76 +131,89 @@ def vectorize(
         **model_options: Any keyword arguments of `load_model`, such as `tta` or `threshold`.
 
     Returns:
-        The map. If some sheets could not be read, a warning names them and `summary["complete"]` is False.
+        The map, whose total is unchecked until `draw_sample` and `estimate` give it an interval.
+        If some sheets could not be read, a warning names them and `summary["complete"]` is False.
 
     Examples:
         >>> import pvlight
         >>> pvlight.vectorize("ortho.tif", "best.ckpt", tilt_deg=30, precision=32)
         PVMap(5 arrays, 29.2 kWp)
     """
+    # Refuse mistakes before the work starts.
     check_choice("--outline", outline, STYLES)
     check_range("--block-size", block_size, MIN_BLOCK_SIZE, MAX_BLOCK_SIZE)
     check_range("--min-hole", min_hole_m2, 0, 1e6)
-    array_file_names(formats)  # This refuses an unknown format before the work starts.
+    check_range("--min-existence", min_existence, 0, 1)
+    array_file_names(formats)
     assumptions = Assumptions.of(module_size_m, module_wp, tilt_deg, min_area_m2)
-    sources = LayerSources(dsm, dsm_unit, buildings, building_field, weather, losses_percent, previous)
+    further = LayerSources(dsm, dsm_unit, buildings, building_field, weather, losses_percent, previous)
+    runner = Runner(workers, scheduler)
     options = ModelOptions().updated(**model_options)
-    reading = stated_reading(positive_values, mask_threshold)
+    mask_reading = stated_reading(positive_values, mask_threshold)
     if mask:
         check_unused(options, checkpoint=model, value_range=value_range, min_existence=min_existence)
-    elif reading:
+    elif mask_reading:
         raise InputError("--positive-values and --mask-threshold describe a mask. Add --mask.")
-    elif not model:
-        raise InputError("Give a model with --checkpoint CHECKPOINT, or --mask if the raster is a mask.")
-    check_runner(workers, scheduler)
 
-    paths = list_sheets(image_paths(image), map(Path, FILE_NAMES))
-    check_out(out, [*paths, aoi, zones, *sources.inputs()])
-    mosaic = assemble(paths, gsd, origin, source_crs)
+    # Open the imagery, and the source of its probabilities.
+    sheets = list_sheets(image_paths(image), map(Path, FILE_NAMES))
+    check_out(out, [*sheets, aoi, zones, *further.files()])
+    mosaic = assemble(sheets, gsd, origin, source_crs)
     warn_each(f"{fault} The other sheets are mapped." for fault in mosaic.unreadable.values())
-    result_crs = output_crs(mosaic.georeference, crs)
-    cure = "keep the image's own system with --crs"
-    cautions = warn_each(mosaic.georeference.datum_cautions(result_crs, "The arrays' positions", cure))
+    result_crs, cure = output_crs(mosaic.georeference, crs), "keep the image's own system with --crs"
+    warn_each(mosaic.georeference.datum_cautions(result_crs, "The arrays' positions", cure))
     source: Source
-    if model:
+    if mask:
+        source = MaskSource(bands, options.threshold, mosaic.first, mask_reading)
+    else:
         colours = Colours(bands, value_range)
         check_colours(mosaic.sheets, colours)
-        source = NetworkSource(as_model(model, **model_options), colours, mosaic)
-    else:
-        source = MaskSource(bands, options.threshold, mosaic.first, reading)
-    check_range("--min-existence", min_existence, 0, 1)
+        source = NetworkSource(
+            as_model(BUILTIN if model is None else model, **model_options), colours, mosaic
+        )
     if min_existence and (because := source.calibration.no_existence_because):
         raise InputError(f"--min-existence needs existence probabilities, and there are none: {because}.")
 
+    # Lay everything over the grid that the source works on, and cut that into blocks.
     extent = plan_extent(mosaic, source.gsd, aoi)
     if probabilities and math.prod(shape_of(extent.window)) > MAX_COG_PIXELS:
         raise InputError(f"--probabilities has a limit of {MAX_COG_PIXELS:,} pixels. Map the area in parts.")
-    zoning, layers = read_zones(zones, zone_field, extent.grid), sources.open(extent.grid)
-    blocks = plan_blocks(extent, block_size, source.tile_size)
-    min_area_px = min_area_m2 / extent.grid.pixel_m2
-    min_hole_px = min_hole_m2 / extent.grid.pixel_m2
-    outliner = Outliner(source.threshold, min_area_px, outline, extent.grid.upright_step(), min_hole_px)
-    panels = cluster_windows(shapely.get_parts(extent.footprint), extent.grid.pixel_m2**0.5)
-    plan = Plan(
-        source, extent.grid, extent.window, panels if panels[1:] else [extent.window], outliner, probabilities
+    grid, pixel_m2 = extent.grid, extent.grid.pixel_m2
+    survey = Survey(
+        grid, result_crs, assumptions, read_zones(zones, zone_field, grid), Layers.open(further, grid)
     )
+    outliner = Outliner(
+        source.threshold, min_area_m2 / pixel_m2, outline, grid.upright_step(), min_hole_m2 / pixel_m2
+    )
+    plan = Plan.of(extent, source, outliner, probabilities)
+    blocks = plan_blocks(extent, block_size, source.tile_size)
     if dry_run:
         return estimate_workload(plan, blocks, extent)
 
+    # Map the blocks, put them together, and write the result.
     with ExitStack() as cleanup:
         folder = Path(out or cleanup.enter_context(tempfile.TemporaryDirectory(prefix="pvlight-")))
-        with open_store(folder, blocks, plan.identity(mosaic.georeference.shape)) as store:
-            found, survey = collect(store, plan, extent, complete(store, plan, workers, scheduler), zoning)
-            warnings = [*survey.provenance["warnings"], *cautions]
-            survey = replace(survey, provenance={**survey.provenance, "warnings": warnings})
-            pv_map = assemble_map(found, survey, assumptions, min_existence, zoning, layers, result_crs)
+        with open_store(folder, blocks, plan.identity()) as store:
+            finished = finish_blocks(store, plan, extent, runner)
+            pv_map = _put_together(finished, survey, min_existence)
             if probabilities:
-                pv_map = replace(pv_map, probabilities=collect_probabilities(store, plan, extent))
-            if out or probabilities:
-                written = write_map(pv_map, folder, formats if out else [], scratch=store.folder)
-                pv_map = written if out else replace(pv_map, probabilities=written.probabilities)
+                raster = (store.folder if out else folder) / PROBABILITIES
+                finished.write_probabilities(raster)
+                pv_map = replace(pv_map, probabilities=raster)
+            if out:
+                pv_map = write_map(pv_map, folder, formats, scratch=store.folder)
             if pv_map.summary["complete"]:
                 store.discard()
         if probabilities:  # A temporary folder must last as long as the map whose raster it holds.
             weakref.finalize(pv_map, cleanup.pop_all().close)
     return pv_map
+
+
+def _put_together(finished: FinishedBlocks, survey: Survey, min_existence: float | None) -> PVMap:
+    provenance = finished.provenance(min_existence)
+    arrays, dropped = survey.select(survey.measure(finished.outlines()), min_existence)
+    changes = survey.compare(arrays, dropped, finished.footprint)
+    if changes:
+        changes = changes.where_searched(finished.has_imagery(changes.gone.geometry.to_numpy()))
+    backdrop, frame = finished.backdrop(arrays.table), finished.frame(survey.zones)
+    return survey.to_map(arrays, provenance, backdrop, frame, changes)

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from pandas import DataFrame
 from scipy.special import stdtrit
 
-from pvlight.inventory.zones import Kwp
+from pvlight.inventory.summary import Capacity
 
 Floats = NDArray[np.float64]
 
@@ -49,10 +49,12 @@ class Evidence:
     blank_weight: float
     array: float
 
-    def capacity(self) -> Kwp:
+    def capacity(self) -> Capacity:
         if len(self.plots) < MIN_PLOTS and np.isfinite(self.rank):
-            return Kwp(None, None, f"only {len(self.plots)} plots are checked, and {MIN_PLOTS} are needed")
-        return Kwp(round(self.estimate(), 2), [round(end, 2) for end in self.interval()], None)
+            return Capacity(
+                None, None, f"only {len(self.plots)} plots are checked, and {MIN_PLOTS} are needed"
+            )
+        return Capacity(round(self.estimate(), 2), [round(end, 2) for end in self.interval()], None)
 
     def estimate(self, amount: str = "checked") -> float:
         """Estimate the total of one of the plots' columns. It is never less than what was seen."""
@@ -61,15 +63,14 @@ class Evidence:
 
     def interval(self) -> tuple[float, float]:
         below, above = self._margins(self.rank)
-        return float(max(self.estimate() - below, self.plots["checked"].sum())), float(
-            self.estimate() + above
-        )
+        estimate, seen = self.estimate(), self.plots["checked"].sum()
+        return float(max(estimate - below, seen)), float(estimate + above)
 
-    def accuracy(self) -> dict[str, float | None]:
-        """Return the map's precision and recall by area."""
-        wholes = {"precision": self.total, "recall": self.estimate()}
-        agreed = min(self.estimate("agreed"), *wholes.values())
-        return {name: round(agreed / whole, 3) if whole else None for name, whole in wholes.items()}
+    def precision_and_recall(self) -> tuple[float | None, float | None]:
+        """Return those of the map, by area."""
+        mapped, true = self.total, self.estimate()
+        agreed = min(self.estimate("agreed"), mapped, true)
+        return round(agreed / mapped, 3) if mapped else None, round(agreed / true, 3) if true else None
 
     def more_plots_to_halve(self, weights: Floats) -> int | None:
         """Return how many more plots would halve the interval, given the ``weights`` of the whole frame."""
@@ -119,9 +120,9 @@ class Evidence:
         """
         missed = self.plots["missed"].sum()
         found = self.plots["checked"].sum() - missed
-        prior_rate = (
-            found / self.estimate() / (_UNSEEN_SHARE * found + missed + self.array) if found > 0 else 0
-        )
+        prior_rate = 0
+        if found > 0:
+            prior_rate = found / self.estimate() / (_UNSEEN_SHARE * found + missed + self.array)
         return _TAIL * (1 - blank_inclusion) / (prior_rate + blank_inclusion / self.array)
 
     def _unseen_false(self, inclusion: Floats) -> float:

@@ -16,6 +16,7 @@ from rasterio import Affine
 from pvlight import InputError, PvlightWarning, vectorize
 from tests.helpers import UTM, box_mask, read_arrays, read_json, save_picture, save_raster
 
+without_pictures = pytest.mark.usefixtures("undrawn")
 EVERYTHING = {"formats": ["geojson", "gpkg", "dxf", "csv"], "probabilities": True}
 SKYLIGHT = (
     box_mask() - box_mask(rows=(40, 55), columns=(50, 60)) + box_mask(rows=(90, 110), columns=(100, 150))
@@ -36,6 +37,7 @@ def from_mask(tmp_path, out):
     return run
 
 
+@without_pictures
 def test_module_size_power_tilt_and_minimum_area_are_options(from_mask):
     summary = from_mask(SKYLIGHT, module_size_m=(2, 1), module_wp=450, tilt_deg=60, min_area_m2=11)
     assert (summary["arrays"], summary["area_m2"]) == (1, pytest.approx(30.5, abs=0.002))
@@ -44,11 +46,13 @@ def test_module_size_power_tilt_and_minimum_area_are_options(from_mask):
     assert list(summary["assumptions"].values()) == [2, 1, 450, 60, 11]
 
 
+@without_pictures
 def test_arrays_under_one_square_metre_are_dropped_by_default(from_mask):
     mask = box_mask(rows=(5, 14), columns=(5, 15)) + box_mask(rows=(30, 41), columns=(5, 15))
     assert from_mask(mask)["arrays"] == 1
 
 
+@without_pictures
 def test_every_format_holds_the_same_arrays_in_the_right_crs(from_mask, out):
     from_mask(SKYLIGHT, {"crs": "EPSG:25833"}, **EVERYTHING)
     polygons, fields = read_arrays(out)
@@ -75,6 +79,7 @@ def test_every_format_holds_the_same_arrays_in_the_right_crs(from_mask, out):
     ("crs", "expected"),
     [("25832", "EPSG:25832"), ("4326", "EPSG:32632"), ("3857", "EPSG:32632"), ("6933", "EPSG:32632")],
 )
+@without_pictures
 def test_the_drawing_is_closed_polylines_in_metres_on_three_layers(from_mask, out, crs, expected):
     assert from_mask(SKYLIGHT, formats=["dxf"], crs=crs)["dxf_crs"] == expected
     drawing = ezdxf.readfile(out / "arrays.dxf")
@@ -90,6 +95,7 @@ def test_the_drawing_is_closed_polylines_in_metres_on_three_layers(from_mask, ou
     assert not drawing.audit().has_errors
 
 
+@without_pictures
 def test_probabilities_are_a_cog_on_the_rasters_grid(from_mask, out):
     values = np.pad(box_mask(), (0, 600)).astype(np.float32) * 0.75
     values[-1] = np.nan
@@ -107,6 +113,7 @@ def test_no_pv_gives_valid_empty_files_and_a_summary_of_zeros(from_mask, out):
     assert not ezdxf.readfile(out / "arrays.dxf").audit().has_errors
 
 
+@without_pictures
 def test_a_second_run_writes_the_same_bytes_and_names_what_it_leaves_behind(from_mask, out):
     from_mask(SKYLIGHT, formats=["geojson", "csv"])
     first = (out / "arrays.geojson").read_bytes()

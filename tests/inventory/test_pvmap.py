@@ -10,7 +10,7 @@ from geopandas import GeoDataFrame
 from geopandas.testing import assert_geodataframe_equal
 from pandas.testing import assert_frame_equal
 
-from pvlight import InputError, PvlightWarning, read_map, vectorize
+from pvlight import InputError, PvlightWarning, estimate, read_map, vectorize
 from tests.helpers import RELEASED, box_mask, read_json, save_raster
 
 # Four arrays side by side, the first with a skylight. The last lies in no zone.
@@ -26,14 +26,14 @@ READABLE = ["gpkg", "geojson", "csv"]
 def maps(tmp_path_factory):
     folder, zoned = tmp_path_factory.mktemp("masks"), {"zones": ZONES, "zone_field": "name"}
     full, empty = save_raster(folder / "full.tif", MASK), save_raster(folder / "empty.tif", 0 * MASK)
-    network = {"model": RELEASED / "run/best.ckpt", "zones": RELEASED / "zones.geojson", "zone_field": "name"}
+    reviewed = RELEASED.with_name("review-1")
     return {
         "plain": vectorize(full, mask=True),
         "zoned": vectorize(full, mask=True, probabilities=True, **zoned),
         "degrees": vectorize(full, mask=True, crs="EPSG:4326", **zoned),
         "empty": vectorize(empty, mask=True),
         "empty and zoned": vectorize(empty, mask=True, **zoned),
-        "calibrated": vectorize(RELEASED / "scene.tif", **network),
+        "checked": estimate(reviewed / "map", reviewed / "review.gpkg"),
     }
 
 
@@ -41,11 +41,12 @@ def test_the_maps_hold_what_is_hard_to_read_back(maps):
     assert maps["zoned"].zones["zone"].tolist() == [*NAMES, "(no zone)"]
     assert maps["zoned"].arrays["zone"].isna().sum() == maps["zoned"].arrays.count_interior_rings().sum() == 1
     assert (maps["degrees"].arrays.crs, len(maps["empty"].arrays)) == ("EPSG:4326", 0)
-    assert maps["calibrated"].zones["kwp_interval"].notna().any()
+    assert maps["checked"].zones["kwp_interval"].notna().any()
+    assert maps["checked"].arrays["existence_probability"].notna().all()
 
 
 @pytest.mark.parametrize("kind", READABLE)
-@pytest.mark.parametrize("name", ["plain", "zoned", "degrees", "empty", "empty and zoned", "calibrated"])
+@pytest.mark.parametrize("name", ["plain", "zoned", "degrees", "empty", "empty and zoned", "checked"])
 def test_a_written_map_reads_back_the_same(maps, tmp_path, name, kind):
     pv_map = maps[name]
     written = pv_map.write(tmp_path, [kind])

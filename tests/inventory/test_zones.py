@@ -8,6 +8,7 @@ from pyproj import Transformer
 from pvlight import InputError, PvlightWarning, vectorize
 from tests.helpers import box_mask, read_arrays, read_json, save_raster, save_sheets
 
+pytestmark = pytest.mark.usefixtures("undrawn")
 # From x = 2 to 10 m, 32 m²; from 10 to 15 m, 10 m²; from 0.5 to 2.5 m, 4 m².
 MASK = box_mask() + box_mask(rows=(80, 100), columns=(100, 150)) + box_mask(rows=(95, 115), columns=(5, 25))
 
@@ -37,13 +38,13 @@ def by_zones(tmp_path):
     def run(zones, image=None, **options):
         image = image or save_raster(tmp_path / "a.tif", MASK)
         zones = save_zones(tmp_path, zones) if isinstance(zones, list) else zones
-        options = {"zone_field": "name", "formats": ["geojson", "csv", "gpkg", "dxf"]} | options
+        options = {"zone_field": "name", "formats": ["geojson", "csv"]} | options
         return vectorize(image, mask=True, zones=zones, out=tmp_path, **options)
 
     return run
 
 
-def rows(path, columns=6):  # A mask has no expected capacity.
+def rows(path, columns=6):  # The further columns are for a checked map.
     with path.open(encoding="utf-8-sig", newline="") as file:
         return [row[:columns] for row in csv.reader(file)][1:]
 

@@ -1,5 +1,7 @@
 import pytest
 
+from tests.inventory.conftest import undrawn  # noqa: F401
+
 
 @pytest.fixture
 def notes(caplog):

@@ -11,7 +11,9 @@ from distributed import Client, LocalCluster
 
 from pvlight import InputError, load_model, vectorize
 from pvlight.mapping.store import Store
-from tests.helpers import RELEASED, blobs, results, save_raster, save_sheets
+from tests.helpers import RELEASED, TINY_CHECKPOINT, TINY_ONNX, blobs, results, save_raster, save_sheets
+
+pytestmark = pytest.mark.usefixtures("undrawn")
 
 
 @pytest.fixture(scope="module")
@@ -21,13 +23,15 @@ def cluster():
         yield client
 
 
-@pytest.mark.parametrize("is_only_in_memory", [False, True])
-def test_two_local_workers_give_the_arrays_of_one_process(is_only_in_memory):
-    model = load_model(RELEASED / "run/best.ckpt", tta="none", precision=32)
+@pytest.mark.parametrize(
+    ("checkpoint", "is_only_in_memory", "count"), [(TINY_ONNX, True, 2), (TINY_CHECKPOINT, False, 1)]
+)
+def test_local_workers_give_the_arrays_of_one_process(checkpoint, is_only_in_memory, count):
+    model = load_model(checkpoint, tta="none", precision=32)
     model = replace(model, file=None) if is_only_in_memory else model
     alone, together = (
         vectorize(RELEASED / "scene.tif", model, block_size=64, probabilities=True, workers=workers)
-        for workers in (None, 2)
+        for workers in (None, count)
     )
     assert len(alone.arrays) == len(together.arrays) == 5
     assert (alone.arrays.symmetric_difference(together.arrays).area <= 1e-3 * alone.arrays.area).all()

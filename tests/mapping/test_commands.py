@@ -10,6 +10,7 @@ from tests.helpers import RELEASED, blobs, box_mask, save_picture, save_raster, 
 
 SCENE, CHECKPOINT, ZONES = RELEASED / "scene.tif", RELEASED / "run/best.ckpt", RELEASED / "zones.geojson"
 LABELS = RELEASED / "map/arrays.geojson"
+pytestmark = pytest.mark.usefixtures("undrawn")
 
 
 def contents(folder):

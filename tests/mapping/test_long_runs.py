@@ -23,7 +23,7 @@ from pvlight.mapping.store import Store
 from pvlight.outlines.straightening import straighten
 from tests.helpers import UTM, blobs, box_mask, read_json, save_raster, save_sheets
 
-pytestmark = pytest.mark.filterwarnings("error::pvlight.PvlightWarning")
+pytestmark = [pytest.mark.filterwarnings("error::pvlight.PvlightWarning"), pytest.mark.usefixtures("undrawn")]
 
 
 @pytest.fixture
@@ -146,7 +146,7 @@ def test_the_csv_file_suits_a_spreadsheet_and_loses_nothing(tmp_path):
 
 
 def test_a_log_file_in_a_windows_encoding_gets_no_error_and_no_flood(tmp_path):
-    image = save_raster(tmp_path / "a.tif", blobs((400, 400)))
+    image = save_raster(tmp_path / "a.tif", blobs())
     environment = {key: value for key, value in os.environ.items() if not key.startswith("TQDM")}
     arguments = command(image, tmp_path / "Łódź", "--block-size", 16)
     done = subprocess.run(arguments, env=environment | {"PYTHONIOENCODING": "cp1252"}, capture_output=True)
@@ -193,4 +193,5 @@ def test_a_misconfigured_worker_that_joins_late_is_left_out(tmp_path, monkeypatc
         with pytest.warns(PvlightWarning, match=r"is not used\. It needs pvlight"):
             found = vectorize(sheets, mask=True, block_size=16, scheduler=cluster.scheduler_address).summary
         client.sync(late[0].close)
-    assert found == expected
+    assert found | {"warnings": []} == expected
+    assert "is not used" in found["warnings"][0]

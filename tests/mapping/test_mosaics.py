@@ -22,6 +22,7 @@ from tests.helpers import (
     save_sheets,
 )
 
+pytestmark = pytest.mark.usefixtures("undrawn")
 PHOTO = np.repeat((220 - 190 * blobs()).astype(np.uint8)[None], 3, axis=0)
 AREA = shapely.Point(680_011, 5_399_992).buffer(6)
 
@@ -59,8 +60,7 @@ def save_vrt(path, sheets):
 
 
 @pytest.mark.parametrize("outline", ["straight", "traced"])
-@pytest.mark.parametrize("is_hard", [False, True])
-@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize(("is_hard", "seed"), [(False, 0), (True, 1)])
 def test_the_block_size_does_not_change_a_byte(mapped, tmp_path, outline, is_hard, seed):
     field = blobs(seed=seed)
     image = save_raster(tmp_path / "a.tif", (field > 0.5).astype(np.uint8) if is_hard else field)

@@ -117,7 +117,9 @@ def test_an_untouched_review_changes_no_array(pv_map):
 
 def test_stopping_early_is_a_smaller_sample_and_too_few_plots_give_no_interval(pv_map, expected):
     assert pvlight.estimate(pv_map, checked(pvlight.draw_sample(pv_map, 100), plots=60)).summary == expected
-    few = pvlight.estimate(pv_map, checked(pvlight.draw_sample(pv_map, 100), plots=5)).summary
+    too_early = pvlight.estimate(pv_map, checked(pvlight.draw_sample(pv_map, 100), plots=5))
+    assert "unchecked, because only 5 plots" in str(too_early)
+    few = too_early.summary
     assert (few["kwp_interval"], few["interval_method"], few["headline"]) == (None, None, "kwp")
     assert "only 5 plots" in few["no_interval_because"]
 

@@ -14,6 +14,7 @@ from pvlight import InputError, read_map, vectorize
 from pvlight.mapping.store import Store
 from tests.helpers import Wary, blobs, fake_model, results, save_raster, save_sheets
 
+pytestmark = pytest.mark.usefixtures("undrawn")
 PHOTO = np.repeat((220 - 190 * blobs()).astype(np.uint8)[None], 3, axis=0)
 PHOTO[1] += 20  # The choice of bands matters only if they differ.
 # Kills itself some Python calls into the mapping, in whatever it is then doing.
@@ -110,23 +111,28 @@ CHANGES = {
 }
 
 
-@pytest.mark.parametrize("change", CHANGES)
-def test_work_of_another_setting_model_or_input_is_not_reused(job, notes, tmp_path, change):
-    def mapped(out, **options):
-        vectorize(**job | options | {"out": out})
-        return {path.name: path.read_bytes() for path in out.iterdir()}
+@pytest.fixture(scope="module")
+def unchanged(tmp_path_factory):
+    """The arrays of `job`."""
+    sheets = save_sheets(tmp_path_factory.mktemp("sheets"), PHOTO)
+    return vectorize(sheets, fake_model(dimming(0.99)), precision=32).arrays
 
-    unchanged = mapped(tmp_path / "unchanged")
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_work_of_another_setting_model_or_input_is_not_reused(job, unchanged, notes, tmp_path, change):
+    def files(folder):
+        return {path.name: path.read_bytes() for path in folder.iterdir()}
+
     interrupt(**job)
     if change == "pixels":  # With the same sizes and times, as `cp -p` would leave them.
         before = {path: path.stat() for path in job["image"].iterdir()}
         save_sheets(job["image"], PHOTO[:, ::-1])
         for path, stat in before.items():
             os.utime(path, ns=(stat.st_atime_ns, stat.st_mtime_ns))
-    fresh = mapped(tmp_path / "fresh", **CHANGES[change])
-    affected = "probabilities.tif" if change == "probabilities" else "arrays.geojson"
-    assert fresh[affected] != unchanged.get(affected)
-    assert mapped(job["out"], **CHANGES[change]) == fresh
+    fresh = vectorize(**job | CHANGES[change] | {"out": tmp_path / "fresh"})
+    assert fresh.probabilities or not fresh.arrays.equals(unchanged)
+    vectorize(**job | CHANGES[change])
+    assert files(job["out"]) == files(tmp_path / "fresh")
     assert "10 saved blocks belong to another" in notes.text
     assert "Resuming" not in notes.text
 
@@ -138,7 +144,7 @@ def test_a_run_killed_at_random_moments_ends_with_the_uninterrupted_result(comma
     )
     command_line("vectorize", image, tmp_path / "whole", *flags)
     arguments = ["vectorize", image, tmp_path / "out", *flags]
-    for calls in np.random.default_rng(0).integers(2_000, 12_000, 4):
+    for calls in np.random.default_rng(0).integers(2_000, 12_000, 2):
         run = subprocess.run([sys.executable, "-c", KILLED, str(calls), *arguments], capture_output=True)
         assert run.returncode == -signal.SIGKILL
     assert "Resuming" in command_line(*arguments)

@@ -47,14 +47,14 @@ def test_an_array_across_tiles_is_one_measured_polygon(image, tmp_path):
     calibration = {"tta": "d4", "method": "temperature", "temperature": 0.5, "threshold": 0.5}
     assert pv_map.summary == read_json(tmp_path / "summary.json")
     assert pv_map.summary.items() >= (totals | calibration).items()
-    assert pv_map.summary["assumptions"]["tilt_deg"] == 0
+    assert (pv_map.summary["assumptions"]["tilt_deg"], pv_map.summary["builtin_model"]) == (0, None)
 
 
 def test_the_summary_holds_the_hash_of_the_checkpoint_or_of_the_file_that_the_model_saves(image, tmp_path):
     in_memory, checkpoint = fake_model(), RELEASED / "run/best.ckpt"
     in_memory.save(tmp_path / "saved.ckpt")
     for model, file in ((checkpoint, checkpoint), (in_memory, tmp_path / "saved.ckpt")):
-        summary = vectorize(image, model).summary
+        summary = vectorize(image, model, tta="none").summary
         assert summary["checkpoint_sha256"] == hashlib.sha256(file.read_bytes()).hexdigest()
 
 
@@ -186,9 +186,9 @@ def test_a_misspelt_keyword_is_refused(image, source, value):
         vectorize(image, **source, tilt=value)
 
 
-def test_a_model_or_a_mask_is_needed(image):
-    with pytest.raises(InputError, match="Give a model"):
-        vectorize(image)
+def test_coarser_imagery_than_the_models_warns(image):
+    (warning,) = vectorize(image, fake_model(gsd=0.05), tta="none").summary["warnings"]
+    assert "0.1 m per pixel" in warning
 
 
 @pytest.fixture

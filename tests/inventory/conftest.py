@@ -1,0 +1,9 @@
+import pytest
+
+from pvlight.inventory.report import Drawing
+
+
+@pytest.fixture
+def undrawn(monkeypatch):
+    """Maps are written without their overlay and report, which take most of a small map's time."""
+    monkeypatch.setattr("pvlight.inventory.pvmap.draw_map", lambda *_: Drawing(None, None))
