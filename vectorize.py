@@ -1,4 +1,4 @@
-"""Hydra entry point of `pvlight vectorize`: python vectorize.py image=IMAGE checkpoint=CHECKPOINT out=OUT"""
+"""Hydra entry point of `pvlight vectorize`: python vectorize.py image=IMAGE out=OUT"""
 
 from pvlight.cli.launch import launch
 

@@ -1,9 +1,7 @@
+# The keys are the arguments of pvlight.calibrate, and `pvlight calibrate … --cfg job` lists them with their defaults.
 defaults:
-  - prediction
+  - job
+  - library_defaults
   - data: labelled
   - model: null # only for weights that were trained elsewhere
   - _self_
-
-split: val
-tta: d4
-method: temperature # temperature, platt, isotonic or auto

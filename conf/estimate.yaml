@@ -1,9 +1,5 @@
+# The keys are the arguments of pvlight.estimate, and `pvlight estimate … --cfg job` lists them with their defaults.
 defaults:
   - job
-  - layers
+  - library_defaults
   - _self_
-
-map: ??? # the folder of the map that the review was drawn from
-review: ??? # review.gpkg, or its folder
-losses_percent: null
-formats: [geojson] # any of geojson, gpkg, dxf and csv

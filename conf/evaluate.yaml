@@ -1,7 +1,6 @@
+# The keys are the arguments of pvlight.evaluate, and `pvlight evaluate … --cfg job` lists them with their defaults.
 defaults:
-  - prediction
+  - job
+  - library_defaults
   - data: labelled
   - _self_
-
-split: test
-calibrate: null # true: require a calibration; false: use raw probabilities; null: use a calibration if there is one

@@ -1,9 +1,5 @@
+# The keys are the arguments of pvlight.measure, and `pvlight measure … --cfg job` lists them with their defaults.
 defaults:
   - job
-  - measuring
-  - layers
+  - library_defaults
   - _self_
-
-polygons: ??? # a vector file of the arrays' outlines
-source_crs: null # the coordinate system of a file that names none
-min_area_m2: 0.0

@@ -1,7 +1,5 @@
+# The keys are the arguments of pvlight.draw_sample, and `pvlight sample … --cfg job` lists them with their defaults.
 defaults:
   - job
+  - library_defaults
   - _self_
-
-map: ??? # the folder of a map that vectorize wrote
-plots: 100 # in all, including those of a review that OUT already holds
-seed: 0 # a review that OUT already holds keeps its own

@@ -45,7 +45,8 @@ def run_demo(cfg: DictConfig) -> None:
     cfg.data.root, cfg.out = escaped(str(data)), escaped(str(out / "run"))
     run_train(cfg)
 
-    checkpoint, options = out / "run" / "best.ckpt", {key: cfg[key] for key in ("device", "precision", "tta")}
+    checkpoint = out / "run" / "best.ckpt"
+    options = {key: cfg[key] for key in ("device", "precision", "tta")}
     log.info("\n3/4 Calibrating")
     calibrate(data, checkpoint, method=settings.method, **options).write(out / "run" / "calibration")
     log.info("\n4/4 Vectorizing")
@@ -61,10 +62,8 @@ def run_demo(cfg: DictConfig) -> None:
 def _clear_earlier_demo(out: Path) -> None:
     """Make room for a new run, but touch nothing that a demo did not write."""
     scene, checkpoints = out / "scene.tif", [out / "run" / name for name in ("best.ckpt", "last.ckpt")]
-    is_demo = scene.is_file() and describe(scene).synthetic
-    is_demo = is_demo and all(
-        ModelCard.of(read_checkpoint(path)).synthetic for path in checkpoints if path.exists()
-    )
+    cards = (ModelCard.of(read_checkpoint(path)) for path in checkpoints if path.exists())
+    is_demo = scene.is_file() and describe(scene).synthetic and all(card.synthetic for card in cards)
     if not is_demo and (taken := [out / name for name in _ENTRIES if (out / name).exists()]):
         raise InputError(f"{taken[0]} exists, and the demo would write over it. Choose an empty folder.")
     for path in checkpoints:

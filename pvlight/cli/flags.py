@@ -42,12 +42,6 @@ class _Once(argparse.Action):
         setattr(parsed, self.dest, value)
 
 
-def _override_value(value: object) -> str:
-    if isinstance(value, list):
-        return f"[{','.join(map(_override_value, value))}]"
-    return quoted(value) if isinstance(value, str) else str(value)
-
-
 def _file(key: str, help: str) -> dict[str, Any]:
     return _flag(key, help, "FILE", action=_Once)
 
@@ -68,7 +62,7 @@ def _mask_flags(prefix: str) -> dict[str, Any]:
 _DATA = {"DATA": _flag("data.root", "a folder of {train,val,test}/{images,masks}, or a manifest.jsonl")}
 _DATA |= _mask_flags("data.")
 _CHECKPOINT = {
-    "CHECKPOINT": _flag("checkpoint", "a checkpoint, such as best.ckpt, or model.onnx", "CHECKPOINT")
+    "CHECKPOINT": _flag("checkpoint", "best.ckpt, model.onnx, or builtin for the built-in model", "CHECKPOINT")
 }
 _OUT = {"OUT": _flag("out", "the folder for the results")}
 _DEVICE = {
@@ -87,7 +81,7 @@ _TILE_GSD = {"--gsd": _flag("data.gsd", "metres per pixel of tiles that do not s
 _SPLIT = {"--split": _flag("split", "train, val or test")}
 _RECORD = {"--calibrate": _switch("calibrate", "require the calibration, or skip it", BooleanOptionalAction)}
 _TRAINING = {
-    "--init": _flag("init", "fine-tune the weights of this checkpoint", "CHECKPOINT"),
+    "--init": _flag("init", "fine-tune this checkpoint, or builtin for the built-in model", "CHECKPOINT"),
     "--resume": _switch("resume", "go on from OUT/last.ckpt"),
 }
 _IMAGE = {
@@ -104,12 +98,14 @@ _TILING = {
     "--tile-size": _flag("tile_size", "a tile's side; by default about 50 m", "PIXELS", int),
 }
 _FINDING = {
-    "--checkpoint": _CHECKPOINT["CHECKPOINT"],
-    "--mask": _switch("mask", "IMAGE is a mask or a probability raster, and needs no checkpoint"),
+    "--checkpoint": _flag(
+        "checkpoint", "best.ckpt or model.onnx; by default builtin, the built-in model", "CHECKPOINT"
+    ),
+    "--mask": _switch("mask", "IMAGE is a mask or a probability raster, and no model runs"),
     **_mask_flags(""),
     "--aoi": _file("aoi", "map only inside this vector file's polygons"),
     "--outline": _flag("outline", "straight (default) or traced"),
-    "--min-hole": _flag("min_hole_m2", "fill holes under this many m²; 0.5 by default", "M2", float),
+    "--min-hole": _flag("min_hole_m2", "fill holes under this many m²", "M2", float),
     "--min-existence": _flag("min_existence", "the lowest existence probability to keep", "P", float),
     "--probabilities": _switch("probabilities", "also write the probabilities as a GeoTIFF"),
 }
@@ -137,7 +133,7 @@ _LAYERS = {
     "--building-field": _flag("building_field", "the field that names the buildings", "NAME"),
     "--weather": _flag("weather", "an EPW or TMY3 file, for each array's kWh a year", "FILE"),
     "--losses": _flag(
-        "losses_percent", "the losses from the modules to the grid; 14 by default", "PERCENT", float
+        "losses_percent", "the losses from the modules to the grid", "PERCENT", float
     ),
     "--previous": _flag(
         "previous", "the folder of an earlier map, to keep its ids and see what changed", "MAP"
@@ -158,8 +154,8 @@ _POLYGONS = {
 _MAP = {"MAP": _flag("map", "the folder of a map that vectorize wrote")}
 _REVIEW = {"REVIEW": _flag("review", "the checked review.gpkg, or its folder")}
 _SAMPLING = {
-    "--plots": _flag("plots", "how many in all (default 100); a review in OUT is extended to this", "N", int),
-    "--seed": _flag("seed", "the seed of the draw (default 0)", "N", int),
+    "--plots": _flag("plots", "how many in all; a review in OUT is extended to this", "N", int),
+    "--seed": _flag("seed", "the seed of the draw", "N", int),
 }
 _SCALE = {
     "--dry-run": _switch("dry_run", "print the area, the tiles and the time, and write nothing"),
@@ -199,6 +195,9 @@ _COMMANDS = {
 }
 
 
+_DESCRIPTION = "Calibrated maps of rooftop PV arrays. To map an orthophoto: pvlight vectorize ortho.tif map"
+
+
 class _Parser(argparse.ArgumentParser):
     def __init__(self, **options: Any) -> None:
         super().__init__(allow_abbrev=False, **options)
@@ -210,10 +209,10 @@ class _Parser(argparse.ArgumentParser):
 
 
 def _parser() -> _Parser:
-    parser = _Parser(prog="pvlight", description="Calibrated maps of rooftop PV arrays.")
+    parser = _Parser(prog="pvlight", description=_DESCRIPTION)
     parser.add_argument("--version", action="version", version=f"pvlight {version('pvlight')}")
     commands = parser.add_subparsers(dest="job", required=True, metavar="COMMAND")
-    epilog = "Hydra overrides may follow, as key=value. `--cfg job` lists the keys and their defaults."
+    epilog = "Hydra overrides may follow, as key=value. Add `--cfg job` to list the keys and their defaults."
     for job, (purpose, arguments) in _COMMANDS.items():
         command = commands.add_parser(job, help=purpose, description=purpose, epilog=epilog)
         for name, options in arguments.items():
@@ -229,25 +228,46 @@ def _parser() -> _Parser:
 
 
 def main(argv: Sequence[str] | None = None) -> None:
+    """Turn the words of the command line into Hydra's, and run the command."""
     parser = _parser()
-    parsed, unknown = parser.parse_known_args(argv)
-    overrides = unknown
-    if "IMAGE" in _COMMANDS[parsed.job][1]:
-        # IMAGE takes any number of words, so argparse takes an override for OUT, or stops at a flag.
-        words, overrides = [*parsed.image, parsed.out, *overrides], []
-        while len(words) > 2 and _OVERRIDE.match(words[-1]):
-            overrides.insert(0, words.pop())
-        overrides += [word for word in words if word in unknown and word.startswith("-")]
-        *parsed.image, parsed.out = words
+    parsed, overrides = parser.parse_known_args(argv)
+    arguments = _COMMANDS[parsed.job][1]
+    if "IMAGE" in arguments:
+        parsed.image, parsed.out, overrides = _sorted_out([*parsed.image, parsed.out], overrides)
     for override in overrides:
         if override.startswith("-") or not ("=" in override or override.startswith("~")):
             parser.prog += f" {parsed.job}"
             parser.error(f"{override} is neither a flag of this command nor a key=value override")
-    keys = [options["dest"] for options in _COMMANDS[parsed.job][1].values()]
-    from_flags = [
-        f"{key}={_override_value(value)}" for key in keys if (value := getattr(parsed, key)) is not None
-    ]
-    hydra_flags = (["--cfg", parsed.cfg] if parsed.cfg else []) + (["--multirun"] if parsed.multirun else [])
+    given = {options["dest"]: getattr(parsed, options["dest"]) for options in arguments.values()}
+    from_flags = [f"{key}={_override_value(value)}" for key, value in given.items() if value is not None]
+    launch(parsed.job, [*_hydra_flags(parsed), *from_flags, *overrides])
+
+
+def _sorted_out(positional: list[str], unknown: list[str]) -> tuple[list[str], str, list[str]]:
+    """Return the images, the output folder and the rest.
+
+    IMAGE takes any number of words, so argparse takes an override for OUT, or stops at a flag.
+    """
+    words = [*positional, *unknown]
+    overrides: list[str] = []
+    while len(words) > 2 and _OVERRIDE.match(words[-1]):
+        overrides.insert(0, words.pop())
+    unknown_flags = [word for word in words if word in unknown and word.startswith("-")]
+    return words[:-1], words[-1], overrides + unknown_flags
+
+
+def _hydra_flags(parsed: argparse.Namespace) -> list[str]:
+    flags = []
+    if parsed.cfg:
+        flags += ["--cfg", parsed.cfg]
+    if parsed.multirun:
+        flags.append("--multirun")
     if parsed.config_dir:
-        hydra_flags.append(f"--config-dir={parsed.config_dir}")
-    launch(parsed.job, [*hydra_flags, *from_flags, *overrides])
+        flags.append(f"--config-dir={parsed.config_dir}")
+    return flags
+
+
+def _override_value(value: object) -> str:
+    if isinstance(value, list):
+        return f"[{','.join(map(_override_value, value))}]"
+    return quoted(value) if isinstance(value, str) else str(value)

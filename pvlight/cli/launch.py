@@ -1,16 +1,21 @@
-"""Running a job under Hydra, with a user's mistake reported as one line."""
+"""The entry point of every command: it sets up the process, and runs the command under Hydra.
+
+Only this module changes settings of the whole process, such as the garbage collector's and the allocator's.
+It also turns notes, warnings and a user's mistakes into plain lines.
+"""
 
 import argparse
 import atexit
+import ctypes
 import gc
 import io
 import logging
 import os
+import platform
 import sys
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -19,45 +24,85 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 from omegaconf import DictConfig
 
+from pvlight.checkpoints.card import BUILTIN
+from pvlight.cli import commands, settings
 from pvlight.errors import IncompleteError, PvlightError, PvlightWarning
 from pvlight.files import is_onnx
-from pvlight.inference.allocator import keep_freed_memory
 from pvlight.training.config import config_errors, escaped
 
 _LOG_INTERVAL_S = 60
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # From glibc's malloc.h.
 
 
 def launch(job: str, arguments: Sequence[str] | None = None) -> None:
     """Run the command ``job`` on Hydra's command-line ``arguments``, by default the process's own."""
-    # Importing torch makes a million objects. Searching them for garbage would slow the start and the exit.
-    gc.set_threshold(100_000)
-    atexit.register(gc.freeze)
+    _tune_garbage_collector()
     _prepare_streams()
-    argv = sys.argv
+    typed_words = sys.argv
 
     @hydra.main(config_path="pkg://pvlight.conf", config_name=job, version_base="1.3")
     def run(cfg: DictConfig) -> Any:
-        sys.argv = argv  # Lightning starts the other ranks from the command as it was typed.
+        sys.argv = typed_words  # Lightning starts the other ranks from the command as it was typed.
         if HydraConfig.get().mode == RunMode.MULTIRUN:
             cfg.out = escaped(str(Path(cfg.out, str(HydraConfig.get().job.num))))
-        if "device" in cfg and not (cfg.get("mask") or is_onnx(str(cfg.get("checkpoint")))):
-            keep_freed_memory()
         with _plain_errors():  # Without this, Hydra would add a line of its own.
-            module = import_module("pvlight.cli.demo" if job == "demo" else "pvlight.cli.commands")
-            return getattr(module, f"run_{job}")(cfg)
+            return _run(job, cfg)
 
+    with _terminal(), _words_for_hydra(sys.argv[1:] if arguments is None else arguments):
+        if job in settings.FUNCTIONS:
+            settings.register_defaults(job)
+        run()
+
+
+def _run(job: str, cfg: DictConfig) -> Any:
+    if _predicts_with_torch(job, cfg):
+        keep_freed_memory()
+    if job == "demo":
+        from pvlight.cli.demo import run_demo  # It loads torch.
+
+        return run_demo(cfg)
+    if job == "train":
+        return commands.run_train(cfg)
+    return getattr(commands, f"run_{job}")(**settings.arguments(job, cfg))
+
+
+def _tune_garbage_collector() -> None:
+    """Importing torch makes a million objects. Searching them for garbage would slow the start and the exit."""
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
+
+
+def _predicts_with_torch(job: str, cfg: DictConfig) -> bool:
+    if job in ("calibrate", "evaluate", "vectorize"):
+        return cfg.checkpoint not in (None, BUILTIN) and not is_onnx(str(cfg.checkpoint))
+    return job in ("train", "demo")
+
+
+def keep_freed_memory() -> None:
+    """Stop glibc from returning large tensors to the system. Faulting them in took a sixth of the time.
+
+    This is for torch. ONNX Runtime keeps its own memory.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, 2**29)
+        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 2**26)
+
+
+@contextmanager
+def _words_for_hydra(words: Sequence[str]) -> Iterator[None]:
+    """Let Hydra, which reads only ``sys.argv``, parse ``words``."""
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then leaves exceptions to us.
-    sys.argv = argv if arguments is None else [argv[0], *arguments]
+    typed_words = sys.argv
+    sys.argv = [typed_words[0], *words]
     # From Python 3.14 on, argparse checks help texts, and refuses the lazy one in Hydra 1.3's parser.
     # This hides the inherited check while Hydra runs.
     parser: Any = argparse.ArgumentParser
     parser._check_help = lambda *_: None
     try:
-        with _terminal():
-            run()
+        yield
     finally:
         del parser._check_help
-        sys.argv = argv
+        sys.argv = typed_words
 
 
 def _prepare_streams() -> None:
@@ -97,11 +142,11 @@ def _plain_errors() -> Iterator[None]:
     try:
         with config_errors():
             yield
-    except PvlightError as error:
-        if not isinstance(error, IncompleteError):
-            sys.exit(f"error: {_one_line(error)}")
+    except IncompleteError as error:
         print(f"error: {_one_line(error)}", file=sys.stderr)
         sys.exit(3)
+    except PvlightError as error:
+        sys.exit(f"error: {_one_line(error)}")
     except OSError as error:
         sys.exit(
             f"error: {_one_line(error)}. Check the path, its permissions and the free space on its disk."

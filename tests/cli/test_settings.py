@@ -1,0 +1,51 @@
+"""A command's settings are its library function's parameters, with their defaults and types."""
+
+from pathlib import Path
+
+import pytest
+from omegaconf import OmegaConf
+
+import pvlight
+from tests.helpers import RELEASED, box_mask, flattened, read_json, save_raster
+
+MANUAL = read_json(RELEASED.with_name("release-2") / "interface.json")
+# In calibrate, a null has come to stand for d4, and vectorize's mask settings no longer refer to `data`.
+REWORDED = {"calibrate": {"tta"}, "vectorize": {"positive_values", "mask_threshold"}}
+
+
+@pytest.mark.parametrize("job", sorted(MANUAL["flags"].keys() - {"train", "demo"}))
+def test_cfg_job_lists_the_defaults_that_the_commands_have_always_had(command_line, job):
+    positional = {name: key for name, key in MANUAL["flags"][job].items() if name.isupper()}
+    printed = command_line(job, *positional, "--cfg", "job")
+    config = flattened(OmegaConf.to_container(OmegaConf.create(printed)))
+    for key in config.keys() & MANUAL["config"][job].keys() - {*positional.values(), *REWORDED.get(job, ())}:
+        assert config[key] == MANUAL["config"][job][key], key
+
+
+def test_a_default_in_the_signature_is_the_commands_default(command_line, monkeypatch):
+    monkeypatch.setitem(pvlight.measure.__wrapped__.__kwdefaults__, "module_wp", 455.0)
+    assert OmegaConf.create(command_line("measure", "a.gpkg", "out", "--cfg", "job")).module.wp == 455
+
+
+def test_overrides_reach_the_function_with_its_types(command_line, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("2024").mkdir()
+    save_raster(Path("2024/a.tif"), box_mask() * 7)
+    overrides = ["image=2024", "out=2025", "mask=true", "positive_values=7", "module.size_m=[2,1]"]
+    command_line("vectorize", "IMAGE", "OUT", *overrides, "module.wp='500'", "formats=csv")
+    summary = read_json(Path("2025/summary.json"))
+    assert (summary["modules"], summary["kwp"], summary["files"][0]) == (16, 8, "arrays.csv")
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("tilt_deg=steep", "tilt_deg: Value 'steep'"),
+        ("module.size_m=[long,1]", "module.size_m"),
+        ("mask=perhaps", "mask: Value 'perhaps'"),
+        ("+tilt=30", "tilt"),
+        ("data.positive_values=7", "data.positive_values"),
+    ],
+)
+def test_a_wrong_key_or_type_is_named(refused, tmp_path, override, message):
+    assert message in refused("vectorize", "a.tif", tmp_path, override)
