@@ -1,6 +1,6 @@
 """Reading files, and writing them whole or not at all.
 
-Reading and writing a file at a local path or at an fsspec URL, as Lightning's paths can be either.
+Results go to local folders. A checkpoint or a figure may also lie at an fsspec URL, as Lightning's paths may.
 """
 
 import csv
@@ -79,7 +79,8 @@ def _move_all(staged: list[Path], folder: Path, backups: Path) -> None:
             target, backup = folder / path.name, backups / f"old-{path.name}"
             if target.is_dir():
                 raise InputError(f"{target} is a folder. Move it, or choose another output folder.")
-            if is_kept := target.exists() and path != staged[-1]:
+            is_kept = target.exists() and path != staged[-1]  # After the last move, nothing can fail.
+            if is_kept:
                 try:
                     backup.hardlink_to(target)
                 except OSError:  # Not every file system has hard links.
@@ -91,7 +92,10 @@ def _move_all(staged: list[Path], folder: Path, backups: Path) -> None:
                     f"{target} cannot be replaced ({error.strerror}), so no file was changed. Close it in "
                     "programs such as QGIS or Excel, and run the command again."
                 ) from error
-            undo.callback(os.replace, *((backup, target) if is_kept else (target, path)))
+            if is_kept:
+                undo.callback(os.replace, backup, target)
+            else:
+                undo.callback(os.replace, target, path)
         undo.pop_all()
 
 

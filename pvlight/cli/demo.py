@@ -13,7 +13,7 @@ from pvlight.cli.commands import print_closing_lines, run_train
 from pvlight.data.synthetic import synthetic_roofs, write_tiles
 from pvlight.errors import InputError
 from pvlight.files import check_writable
-from pvlight.geo.exports import write_geojson
+from pvlight.geo.exports import write_feature_collection
 from pvlight.geo.raster import describe
 from pvlight.mapping.vectorize import vectorize
 from pvlight.models.devices import choose_device
@@ -38,7 +38,7 @@ def run_demo(cfg: DictConfig) -> None:
 
     log.info("1/4 Drawing synthetic roofs")
     labelled = synthetic_roofs(out / "scene.tif", _SCENE_SHAPE, settings.seed + 1)
-    write_geojson(out / "scene.geojson", labelled)
+    write_feature_collection(out / "scene.geojson", labelled, {})
     write_tiles(data, _VILLAGES, _TILE_SIZE, settings.seed)
 
     log.info("\n2/4 Training")

@@ -62,7 +62,9 @@ def _mask_flags(prefix: str) -> dict[str, Any]:
 _DATA = {"DATA": _flag("data.root", "a folder of {train,val,test}/{images,masks}, or a manifest.jsonl")}
 _DATA |= _mask_flags("data.")
 _CHECKPOINT = {
-    "CHECKPOINT": _flag("checkpoint", "best.ckpt, model.onnx, or builtin for the built-in model", "CHECKPOINT")
+    "CHECKPOINT": _flag(
+        "checkpoint", "best.ckpt, model.onnx, or builtin for the built-in model", "CHECKPOINT"
+    )
 }
 _OUT = {"OUT": _flag("out", "the folder for the results")}
 _DEVICE = {
@@ -132,9 +134,7 @@ _LAYERS = {
     "--buildings": _file("buildings", "total the arrays by this vector file's footprints"),
     "--building-field": _flag("building_field", "the field that names the buildings", "NAME"),
     "--weather": _flag("weather", "an EPW or TMY3 file, for each array's kWh a year", "FILE"),
-    "--losses": _flag(
-        "losses_percent", "the losses from the modules to the grid", "PERCENT", float
-    ),
+    "--losses": _flag("losses_percent", "the losses from the modules to the grid", "PERCENT", float),
     "--previous": _flag(
         "previous", "the folder of an earlier map, to keep its ids and see what changed", "MAP"
     ),

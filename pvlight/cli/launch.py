@@ -67,7 +67,7 @@ def _run(job: str, cfg: DictConfig) -> Any:
 
 
 def _tune_garbage_collector() -> None:
-    """Importing torch makes a million objects. Searching them for garbage would slow the start and the exit."""
+    """Importing torch makes a million objects. Searching them for garbage slows the start and the exit."""
     gc.set_threshold(100_000)
     atexit.register(gc.freeze)
 

@@ -52,12 +52,14 @@ class _Setting:
 
 
 def register_defaults(job: str) -> None:
-    """Store the command's defaults as the config ``library_defaults``, on which ``conf/<job>.yaml`` builds."""
+    """Store the defaults as the config ``library_defaults``, on which ``conf/<job>.yaml`` builds."""
     defaults = OmegaConf.create()
     for setting in _settings(job):
         default = setting.parameter.default
         if setting.key != "model":  # That is a config group, which is absent until the user picks one.
-            OmegaConf.update(defaults, setting.key, MISSING if default is inspect.Parameter.empty else default)
+            OmegaConf.update(
+                defaults, setting.key, MISSING if default is inspect.Parameter.empty else default
+            )
     ConfigStore.instance().store("library_defaults", defaults)
 
 

@@ -1,6 +1,7 @@
-"""A data set's labelled tiles, and loading them.
+"""A data set's labelled tiles. Each is read once and checked, before any long work starts.
 
-Loading a data set's tiles. Each is read once and checked before any long work starts.
+``load_splits`` turns a ``DataSet``, which says where the files are, into ``Tile`` objects. A tile holds no
+pixels: it knows its size, its group and how its mask is read, and reads any window at any resolution.
 """
 
 import logging
@@ -51,9 +52,69 @@ log = logging.getLogger(__name__)
 
 # Larger tiles are cut up unless --tile-size says otherwise: a batch of them would not fit most GPUs.
 _LARGEST_TYPICAL_TILE_SIZE = 640
+# Only this many masks are sampled from an unused split, so a large train split costs an audit only seconds.
+_SAMPLED_MASKS = 1000
+# What these values mean is known only once all masks are read.
+_UNDECIDED = (255, TRANSPARENT)
 
 Labelled = tuple[NDArray[np.uint8], NDArray[np.uint8]]
 """RGB (3, H, W) and a mask (H, W) of 0, 1 and ``IGNORE_INDEX``. Nodata pixels have ``IGNORE_INDEX``."""
+
+
+@dataclass(frozen=True)
+class DataSet:
+    """The location of labelled tiles, and the settings that their files do not state.
+
+    Attributes:
+        gsd: The resolution in metres per pixel of tiles that do not state one. The others must agree with it.
+        group_pattern: A regular expression that finds a tile's group in its file name: the first capture
+            group, or else the whole match. A group in the manifest takes precedence.
+    """
+
+    root: Path
+    gsd: float | None = None
+    group_pattern: str | None = None
+    mask_suffix: str | None = None
+    positive_values: Sequence[float | str] | float | None = None
+    mask_threshold: float | None = None
+
+    def __post_init__(self) -> None:
+        check_gsd(self.gsd)
+        try:
+            re.compile(self.group_pattern or "")
+        except re.error as error:
+            raise InputError(
+                f"data.group_pattern {self.group_pattern!r} is not a regular expression: {error}."
+            ) from error
+
+    @cached_property
+    def reading(self) -> MaskReading | None:
+        """The stated reading of the masks, or None to decide it from their values."""
+        return stated_reading(self.positive_values, self.mask_threshold)
+
+    def entries(self, split: str | None) -> list[Entry]:
+        return list_split(self.root, split, self.mask_suffix or "")
+
+    def entries_if_any(self, split: str) -> list[Entry]:
+        """List a split that the job does not need. The list is empty if the split is missing or invalid."""
+        try:
+            return self.entries(split)
+        except InputError:
+            return []
+
+    def named_group(self, entry: Entry) -> str | None:
+        """Return the group that the manifest or the pattern gives the tile, or None."""
+        if entry.group or not self.group_pattern:
+            return entry.group
+        pattern = re.compile(self.group_pattern)
+        match = pattern.search(entry.image.stem) or pattern.search(entry.image.name)
+        return match[1 if pattern.groups else 0] if match else None
+
+    def group(self, entry: Entry) -> str:
+        """Return the tile's group. A tile without one forms its own, named by its path in the data set."""
+        folder = self.root.parent if self.root.is_file() else self.root
+        path = entry.image.relative_to(folder) if entry.image.is_relative_to(folder) else entry.image
+        return self.named_group(entry) or path.as_posix()
 
 
 @dataclass(frozen=True)
@@ -78,6 +139,7 @@ class Tile:
         shape = self.shape_at(gsd)
         window = window or window_at(0, 0, shape)
         rgb, valid = read_rgb(self.image, shape, window)
+        # A label is never blended: each pixel takes that of the mask's pixel under its centre.
         rows, columns = (
             (2 * np.arange(span.start, span.stop) + 1) * old // (2 * new)
             for span, new, old in zip(window, shape, self.shape, strict=True)
@@ -85,6 +147,53 @@ class Tile:
         values = read_mask(self.mask, (slice(rows[0], rows[-1] + 1), slice(columns[0], columns[-1] + 1)))
         target = self.reading.decode(values)[rows - rows[0]][:, columns - columns[0]]
         return rgb, np.where(valid, target, np.uint8(IGNORE_INDEX))
+
+
+class _Scan(NamedTuple):
+    """What one tile's mask holds where its image is valid.
+
+    Attributes:
+        values: The distinct mask values, or a selection if there are very many.
+        counts: The number of pixels of background (0), of PV (1), and with each ``_UNDECIDED`` value.
+    """
+
+    raster: Raster
+    values: set[float]
+    counts: Counter[float]
+
+
+def load_splits(data: DataSet, splits: Sequence[str], also_say: Sequence[str] = ()) -> dict[str, list[Tile]]:
+    """Load and check every file of ``splits``, and log what they hold.
+
+    If the data set has no splits, its groups are assigned to splits here.
+
+    Args:
+        also_say: Further splits to describe in the log. They may be missing.
+    """
+    names = [split_named(split) for split in splits]
+    unsplit = data.entries(None)
+    listed = {"": unsplit} if unsplit else {name: data.entries(name) for name in names}
+    scans = _scan_all([entry for entries in listed.values() for entry in entries], data.reading)
+    warn_each(oddities(scans))
+    values = set().union(*(scan.values for scan in scans.values()))
+    reading = _settled_reading(data, scans, values, list(listed))
+    tiles = {entry: _tile(data, entry, scan, reading) for entry, scan in scans.items()}
+    pv_pixels = sum(tile.positive_pixels for tile in tiles.values())
+    check_pv_share(pv_pixels, sum(tile.pixels for tile in tiles.values()), data.reading, "the masks")
+
+    if unsplit:
+        by_split = _split_by_group(list(tiles.values()), data.root, names)
+    else:
+        by_split = {name: [tiles[entry] for entry in entries] for name, entries in listed.items()}
+        by_split |= {name: _unneeded_split(data, name, reading, values) for name in also_say}
+    for name in [*names, *also_say]:
+        if any(tile.pixels for tile in by_split[name]):
+            log.info("%s: %s.", name, described(by_split[name]))
+        elif name in names:
+            raise InputError(f"Every pixel of the {name} split is ignored or nodata. Add labelled tiles.")
+    for name, entries in listed.items():
+        _warn_of_ungrouped(data, entries, f"{name} tiles" if name else "tiles")
+    return {split: by_split[name] for split, name in zip(splits, names, strict=True)}
 
 
 def check_both_classes(split: str, tiles: Sequence[Tile]) -> None:
@@ -121,176 +230,9 @@ def log_resolution(tiles: Sequence[Tile], gsd: float | None) -> None:
         log.info("%d tiles are resampled to the model's ground resolution, %g m.", resampled, gsd)
 
 
-# Only this many masks are sampled from an unused split, so a large train split costs an audit only seconds.
-_SAMPLED_MASKS = 1000
-# What these values mean is known only once all masks are read.
-_UNDECIDED = (255, TRANSPARENT)
-
-
-@dataclass(frozen=True)
-class DataSet:
-    """The location of labelled tiles, and the settings that their files do not state.
-
-    Attributes:
-        gsd: The resolution in metres per pixel of tiles that do not state one. The others must agree with it.
-        group_pattern: A regular expression that finds a tile's group in its file name: the first capture
-            group, or else the whole match. A group in the manifest takes precedence.
-    """
-
-    root: Path
-    gsd: float | None = None
-    group_pattern: str | None = None
-    mask_suffix: str | None = None
-    positive_values: Sequence[float] | float | None = None
-    mask_threshold: float | None = None
-
-    def __post_init__(self) -> None:
-        check_gsd(self.gsd)
-        try:
-            re.compile(self.group_pattern or "")
-        except re.error as error:
-            raise InputError(
-                f"data.group_pattern {self.group_pattern!r} is not a regular expression: {error}."
-            ) from error
-
-    @cached_property
-    def reading(self) -> MaskReading | None:
-        """The stated reading of the masks, or None to decide it from their values."""
-        return stated_reading(self.positive_values, self.mask_threshold)
-
-    def entries(self, split: str | None) -> list[Entry]:
-        return list_split(self.root, split, self.mask_suffix or "")
-
-    def entries_if_any(self, split: str) -> list[Entry]:
-        """List a split that the job does not need. The list is empty if the split is missing or invalid."""
-        try:
-            return self.entries(split)
-        except InputError:
-            return []
-
-    def named_group(self, entry: Entry) -> str | None:
-        """Return the group that the manifest or the pattern gives the tile, or None."""
-        pattern, image = self.group_pattern, entry.image
-        match = pattern and (re.search(pattern, image.stem) or re.search(pattern, image.name))
-        return entry.group or (match[min(1, match.re.groups)] if match else None)
-
-    def group(self, entry: Entry) -> str:
-        """Return the tile's group. A tile without one forms its own, named by its path in the data set."""
-        folder = self.root.parent if self.root.is_file() else self.root
-        path = entry.image.relative_to(folder) if entry.image.is_relative_to(folder) else entry.image
-        return self.named_group(entry) or path.as_posix()
-
-
-class _Scan(NamedTuple):
-    """What one tile's mask holds where its image is valid.
-
-    Attributes:
-        values: The distinct mask values, or a selection if there are very many.
-        counts: The number of pixels of background (0), of PV (1), and with each ``_UNDECIDED`` value.
-    """
-
-    raster: Raster
-    values: set[float]
-    counts: Counter[float]
-
-
-def load_splits(data: DataSet, splits: Sequence[str], also_say: Sequence[str] = ()) -> dict[str, list[Tile]]:
-    """Load and check every file of ``splits``, and log what they hold.
-
-    If the data set has no splits, its groups are assigned to splits here.
-
-    Args:
-        also_say: Further splits to describe in the log. They may be missing.
-    """
-    names = [split_named(split) for split in splits]
-    unsplit = data.entries(None)
-    listed = {"": unsplit} if unsplit else {name: data.entries(name) for name in names}
-    scans = _scan_all([entry for entries in listed.values() for entry in entries], data.reading)
-    warn_each(oddities(scans))
-    values = set().union(*(scan.values for scan in scans.values()))
-    if reading := data.reading:
-        check_reading(reading, values)
-    else:
-        reading = _reading_of(data, scans, [*listed])
-        warn_if_drawn_in_alpha(values, "the masks")
-    reading = reading.with_background(values)
-    log.info("Masks: %s.", reading.describe(values))
-    tiles = {name: [_tile(data, one, scans[one], reading) for one in own] for name, own in listed.items()}
-    read = [tile for own in tiles.values() for tile in own]
-    pv_pixels, pixels = sum(one.positive_pixels for one in read), sum(one.pixels for one in read)
-    check_pv_share(pv_pixels, pixels, data.reading, "the masks")
-    if unsplit:
-        tiles = _split_by_group(tiles[""], data.root, names)
-    for name in also_say:
-        if not unsplit and (entries := data.entries_if_any(name)):
-            try:
-                own = _scan_all(entries, data.reading)
-                other = reading if data.reading else _reading_of(data, own, [name]).with_background(values)
-                tiles[name] = [_tile(data, *one, other) for one in own.items()]
-            except InputError as error:
-                warn(f"The {name} split is not needed now, but it has a problem: {error}")
-    for name in [*names, *also_say]:
-        if not any(tile.pixels for tile in tiles.get(name, [])):
-            if name in names:
-                raise InputError(f"Every pixel of the {name} split is ignored or nodata. Add labelled tiles.")
-            continue
-        log.info("%s: %s.", name, described(tiles[name]))
-    for name, entries in listed.items():
-        if data.group_pattern and (ungrouped := [one for one in entries if not data.named_group(one)]):
-            what = f"{name} tiles" if name else "tiles"
-            warn(
-                f"The group pattern {data.group_pattern!r} does not match {len(ungrouped)} {what}, such as "
-                f"{ungrouped[0].image.name}. Each counts as a group of its own. To group them, change "
-                "data.group_pattern."
-            )
-    return {split: tiles[name] for split, name in zip(splits, names, strict=True)}
-
-
 def described(tiles: Sequence[Tile]) -> str:
     share = sum(tile.positive_pixels for tile in tiles) / sum(tile.pixels for tile in tiles)
     return f"{len(tiles)} tiles in {len({tile.group for tile in tiles})} groups, {share:.2%} PV pixels"
-
-
-def _split_by_group(tiles: Sequence[Tile], root: Path, needed: Sequence[str]) -> dict[str, list[Tile]]:
-    with_pv = {tile.group for tile in tiles if tile.positive_pixels}
-    split_of = assign_splits({tile.group: tile.group in with_pv for tile in tiles})
-    splits = {name: [tile for tile in tiles if split_of[tile.group] == name] for name in SPLITS}
-    if empty := [name for name in needed if not splits[name]]:
-        raise InputError(
-            f"{root} has no splits, and too few groups to fill {empty[0]}: {len(split_of)}, of which "
-            f"{len(with_pv)} with PV. Add groups, or move tiles to {root / empty[0]}."
-        )
-    log.info(
-        "%s has no splits, so its %d groups are assigned to train, val and test in the ratio 3:1:1. "
-        "This seeded split is always the same for the same groups.",
-        root,
-        len(split_of),
-    )
-    if len(split_of) == len(tiles):
-        warn(
-            "Each tile counts as a group of its own. If some are neighbours, the val and test scores are too "
-            "optimistic. Name their scenes with data.group_pattern."
-        )
-    return splits
-
-
-def _reading_of(data: DataSet, scans: dict[Entry, _Scan], read: Sequence[str]) -> MaskReading:
-    values_in = {entry.mask: scan.values for entry, scan in scans.items()}
-    return choose_reading(values_in, lambda: any(_signs_of_ignoring(data, scans, read)))
-
-
-def _signs_of_ignoring(data: DataSet, scans: dict[Entry, _Scan], read: Sequence[str]) -> Iterator[bool]:
-    """Yield True for each sign that 255 means "ignore".
-
-    The manifest may say so, or a mask of another split may hold both 1 and 255.
-    """
-    yield from (entry.ignores_255 for entry in scans)
-    for split in (name for name in SPLITS if name not in read):
-        entries = data.entries_if_any(split)
-        for entry in entries[:: 1 + len(entries) // _SAMPLED_MASKS]:
-            with suppress(InputError):
-                values = read_mask(entry.mask)
-                yield bool((values == 1).any() and np.isin(values, (0, 1, 255)).all() and values.max() == 255)
 
 
 def _scan_all(entries: Sequence[Entry], reading: MaskReading | None) -> dict[Entry, _Scan]:
@@ -315,6 +257,39 @@ def _scan(entry: Entry, reading: MaskReading | None) -> _Scan:
     keys = np.where(np.isin(values, _UNDECIDED), values, reading.decode(values)) if reading else values
     totals = Counter({key: int(counts[keys == key].sum()) for key in (0.0, 1.0, *_UNDECIDED)})
     return _Scan(raster, distinct(values), totals)
+
+
+def _settled_reading(
+    data: DataSet, scans: dict[Entry, _Scan], values: set[float], read: Sequence[str]
+) -> MaskReading:
+    """Return and log how the masks of the splits ``read``, which hold ``values``, are to be read."""
+    if reading := data.reading:
+        check_reading(reading, values)
+    else:
+        reading = _reading_of(data, scans, read)
+        warn_if_drawn_in_alpha(values, "the masks")
+    reading = reading.with_background(values)
+    log.info("Masks: %s.", reading.describe(values))
+    return reading
+
+
+def _reading_of(data: DataSet, scans: dict[Entry, _Scan], read: Sequence[str]) -> MaskReading:
+    values_in = {entry.mask: scan.values for entry, scan in scans.items()}
+    return choose_reading(values_in, lambda: any(_signs_of_ignoring(data, scans, read)))
+
+
+def _signs_of_ignoring(data: DataSet, scans: dict[Entry, _Scan], read: Sequence[str]) -> Iterator[bool]:
+    """Yield True for each sign that 255 means "ignore".
+
+    The manifest may say so, or a mask of another split may hold both 1 and 255.
+    """
+    yield from (entry.ignores_255 for entry in scans)
+    for split in (name for name in SPLITS if name not in read):
+        entries = data.entries_if_any(split)
+        for entry in entries[:: 1 + len(entries) // _SAMPLED_MASKS]:
+            with suppress(InputError):
+                values = read_mask(entry.mask)
+                yield bool((values == 1).any() and np.isin(values, (0, 1, 255)).all() and values.max() == 255)
 
 
 def _tile(data: DataSet, entry: Entry, scan: _Scan, reading: MaskReading) -> Tile:
@@ -348,3 +323,49 @@ def _pixel_size(entry: Entry, raster: Raster, gsd: float | None) -> PixelSize | 
             "Correct one, or leave out --gsd (data.gsd=null)."
         )
     return stated
+
+
+def _split_by_group(tiles: Sequence[Tile], root: Path, needed: Sequence[str]) -> dict[str, list[Tile]]:
+    with_pv = {tile.group for tile in tiles if tile.positive_pixels}
+    split_of = assign_splits({tile.group: tile.group in with_pv for tile in tiles})
+    splits = {name: [tile for tile in tiles if split_of[tile.group] == name] for name in SPLITS}
+    if empty := [name for name in needed if not splits[name]]:
+        raise InputError(
+            f"{root} has no splits, and too few groups to fill {empty[0]}: {len(split_of)}, of which "
+            f"{len(with_pv)} with PV. Add groups, or move tiles to {root / empty[0]}."
+        )
+    log.info(
+        "%s has no splits, so its %d groups are assigned to train, val and test in the ratio 3:1:1. "
+        "This seeded split is always the same for the same groups.",
+        root,
+        len(split_of),
+    )
+    if len(split_of) == len(tiles):
+        warn(
+            "Each tile counts as a group of its own. If some are neighbours, the val and test scores are too "
+            "optimistic. Name their scenes with data.group_pattern."
+        )
+    return splits
+
+
+def _unneeded_split(data: DataSet, name: str, reading: MaskReading, values: set[float]) -> list[Tile]:
+    """Load a split that is only described. If it is missing or faulty, it has no tiles."""
+    if not (entries := data.entries_if_any(name)):
+        return []
+    try:
+        scans = _scan_all(entries, data.reading)
+        if not data.reading:
+            reading = _reading_of(data, scans, [name]).with_background(values)
+        return [_tile(data, entry, scan, reading) for entry, scan in scans.items()]
+    except InputError as error:
+        warn(f"The {name} split is not needed now, but it has a problem: {error}")
+        return []
+
+
+def _warn_of_ungrouped(data: DataSet, entries: Sequence[Entry], what: str) -> None:
+    if data.group_pattern and (ungrouped := [one for one in entries if not data.named_group(one)]):
+        warn(
+            f"The group pattern {data.group_pattern!r} does not match {len(ungrouped)} {what}, such as "
+            f"{ungrouped[0].image.name}. Each counts as a group of its own. To group them, change "
+            "data.group_pattern."
+        )

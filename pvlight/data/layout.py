@@ -1,4 +1,8 @@
-"""A data set's files: finding its images and masks, splitting its groups, and noting what goes unused."""
+"""A data set's files: finding its images and masks, splitting its groups, and noting what goes unused.
+
+A data set is a ``manifest.jsonl``, a folder with ``images`` and ``masks`` for each split, or one such pair
+without splits. Nothing here depends on what the masks hold.
+"""
 
 import hashlib
 import json
@@ -8,18 +12,23 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-import numpy as np
 from PIL import ExifTags, Image
 
 from pvlight.errors import InputError, check_choice
 from pvlight.geo.ground import check_gsd
 from pvlight.geo.locations import PICTURE_SUFFIXES
-from pvlight.geo.raster import open_raster
+from pvlight.geo.raster import has_further_bands
 
 SPLITS = {"train": ("train", "training"), "val": ("val", "valid", "validation"), "test": ("test", "testing")}
 _SPLIT_OF = {alias: split for split, aliases in SPLITS.items() for alias in aliases}
 _MASK_FOLDERS = ("masks", "labels")
 MANIFEST = "manifest.jsonl"
+HELD_OUT = 0.2
+"""The share of the groups that goes to val. The same share goes to test."""
+EXIF_CURE = (
+    "pvlight reads the pixels as they are stored. If the mask was drawn on the upright picture, save the "
+    "image upright, for example with `mogrify -auto-orient` or Pillow's ImageOps.exif_transpose."
+)
 
 
 @dataclass(frozen=True)
@@ -31,11 +40,6 @@ class Entry:
     gsd: float | None = None
     group: str | None = None
     ignores_255: bool = False
-
-
-def split_named(name: str) -> str:
-    check_choice("--split", name.lower(), _SPLIT_OF)
-    return _SPLIT_OF[name.lower()]
 
 
 def list_split(root: Path, split: str | None, mask_suffix: str = "") -> list[Entry]:
@@ -55,6 +59,52 @@ def list_split(root: Path, split: str | None, mask_suffix: str = "") -> list[Ent
         return _from_folder(_subfolder(root, SPLITS[split]), mask_suffix)
     is_unsplit = not _subfolders(root, _SPLIT_OF) and (_subfolders(root, ["images"]) or _has_pictures(root))
     return _from_folder(root, mask_suffix) if is_unsplit else []
+
+
+def split_named(name: str) -> str:
+    check_choice("--split", name.lower(), _SPLIT_OF)
+    return _SPLIT_OF[name.lower()]
+
+
+def assign_splits(has_pv: Mapping[str, bool], seed: int = 0) -> dict[str, str]:
+    """Return the split of each group.
+
+    Groups with PV are assigned separately from the others, so that train, then val, then test gets at least
+    one. Groups are ordered by a hash of their names. The result is therefore the same on every machine, and
+    few groups change their split when more are added.
+    """
+    splits: dict[str, str] = {}
+    for with_pv in (True, False):
+        names = sorted(
+            (name for name, own in has_pv.items() if own == with_pv),
+            key=lambda name: hashlib.sha256(f"{seed} {name!a}".encode()).digest(),
+        )
+        val = test = round(HELD_OUT * len(names))
+        if with_pv and len(names) == 2:  # Rounding would leave val without PV.
+            val = 1
+        order = ["val"] * val + ["train"] * (len(names) - val - test) + ["test"] * test
+        splits |= dict(zip(names, order, strict=True))
+    return splits
+
+
+def oddities(entries: Iterable[Entry]) -> Iterator[str]:
+    """Yield one message for each kind of oddity among the tiles."""
+    entries = list(entries)
+    if odd := [one.image for one in entries if has_further_bands(one.image)]:
+        yield (
+            f"{len(odd)} tiles, such as {odd[0]}, have a fourth band or more, such as infrared. Only their "
+            "red, green and blue bands are used."
+        )
+    if odd := [one.image for one in entries if is_turned(one)]:
+        yield (
+            f"{len(odd)} tiles, such as {odd[0]}, have an EXIF rotation that their masks do not share, so "
+            f"the masks may not lie on them. {EXIF_CURE}"
+        )
+
+
+def is_turned(entry: Entry) -> bool:
+    """Return whether a viewer would turn or mirror the image differently from its mask."""
+    return _orientation(entry.image) != _orientation(entry.mask)
 
 
 def _from_folder(folder: Path, suffix: str) -> list[Entry]:
@@ -167,77 +217,26 @@ def _from_manifest(manifest: Path, split: str | None) -> list[Entry]:
 
 
 def _parse_row(row: object, folder: Path) -> tuple[str | None, Entry]:
+    """Return the split and the entry of a manifest's row. Empty text counts as a missing value."""
     if not isinstance(row, dict):
         raise InputError("expected one JSON object per line, with image, mask and split.")
     for key in ("image", "mask"):
         if not isinstance(row.get(key), str):
             raise InputError(f'"{key}" is missing or not text. Every row needs image and mask.')
-    if split := "" if row.get("split") is None else str(row["split"]).strip().lower():
-        check_choice('"split"', split, _SPLIT_OF)
-    gsd, group = (None if row.get(key) == "" else row.get(key) for key in ("gsd_m", "spatial_group"))
-    try:
-        gsd = None if gsd is None else float(str(gsd))
-    except ValueError:
-        raise InputError(f'"gsd_m" is {gsd!r}. Give a number of metres, such as 0.2.') from None
-    check_gsd(gsd, '"gsd_m"')
     image, mask = (folder / row[key].replace("\\", "/") for key in ("image", "mask"))
-    ignores_255 = row.get("ignore_value") not in (None, "")
-    if ignores_255 and str(row["ignore_value"]).strip() not in ("255", "255.0"):
+    stated = {key: str(value) for key, value in row.items() if value not in (None, "")}
+    if split := stated.get("split", "").strip().lower():
+        check_choice('"split"', split, _SPLIT_OF)
+    try:
+        gsd = float(stated["gsd_m"]) if "gsd_m" in stated else None
+    except ValueError:
+        raise InputError(f'"gsd_m" is {row["gsd_m"]!r}. Give a number of metres, such as 0.2.') from None
+    check_gsd(gsd, '"gsd_m"')
+    if stated.get("ignore_value", "255").strip() not in ("255", "255.0"):
         raise InputError(f'"ignore_value" is {row["ignore_value"]!r}, but only 255 can be ignored.')
-    return _SPLIT_OF.get(split), Entry(image, mask, gsd, None if group is None else str(group), ignores_255)
-
-
-HELD_OUT = 0.2
-"""The share of the groups that goes to val. The same share goes to test."""
-
-
-def assign_splits(has_pv: Mapping[str, bool], seed: int = 0) -> dict[str, str]:
-    """Return the split of each group.
-
-    Groups with PV are assigned separately from the others, so that train, then val, then test gets at least
-    one. Groups are ordered by a hash of their names. The result is therefore the same on every machine, and
-    few groups change their split when more are added.
-    """
-    splits: dict[str, str] = {}
-    for with_pv in (True, False):
-        names = sorted(
-            (name for name, own in has_pv.items() if own == with_pv),
-            key=lambda name: hashlib.sha256(f"{seed} {name!a}".encode()).digest(),
-        )
-        val = test = round(HELD_OUT * len(names))
-        if with_pv and len(names) == 2:  # Rounding would leave val without PV.
-            val = 1
-        order = ["val"] * val + ["train"] * (len(names) - val - test) + ["test"] * test
-        splits |= dict(zip(names, order, strict=True))
-    return splits
-
-
-EXIF_CURE = (
-    "pvlight reads the pixels as they are stored. If the mask was drawn on the upright picture, save the "
-    "image upright, for example with `mogrify -auto-orient` or Pillow's ImageOps.exif_transpose."
-)
-# Real transparency is fully on or off nearly everywhere. Infrared that is tagged as alpha is not.
-_MIN_CRISP_SHARE = 0.9
-
-
-def oddities(entries: Iterable[Entry]) -> Iterator[str]:
-    """Yield one message for each kind of oddity among the tiles."""
-    entries = list(entries)
-    if odd := [one.image for one in entries if _has_unused_band(one.image)]:
-        yield (
-            f"{len(odd)} tiles, such as {odd[0]}, have a fourth band or more, such as infrared. Only their "
-            "red, green and blue bands are used."
-        )
-    if odd := [one.image for one in entries if is_turned(one)]:
-        yield (
-            f"{len(odd)} tiles, such as {odd[0]}, have an EXIF rotation that their masks do not share, so "
-            f"the masks may not lie on them. {EXIF_CURE}"
-        )
-
-
-def is_turned(entry: Entry) -> bool:
-    """Return whether a viewer would turn or mirror the image differently from its mask."""
-    return _orientation(entry.image) != _orientation(entry.mask)
+    return _SPLIT_OF.get(split), Entry(
+        image, mask, gsd, stated.get("spatial_group"), "ignore_value" in stated
+    )
 
 
 def _orientation(path: Path) -> int:
@@ -248,10 +247,3 @@ def _orientation(path: Path) -> int:
     except Exception:  # Pillow has many errors for files that only GDAL reads, which no viewer turns.
         return 1
     return orientation if orientation in range(2, 9) else 1
-
-
-def _has_unused_band(path: Path) -> bool:
-    with open_raster(path) as dataset:
-        if dataset.count == 4 and dataset.colorinterp[3].name == "alpha":
-            return bool(np.isin(dataset.read(4), (0, 255)).mean() <= _MIN_CRISP_SHARE)
-        return dataset.count > 3

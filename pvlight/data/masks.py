@@ -1,4 +1,8 @@
-"""The one rule for which values of a mask mean PV, in a data set and in ``vectorize --mask``."""
+"""The one rule for which values of a mask mean PV, in a data set and in ``vectorize --mask``.
+
+The user may state it, as positive values or as a threshold. Otherwise it is inferred only where that is safe:
+from masks that hold nothing but 0, 1 and 255.
+"""
 
 import math
 import re
@@ -17,22 +21,6 @@ from pvlight.geo.windows import Window
 
 IGNORE_INDEX = 255
 """In a decoded mask, the value of pixels that neither the loss nor any metric counts."""
-
-
-def read_mask(path: Path, window: Window | None = None) -> NDArray:
-    """Read a mask's values, with NaN for nodata.
-
-    The values 0, 1 and 255 are kept even if they are declared as nodata, which many tools do by default.
-    """
-    values, nodata = read_values(path, window)
-    nodata &= ~np.isin(values, (0, 1, 255))
-    return np.where(nodata, np.nan, values) if nodata.any() else values
-
-
-def distinct(values: NDArray) -> set[float]:
-    """Return the different values. Over 256 cannot be class codes, so the first 256 and the largest do."""
-    found = np.unique(values[values != 0])  # Most pixels are 0, and sorting them would take the most time.
-    return {*found[:256].tolist(), *found[-1:].tolist(), *([] if values.all() else [0])}
 
 
 @dataclass(frozen=True)
@@ -78,6 +66,103 @@ class MaskReading:
         )
 
 
+def read_mask(path: Path, window: Window | None = None) -> NDArray:
+    """Read a mask's values, with NaN for nodata.
+
+    The values 0, 1 and 255 are kept even if they are declared as nodata, which many tools do by default.
+    """
+    values, nodata = read_values(path, window)
+    nodata &= ~np.isin(values, (0, 1, 255))
+    return np.where(nodata, np.nan, values) if nodata.any() else values
+
+
+def distinct(values: NDArray) -> set[float]:
+    """Return the different values. Over 256 cannot be class codes, so the first 256 and the largest do."""
+    found = np.unique(values[values != 0])  # Most pixels are 0, and sorting them would take the most time.
+    others = {*found[:256].tolist(), *found[-1:].tolist()}
+    return others if values.all() else others | {0}
+
+
+def stated_reading(given: Any, threshold: float | None) -> MaskReading | None:
+    """Return the reading that the user's settings state, or None if they state none."""
+    try:
+        positive_values = None if given is None else [_parsed(value) for value in np.atleast_1d(given)]
+    except (TypeError, ValueError):
+        raise InputError(
+            f"--positive-values must be numbers or colours, such as 211,212 or 0xff0000, not {given!r}."
+        ) from None
+    if positive_values is not None and threshold is not None:
+        raise InputError("--positive-values and --mask-threshold both define PV. Give only one.")
+    if positive_values == [] or not all(map(math.isfinite, [*(positive_values or []), threshold or 0])):
+        raise InputError("--positive-values and --mask-threshold need numbers: 211,212, or 127.")
+    if positive_values:
+        return MaskReading(tuple(positive_values), None, tuple({255, TRANSPARENT} - {*positive_values}))
+    return None if threshold is None else MaskReading(threshold=threshold)
+
+
+def choose_reading(values_in: Mapping[Any, Set[float]], ignores_255: Callable[[], bool]) -> MaskReading:
+    """Infer the reading from the values that each mask holds, by the mask's name.
+
+    Args:
+        ignores_255: A function that says whether the rest of the data set shows that 255 is ignored. It is
+            called only if these masks leave that open.
+    """
+    if odd := [path for path, values in values_in.items() if not values <= {0, 1, 255, TRANSPARENT}]:
+        found = set().union(*values_in.values()) - {TRANSPARENT}
+        up_to = f" up to {brightness(np.array([*found])).max():g}" if len(found) > 8 else ""
+        raise InputError(
+            f"The masks hold the values {_listed(found)}{up_to}, first in {odd[0]}. Say which are PV: for "
+            "class codes or colours, with --positive-values A,B. If all but 0 are PV, as with one "
+            "colour or an id for each object, give --mask-threshold 0. JPEG and anti-aliased masks need "
+            "that threshold halfway between background and PV."
+        )
+    with_1 = [path for path, values in values_in.items() if 1 in values]
+    with_255 = [path for path, values in values_in.items() if 255 in values]
+    if with_255 and not with_1 and not ignores_255():
+        return MaskReading((255,))
+    if with_1 and with_255 and set(with_1).isdisjoint(with_255) and not ignores_255():
+        warn(
+            f"{with_1[0]} holds 1 and {with_255[0]} holds 255, but no mask holds both. 255 is ignored; "
+            "if it means PV there, give --positive-values 1,255."
+        )
+    return MaskReading((1,), None, (255, TRANSPARENT))
+
+
+def check_reading(reading: MaskReading, values: Set[float]) -> None:
+    """Warn if a stated reading does not suit the ``values`` that the masks hold."""
+    values = values - {TRANSPARENT}
+    top = brightness(np.array([*values])).max(initial=0)
+    # Masks with an id for each object hold many values too, but seldom end at white.
+    holds_ids = reading.threshold == 0 and top > 1 and top not in (255, 65535)
+    is_blurred = len(values) > 32 and not holds_ids
+    if absent := set(reading.positive_values) - values:
+        warn(f"--positive-values names {_listed(absent)}, which no mask holds. They hold {_listed(values)}.")
+    if is_blurred and reading.threshold is None:
+        warn("The masks hold many values, as blurred or JPEG ones do. If so, use --mask-threshold instead.")
+    elif is_blurred and not 0.1 <= (reading.threshold or 0) / (top or 1) <= 0.9:
+        warn(
+            f"--mask-threshold is {reading.threshold:g}, but the mask values go up to {top:g}. "
+            f"Blurred and JPEG masks keep their area only with a threshold halfway, at {top / 2:g}."
+        )
+
+
+def check_pv_share(pv_pixels: int, pixels: int, stated: MaskReading | None, name: str) -> None:
+    """Warn if most pixels are PV, unless the user has named the values that are."""
+    if pv_pixels > pixels / 2 and not (stated and stated.positive_values):
+        warn(
+            f"{pv_pixels / pixels:.0%} of the pixels of {name} are read as PV. If the mask is inverted, as "
+            "1-bit files that are tagged min-is-white are, give --positive-values 0."
+        )
+
+
+def warn_if_drawn_in_alpha(values: Set[float], name: str) -> None:
+    if values == {0, TRANSPARENT}:
+        warn(
+            f"There is no PV in {name}: every pixel is black, or made transparent by an alpha or mask band. "
+            "If the mask is drawn in the alpha band, give --positive-values 0."
+        )
+
+
 def _is_among(values: NDArray, few: Iterable[float]) -> NDArray[np.bool_]:
     """Return ``np.isin(values, few)`` without its copies, which take many times a mask's memory."""
     return reduce(np.logical_or, (values == one for one in few), np.zeros(values.shape, dtype=bool))
@@ -97,85 +182,3 @@ def _parsed(given: Any) -> float:
         return float(given)
     red, green, blue = bytes.fromhex(colour[1])
     return red if red == green == blue else TRANSPARENT - int(colour[1], 16)
-
-
-def stated_reading(given: Any, threshold: float | None) -> MaskReading | None:
-    """Return the reading that the user's settings state, or None if they state none."""
-    try:
-        positive_values = None if given is None else [_parsed(value) for value in np.atleast_1d(given)]
-    except (TypeError, ValueError):
-        raise InputError(
-            f"data.positive_values must be numbers or colours, such as [211,212] or 0xff0000, not {given!r}."
-        ) from None
-    if positive_values is not None and threshold is not None:
-        raise InputError("data.positive_values and data.mask_threshold both define PV. Give only one.")
-    if positive_values == [] or not all(map(math.isfinite, [*(positive_values or []), threshold or 0])):
-        raise InputError("data.positive_values and data.mask_threshold need numbers: [211,212], or 127.")
-    if positive_values:
-        return MaskReading(tuple(positive_values), None, tuple({255, TRANSPARENT} - {*positive_values}))
-    return None if threshold is None else MaskReading(threshold=threshold)
-
-
-def check_reading(reading: MaskReading, values: Set[float]) -> None:
-    """Warn if a stated reading does not suit the ``values`` that the masks hold."""
-    values = values - {TRANSPARENT}
-    top = brightness(np.array([*values])).max(initial=0)
-    # Masks with an id for each object hold many values too, but seldom end at white.
-    is_blurred = len(values) > 32 and not (reading.threshold == 0 and top > 1 and top not in (255, 65535))
-    if absent := set(reading.positive_values) - values:
-        warn(
-            f"data.positive_values names {_listed(absent)}, which no mask holds. They hold {_listed(values)}."
-        )
-    if is_blurred and reading.threshold is None:
-        warn(
-            "The masks hold many values, as blurred or JPEG ones do. If so, use data.mask_threshold instead."
-        )
-    elif is_blurred and not 0.1 <= (reading.threshold or 0) / (top or 1) <= 0.9:
-        warn(
-            f"data.mask_threshold is {reading.threshold:g}, but the mask values go up to {top:g}. "
-            f"Blurred and JPEG masks keep their area only with a threshold halfway, at {top / 2:g}."
-        )
-
-
-def check_pv_share(pv_pixels: int, pixels: int, stated: MaskReading | None, name: str) -> None:
-    """Warn if most pixels are PV, unless the user has named the values that are."""
-    if pv_pixels > pixels / 2 and not (stated and stated.positive_values):
-        warn(
-            f"{pv_pixels / pixels:.0%} of the pixels of {name} are read as PV. If the mask is inverted, as "
-            "1-bit files that are tagged min-is-white are, give data.positive_values=0."
-        )
-
-
-def warn_if_drawn_in_alpha(values: Set[float], name: str) -> None:
-    if values == {0, TRANSPARENT}:
-        warn(
-            f"There is no PV in {name}: every pixel is black, or made transparent by an alpha or mask band. "
-            "If the mask is drawn in the alpha band, give data.positive_values=0."
-        )
-
-
-def choose_reading(values_in: Mapping[Any, Set[float]], ignores_255: Callable[[], bool]) -> MaskReading:
-    """Infer the reading from the values that each mask holds, by the mask's name.
-
-    Args:
-        ignores_255: A function that says whether the rest of the data set shows that 255 is ignored. It is
-            called only if these masks leave that open.
-    """
-    if odd := [path for path, values in values_in.items() if not values <= {0, 1, 255, TRANSPARENT}]:
-        found = set().union(*values_in.values()) - {TRANSPARENT}
-        up_to = f" up to {brightness(np.array([*found])).max():g}" if len(found) > 8 else ""
-        raise InputError(
-            f"The masks hold the values {_listed(found)}{up_to}, first in {odd[0]}. Say which are PV: for "
-            "class codes or colours, with data.positive_values=[A,B]. If all but 0 are PV, as with one "
-            "colour or an id for each object, give data.mask_threshold=0. JPEG and anti-aliased masks need "
-            "that threshold halfway between background and PV."
-        )
-    with_1, with_255 = ([path for path, values in values_in.items() if value in values] for value in (1, 255))
-    if with_255 and not with_1 and not ignores_255():
-        return MaskReading((255,))
-    if with_1 and with_255 and set(with_1).isdisjoint(with_255) and not ignores_255():
-        warn(
-            f"{with_1[0]} holds 1 and {with_255[0]} holds 255, but no mask holds both. 255 is ignored; "
-            "if it means PV there, give data.positive_values=[1,255]."
-        )
-    return MaskReading((1,), None, (255, TRANSPARENT))

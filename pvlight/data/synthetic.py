@@ -1,4 +1,7 @@
-"""Synthetic villages with PV on some roofs, for the demo and the tests."""
+"""Synthetic villages with PV on some roofs, for the demo, the examples and the tests.
+
+A seed always draws the same village, and the tests' stored files depend on that.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -14,7 +17,7 @@ from PIL import Image, ImageDraw
 from scipy.ndimage import gaussian_filter
 from shapely import LineString, Polygon, affinity, box
 
-from pvlight.errors import check_range, own_warning_filters
+from pvlight.errors import check_range, library_call
 from pvlight.files import PathLike, atomic_outputs
 from pvlight.geo.georeference import CRS, DEFAULT_CRS, placed_at
 from pvlight.geo.raster import encoded, write_raster
@@ -42,16 +45,70 @@ class Village:
     houses: list[House]
 
 
-class _Canvas:
-    def __init__(self, background: NDArray[np.uint8]) -> None:
-        height, width = background.shape[:2]
-        self.image = Image.fromarray(background).resize((width * _SUPERSAMPLING, height * _SUPERSAMPLING))
-        self._draw = ImageDraw.Draw(self.image, "RGBA")
+@library_call()
+def synthetic_roofs(
+    path: PathLike,
+    shape: tuple[int, int] = (1024, 1024),
+    seed: int = 0,
+    *,
+    dsm: PathLike | None = None,
+    buildings: PathLike | None = None,
+) -> GeoDataFrame:
+    """Write an orthophoto of a synthetic village at 20 cm per pixel, to try pvlight without any data.
 
-    def fill(self, shape: Polygon, colour: NDArray | tuple[int, ...], opacity: float = 1.0) -> None:
-        corners = shapely.get_coordinates(shape.exterior) / GSD * _SUPERSAMPLING - 0.5
-        red, green, blue = np.clip(colour, 0, 255).astype(int)
-        self._draw.polygon(corners.round().ravel().tolist(), fill=(red, green, blue, int(255 * opacity)))
+    Args:
+        path: The GeoTIFF to write. It is in EPSG:25832.
+        shape: Its height and width in pixels, each from 32 to 8,192.
+        seed: The seed of the village.
+        dsm: A GeoTIFF to write its surface model to, at 40 cm and with 5 cm of noise.
+        buildings: A vector file to write its footprints to, each with its `name` and its roof's `pitch_deg`.
+
+    Returns:
+        The outlines of its PV arrays.
+
+    Examples:
+        >>> import pvlight
+        >>> pvlight.synthetic_roofs("village.tif", (220, 330)).crs.to_epsg()
+        25832
+    """
+    for side in shape:
+        check_range("A side of the orthophoto", side, 32, 8192)
+    drawn = village(*shape, np.random.default_rng(seed))
+    grid = placed_at(_ORIGIN, GSD, CRS(DEFAULT_CRS), shape)
+    with atomic_outputs(Path(path).parent) as stage:
+        write_raster(
+            stage / Path(path).name, drawn.rgb, synthetic=True, transform=grid.transform, crs=DEFAULT_CRS
+        )
+    pitches = np.random.default_rng(seed).integers(20, 51, len(drawn.houses))
+    if dsm:
+        heights = _surface(drawn.houses, pitches, (shape[0] // 2, shape[1] // 2), 2 * GSD)
+        coarse = placed_at(_ORIGIN, 2 * GSD, grid.crs, heights.shape[1:])
+        with atomic_outputs(Path(dsm).parent) as stage:
+            content = encoded(heights, {}, driver="GTiff", transform=coarse.transform, crs=DEFAULT_CRS)
+            (stage / Path(dsm).name).write_bytes(content)
+    if buildings:
+        fields = {"name": [f"house {number + 1}" for number in range(len(pitches))], "pitch_deg": pitches}
+        with atomic_outputs(Path(buildings).parent) as stage:
+            _on_map([one.footprint for one in drawn.houses], fields).to_file(stage / Path(buildings).name)
+    return _on_map(drawn.arrays, {"id": np.arange(len(drawn.arrays)) + 1})
+
+
+def write_tiles(root: Path, villages: Mapping[str, int], tile_size: int, seed: int) -> None:
+    """Write the given number of villages per split, each as 3 × 3 tiles named ``<village>-<tile>.png``."""
+    rng = np.random.default_rng(seed)
+    for split, count in villages.items():
+        with (
+            atomic_outputs(root / split / "images") as images,
+            atomic_outputs(root / split / "masks") as masks,
+        ):
+            for number in range(count):
+                drawn = village(3 * tile_size, 3 * tile_size, rng)
+                for row, column in product(range(3), repeat=2):
+                    rows = slice(row * tile_size, (row + 1) * tile_size)
+                    columns = slice(column * tile_size, (column + 1) * tile_size)
+                    name = f"{split}{number:02}-{row}{column}.png"
+                    write_raster(images / name, drawn.rgb[:, rows, columns], synthetic=True)
+                    write_raster(masks / name, drawn.mask[None, rows, columns] * 255, synthetic=True)
 
 
 def village(height: int, width: int, rng: np.random.Generator) -> Village:
@@ -81,6 +138,18 @@ def village(height: int, width: int, rng: np.random.Generator) -> Village:
     return Village(
         rgb.clip(0, 255).astype(np.uint8).transpose(2, 0, 1), mask.astype(np.uint8), visible, houses
     )
+
+
+class _Canvas:
+    def __init__(self, background: NDArray[np.uint8]) -> None:
+        height, width = background.shape[:2]
+        self.image = Image.fromarray(background).resize((width * _SUPERSAMPLING, height * _SUPERSAMPLING))
+        self._draw = ImageDraw.Draw(self.image, "RGBA")
+
+    def fill(self, shape: Polygon, colour: NDArray | tuple[int, ...], opacity: float = 1.0) -> None:
+        corners = shapely.get_coordinates(shape.exterior) / GSD * _SUPERSAMPLING - 0.5
+        red, green, blue = np.clip(colour, 0, 255).astype(int)
+        self._draw.polygon(corners.round().ravel().tolist(), fill=(red, green, blue, int(255 * opacity)))
 
 
 def _house(canvas: _Canvas, centre: NDArray, rng: np.random.Generator) -> tuple[House, list[Polygon]]:
@@ -115,61 +184,6 @@ def _house(canvas: _Canvas, centre: NDArray, rng: np.random.Generator) -> tuple[
     return house, [array]
 
 
-def synthetic_roofs(
-    path: PathLike,
-    shape: tuple[int, int] = (1024, 1024),
-    seed: int = 0,
-    *,
-    dsm: PathLike | None = None,
-    buildings: PathLike | None = None,
-) -> GeoDataFrame:
-    """Write an orthophoto of a synthetic village at 20 cm per pixel, to try pvlight without any data.
-
-    Args:
-        path: The GeoTIFF to write. It is in EPSG:25832.
-        shape: Its height and width in pixels, each from 32 to 8,192.
-        seed: The seed of the village.
-        dsm: A GeoTIFF to write its surface model to, at 40 cm and with 5 cm of noise.
-        buildings: A vector file to write its footprints to, each with its `name` and its roof's `pitch_deg`.
-
-    Returns:
-        The outlines of its PV arrays.
-
-    Examples:
-        >>> import pvlight
-        >>> pvlight.synthetic_roofs("village.tif", (220, 330)).crs.to_epsg()
-        25832
-    """
-    for side in shape:
-        check_range("A side of the orthophoto", side, 32, 8192)
-    drawn, grid = (
-        village(*shape, np.random.default_rng(seed)),
-        placed_at(_ORIGIN, GSD, CRS(DEFAULT_CRS), shape),
-    )
-    with own_warning_filters(), atomic_outputs(Path(path).parent) as stage:
-        write_raster(
-            stage / Path(path).name, drawn.rgb, synthetic=True, transform=grid.transform, crs=DEFAULT_CRS
-        )
-    pitches = np.random.default_rng(seed).integers(20, 51, len(drawn.houses))
-    if dsm:
-        heights = _surface(drawn.houses, pitches, (shape[0] // 2, shape[1] // 2), 2 * GSD)
-        coarse = placed_at(_ORIGIN, 2 * GSD, grid.crs, heights.shape[1:])
-        with own_warning_filters(), atomic_outputs(Path(dsm).parent) as stage:
-            content = encoded(heights, {}, driver="GTiff", transform=coarse.transform, crs=DEFAULT_CRS)
-            (stage / Path(dsm).name).write_bytes(content)
-    if buildings:
-        fields = {"name": [f"house {number + 1}" for number in range(len(pitches))], "pitch_deg": pitches}
-        with own_warning_filters(), atomic_outputs(Path(buildings).parent) as stage:
-            _on_map([one.footprint for one in drawn.houses], fields).to_file(stage / Path(buildings).name)
-    return _on_map(drawn.arrays, {"id": np.arange(len(drawn.arrays)) + 1})
-
-
-def _on_map(shapes: list[Polygon], fields: Mapping[str, Any]) -> GeoDataFrame:
-    return GeoDataFrame(
-        fields, geometry=GeoSeries(shapes, crs=DEFAULT_CRS).affine_transform([1, 0, 0, -1, *_ORIGIN])
-    )
-
-
 def _surface(
     houses: list[House], pitches_deg: NDArray, shape: tuple[int, int], gsd: float
 ) -> NDArray[np.float32]:
@@ -184,19 +198,7 @@ def _surface(
     return heights[None].astype(np.float32)
 
 
-def write_tiles(root: Path, villages: Mapping[str, int], tile_size: int, seed: int) -> None:
-    """Write the given number of villages per split, each as 3 × 3 tiles named ``<village>-<tile>.png``."""
-    rng = np.random.default_rng(seed)
-    for split, count in villages.items():
-        with (
-            atomic_outputs(root / split / "images") as images,
-            atomic_outputs(root / split / "masks") as masks,
-        ):
-            for number in range(count):
-                drawn = village(3 * tile_size, 3 * tile_size, rng)
-                for row, column in product(range(3), repeat=2):
-                    rows = slice(row * tile_size, (row + 1) * tile_size)
-                    columns = slice(column * tile_size, (column + 1) * tile_size)
-                    name = f"{split}{number:02}-{row}{column}.png"
-                    write_raster(images / name, drawn.rgb[:, rows, columns], synthetic=True)
-                    write_raster(masks / name, drawn.mask[None, rows, columns] * 255, synthetic=True)
+def _on_map(shapes: list[Polygon], fields: Mapping[str, Any]) -> GeoDataFrame:
+    return GeoDataFrame(
+        fields, geometry=GeoSeries(shapes, crs=DEFAULT_CRS).affine_transform([1, 0, 0, -1, *_ORIGIN])
+    )

@@ -37,6 +37,27 @@ def write_cog(path: Path, parts: Sequence[tuple[Path, Window]], grid: Georeferen
     Args:
         parts: Files that hold the output of ``encoded_part``, each with its window on ``grid``.
     """
+    filled_pixels = sum(math.prod(shape_of(window)) for _, window in parts)
+    if math.prod(grid.shape) <= _CHEAP_GAP_PIXELS + 4 * filled_pixels:
+        driver = "COG"
+        options = {"predictor": "yes", "overview_resampling": "average"}
+    else:
+        log.info("%s is mostly gaps, so it is a sparse GeoTIFF without overviews.", path.name)
+        driver = "GTiff"
+        options = {"predictor": "3", "tiled": "yes", "blockxsize": "512", "blockysize": "512"}
+    options |= {"compress": "deflate", "bigtiff": "if_safer", "sparse_ok": "yes"}
+    try:
+        with rasterio.Env(GDAL_PAM_ENABLED=False, GDAL_CACHEMAX=GDAL_CACHE_BYTES):
+            rasterio.shutil.copy(_vrt(parts, grid, threshold), gdal_name(path), driver, **options)
+            # If a write fails on closing, GDAL only logs it. So read back the pixel that it writes last.
+            with rasterio.open(path.absolute()) as written:
+                written.read(window=((grid.shape[0] - 1, grid.shape[0]), (grid.shape[1] - 1, grid.shape[1])))
+    except (RasterioError, CPLE_BaseError) as error:
+        raise OSError(f"Cannot write {path.name}: {error}") from error
+
+
+def _vrt(parts: Sequence[tuple[Path, Window]], grid: Georeference, threshold: float) -> str:
+    """Return the XML of a virtual raster that holds each file in its window."""
     vrt = Element("VRTDataset", rasterYSize=str(grid.shape[0]), rasterXSize=str(grid.shape[1]))
     SubElement(vrt, "SRS").text = grid.crs.to_wkt()
     SubElement(vrt, "GeoTransform").text = ",".join(map(str, grid.transform.to_gdal()))
@@ -48,21 +69,4 @@ def write_cog(path: Path, parts: Sequence[tuple[Path, Window]], grid: Georeferen
         SubElement(source, "SourceFilename").text = gdal_name(file)
         for name, y, x in (("SrcRect", 0, 0), ("DstRect", window[0].start, window[1].start)):
             SubElement(source, name, xOff=str(x), yOff=str(y), xSize=width, ySize=height)
-    driver, options = "COG", {"predictor": "yes", "overview_resampling": "average"}
-    if math.prod(grid.shape) > _CHEAP_GAP_PIXELS + 4 * sum(
-        math.prod(shape_of(window)) for _, window in parts
-    ):
-        log.info("%s is mostly gaps, so it is a sparse GeoTIFF without overviews.", path.name)
-        driver, options = (
-            "GTiff",
-            {"predictor": "3", "tiled": "yes", "blockxsize": "512", "blockysize": "512"},
-        )
-    options |= {"compress": "deflate", "bigtiff": "if_safer", "sparse_ok": "yes"}
-    try:
-        with rasterio.Env(GDAL_PAM_ENABLED=False, GDAL_CACHEMAX=GDAL_CACHE_BYTES):
-            rasterio.shutil.copy(tostring(vrt, "unicode"), gdal_name(path), driver, **options)
-            # If a write fails on closing, GDAL only logs it. So read back the pixel that it writes last.
-            with rasterio.open(path.absolute()) as written:
-                written.read(window=((grid.shape[0] - 1, grid.shape[0]), (grid.shape[1] - 1, grid.shape[1])))
-    except (RasterioError, CPLE_BaseError) as error:
-        raise OSError(f"Cannot write {path.name}: {error}") from error
+    return tostring(vrt, "unicode")

@@ -1,4 +1,8 @@
-"""Where a raster lies, and which coordinate system its results take."""
+"""Where a raster lies, and which coordinate system its results take.
+
+A ``Georeference`` ties a grid of pixels to the Earth. Shapes are kept in its pixel coordinates, and are
+converted to a map's coordinates only to be written.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -87,9 +91,9 @@ class Georeference:
 
     def datum_cautions(self, crs: CRS, what: str, cure: str) -> list[str]:
         """Return a message if positions on this grid are uncertain in ``crs``, as ``datum_cautions`` does."""
-        return (
-            datum_cautions(self.crs, crs, self.transform * self.centre_xy, what, cure) if self.placed else []
-        )
+        if not self.placed:
+            return []
+        return datum_cautions(self.crs, crs, self.transform * self.centre_xy, what, cure)
 
     def distance_m(self, longitude: float, latitude: float) -> float:
         """Return how far a place is from the grid's centre."""
@@ -124,39 +128,6 @@ class Georeference:
         return np.array([[self.transform.a, self.transform.b], [self.transform.d, self.transform.e]])
 
 
-def parse_crs(text: str, name: str) -> CRS:
-    try:
-        crs = CRS.from_user_input(text).to_2d()
-    except CRSError:
-        crs = None
-    if crs is None or not (crs.is_projected or crs.is_geographic):
-        raise InputError(
-            f"{name} is not a map coordinate system: {str(text)[:60]!r}. Give a code such as EPSG:25833."
-        )
-    return _identified(crs)
-
-
-@lru_cache
-def _identified(crs: CRS) -> CRS:
-    """Return the EPSG system that differs from ``crs`` only in the order of its axes, or else ``crs``.
-
-    ESRI's ``.prj`` files state no axes, so PROJ does not recognize a system whose northing comes first.
-    """
-    if crs.is_projected and not crs.to_epsg() and (code := crs.to_epsg(min_confidence=50)):
-        known = CRS.from_epsg(code)
-        if crs.equals(known.to_wkt("WKT1_ESRI"), ignore_axis_order=True):
-            return known
-    return crs
-
-
-def check_rectified(raster: Raster) -> None:
-    if raster.has_control_points:
-        raise InputError(
-            f"{raster.path} is placed by ground control points or a sensor model (RPC), which pvlight does "
-            f'not apply. Warp it to a map grid first: gdalwarp "{raster.path}" warped.tif'
-        )
-
-
 def locate(
     raster: Raster, gsd: float | None, origin: Sequence[float] | None, source_crs: str | None
 ) -> Georeference:
@@ -178,24 +149,13 @@ def locate(
         raise InputError(f"{raster.path} has no position, so --source-crs needs --origin X,Y as well.")
     else:
         warn(
-            f"{raster.path} has no position. Sizes are right, but the arrays are written as {DEFAULT_CRS} "
+            f"{raster.path} has no position. Sizes are right, but the results are written as {DEFAULT_CRS} "
             "with the image's lower left corner at (0, 0). --origin X,Y or a world file places them."
         )
         transform = Affine(gsd, 0, 0, 0, -gsd, raster.shape[0] * gsd)
         return Georeference(transform, CRS(DEFAULT_CRS), raster.shape, placed=False)
     _check_plausible(georeference, raster, gsd, assumed=not (raster.crs or source_crs))
     return georeference
-
-
-def _source_crs(raster: Raster, source_crs: str | None) -> CRS:
-    if source_crs:
-        crs = parse_crs(source_crs, "--source-crs")
-        if raster.crs and not crs.equals(raster.crs, ignore_axis_order=True):
-            warn(f"--source-crs {source_crs} replaces the coordinate system that {raster.path} names.")
-        return crs
-    if raster.crs:
-        return parse_crs(raster.crs, f"--source-crs is needed, as what {raster.path} names")
-    return CRS(DEFAULT_CRS)
 
 
 def placed_at(origin: Sequence[float], gsd: float, crs: CRS, shape: Shape) -> Georeference:
@@ -218,31 +178,6 @@ def grid_over(bounds: Sequence[float], crs: CRS) -> Georeference:
     corner = placed_at((left, top), 0.1, crs, (1, 1))
     columns, rows = np.ceil(~corner.transform * (right, bottom)).clip(min=1).astype(int).tolist()
     return replace(corner, shape=(rows, columns))
-
-
-def _check_plausible(georeference: Georeference, raster: Raster, gsd: float | None, assumed: bool) -> None:
-    measured = mean_gsd(georeference.pixel_size)
-    in_degrees = assumed and measured < MIN_GSD
-    if not measured > 0 or in_degrees or (assumed and georeference.area_error() > _IMPLAUSIBLE_AREA_ERROR):
-        raise InputError(
-            f"The coordinates of {raster.path} do not fit {georeference.crs.name}. "
-            "Name their coordinate system with --source-crs."
-        )
-    if gsd and not same_gsd(gsd, measured):
-        raise InputError(
-            f"--gsd is {gsd:g} m, but by its georeference {raster.path} has {measured:.3g} m per pixel "
-            "on the ground. Leave out --gsd, or correct the file."
-        )
-    if not MIN_GSD <= measured <= MAX_GSD:
-        raise InputError(
-            f"By its georeference {raster.path} has {measured:.3g} m per pixel, outside {MIN_GSD:g} to "
-            f"{MAX_GSD:g} m. Use finer imagery, or name the right coordinate system with --source-crs."
-        )
-    if assumed:
-        warn(
-            f"{raster.path} names no coordinate system and is taken as {DEFAULT_CRS}. "
-            "--source-crs sets another, such as EPSG:4326 for degrees."
-        )
 
 
 def output_crs(georeference: Georeference, requested: str | None) -> CRS:
@@ -273,3 +208,74 @@ def metric_crs(georeference: Georeference, preferred: CRS, true_lengths: bool = 
     centre = georeference.transform * (x, y)
     longitude, latitude = transformer(georeference.crs, "EPSG:4326").transform(*centre)
     return CRS.from_epsg((32601 if latitude >= 0 else 32701) + int((longitude + 180) // 6) % 60)
+
+
+def parse_crs(text: str, name: str) -> CRS:
+    try:
+        crs = CRS.from_user_input(text).to_2d()
+    except CRSError:
+        crs = None
+    if crs is None or not (crs.is_projected or crs.is_geographic):
+        raise InputError(
+            f"{name} is not a map coordinate system: {str(text)[:60]!r}. Give a code such as EPSG:25833."
+        )
+    return _identified(crs)
+
+
+def check_rectified(raster: Raster) -> None:
+    if raster.has_control_points:
+        raise InputError(
+            f"{raster.path} is placed by ground control points or a sensor model (RPC), which pvlight does "
+            f'not apply. Warp it to a map grid first: gdalwarp "{raster.path}" warped.tif'
+        )
+
+
+@lru_cache
+def _identified(crs: CRS) -> CRS:
+    """Return the EPSG system that differs from ``crs`` only in the order of its axes, or else ``crs``.
+
+    ESRI's ``.prj`` files state no axes, so PROJ does not recognize a system whose northing comes first.
+    """
+    if crs.is_projected and not crs.to_epsg() and (code := crs.to_epsg(min_confidence=50)):
+        known = CRS.from_epsg(code)
+        if crs.equals(known.to_wkt("WKT1_ESRI"), ignore_axis_order=True):
+            return known
+    return crs
+
+
+def _source_crs(raster: Raster, source_crs: str | None) -> CRS:
+    if source_crs:
+        crs = parse_crs(source_crs, "--source-crs")
+        if raster.crs and not crs.equals(raster.crs, ignore_axis_order=True):
+            warn(f"--source-crs {source_crs} replaces the coordinate system that {raster.path} names.")
+        return crs
+    if raster.crs:
+        return parse_crs(raster.crs, f"--source-crs is needed, as what {raster.path} names")
+    return CRS(DEFAULT_CRS)
+
+
+def _check_plausible(georeference: Georeference, raster: Raster, gsd: float | None, assumed: bool) -> None:
+    measured = mean_gsd(georeference.pixel_size)
+    is_off_the_earth = not measured > 0  # Such a size is NaN.
+    if is_off_the_earth or (
+        assumed and (measured < MIN_GSD or georeference.area_error() > _IMPLAUSIBLE_AREA_ERROR)
+    ):
+        raise InputError(
+            f"The coordinates of {raster.path} do not fit {georeference.crs.name}. "
+            "Name their coordinate system with --source-crs."
+        )
+    if gsd and not same_gsd(gsd, measured):
+        raise InputError(
+            f"--gsd is {gsd:g} m, but by its georeference {raster.path} has {measured:.3g} m per pixel "
+            "on the ground. Leave out --gsd, or correct the file."
+        )
+    if not MIN_GSD <= measured <= MAX_GSD:
+        raise InputError(
+            f"By its georeference {raster.path} has {measured:.3g} m per pixel, outside {MIN_GSD:g} to "
+            f"{MAX_GSD:g} m. Use finer imagery, or name the right coordinate system with --source-crs."
+        )
+    if assumed:
+        warn(
+            f"{raster.path} names no coordinate system and is taken as {DEFAULT_CRS}. "
+            "--source-crs sets another, such as EPSG:4326 for degrees."
+        )

@@ -1,6 +1,7 @@
-"""The size of pixels on the ground, and the accuracy of a change of coordinate system.
+"""Measuring on the ground: the size of a pixel in metres, and how well a change of datum keeps positions.
 
-Warning when a change of coordinate system moves positions, because its datum shift is not known well.
+A map's unit is not a metre on the ground: it may be a degree or a foot, or be stretched as in Web Mercator.
+So every length here is measured on the WGS 84 ellipsoid. The ground sample distance (GSD) is a pixel's side.
 """
 
 import math
@@ -21,6 +22,8 @@ from pvlight.geo.windows import Shape
 MIN_GSD, MAX_GSD = 0.002, 2.0
 # Resolutions this close count as equal. A projection's scale causes such differences, which networks ignore.
 _GSD_TOLERANCE = 0.02
+# Most national systems are tied to WGS 84 only this closely, so no grid would do better.
+_USUAL_ACCURACY_M = 1.0
 
 PixelSize = tuple[float, float]
 """The height and the width of a pixel, in metres."""
@@ -49,14 +52,10 @@ def shape_at(gsd: float | None, shape: Shape, pixel_size: PixelSize | None) -> S
     return max(1, round(shape[0] * pixel_size[0] / gsd)), max(1, round(shape[1] * pixel_size[1] / gsd))
 
 
-@lru_cache
-def transformer(source: CRS | str, target: CRS | str) -> Transformer:
-    try:
-        return Transformer.from_crs(source, target, always_xy=True)
-    except ProjError as error:
-        raise InputError(
-            "The raster's coordinate system is not tied to the Earth. Name the right one with --source-crs."
-        ) from error
+def pixel_size_of(transform: Affine, crs: CRS | str, shape: Shape) -> PixelSize:
+    """Return the size of a pixel on the ground, measured at the raster's centre."""
+    across, down = np.linalg.norm(ground_steps(transform, crs, [shape[1] / 2, shape[0] / 2])[0], axis=0)
+    return float(down), float(across)
 
 
 def ground_steps(transform: Affine, crs: CRS | str, pixel_xy: ArrayLike) -> NDArray[np.float64]:
@@ -72,14 +71,14 @@ def ground_steps(transform: Affine, crs: CRS | str, pixel_xy: ArrayLike) -> NDAr
     return np.stack(columns, axis=-1)
 
 
-def pixel_size_of(transform: Affine, crs: CRS | str, shape: Shape) -> PixelSize:
-    """Return the size of a pixel on the ground, measured at the raster's centre."""
-    across, down = np.linalg.norm(ground_steps(transform, crs, [shape[1] / 2, shape[0] / 2])[0], axis=0)
-    return float(down), float(across)
-
-
-# Most national systems are tied to WGS 84 only this closely, so no grid would do better.
-_USUAL_ACCURACY_M = 1.0
+@lru_cache
+def transformer(source: CRS | str, target: CRS | str) -> Transformer:
+    try:
+        return Transformer.from_crs(source, target, always_xy=True)
+    except ProjError as error:
+        raise InputError(
+            "The raster's coordinate system is not tied to the Earth. Name the right one with --source-crs."
+        ) from error
 
 
 def datum_cautions(source: CRS, target: CRS, xy: Sequence[float], what: str, cure: str) -> list[str]:
@@ -98,13 +97,17 @@ def datum_cautions(source: CRS, target: CRS, xy: Sequence[float], what: str, cur
     west, south, east, north = np.clip([place, np.add(place, 1e-4)], (-180, -90), (180, 90)).ravel()
     with warnings.catch_warnings(action="ignore"):  # pyproj warns of a missing grid in its own words.
         group = TransformerGroup(source, target, area_of_interest=AreaOfInterest(west, south, east, north))
-    used, systems = next(iter(group.transformers), None), f"from {source.name!r} to {target.name!r}"
+    used = next(iter(group.transformers), None)
+    systems = f"from {source.name!r} to {target.name!r}"
+    # Where it knows no datum shift, PROJ falls back in silence to a "ballpark" operation without one.
     is_guess = used is None or "ballpark" in used.description.lower()
     # Systems on the ellipsoids of satellite geodesy nearly always have a datum close to WGS 84.
     is_modern = all(crs.ellipsoid and crs.ellipsoid.semi_major_metre == 6378137 for crs in (source, target))
-    error = "a metre or two, and rarely far more" if is_modern else "100 m or more"
+    if used is None or is_guess:
+        error = "a metre or two, and rarely far more" if is_modern else "100 m or more"
+    else:
+        error = f"{used.accuracy:g} m"
     if not group.best_available and (is_guess or (used and used.accuracy > _USUAL_ACCURACY_M)):
-        error = error if used is None or is_guess else f"{used.accuracy:g} m"
         grids = [grid.short_name for grid in group.unavailable_operations[0].grids if not grid.available]
         return [
             f"{what} may be off by {error}, because the best datum shift {systems} needs a grid that is "

@@ -1,14 +1,11 @@
-"""Reading pixels at any resolution: an image as 8-bit RGB, and a mask as one number for each pixel.
+"""Reading pixels: an image as 8-bit RGB at any resolution, and a mask as one number for each pixel.
 
-Bilinear resampling that gives each pixel the same value, whichever window is read.
-
-GDAL's resampling does not: it depends on the window and on overviews, stops at the borders of sheets, and
+Images are resampled bilinearly, and each pixel gets the same value whichever window is read. GDAL's
+resampling does not do that: it depends on the window and on overviews, stops at the borders of sheets, and
 uses an infrared band that is tagged as alpha for weights.
 
-Reading a mask or a probability raster as one number for each pixel, however it was saved.
-
-A grey pixel has its grey level, and a pixel of a class palette has its index. A pixel in any other colour,
-and a transparent one, has a code far below the values that masks use.
+In a mask, a grey pixel has its grey level, and a pixel of a class palette has its index. A pixel in any other
+colour, and a transparent one, has a code far below the values that masks use.
 """
 
 import math
@@ -43,72 +40,16 @@ from pvlight.geo.windows import Shape, Window, shape_of, window_at, within
 Pixels = tuple[NDArray[np.uint8], NDArray[np.bool_]]
 """RGB (3, H, W), and the mask of valid pixels (H, W)."""
 
+TRANSPARENT = -(2**24)
+"""The code of a transparent pixel. The code of the colour 0xRRGGBB is ``TRANSPARENT - 0xRRGGBB``."""
+
+# Nodata is filled with ImageNet's mean colour, because a network would take black for a dark object.
+_NODATA_RGB = np.array([124, 116, 104], dtype=np.uint8)[:, None, None]
+_SAMPLED_SHEETS = 8
 # The side of the source window that is read at once, and the rows that are held as floats at once.
 _READ_PX, _STRIP_PX = 4096, 256
 # Weights are whole multiples of 1 / _UNIT, so that they add up to exactly 1 in float32.
 _UNIT = 2**16
-
-
-def source_part(window: Window, shape: Shape, source: Shape) -> Window:
-    """Return the window of the grid ``source`` that is needed to compute ``window`` of the grid ``shape``."""
-    if shape == source:
-        return window
-    rows, columns = (_reach(*axis) for axis in zip(window, shape, source, strict=True))
-    return rows, columns
-
-
-def resampled(read: Callable[[Window], Pixels], source: Shape, shape: Shape, window: Window) -> Pixels:
-    """Read a ``window`` of a raster as if the raster were resampled from ``source`` to ``shape``.
-
-    ``read`` reads a window of the original raster. Nodata pixels get no weight.
-    """
-    if shape == source:
-        return read(window)
-    rgb, valid = np.empty((3, *shape_of(window)), dtype=np.uint8), np.empty(shape_of(window), dtype=bool)
-    strides = (
-        _split(span, _READ_PX * new // old) for span, new, old in zip(window, shape, source, strict=True)
-    )
-    for rows, columns in product(*strides):
-        around = source_part((rows, columns), shape, source)
-        colours, known = read(around)
-        across, nearest_columns = _kernel(columns, shape[1], source[1])
-        for strip in _split(rows, _STRIP_PX * shape[0] // source[0]):
-            down, nearest_rows = _kernel(strip, shape[0], source[0])
-            near = within((_reach(strip, shape[0], source[0]), around[1]), around)
-            here, mask = within((strip, columns), window), known[near]
-            *sums, weight = ((across @ (down @ band).T).T for band in (*(colours[:, *near] * mask), mask))
-            rgb[:, *here] = (sums / weight.clip(min=1e-9)).round()
-            valid[here] = mask[nearest_rows][:, nearest_columns]
-    return rgb, valid
-
-
-def _split(span: slice, step: int) -> list[slice]:
-    step = max(1, step)
-    return [slice(start, min(start + step, span.stop)) for start in range(span.start, span.stop, step)]
-
-
-def _reach(span: slice, new: int, old: int) -> slice:
-    """Return the source pixels that contribute to ``span``, on an axis resampled from ``old`` to ``new``."""
-    radius = math.ceil(old / new)
-    return slice(max(0, span.start * old // new - radius), min(old, span.stop * old // new + radius + 1))
-
-
-def _kernel(span: slice, new: int, old: int) -> tuple[csr_array, NDArray[np.intp]]:
-    """Return the weights from the pixels of ``_reach`` to ``span``, and each pixel's nearest source pixel."""
-    reach, radius = _reach(span, new, old), max(1, old / new)
-    centres = (np.arange(span.start, span.stop) + 0.5) * (old / new)
-    nearest = centres.astype(int)
-    taps = nearest[:, None] + np.arange(-math.ceil(radius), math.ceil(radius) + 1)
-    weights = (radius - np.abs(taps + 0.5 - centres[:, None])).clip(min=0) * ((taps >= 0) & (taps < old))
-    whole = np.diff((weights.cumsum(axis=1) / weights.sum(axis=1)[:, None] * _UNIT).round(), prepend=0)
-    rows, used = whole.nonzero()
-    entries = (whole[rows, used] / _UNIT).astype(np.float32), (rows, taps[rows, used] - reach.start)
-    return csr_array(entries, shape=(len(centres), reach.stop - reach.start)), nearest - reach.start
-
-
-# Nodata is filled with ImageNet's mean colour, because black would look like dark PV modules.
-_NODATA_RGB = np.array([124, 116, 104], dtype=np.uint8)[:, None, None]
-_SAMPLED_SHEETS = 8
 
 
 @dataclass(frozen=True)
@@ -143,7 +84,7 @@ def read_rgb(path: Path, shape: Shape | None = None, window: Window | None = Non
         window = window or window_at(0, 0, shape)
         check_size(shape_of(window), str(path))
         read = partial(_read, dataset, path, Colours(), window_at(0, 0, dataset.shape))
-        return _fill_nodata(*resampled(read, dataset.shape, shape, window))
+        return _fill_nodata(*_resampled(read, dataset.shape, shape, window))
 
 
 def read_mosaic(
@@ -165,7 +106,7 @@ def read_mosaic(
         rgb = np.zeros((3, *shape_of(around)), dtype=np.uint8)
         return rgb, paste(sheets, around, read_sheet, rgb, faults)
 
-    return _fill_nodata(*resampled(read, source, shape, window))
+    return _fill_nodata(*_resampled(read, source, shape, window))
 
 
 def check_colours(sheets: Sequence[Sheet], colours: Colours) -> None:
@@ -195,9 +136,41 @@ def check_colours(sheets: Sequence[Sheet], colours: Colours) -> None:
         )
 
 
-def _fill_nodata(rgb: NDArray[np.uint8], valid: NDArray[np.bool_]) -> Pixels:
-    np.copyto(rgb, _NODATA_RGB, where=~valid)
-    return rgb, valid
+def read_values(
+    path: Location, window: Window | None = None, band: int | None = None, sheet: Window | None = None
+) -> tuple[NDArray, NDArray[np.bool_]]:
+    """Return the values (H, W) of a ``window``, and which of them the file declares as nodata.
+
+    Args:
+        sheet: For a VRT, the window of the source that ``window`` lies in.
+    """
+    with open_raster(path) as dataset:
+        whole = window_at(0, 0, dataset.shape)
+        window = window or whole
+        check_size(shape_of(window), str(path))
+        not_alpha = [i + 1 for i, kind in enumerate(dataset.colorinterp) if kind != ColorInterp.alpha]
+        bands = (not_alpha or [1]) if band is None else [band]
+        check_bands(dataset, path, bands)
+        layers = dataset.read(bands, window=windows.Window.from_slices(*window))
+        values, nodata = _one_value(layers, path), nodata_pixels(dataset, bands, layers)
+        entries = palette(dataset)
+        if entries is not None and _is_black_and_white(entries[:, :3], values[~nodata]):
+            values = entries[values, 0]
+        if (hidden := transparent_pixels(dataset, path, bands, window, sheet or whole)).any():
+            values = np.where(hidden, np.array(TRANSPARENT, np.result_type(values, np.int32)), values)
+        return values, nodata & ~hidden
+
+
+def is_colour(values: NDArray | float) -> NDArray[np.bool_]:
+    return np.greater(values, 2 * TRANSPARENT) & np.less(values, TRANSPARENT)
+
+
+def brightness(values: NDArray) -> NDArray:
+    """Return ``values``, with each colour replaced by the brightest of its red, green and blue."""
+    if not (coloured := is_colour(values)).any():
+        return values
+    rgb = np.where(coloured, TRANSPARENT - values, 0).astype(np.int32)
+    return np.where(coloured, np.max([rgb >> 16, rgb >> 8 & 255, rgb & 255], axis=0), values)
 
 
 def _read(dataset: DatasetReader, path: Location, colours: Colours, sheet: Window, window: Window) -> Pixels:
@@ -209,7 +182,10 @@ def _read(dataset: DatasetReader, path: Location, colours: Colours, sheet: Windo
     if entries is not None:
         rgba = entries.T[:, values[0]]
         return rgba[:3], valid & (rgba[3] > 0)
-    return _to_bytes(values, valid, colours.value_range) if colours.value_range else values, valid
+    if colours.value_range:
+        valid &= np.isfinite(values).all(axis=0)
+        return _to_bytes(values, valid, colours.value_range), valid
+    return values, valid
 
 
 def _bands(dataset: DatasetReader, path: Location, colours: Colours) -> list[int]:
@@ -238,53 +214,17 @@ def _bands(dataset: DatasetReader, path: Location, colours: Colours) -> list[int
 
 
 def _to_bytes(values: NDArray, valid: NDArray[np.bool_], ends: Sequence[float]) -> NDArray[np.uint8]:
-    """Scale ``values`` from the range ``ends`` to uint8, and mark non-finite ones as invalid in ``valid``."""
+    """Scale ``values`` from the range ``ends`` to uint8. Those that are not ``valid`` become black."""
     rgb = np.empty(values.shape, dtype=np.uint8)
     for band, scaled in zip(values, rgb, strict=True):
-        valid &= np.isfinite(band)
         shifted = np.where(valid, band, ends[0]).astype(np.float32) - np.float32(ends[0])
         scaled[:] = (shifted * np.float32(255 / (ends[1] - ends[0]))).clip(0, 255).round()
     return rgb
 
 
-TRANSPARENT = -(2**24)
-"""The code of a transparent pixel. The code of the colour 0xRRGGBB is ``TRANSPARENT - 0xRRGGBB``."""
-
-
-def read_values(
-    path: Location, window: Window | None = None, band: int | None = None, sheet: Window | None = None
-) -> tuple[NDArray, NDArray[np.bool_]]:
-    """Return the values (H, W) of a ``window``, and which of them the file declares as nodata.
-
-    Args:
-        sheet: For a VRT, the window of the source that ``window`` lies in.
-    """
-    with open_raster(path) as dataset:
-        whole = window_at(0, 0, dataset.shape)
-        window = window or whole
-        check_size(shape_of(window), str(path))
-        not_alpha = [i + 1 for i, kind in enumerate(dataset.colorinterp) if kind != ColorInterp.alpha]
-        bands = (not_alpha or [1]) if band is None else [band]
-        check_bands(dataset, path, bands)
-        layers = dataset.read(bands, window=windows.Window.from_slices(*window))
-        values, nodata = _one_value(layers, path), nodata_pixels(dataset, bands, layers)
-        if (entries := palette(dataset)) is not None and _is_black_and_white(entries[:, :3], values[~nodata]):
-            values = entries[values, 0]
-        if (hidden := transparent_pixels(dataset, path, bands, window, sheet or whole)).any():
-            values = np.where(hidden, np.array(TRANSPARENT, np.result_type(values, np.int32)), values)
-        return values, nodata & ~hidden
-
-
-def is_colour(values: NDArray | float) -> NDArray[np.bool_]:
-    return np.greater(values, 2 * TRANSPARENT) & np.less(values, TRANSPARENT)
-
-
-def brightness(values: NDArray) -> NDArray:
-    """Return ``values``, with each colour replaced by the brightest of its red, green and blue."""
-    if not (coloured := is_colour(values)).any():
-        return values
-    rgb = np.where(coloured, TRANSPARENT - values, 0).astype(np.int32)
-    return np.where(coloured, np.max([rgb >> 16, rgb >> 8 & 255, rgb & 255], axis=0), values)
+def _fill_nodata(rgb: NDArray[np.uint8], valid: NDArray[np.bool_]) -> Pixels:
+    np.copyto(rgb, _NODATA_RGB, where=~valid)
+    return rgb, valid
 
 
 def _one_value(layers: NDArray, path: Location) -> NDArray:
@@ -311,3 +251,53 @@ def _is_black_and_white(colours: NDArray[np.uint8], indices: NDArray) -> bool:
     shown = np.concatenate([colours[:2], used])  # A window may use only one entry.
     is_plain = (shown == shown[:, :1]).all() and np.isin(shown, (0, 1, 255)).all()
     return bool(is_plain and len(np.unique(used)) == len(used))
+
+
+def _resampled(read: Callable[[Window], Pixels], source: Shape, shape: Shape, window: Window) -> Pixels:
+    """Read a ``window`` of a raster as if the raster were resampled from ``source`` to ``shape``.
+
+    ``read`` reads a window of the original raster. Nodata pixels get no weight.
+    """
+    if shape == source:
+        return read(window)
+    rgb, valid = np.empty((3, *shape_of(window)), dtype=np.uint8), np.empty(shape_of(window), dtype=bool)
+    strides = (
+        _split(span, _READ_PX * new // old) for span, new, old in zip(window, shape, source, strict=True)
+    )
+    for rows, columns in product(*strides):
+        around = _reach(rows, shape[0], source[0]), _reach(columns, shape[1], source[1])
+        colours, known = read(around)
+        across, nearest_columns = _kernel(columns, shape[1], source[1])
+        for strip in _split(rows, _STRIP_PX * shape[0] // source[0]):
+            down, nearest_rows = _kernel(strip, shape[0], source[0])
+            near = within((_reach(strip, shape[0], source[0]), around[1]), around)
+            here, mask = within((strip, columns), window), known[near]
+            sums = [(across @ (down @ band).T).T for band in colours[:, *near] * mask]
+            weight = (across @ (down @ mask).T).T
+            rgb[:, *here] = (sums / weight.clip(min=1e-9)).round()
+            valid[here] = mask[nearest_rows][:, nearest_columns]
+    return rgb, valid
+
+
+def _split(span: slice, step: int) -> list[slice]:
+    step = max(1, step)
+    return [slice(start, min(start + step, span.stop)) for start in range(span.start, span.stop, step)]
+
+
+def _reach(span: slice, new: int, old: int) -> slice:
+    """Return the source pixels that contribute to ``span``, on an axis resampled from ``old`` to ``new``."""
+    radius = math.ceil(old / new)
+    return slice(max(0, span.start * old // new - radius), min(old, span.stop * old // new + radius + 1))
+
+
+def _kernel(span: slice, new: int, old: int) -> tuple[csr_array, NDArray[np.intp]]:
+    """Return the weights from the pixels of ``_reach`` to ``span``, and each pixel's nearest source pixel."""
+    reach, radius = _reach(span, new, old), max(1, old / new)
+    centres = (np.arange(span.start, span.stop) + 0.5) * (old / new)
+    nearest = centres.astype(int)
+    taps = nearest[:, None] + np.arange(-math.ceil(radius), math.ceil(radius) + 1)
+    weights = (radius - np.abs(taps + 0.5 - centres[:, None])).clip(min=0) * ((taps >= 0) & (taps < old))
+    whole = np.diff((weights.cumsum(axis=1) / weights.sum(axis=1)[:, None] * _UNIT).round(), prepend=0)
+    rows, used = whole.nonzero()
+    entries = (whole[rows, used] / _UNIT).astype(np.float32), (rows, taps[rows, used] - reach.start)
+    return csr_array(entries, shape=(len(centres), reach.stop - reach.start)), nearest - reach.start

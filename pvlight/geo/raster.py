@@ -1,11 +1,11 @@
 """Opening, describing and writing rasters, and the one rule for which of their pixels are valid.
 
-The one rule for which pixels of a raster are valid: those that are neither nodata nor transparent.
-
-GDAL's own mask is not enough. It heeds only the first of mask band, nodata value and alpha that a file has,
-and alpha only as the second of two or the fourth of four integer bands.
+A pixel is valid if it is neither nodata nor transparent. GDAL's own mask is not enough for that. It heeds
+only the first of mask band, nodata value and alpha that a file has, and alpha only as the second of two or
+the fourth of four integer bands.
 """
 
+import re
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -27,8 +27,8 @@ from shapely import Geometry
 from shapely.geometry import shape as polygon_of
 
 from pvlight.errors import InputError, UnreadableError
-from pvlight.geo.locations import Location, gdal_name, projection_file, why_no_raster, world_file
-from pvlight.geo.windows import Shape, Window, shape_of
+from pvlight.geo.locations import Location, gdal_name, sidecar
+from pvlight.geo.windows import Shape, Window, shape_of, window_at
 
 MAX_PIXELS = 250_000_000
 """The most pixels that are read at once, as a labelled tile or as a block of a mosaic."""
@@ -36,6 +36,11 @@ GDAL_CACHE_BYTES = 64 * 2**20
 """The size of GDAL's block cache, which by default would take 5% of the machine's memory."""
 
 _SYNTHETIC_TAG = "PVLIGHT_SYNTHETIC"
+_WORLD_FILE = re.compile(rb"(\s*[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?(\s+|$)){6}")
+_SAMPLE_PX = 256
+_HUGE = 3.4e38  # This is just under the largest float32.
+# Transparent, and opaque in each data type.
+_ALPHA_VALUES = (0, 1, 255, 32767, 65535)
 
 
 @dataclass(frozen=True)
@@ -61,13 +66,37 @@ class Raster:
     has_control_points: bool
 
 
-def _allow_unplaced() -> None:
-    # The filter is permanent, because `catch_warnings` is not thread-safe.
-    warnings.filterwarnings("ignore", category=NotGeoreferencedWarning)
+def describe(path: Location) -> Raster:
+    """Read a raster's header, together with its world file and ``.prj`` if it has them."""
+    with open_raster(path) as dataset:
+        height, width = dataset.shape
+        # Each block of a huge truncated file would fail in turn. Its last pixel shows the fault at once.
+        if height * width > MAX_PIXELS and dataset.driver != "VRT":
+            dataset.read(1, window=((height - 1, height), (width - 1, width)))
+        transform, crs = dataset.transform, dataset.crs.to_wkt() if dataset.crs else None
+        is_placed = not _is_placeholder(transform, height)
+        if isinstance(path, Path):
+            _check_world_file(path, is_placed, dataset.files)
+            # GIS programs write a .prj beside an image, and GDAL does not read it.
+            if not crs and (projection := sidecar(path, [".prj"])):
+                crs = projection.read_text("utf-8-sig", "replace").strip()
+        return Raster(
+            path=path,
+            shape=dataset.shape,
+            transform=transform if is_placed else None,
+            crs=crs,
+            synthetic=_SYNTHETIC_TAG in dataset.tags(),
+            dtype=dataset.dtypes[0],
+            nodata=dataset.nodata,
+            sources=list(dataset.tags(1, ns="vrt_sources").values()) if dataset.driver == "VRT" else [],
+            threshold=dataset.tags().get("THRESHOLD"),
+            has_control_points=not is_placed and bool(dataset.gcps[0] or dataset.tags(ns="RPC")),
+        )
 
 
 @contextmanager
 def open_raster(path: Location) -> Iterator[DatasetReader]:
+    """Open a raster, and raise an ``UnreadableError`` if GDAL fails then or while the caller reads."""
     if isinstance(path, Path) and not path.is_file():
         raise UnreadableError(f"There is no image file {path}. Check the path.")
     # By default GDAL pads a truncated JPEG with grey, and its fast PNG decoder misses a truncation too.
@@ -88,7 +117,10 @@ def open_raster(path: Location) -> Iterator[DatasetReader]:
                 )
             yield dataset
     except (RasterioError, CPLE_BaseError) as error:
-        raise UnreadableError(why_no_raster(path, error.__cause__ or error)) from error
+        raise UnreadableError(
+            f"{path} cannot be read as an image ({error.__cause__ or error}). If it is truncated or damaged, "
+            "copy it again. Otherwise give it as GeoTIFF, PNG or JPEG."
+        ) from error
 
 
 def check_size(shape: Shape, what: str) -> None:
@@ -99,36 +131,9 @@ def check_size(shape: Shape, what: str) -> None:
         )
 
 
-def describe(path: Location) -> Raster:
-    """Read a raster's header, together with its world file and ``.prj`` if it has them."""
-    with open_raster(path) as dataset:
-        height, width = dataset.shape
-        # Each block of a huge truncated file would fail in turn. Its last pixel shows the fault at once.
-        if height * width > MAX_PIXELS and dataset.driver != "VRT":
-            dataset.read(1, window=((height - 1, height), (width - 1, width)))
-        transform, crs = dataset.transform, dataset.crs.to_wkt() if dataset.crs else None
-        if isinstance(path, Path):
-            placed_by = None if _is_placeholder(transform, height) else dataset.files
-            transform, crs = world_file(path, placed_by) or transform, crs or projection_file(path)
-        is_placed = not _is_placeholder(transform, height)
-        return Raster(
-            path=path,
-            shape=dataset.shape,
-            transform=transform if is_placed else None,
-            crs=crs,
-            synthetic=_SYNTHETIC_TAG in dataset.tags(),
-            dtype=dataset.dtypes[0],
-            nodata=dataset.nodata,
-            sources=list(dataset.tags(1, ns="vrt_sources").values()) if dataset.driver == "VRT" else [],
-            threshold=dataset.tags().get("THRESHOLD"),
-            has_control_points=not is_placed and bool(dataset.gcps[0] or dataset.tags(ns="RPC")),
-        )
-
-
-def _is_placeholder(transform: Affine, height: int) -> bool:
-    """Return whether ``transform`` only counts pixels from a corner, as some tools write it for no place."""
-    a, b, x, d, e, y = transform[:6]
-    return (a, b, d, abs(e)) == (1, 0, 0, 1) and abs(x) <= 1 and min(abs(y), abs(y + e * height)) <= 1
+def check_bands(dataset: DatasetReader, path: Location, bands: list[int]) -> None:
+    if not all(1 <= band <= dataset.count for band in bands):
+        raise InputError(f"--bands names {bands}, but the bands of {path} are numbered 1 to {dataset.count}.")
 
 
 def palette(dataset: DatasetReader) -> NDArray[np.uint8] | None:
@@ -139,9 +144,73 @@ def palette(dataset: DatasetReader) -> NDArray[np.uint8] | None:
     return np.pad(entries, [(0, max(0, 256 - len(entries))), (0, 0)])
 
 
-def check_bands(dataset: DatasetReader, path: Location, bands: list[int]) -> None:
-    if not all(1 <= band <= dataset.count for band in bands):
-        raise InputError(f"--bands names {bands}, but the bands of {path} are numbered 1 to {dataset.count}.")
+def sample(dataset: DatasetReader, bands: list[int], window: windows.Window) -> NDArray:
+    """Return the values (bands, H, W) of an even grid of pixels in ``window``."""
+    size = min(window.height, _SAMPLE_PX), min(window.width, _SAMPLE_PX)
+    return dataset.read(bands, window=window, out_shape=(len(bands), *size))
+
+
+def nodata_pixels(dataset: DatasetReader, bands: list[int], values: NDArray) -> NDArray[np.bool_]:
+    """Return where the ``values`` (bands, H, W) of all ``bands`` are nodata, or those of any are NaN."""
+    declared = [dataset.nodatavals[band - 1] for band in bands]
+    nodata = np.zeros(values.shape[1:], dtype=bool)
+    if values.dtype.kind == "f":
+        nodata |= np.isnan(values).any(axis=0)
+    if None not in declared:
+        nodata |= np.all([_equals(band, one) for band, one in zip(values, declared, strict=True)], axis=0)
+    return nodata
+
+
+def transparent_pixels(
+    dataset: DatasetReader, path: Location, bands: list[int], window: Window, sheet: Window
+) -> NDArray[np.bool_]:
+    """Return which pixels of ``window`` a mask band or an alpha band hides.
+
+    Args:
+        bands: The bands that are read as data, whatever they are tagged as.
+        sheet: The window around ``window`` in which alpha is told from infrared.
+    """
+    region, flags = windows.Window.from_slices(*window), set(dataset.mask_flag_enums[bands[0] - 1])
+    hidden = np.zeros((region.height, region.width), dtype=bool)
+    # A nodata colour, which GDAL keeps in the tag NODATA_VALUES, has the flags per_dataset and nodata.
+    if not flags & {MaskFlags.all_valid, MaskFlags.alpha} and flags != {MaskFlags.nodata}:
+        hidden |= dataset.read_masks(bands[0], window=region) == 0
+    for band, tag in enumerate(dataset.colorinterp, start=1):
+        if tag == ColorInterp.alpha and band not in bands and not _is_infrared(path, band, sheet):
+            hidden |= ~(dataset.read(band, window=region) > 0)
+    return hidden
+
+
+def has_further_bands(path: Location) -> bool:
+    """Return whether a raster holds more than three bands and their transparency, such as infrared."""
+    with open_raster(path) as dataset:
+        if dataset.count == 4 and dataset.colorinterp[3] == ColorInterp.alpha:
+            return _is_infrared(path, 4, window_at(0, 0, dataset.shape))
+        return dataset.count > 3
+
+
+def write_raster(path: Path, pixels: NDArray[np.uint8], synthetic: bool, **georeference: Any) -> None:
+    """Write (bands, H, W) as PNG or GeoTIFF. A ``synthetic`` raster gets a tag that ``describe`` reads."""
+    options = (
+        {"driver": "PNG", "write_metadata_as_text": "YES"}
+        if path.suffix == ".png"
+        else {"driver": "GTiff", "compress": "deflate", "predictor": 2}
+    )
+    path.write_bytes(encoded(pixels, {_SYNTHETIC_TAG: "yes"} if synthetic else {}, **options, **georeference))
+
+
+def encoded(pixels: NDArray, tags: dict[str, str], **profile: Any) -> bytes:
+    """Encode a raster in memory, and return the bytes of the file.
+
+    Python should write them to disk, because GDAL only logs a write that fails on closing.
+    """
+    count, height, width = pixels.shape
+    _allow_unplaced()
+    with rasterio.Env(GDAL_PAM_ENABLED=False), MemoryFile() as memory:
+        with memory.open(width=width, height=height, count=count, dtype=pixels.dtype, **profile) as dataset:
+            dataset.write(pixels)
+            dataset.update_tags(**tags)
+        return bytes(memory.getbuffer())
 
 
 def burn(area: Geometry, window: Window, all_touched: bool = False) -> NDArray[np.bool_]:
@@ -163,45 +232,26 @@ def staircases(mask: NDArray[np.bool_]) -> NDArray[np.object_]:
     return np.array([polygon_of(one) for one, _ in shapes(mask.view(np.uint8), mask)], dtype=object)
 
 
-def encoded(pixels: NDArray, tags: dict[str, str], **profile: Any) -> bytes:
-    """Encode a raster in memory, and return the bytes of the file.
-
-    Python should write them to disk, because GDAL only logs a write that fails on closing.
-    """
-    count, height, width = pixels.shape
-    _allow_unplaced()
-    with rasterio.Env(GDAL_PAM_ENABLED=False), MemoryFile() as memory:
-        with memory.open(width=width, height=height, count=count, dtype=pixels.dtype, **profile) as dataset:
-            dataset.write(pixels)
-            dataset.update_tags(**tags)
-        return bytes(memory.getbuffer())
+def _is_placeholder(transform: Affine, height: int) -> bool:
+    """Return whether ``transform`` only counts pixels from a corner, as some tools write it for no place."""
+    a, b, x, d, e, y = transform[:6]
+    return (a, b, d, abs(e)) == (1, 0, 0, 1) and abs(x) <= 1 and min(abs(y), abs(y + e * height)) <= 1
 
 
-def write_raster(path: Path, pixels: NDArray[np.uint8], synthetic: bool, **georeference: Any) -> None:
-    """Write (bands, H, W) as PNG or GeoTIFF. A ``synthetic`` raster gets a tag that ``describe`` reads."""
-    options = (
-        {"driver": "PNG", "write_metadata_as_text": "YES"}
-        if path.suffix == ".png"
-        else {"driver": "GTiff", "compress": "deflate", "predictor": 2}
-    )
-    path.write_bytes(encoded(pixels, {_SYNTHETIC_TAG: "yes"} if synthetic else {}, **options, **georeference))
-
-
-_SAMPLE_PX = 256
-_HUGE = 3.4e38
-# Transparent, and opaque in each data type.
-_ALPHA_VALUES = (0, 1, 255, 32767, 65535)
-
-
-def nodata_pixels(dataset: DatasetReader, bands: list[int], values: NDArray) -> NDArray[np.bool_]:
-    """Return where the ``values`` (bands, H, W) of all ``bands`` are nodata, or those of any are NaN."""
-    declared = [dataset.nodatavals[band - 1] for band in bands]
-    nodata = np.zeros(values.shape[1:], dtype=bool)
-    if values.dtype.kind == "f":
-        nodata |= np.isnan(values).any(axis=0)
-    if None not in declared:
-        nodata |= np.all([_equals(band, one) for band, one in zip(values, declared, strict=True)], axis=0)
-    return nodata
+def _check_world_file(image: Path, is_placed: bool, files_read: list[str]) -> None:
+    """Refuse a malformed world file. GDAL skips one in silence, and reads 680 000.05 in one as 680."""
+    kind = image.suffix[1:] or "tif"
+    path = sidecar(image, [f".{kind[0]}{kind[-1]}w", f".{kind}w", ".wld"])
+    if path is None:
+        return
+    is_read = path.name.lower() in [Path(one).name.lower() for one in files_read]
+    is_sound = _WORLD_FILE.fullmatch(path.read_bytes()) if is_read else is_placed  # Its own position wins.
+    if not is_sound:
+        raise InputError(
+            f"The world file {path} must hold six plain numbers in ASCII, with a pixel size other than 0. "
+            "Write one per line: pixel width, 0, 0, minus the pixel height, "
+            "and x and y of the first pixel's centre."
+        )
 
 
 def _equals(band: NDArray, nodata: float) -> NDArray[np.bool_]:
@@ -209,41 +259,24 @@ def _equals(band: NDArray, nodata: float) -> NDArray[np.bool_]:
     return band * np.sign(nodata) > _HUGE if abs(nodata) > _HUGE else band == nodata
 
 
-def transparent_pixels(
-    dataset: DatasetReader, path: Location, bands: list[int], window: Window, sheet: Window
-) -> NDArray[np.bool_]:
-    """Return which pixels of ``window`` a mask band or an alpha band hides.
-
-    Args:
-        bands: The bands that are read as data, whatever they are tagged as.
-        sheet: The window around ``window`` in which alpha is told from infrared.
-    """
-    region, flags = windows.Window.from_slices(*window), set(dataset.mask_flag_enums[bands[0] - 1])
-    hidden = np.zeros((region.height, region.width), dtype=bool)
-    # A nodata colour, which GDAL keeps in the tag NODATA_VALUES, has the flags per_dataset and nodata.
-    if not flags & {MaskFlags.all_valid, MaskFlags.alpha} and flags != {MaskFlags.nodata}:
-        hidden |= dataset.read_masks(bands[0], window=region) == 0
-    for band, tag in enumerate(dataset.colorinterp, start=1):
-        if tag == ColorInterp.alpha and band not in bands:
-            version = path.stat().st_ctime_ns if isinstance(path, Path) else 0
-            if not _is_infrared(path, band, windows.Window.from_slices(*sheet), version):
-                hidden |= ~(dataset.read(band, window=region) > 0)
-    return hidden
-
-
-def sample(dataset: DatasetReader, bands: list[int], window: windows.Window) -> NDArray:
-    """Return the values (bands, H, W) of an even grid of pixels in ``window``."""
-    size = min(window.height, _SAMPLE_PX), min(window.width, _SAMPLE_PX)
-    return dataset.read(bands, window=window, out_shape=(len(bands), *size))
-
-
-@lru_cache(maxsize=4096)
-def _is_infrared(path: Location, band: int, sheet: windows.Window, version: int) -> bool:
+def _is_infrared(path: Location, band: int, sheet: Window) -> bool:
     """Return whether a band that is tagged as alpha holds infrared, as in some survey offices' files.
 
     Real alpha is fully transparent or at its highest value nearly everywhere. That value can be 4095 in
-    12-bit imagery, or 128 in a half-transparent overlay. ``version`` only serves as a cache key.
+    12-bit imagery, or 128 in a half-transparent overlay.
     """
+    changed_at = path.stat().st_ctime_ns if isinstance(path, Path) else 0
+    return _crisp_share(path, band, windows.Window.from_slices(*sheet), changed_at) <= 0.9
+
+
+@lru_cache(maxsize=4096)
+def _crisp_share(path: Location, band: int, sheet: windows.Window, changed_at: int) -> float:
+    """Return the share of pixels that are fully transparent or opaque. ``changed_at`` renews the cache."""
     with open_raster(path) as dataset:
         values = np.nan_to_num(sample(dataset, [band], sheet))
-    return bool(np.isin(values, [*_ALPHA_VALUES, values.max()]).mean() <= 0.9)
+    return float(np.isin(values, [*_ALPHA_VALUES, values.max()]).mean())
+
+
+def _allow_unplaced() -> None:
+    # The filter is permanent, because `catch_warnings` is not thread-safe.
+    warnings.filterwarnings("ignore", category=NotGeoreferencedWarning)

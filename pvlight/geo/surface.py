@@ -40,6 +40,7 @@ _LOWEST_M, _HIGHEST_M = -500, 9000
 # A larger shape is sampled at every third, fifth, … pixel, so that memory does not grow with it.
 _MAX_PIXELS = 10_000
 _STRIP_PX = 256
+# Where sheets overlap, a height this far below the other's is not the surface.
 _LOWER_M = 1.5
 
 
@@ -60,6 +61,7 @@ class _Sheet:
     path: Location
     grid: Georeference
     metres_per_value: float
+    is_crs_assumed: bool
 
 
 @dataclass(frozen=True)
@@ -78,15 +80,14 @@ class SurfaceModel:
             raise InputError("The image has no position, so --dsm cannot be laid over it. Give --origin X,Y.")
         # Without this option, GDAL hides the vertical system of an older GeoTIFF.
         with rasterio.Env(GTIFF_REPORT_COMPD_CS=True):
-            paths = list_sheets(locations, [], _TEXT_SUFFIXES)
-            sheets, unstated = zip(*(_read_header(path, unit, grid.crs) for path in paths), strict=True)
-        if any(unstated):
-            warn(
-                f"{paths[unstated.index(True)]} names no coordinate system, and is taken as {grid.crs.name}."
-            )
+            sheets = [
+                _read_header(path, unit, grid.crs) for path in list_sheets(locations, [], _TEXT_SUFFIXES)
+            ]
+        if unnamed := [sheet.path for sheet in sheets if sheet.is_crs_assumed]:
+            warn(f"{unnamed[0]} names no coordinate system, and is taken as {grid.crs.name}.")
         for crs in dict.fromkeys(sheet.grid.crs for sheet in sheets):
             warn_each(grid.datum_cautions(crs, "The surface model's heights", "warp it to the map's system"))
-        model = cls(list(sheets), grid)
+        model = cls(sheets, grid)
         whole = shapely.box(0, 0, *grid.shape[::-1]).segmentize(max(grid.shape) / 16)
         if not (reaching := [sheet for sheet, _, _ in model._overlaps(np.array([whole]))]):
             raise InputError(
@@ -113,7 +114,8 @@ class SurfaceModel:
                 for i, xy, values, stride in _read_inside(dataset, pixels):
                     up = values * sheet.metres_per_value
                     up[~((up > _LOWEST_M) & (up < _HIGHEST_M))] = np.nan
-                    points, number = np.column_stack([(xy - middles[i]) @ steps[i].T, up]), int(numbers[i])
+                    points = np.column_stack([(xy - middles[i]) @ steps[i].T, up])
+                    number = int(numbers[i])
                     parts[number].append(Heights(points, stride * pixel_m[i]))
                     sheets_left[number] -= 1
                     if not sheets_left[number]:
@@ -143,8 +145,7 @@ def _joined(one: Heights, other: Heights) -> Heights:
     return Heights(np.concatenate(kept), spacing_m)
 
 
-def _read_header(path: Location, unit: str | None, assumed_crs: CRS) -> tuple[_Sheet, bool]:
-    """Return the sheet, and whether its coordinate system had to be assumed."""
+def _read_header(path: Location, unit: str | None, assumed_crs: CRS) -> _Sheet:
     raster = describe(path)
     with open_raster(path) as dataset:
         bands, band_unit, is_scaled = dataset.count, dataset.units[0], dataset.scales[0] != 1
@@ -157,10 +158,17 @@ def _read_header(path: Location, unit: str | None, assumed_crs: CRS) -> tuple[_S
     crs = parse_crs(raster.crs, f"What {path} names") if raster.crs else assumed_crs
     vertical = [axis.unit_name for axis in CRS(raster.crs or crs).axis_info if axis.direction == "up"]
     stated = (band_unit or "".join(vertical)).strip().lower()
+    is_whole = "int" in raster.dtype and not is_scaled
+    metres_per_value = UNITS[_height_unit(path, unit, stated, is_whole, crs)]
+    return _Sheet(path, Georeference(raster.transform, crs, raster.shape), metres_per_value, not raster.crs)
+
+
+def _height_unit(path: Location, unit: str | None, stated: str, is_whole: bool, crs: CRS) -> str:
+    """Return the user's ``unit``, or else the one that the file has ``stated``, or metres if that is safe."""
     own = stated if stated in UNITS else next((to for part, to in _SPELLINGS.items() if part in stated), None)
     if unit and own and unit != own:
         warn(f"--dsm-unit {unit} replaces the unit {own} that the surface model states.")
-    unit, is_whole = unit or own, "int" in raster.dtype and not is_scaled
+    unit = unit or own
     if unit == "m" and is_whole:
         raise InputError(f"{path} has its heights in whole metres, too coarse for tilts. Give finer ones.")
     if not unit and "foot" in crs.axis_info[0].unit_name.lower():
@@ -171,7 +179,7 @@ def _read_header(path: Location, unit: str | None, assumed_crs: CRS) -> tuple[_S
     if not unit and (stated or is_whole):
         held = f"in the unit {stated!r}" if stated else "as whole numbers, without a unit"
         raise InputError(f"{path} has its heights {held}. Give --dsm-unit, as one of {', '.join(UNITS)}.")
-    return _Sheet(path, Georeference(raster.transform, crs, raster.shape), UNITS[unit or "m"]), not raster.crs
+    return unit or "m"
 
 
 def _read_inside(dataset: DatasetReader, shapes: Polygons) -> Iterator[tuple[int, NDArray, NDArray, int]]:

@@ -1,13 +1,13 @@
-"""Reading an area of interest, zones or labels from any vector source, and clipping polygons to them.
+"""Polygons from any vector source: reading them, placing them on a raster's grid, and clipping them.
 
-Intersecting many polygons with a detailed area, in time that grows with their sum, not their product.
+A source is a file as QGIS names it (``path``, ``path|layername=NAME`` or ``path|subset=CONDITION``), a
+GeoDataFrame, a GeoSeries or a shapely geometry.
 """
 
-import json
 import logging
 import os
 import re
-from contextlib import suppress
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TypeAlias
 
@@ -22,68 +22,25 @@ from shapely import Geometry, MultiPolygon
 
 from pvlight.errors import InputError, listed, warn, warn_each
 from pvlight.files import PathLike
-from pvlight.geo.exports import OWN_FIELDS
 from pvlight.geo.georeference import CRS, DEFAULT_CRS, Georeference, parse_crs
-from pvlight.geo.locations import location_of, ogr_name, why_no_vectors
+from pvlight.geo.locations import Location, location_of, ogr_name
 
 log = logging.getLogger(__name__)
 
+Vectors: TypeAlias = PathLike | GeoDataFrame | GeoSeries | Geometry
 Polygons = NDArray[np.object_]
-
-# An area with more vertices than this is cut down to the shapes' surroundings first.
-_FEW_VERTICES = 256
-# The margin is no round number, because a cut exactly through a vertex can leave an invalid polygon.
-_MARGINS_PX = np.array([-1, -1, 1, 1]) * np.pi / 3
-
-
-def clipped(shapes: Polygons, area: Geometry) -> Polygons:
-    """Intersect each of ``shapes`` with ``area``. Shapes that lie entirely inside are returned as they are.
-
-    The shapes are halved again and again, as in a k-d tree, and each half keeps only its part of the area.
-    """
-    result, bounds = shapes.copy(), shapely.bounds(shapes)
-    groups = [(np.flatnonzero(~shapely.is_empty(shapes)), area)]
-    while groups:
-        members, near = groups.pop()
-        own = bounds[members]
-        if len(members) and shapely.get_num_coordinates(near) > _FEW_VERTICES:
-            near = shapely.clip_by_rect(near, *np.r_[own.min(axis=0)[:2], own.max(axis=0)[2:]] + _MARGINS_PX)
-        if len(members) > 1 and shapely.get_num_coordinates(near) > _FEW_VERTICES:
-            middles = (own[:, :2] + own[:, 2:]) / 2
-            order = members[middles[:, np.ptp(middles, axis=0).argmax()].argsort()]
-            groups += [(half, near) for half in np.array_split(order, 2)]
-        else:
-            shapely.prepare(near)
-            crossing = members[~shapely.contains(near, shapes[members])]
-            result[crossing] = shapely.intersection(shapes[crossing], near)
-    return result
-
-
-def intersections(one: Polygons, other: Polygons) -> Polygons:
-    """Intersect two arrays pair by pair, where the same detailed polygon may be in many pairs."""
-    is_finer = shapely.get_num_coordinates(one) > shapely.get_num_coordinates(other)
-    shapes, areas = np.where(is_finer, other, one), np.where(is_finer, one, other)
-    for members in Series(areas).groupby(np.fromiter(map(id, areas), int)).indices.values():
-        shapes[members] = clipped(shapes[members], areas[members[0]])
-    return shapes
-
-
-def united(shapes: Polygons) -> Geometry:
-    """Return the union of the polygons among ``shapes``. Only those that may touch are overlaid."""
-    parts = shapely.get_parts(shapely.get_parts(shapes))
-    parts = parts[shapely.area(parts) > 0]
-    return shapely.disjoint_subset_union_all(parts) if len(parts) else MultiPolygon()
-
 
 MAX_FEATURES = 2_000_000
 # An edge right through pixel centres would leave it to rounding which side they fall on.
 TIE_BREAK_PX = np.array([np.pi, np.e]) * 1e-4
-# Rounding leaves gaps between parcels that adjoin, which would cut arrays apart. Up to twice this are closed.
+# Rounding leaves gaps between parcels that adjoin, which would cut shapes apart. Up to twice this are closed.
 _SLIVER_PX = 0.01
 # A field with more values than this holds names or measurements, not classes.
 _MAX_CLASSES = 30
-
-Vectors: TypeAlias = PathLike | GeoDataFrame | GeoSeries | Geometry
+# An area with more vertices than this is cut down to the shapes' surroundings first.
+_FEW_VERTICES = 256
+# The margin is no round number, because a cut exactly through a vertex can leave an invalid polygon.
+_MARGINS_PX = np.array([-1, -1, 1, 1]) * np.pi / 3
 
 
 def read_area(source: Vectors, grid: Georeference) -> Geometry:
@@ -115,15 +72,18 @@ def read_named(
     return near, [_text(value) for value in features[field]], areas
 
 
-def read_labels(source: Vectors, grid: Georeference) -> Polygons:
+def read_labels(source: Vectors, grid: Georeference, no_classes: Sequence[str] = ()) -> Polygons:
     """Return the polygons that touch ``grid``, in its pixel coordinates.
 
     Only their corners are converted, as on the screen that they were drawn on. The same corners therefore
     give the same pixels, in whichever system they are saved.
+
+    Args:
+        no_classes: Fields that are known not to name classes. A warning names any others that seem to.
     """
     polygons, path = _read_for(grid, source, all_fields=True), source_name(source)
     if "|subset=" not in path:
-        _check_one_class(polygons, source)
+        _check_one_class(polygons.drop(columns=list(no_classes), errors="ignore"), source)
     pixels = grid.to_pixels(polygons.geometry.to_numpy(), polygons.crs)
     pixels = pixels[np.isfinite(shapely.bounds(pixels)).all(axis=1)]
     pixels = shapely.make_valid(
@@ -148,39 +108,72 @@ def read_features(source: Vectors, crs: CRS | None, name: str) -> GeoDataFrame:
     return parts[~parts.index.duplicated()].set_geometry(shapes, crs=parts.crs).reset_index(drop=True)
 
 
-def _check_one_class(labels: GeoDataFrame, source: Vectors) -> None:
-    """Warn of the fields that look like classes: those that hold a few different words or integers."""
-    found = {}
-    for field in labels.columns.drop([labels.geometry.name, *OWN_FIELDS], errors="ignore"):
-        values = sorted(set(map(_text, labels[field].tolist())))
-        is_measured = labels[field].dtype.kind == "f" and "." in "".join(values)
-        is_class = len(values) < len(labels) or re.search("class|label|kind|type|categ", str(field).lower())
-        if 1 < len(values) <= _MAX_CLASSES and is_class and not is_measured:
-            found[field] = values
-    if found:
-        name, fields = source_name(source), sorted(found, key=lambda field: len(found[field]))
-        # SQL needs quotes around a name such as "class name", and the shell needs those escaped.
-        field = fields[0] if str(fields[0]).isidentifier() else f'\\"{fields[0]}\\"'
-        cure = f"""give --labels "{name}|subset={field}='VALUE'\"""" if _is_path(source) else "select them"
-        held = "; ".join(f"{field} ({listed(found[field])})" for field in fields[:5])
-        warn(
-            f"Every polygon of {name} is taken as PV, but these fields may name classes: {held}. If only "
-            f"some polygons are PV, {cure}."
+def source_name(source: Vectors) -> str:
+    """Return what messages call the source: its path, or else its type."""
+    return os.fspath(source) if isinstance(source, str | os.PathLike) else f"the {type(source).__name__}"
+
+
+def clipped(shapes: Polygons, area: Geometry) -> Polygons:
+    """Intersect each of ``shapes`` with ``area``. Shapes that lie entirely inside are returned as they are.
+
+    The shapes are halved again and again, as in a k-d tree, and each half keeps only its part of the area. So
+    the time grows with the sum of their vertices and the area's, not with the product.
+    """
+    result, bounds = shapes.copy(), shapely.bounds(shapes)
+    groups = [(np.flatnonzero(~shapely.is_empty(shapes)), area)]
+    while groups:
+        members, near = groups.pop()
+        own = bounds[members]
+        if len(members) and shapely.get_num_coordinates(near) > _FEW_VERTICES:
+            around = np.concatenate([own[:, :2].min(axis=0), own[:, 2:].max(axis=0)]) + _MARGINS_PX
+            near = shapely.clip_by_rect(near, *around)
+        if len(members) > 1 and shapely.get_num_coordinates(near) > _FEW_VERTICES:
+            middles = (own[:, :2] + own[:, 2:]) / 2
+            order = members[middles[:, np.ptp(middles, axis=0).argmax()].argsort()]
+            groups += [(half, near) for half in np.array_split(order, 2)]
+        else:
+            shapely.prepare(near)
+            crossing = members[~shapely.contains(near, shapes[members])]
+            result[crossing] = shapely.intersection(shapes[crossing], near)
+    return result
+
+
+def intersections(one: Polygons, other: Polygons) -> Polygons:
+    """Intersect two lists of polygons pair by pair, where the same detailed polygon may be in many pairs."""
+    is_finer = shapely.get_num_coordinates(one) > shapely.get_num_coordinates(other)
+    shapes, areas = np.where(is_finer, other, one), np.where(is_finer, one, other)
+    for members in Series(areas).groupby(np.fromiter(map(id, areas), int)).indices.values():
+        shapes[members] = clipped(shapes[members], areas[members[0]])
+    return shapes
+
+
+def united(shapes: Polygons) -> Geometry:
+    """Return the union of the polygons among ``shapes``. Only those that may touch are overlaid."""
+    parts = shapely.get_parts(shapely.get_parts(shapes))
+    parts = parts[shapely.area(parts) > 0]
+    return shapely.disjoint_subset_union_all(parts) if len(parts) else MultiPolygon()
+
+
+def _read_for(grid: Georeference, source: Vectors, all_fields: bool = False) -> GeoDataFrame:
+    """Read the polygons that are to be placed on ``grid``, with their coordinate system settled."""
+    name = source_name(source)
+    features = _read_polygons(source, name, grid.crs, all_fields)
+    if not grid.placed and features.crs != grid.crs:
+        raise InputError(
+            f"The image has no position, so it is unclear where the polygons of {name} lie on it. If they "
+            "are in pixel coordinates, convert them to metres from its lower left corner, as x × GSD and "
+            f"(height − row) × GSD, and save them as {DEFAULT_CRS}. Otherwise place the image with --origin."
         )
-
-
-def _outside(features: GeoDataFrame, name: str, grid: Georeference) -> InputError:
-    message = f"The polygons in {name} lie outside the image. Check both coordinate systems."
-    return InputError(message + _pixel_hint(features, grid))
-
-
-def _pixel_hint(features: GeoDataFrame, grid: Georeference) -> str:
-    """Return a sentence for a message, if the coordinates are small enough to be those of pixels."""
-    fits = (np.abs(features.total_bounds) <= max(grid.shape) + 1).all()
-    return " If they are pixel coordinates, convert them with the image's transform." if fits else ""
+    if features.crs is None:
+        warn(f"{name} names no coordinate system and is taken to be in the image's.")
+    features = _with_crs(features, name, grid.crs, _pixel_hint(features, grid))
+    cure = "give polygons in the image's system"
+    warn_each(grid.datum_cautions(features.crs, f"The polygons of {name}", cure))
+    return features
 
 
 def _on_grid(features: GeoDataFrame, name: str, grid: Georeference) -> tuple[Polygons, NDArray[np.float64]]:
+    """Return each polygon's part on ``grid`` in pixel coordinates, and its whole area in pixels."""
     polygons, crs = features.geometry.to_numpy(), features.crs
     # Cut to the image's surroundings first: a country's outline need not be valid in the image's system.
     height, width = grid.shape
@@ -188,10 +181,8 @@ def _on_grid(features: GeoDataFrame, name: str, grid: Georeference) -> tuple[Pol
     around = grid.project(np.array([frame.buffer(8).segmentize(max(grid.shape) / 16)]), crs)[0]
     polygons = shapely.make_valid(polygons, method="structure", keep_collapsed=False)
     near = clipped(polygons, around.envelope if np.isfinite(around.bounds).all() else shapely.Polygon())
-    # A straight edge in one system is curved in another.
-    near = (
-        shapely.segmentize(near, around.length / 256) if crs != grid.crs and around.length < np.inf else near
-    )
+    if crs != grid.crs and around.length < np.inf:  # A straight edge in one system is curved in another.
+        near = shapely.segmentize(near, around.length / 256)
     pixels = shapely.make_valid(grid.to_pixels(near, crs), method="structure")
     scales = np.full(len(near), frame.buffer(8).area / around.area)
     np.divide(shapely.area(pixels), shapely.area(near), out=scales, where=shapely.area(near) > 0)
@@ -199,15 +190,6 @@ def _on_grid(features: GeoDataFrame, name: str, grid: Georeference) -> tuple[Pol
     if not shapely.area(pixels).any():
         raise _outside(features, name, grid)
     return pixels, shapely.area(polygons) * scales
-
-
-def source_name(source: Vectors) -> str:
-    """Return what messages call the source: its path, or else its type."""
-    return os.fspath(source) if isinstance(source, str | os.PathLike) else f"the {type(source).__name__}"
-
-
-def _is_path(source: Vectors) -> bool:
-    return isinstance(source, str | os.PathLike)
 
 
 def _read_polygons(source: Vectors, name: str, own: CRS | None, all_fields: bool = False) -> GeoDataFrame:
@@ -241,22 +223,61 @@ def _read_polygons(source: Vectors, name: str, own: CRS | None, all_fields: bool
     return parts[is_polygon].set_crs(crs, allow_override=True)
 
 
-def _read_for(grid: Georeference, source: Vectors, all_fields: bool = False) -> GeoDataFrame:
-    """Read the polygons that are to be placed on ``grid``, with their coordinate system settled."""
-    name = source_name(source)
-    features = _read_polygons(source, name, grid.crs, all_fields)
-    if not grid.placed and features.crs != grid.crs:
-        raise InputError(
-            f"The image has no position, so it is unclear where the polygons of {name} lie on it. If they "
-            "are in pixel coordinates, convert them to metres from its lower left corner, as x × GSD and "
-            f"(height − row) × GSD, and save them as {DEFAULT_CRS}. Otherwise place the image with --origin."
+def _read_file(source: str, with_fields: bool) -> GeoDataFrame:
+    layer, _, subset = source.partition("|subset=")
+    name, *settings = re.split(r"\|(layername|layerid|geometrytype)=", layer)
+    path, options = location_of(name), dict(zip(settings[::2], settings[1::2], strict=True))
+    if isinstance(path, Path) and not path.exists():
+        raise InputError(f"There is no vector file {path}. Check the path.")
+    try:
+        features = pyogrio.read_dataframe(
+            ogr_name(path),
+            _chosen_layer(path, options),
+            columns=None if with_fields or subset else [],
+            where=subset or None,
+            force_2d=True,
+            fid_as_index=True,
+            on_invalid="fix",
+            datetime_as_string=True,
         )
-    if features.crs is None:
-        warn(f"{name} names no coordinate system and is taken to be in the image's.")
-    features = _with_crs(features, name, grid.crs, _pixel_hint(features, grid))
-    cure = "give polygons in the image's system"
-    warn_each(grid.datum_cautions(features.crs, f"The polygons of {name}", cure))
-    return features
+    except InputError:
+        raise
+    except UnicodeDecodeError as error:
+        raise InputError(
+            f"The text in {path} is not in the encoding that it states ({error.encoding}). Save it as UTF-8 "
+            "or, for a shapefile, write the right encoding into its .cpg file, such as 1252."
+        ) from error
+    except (DataLayerError, DataSourceError, ValueError) as error:
+        raise InputError(
+            f"{source} cannot be read as a vector file ({error}). Give polygons in map coordinates as "
+            "GeoPackage, GeoJSON or Shapefile"
+            + (", and write the subset as FIELD='VALUE'." if subset else ".")
+        ) from error
+    if subset and features.empty:
+        raise InputError(f"No feature of {path} is in the subset {subset!r}. Check its spelling.")
+    # GDAL takes a GeoPackage's key, or a GeoJSON feature's id, as the number of the feature.
+    has_own_ids = "id" not in features.columns.str.lower() and features.index.min() > 0
+    return features.assign(id=features.index) if with_fields and has_own_ids else features
+
+
+def _chosen_layer(path: Location, options: dict[str, str]) -> str:
+    """Return the layer that ``options`` name, by its number or in any letter case, or else the only one."""
+    layers = {str(i): name for i, (name, kind) in enumerate(pyogrio.list_layers(ogr_name(path))) if kind}
+    if not layers:
+        raise InputError(f"{path} holds no polygon, only tables. Save the layer with its geometries.")
+    if wanted := options.get("layername"):
+        alike = [name for name in layers.values() if name.lower() == wanted.lower()]
+        chosen = [wanted] if wanted in alike else alike
+    elif "layerid" in options:
+        chosen = [name for number, name in layers.items() if number == options["layerid"]]
+    else:
+        chosen = list(layers.values())
+    if len(chosen) != 1:
+        raise InputError(
+            f"{path} has the layers {', '.join(layers.values())}. Name the one that is meant: "
+            f'"{path}|layername=NAME". If several are meant, merge them first.'
+        )
+    return chosen[0]
 
 
 def _with_crs(features: GeoDataFrame, name: str, assumed: CRS | None, hint: str = "") -> GeoDataFrame:
@@ -270,66 +291,6 @@ def _with_crs(features: GeoDataFrame, name: str, assumed: CRS | None, hint: str 
     return features.set_crs(crs)
 
 
-def _read_file(source: str, with_fields: bool) -> GeoDataFrame:
-    """Read a source as QGIS writes it: ``path``, ``path|layername=NAME`` or ``path|subset=CONDITION``."""
-    source, _, subset = source.partition("|subset=")
-    name, *settings = re.split(r"\|(layername|layerid|geometrytype)=", source)
-    path, options = location_of(name), dict(zip(settings[::2], settings[1::2], strict=True))
-    if isinstance(path, Path) and not path.exists():
-        raise InputError(f"There is no vector file {path}. Check the path.")
-    file = ogr_name(path)
-    try:
-        layers = {str(i): name for i, (name, kind) in enumerate(pyogrio.list_layers(file)) if kind}
-        wanted = options.get("layername") or layers.get(options.get("layerid", ""), options.get("layerid"))
-        if not layers:
-            raise InputError(f"{path} holds no polygon, only tables. Save the layer with its geometries.")
-        if wanted and wanted not in layers.values():
-            wanted = next((one for one in layers.values() if one.lower() == wanted.lower()), wanted)
-        if wanted not in layers.values() and (wanted or len(layers) > 1):
-            raise InputError(
-                f"{path} has the layers {', '.join(layers.values())}. Name the one that is meant: "
-                f'"{path}|layername=NAME". If several are meant, merge them first.'
-            )
-        features = pyogrio.read_dataframe(
-            file,
-            wanted or next(iter(layers.values())),
-            columns=None if with_fields or subset else [],
-            where=subset or None,
-            force_2d=True,
-            fid_as_index=True,
-            on_invalid="fix",
-            datetime_as_string=True,
-        )
-    except UnicodeDecodeError as error:
-        raise InputError(
-            f"The text in {path} is not in the encoding that it states ({error.encoding}). Save it as UTF-8 "
-            "or, for a shapefile, write the right encoding into its .cpg file, such as 1252."
-        ) from error
-    except (DataLayerError, DataSourceError, ValueError) as error:
-        if subset and "SQL" in str(error):
-            raise InputError(f"The subset {subset!r} does not suit {path}. Write FIELD='VALUE'.") from error
-        raise error if isinstance(error, InputError) else InputError(why_no_vectors(path, error)) from error
-    if subset and features.empty:
-        raise InputError(f"No feature of {path} is in the subset {subset!r}. Check its spelling.")
-    if not subset and isinstance(path, Path) and path.suffix.lower() in (".geojson", ".json"):
-        _check_none_skipped(path, len(features))
-    # GDAL takes a GeoPackage's key, or a GeoJSON feature's id, as the number of the feature.
-    has_own_ids = "id" not in features.columns.str.lower() and features.index.min() > 0
-    return features.assign(id=features.index) if with_fields and has_own_ids else features
-
-
-def _check_none_skipped(path: Path, read: int) -> None:
-    """Warn of the features of a GeoJSON file that GDAL skips in silence, because their type is misspelt."""
-    with suppress(OSError, ValueError, TypeError):
-        # Each object is reduced to its list of features at once, so that no coordinates stay in memory.
-        held = len(json.loads(path.read_bytes(), object_hook=lambda one: one.get("features")))
-        if held > read:
-            warn(
-                f"{held - read} of the {held} features of {path} are skipped. Each needs "
-                '"type": "Feature", in exactly this spelling.'
-            )
-
-
 def _check_shapes(shapes: Polygons, name: str) -> None:
     points, owners = shapely.get_coordinates(shapes, return_index=True)
     if len(broken := owners[~np.isfinite(points).all(axis=1)]):
@@ -340,6 +301,41 @@ def _check_shapes(shapes: Polygons, name: str) -> None:
             f"{name} has {len(missing)} feature(s) whose geometry is missing or damaged. The first is number "
             f"{missing[0] + 1}. They are skipped."
         )
+
+
+def _check_one_class(labels: GeoDataFrame, source: Vectors) -> None:
+    """Warn of the fields that look like classes: those that hold a few different words or integers."""
+    found = {}
+    for field in labels.columns.drop(labels.geometry.name):
+        values = sorted(set(map(_text, labels[field].tolist())))
+        is_measured = labels[field].dtype.kind == "f" and "." in "".join(values)
+        is_class = len(values) < len(labels) or re.search("class|label|kind|type|categ", str(field).lower())
+        if 1 < len(values) <= _MAX_CLASSES and is_class and not is_measured:
+            found[field] = values
+    if not found:
+        return
+    name, fields = source_name(source), sorted(found, key=lambda field: len(found[field]))
+    cure = "select them"
+    if isinstance(source, str | os.PathLike):
+        # SQL needs quotes around a name such as "class name", and the shell needs those escaped.
+        field = fields[0] if str(fields[0]).isidentifier() else f'\\"{fields[0]}\\"'
+        cure = f"""give --labels "{name}|subset={field}='VALUE'\""""
+    held = "; ".join(f"{field} ({listed(found[field])})" for field in fields[:5])
+    warn(
+        f"Every polygon of {name} is taken as a label of the same class, but these fields may name classes: "
+        f"{held}. If only some polygons are meant, {cure}."
+    )
+
+
+def _outside(features: GeoDataFrame, name: str, grid: Georeference) -> InputError:
+    message = f"The polygons in {name} lie outside the image. Check both coordinate systems."
+    return InputError(message + _pixel_hint(features, grid))
+
+
+def _pixel_hint(features: GeoDataFrame, grid: Georeference) -> str:
+    """Return a sentence for a message, if the coordinates are small enough to be those of pixels."""
+    fits = (np.abs(features.total_bounds) <= max(grid.shape) + 1).all()
+    return " If they are pixel coordinates, convert them with the image's transform." if fits else ""
 
 
 def _text(value: object) -> str:

@@ -23,8 +23,8 @@ from pvlight.files import (
     write_csv,
     write_json,
 )
-from pvlight.geo.exports import WRITERS, for_drawing, read_arrays, with_degrees, write_geojson
 from pvlight.geo.georeference import Georeference
+from pvlight.inventory.array_files import WRITERS, for_drawing, read_arrays, with_degrees, write_geojson
 from pvlight.inventory.arrays import GONE_FIELDS, layer_fields
 from pvlight.inventory.backdrop import Backdrop
 from pvlight.inventory.buildings import BUILDING_TYPES

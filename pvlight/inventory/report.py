@@ -16,8 +16,8 @@ from geopandas import GeoDataFrame
 from pandas import DataFrame, isna
 from PIL import Image
 
-from pvlight.geo.exports import known_of
 from pvlight.geo.georeference import CRS, Georeference
+from pvlight.inventory.array_files import known_of
 from pvlight.inventory.arrays import EXISTENCE
 from pvlight.inventory.backdrop import Backdrop, Patch
 from pvlight.inventory.pictures import card_picture, contact_sheet, overlay

@@ -24,6 +24,7 @@ from pvlight.geo.pixels import Colours, check_colours, read_mosaic
 from pvlight.geo.raster import burn, write_raster
 from pvlight.geo.vectors import Vectors, clipped, read_labels, united
 from pvlight.geo.windows import box_of
+from pvlight.inventory.array_files import OWN_FIELDS
 from pvlight.mapping.blocks import MAX_BLOCKS, Extent, Images, image_paths, plan_blocks, plan_extent
 from pvlight.pages import Table
 
@@ -105,7 +106,7 @@ def tile(
     # Pixels that are not square on the ground, as in degrees, are made so.
     gsd = mean_gsd(mosaic.georeference.pixel_size)
     extent = plan_extent(mosaic, gsd, aoi)
-    polygons = read_labels(labels, extent.grid)
+    polygons = read_labels(labels, extent.grid, OWN_FIELDS)
     _check_labels(polygons, extent)
     size = tile_size or 32 * int(np.clip(round(_TILE_M / gsd / 32), 4, 20))
 

@@ -75,7 +75,8 @@ class Outliner:
         rows = rows[~is_cut]
         polygons = np.array([*rows["outline"], *map(self._outline_of, wholes)], dtype=object)
         kept = np.setdiff1d(np.arange(len(polygons)), _islands(polygons, self.min_hole_px))
-        polygons, strengths = polygons[kept], np.vstack([rows["strength"], *(one.strength for one in wholes)])
+        polygons = polygons[kept]
+        strengths = np.vstack([rows["strength"], *(one.strength for one in wholes)])
 
         def trace_of(position: int) -> Trace:
             i = kept[position]
@@ -102,11 +103,16 @@ def _separate(
 ) -> None:
     """Replace straightened outlines that overlap by closer copies of their traces, until none does."""
     choices: dict[int, Iterator[Polygon]] = {}
-    while len(clashing := overlapping(outlines).tolist()):
-        choices |= {i: islice(_candidates(trace_of(i), step), 1, None) for i in clashing if i not in choices}
-        if not (moved := {i: other for i in clashing if (other := next(choices[i], None))}):
+    while clashing := overlapping(outlines).tolist():
+        has_moved = False
+        for i in clashing:
+            if i not in choices:  # Its first candidate is the outline that it has.
+                choices[i] = islice(_candidates(trace_of(i), step), 1, None)
+            if closer := next(choices[i], None):
+                outlines[i] = closer
+                has_moved = True
+        if not has_moved:
             return
-        outlines[list(moved)] = list(moved.values())
 
 
 def _candidates(trace: Trace, step: NDArray[np.float64]) -> Iterator[Polygon]:

@@ -36,6 +36,64 @@ Indices = NDArray[np.intp]
 Points = NDArray[np.complex128]
 
 
+def straighten(trace: Polygon, unit: float) -> Polygon | None:
+    """Return ``trace`` with straight edges, or None if the result would be invalid or differ too much.
+
+    Args:
+        trace: An outline near the origin, in pixels that are square on the ground.
+        unit: The size of the finest detail to keep, in pixels.
+    """
+    traced = shapely.polygons(shapely.get_rings(trace))
+    # Small rings get a smaller unit, so that even the smallest array or hole spans a few units.
+    units = (shapely.area(traced) ** 0.5 / 4).clip(1, unit)
+    rings = [_Ring(shapely.get_coordinates(one) / own) for one, own in zip(traced, units, strict=True)]
+    axis = _commonest_axis(np.concatenate([ring.chords for ring in rings]))
+    axis /= abs(axis)
+    for ring in rings:
+        ring.split(axis)
+    lines = [ring.edge_lines() for ring in rings]
+    axis = _fitted_axis(_Lines(*map(np.concatenate, zip(*lines, strict=True))), axis)
+    shell, *holes = (
+        _untangled(np.multiply(ring.corners(one, axis), own))
+        for ring, one, own in zip(rings, lines, units, strict=True)
+    )
+    if shell is None:
+        return None
+    if holes:
+        # A hole that does not fit is only simplified, so that the array still gets straight edges.
+        fitted = np.array(holes, dtype=object)
+        shapely.prepare(shell)
+        misfits = ~shapely.contains_properly(shell, fitted)
+        misfits[overlapping(fitted)] = True
+        fitted[misfits] = shapely.simplify(traced[1:][misfits], 0.5)
+        shell = Polygon(shell.exterior, shapely.get_exterior_ring(fitted).tolist())
+    return with_area_of(trace, shell)
+
+
+def with_area_of(trace: Polygon, polygon: Polygon) -> Polygon | None:
+    """Offset the edges of ``polygon`` until its area is nearly that of ``trace``.
+
+    Sharp corners add area. A little of it restores what blur removed, but the rest would inflate the
+    capacity. Returns None if the result is not close to ``trace``.
+    """
+    allowed = _MAX_AREA_CHANGE * trace.area + 0.5
+    for _ in range(4):
+        if not (isinstance(polygon, Polygon) and polygon.is_valid and polygon.area):
+            break
+        if abs(change := polygon.area - trace.area) <= allowed:
+            is_close = _iou(polygon, trace) > _MIN_IOU
+            return polygon if is_close and len(polygon.interiors) == len(trace.interiors) else None
+        offset = (math.copysign(0.95 * allowed, change) - change) / polygon.length
+        polygon = polygon.buffer(offset, join_style="mitre")
+    return None
+
+
+def overlapping(polygons: NDArray[np.object_]) -> NDArray[np.intp]:
+    """Return the indices of the polygons that intersect another."""
+    one, other = shapely.STRtree(polygons).query(polygons, predicate="intersects")
+    return np.unique(one[one != other])
+
+
 class _Lines(NamedTuple):
     """The moments of runs of points z about their ``mean``: ``spread`` is ∫|z|², and ``moment`` is ∫z²."""
 
@@ -53,6 +111,19 @@ class _Lines(NamedTuple):
         return (np.abs(self.moment) - np.abs((self.moment / axis**2).real)) / 2
 
 
+class _Edge(NamedTuple):
+    """A straight edge through ``point``. It is ``aligned`` if it follows one of the array's axes."""
+
+    point: complex
+    direction: complex
+    aligned: bool
+    length: float
+
+    def foot_of(self, other: complex) -> complex:
+        """Return the point on the edge's line that is nearest to ``other``."""
+        return self.point + self.direction * ((other - self.point) / self.direction).real
+
+
 class _Ring:
     """A closed ring of evenly spaced points that starts at its sharpest corner, and its split into edges."""
 
@@ -66,7 +137,7 @@ class _Ring:
         reach = min(round(_ROUNDING / self.step), count // 12)
         chords = np.roll(points, -reach) - points
         first = np.abs(np.angle(chords * np.roll(chords, reach).conj())).argmax()
-        self.chords = chords = chords[:: 1 + count // _SAMPLE].copy()
+        self.chords = chords[:: 1 + count // _SAMPLE].copy()
         self.points = points = np.concatenate([points[first:], points[: first + 1]])
         middles = (points[1:] + points[:-1]) / 2
         self._sums = [np.zeros(count + 1, kind) for kind in (complex, float, complex)]
@@ -159,15 +230,14 @@ class _Ring:
         return self.lines(self.breaks[:-1] + trim, self.breaks[1:] - trim)
 
     def corners(self, lines: _Lines, axis: complex) -> list[complex]:
+        """Snap the edges' ``lines`` to ``axis`` where they allow it, and return where they meet."""
         # The end of a curved row is perpendicular to the row, not to the axis.
         beside_curves = np.roll(self.curved, 1) & np.roll(self.curved, -1)
         aligned = _is_aligned(lines, axis) & ~self.curved & ~beside_curves
         nearest_axis = np.where((lines.moment / axis**2).real > 0, axis, 1j * axis)
         directions = np.where(aligned, nearest_axis, np.exp(0.5j * np.angle(lines.moment)))
         lengths = np.diff(self.breaks) * self.step
-        edges = list(
-            zip(lines.mean.tolist(), directions.tolist(), aligned.tolist(), lengths.tolist(), strict=True)
-        )
+        edges = list(map(_Edge, lines.mean.tolist(), directions.tolist(), aligned.tolist(), lengths.tolist()))
         joints = self.points[self.breaks[:-1]].tolist()
         for i in reversed(range(len(edges))):
             if len(edges) > 4 and (merged := _merged(edges[i - 1], edges[i])):
@@ -176,29 +246,30 @@ class _Ring:
         return [corner for i, joint in enumerate(joints) for corner in _join(joint, edges[i - 1], edges[i])]
 
 
-_Edge = tuple[complex, complex, bool, float]
-"""A point on the edge, its direction, whether that direction is an axis, and its length."""
-
-
 def _merged(one: _Edge, other: _Edge) -> _Edge | None:
     """Merge two edges that are snapped to the same axis with no real step between them, or return None."""
-    (p, u, p_aligned, p_length), (q, v, q_aligned, q_length) = one, other
-    if p_aligned and q_aligned and u == v and abs(((q - p) / u).imag) < _SMALLEST_STEP:
-        return (p * p_length + q * q_length) / (p_length + q_length), u, True, p_length + q_length
-    return None
+    if not (one.aligned and other.aligned and one.direction == other.direction):
+        return None
+    if abs(((other.point - one.point) / one.direction).imag) >= _SMALLEST_STEP:
+        return None
+    length = one.length + other.length
+    return _Edge((one.point * one.length + other.point * other.length) / length, one.direction, True, length)
 
 
 def _join(joint: complex, one: _Edge, other: _Edge) -> list[complex]:
     """Return the corner where two edges meet near ``joint``, or two corners if an edge must link them."""
-    (p, u, p_aligned, p_length), (q, v, q_aligned, q_length) = one, other
-    if abs(sine := (u.conjugate() * v).imag) > 0.3:
-        crossing = p + u * ((q - p).conjugate() * v).imag / sine
-        if abs(crossing - joint) < max(3, min(8, p_length / 2, q_length / 2)):
+    sine = (one.direction.conjugate() * other.direction).imag
+    if abs(sine) > 0.3:
+        across = ((other.point - one.point).conjugate() * other.direction).imag
+        crossing = one.point + one.direction * across / sine
+        if abs(crossing - joint) < max(3, min(8, one.length / 2, other.length / 2)):
             return [crossing]
-    end, start = p + u * ((joint - p) / u).real, q + v * ((joint - q) / v).real
-    if abs(end - start) > _SMALLEST_STEP or (p_aligned and q_aligned):
+    end, start = one.foot_of(joint), other.foot_of(joint)
+    if abs(end - start) > _SMALLEST_STEP or (one.aligned and other.aligned):
         return [end, start]
-    return [end if p_aligned else start if q_aligned else (end + start) / 2]
+    if one.aligned:
+        return [end]
+    return [start if other.aligned else (end + start) / 2]
 
 
 def _is_aligned(lines: _Lines, axis: complex) -> NDArray[np.bool_]:
@@ -228,40 +299,6 @@ def _fitted_axis(lines: _Lines, axis: complex) -> complex:
     return axis
 
 
-def straighten(trace: Polygon, unit: float) -> Polygon | None:
-    """Return ``trace`` with straight edges, or None if the result would be invalid or differ too much.
-
-    Args:
-        trace: An outline near the origin, in pixels that are square on the ground.
-        unit: The size of the finest detail to keep, in pixels.
-    """
-    traced = shapely.polygons(shapely.get_rings(trace))
-    # Small rings get a smaller unit, so that even the smallest array or hole spans a few units.
-    units = (shapely.area(traced) ** 0.5 / 4).clip(1, unit)
-    rings = [_Ring(shapely.get_coordinates(one) / own) for one, own in zip(traced, units, strict=True)]
-    axis = _commonest_axis(np.concatenate([ring.chords for ring in rings]))
-    axis /= abs(axis)
-    for ring in rings:
-        ring.split(axis)
-    lines = [ring.edge_lines() for ring in rings]
-    axis = _fitted_axis(_Lines(*map(np.concatenate, zip(*lines, strict=True))), axis)
-    shell, *holes = (
-        _untangled(np.multiply(ring.corners(one, axis), own))
-        for ring, one, own in zip(rings, lines, units, strict=True)
-    )
-    if shell is None:
-        return None
-    if holes:
-        # A hole that does not fit is only simplified, so that the array still gets straight edges.
-        fitted = np.array(holes, dtype=object)
-        shapely.prepare(shell)
-        misfits = ~shapely.contains_properly(shell, fitted)
-        misfits[overlapping(fitted)] = True
-        fitted[misfits] = shapely.simplify(traced[1:][misfits], 0.5)
-        shell = Polygon(shell.exterior, shapely.get_exterior_ring(fitted).tolist())
-    return with_area_of(trace, shell)
-
-
 def _untangled(corners: Points) -> Polygon | None:
     """Return the ring's polygon, without the loops that short edges can make where they cross."""
     if len(corners) < 3:
@@ -274,12 +311,6 @@ def _untangled(corners: Points) -> Polygon | None:
     return Polygon(largest.exterior) if largest.area > 0.98 * shapely.area(parts).sum() else None
 
 
-def overlapping(polygons: NDArray[np.object_]) -> NDArray[np.intp]:
-    """Return the indices of the polygons that intersect another."""
-    one, other = shapely.STRtree(polygons).query(polygons, predicate="intersects")
-    return np.unique(one[one != other])
-
-
 def _iou(polygon: Polygon, trace: Polygon) -> float:
     if shapely.get_num_coordinates(trace) < _SAMPLE:
         common = polygon.intersection(trace).area
@@ -288,21 +319,3 @@ def _iou(polygon: Polygon, trace: Polygon) -> float:
     x, y = np.random.default_rng(0).uniform(trace.bounds[:2], trace.bounds[2:], (_SAMPLE, 2)).T
     one, other = (shapely.contains_xy(shape, x, y) for shape in (polygon, trace))
     return (one & other).sum() / max((one | other).sum(), 1)
-
-
-def with_area_of(trace: Polygon, polygon: Polygon) -> Polygon | None:
-    """Offset the edges of ``polygon`` until its area is nearly that of ``trace``.
-
-    Sharp corners add area. A little of it restores what blur removed, but the rest would inflate the
-    capacity. Returns None if the result is not close to ``trace``.
-    """
-    allowed = _MAX_AREA_CHANGE * trace.area + 0.5
-    for _ in range(4):
-        if not (isinstance(polygon, Polygon) and polygon.is_valid and polygon.area):
-            break
-        if abs(change := polygon.area - trace.area) <= allowed:
-            is_close = _iou(polygon, trace) > _MIN_IOU
-            return polygon if is_close and len(polygon.interiors) == len(trace.interiors) else None
-        offset = (math.copysign(0.95 * allowed, change) - change) / polygon.length
-        polygon = polygon.buffer(offset, join_style="mitre")
-    return None

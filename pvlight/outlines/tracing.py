@@ -80,15 +80,6 @@ class Span(NamedTuple):
 _ALONE = Span()
 
 
-def smallest_trace_px(min_area_px: float) -> float:
-    """Return the area below which a trace can be dropped before straightening.
-
-    It is below ``min_area_px`` because straightening may add a little area. The limit itself is applied to
-    the final outline.
-    """
-    return 0.9 * min_area_px - 1
-
-
 def trace(
     probabilities: NDArray[np.floating],
     threshold: float,
@@ -138,52 +129,6 @@ def trace(
             )
 
 
-def _is_cut(region: slice, length: int, span: Span) -> bool:
-    return (span.shares_first and region.start == 0) or (span.shares_last and region.stop == length)
-
-
-def _around(region: slice, length: int, span: Span) -> tuple[NDArray[np.intp], NDArray[np.float64]]:
-    """Return the indices and centres of the region's pixels, plus one more pixel on each side.
-
-    Beyond the edge of the whole field, the extra pixel repeats the last one, and its centre is on the edge.
-    """
-    index = np.arange(
-        max(region.start - 1, span.shares_first - 1), min(region.stop, length - span.shares_last) + 1
-    )
-    return index.clip(0, length - 1), (index + 0.5).clip(0, length) + span.start
-
-
-def _contour(
-    inside: NDArray[np.bool_], field: NDArray[np.floating], threshold: float, x: NDArray, y: NDArray
-) -> Polygon:
-    # The mask decides which pixels the outline passes between, and the level 0.75 separates pixels that
-    # touch only at a corner. The field then positions each point, identically in whichever window it lies.
-    contours: Any = contourpy.contour_generator(z=inside, fill_type="OuterOffset")
-    (points,), (offsets,) = contours.filled(0.75, np.inf)
-    (left, top), (right, bottom) = np.floor(points).astype(int).T, np.ceil(points).astype(int).T
-    is_inside = np.stack([inside[top, left], inside[bottom, right]])
-    ends = np.nan_to_num(np.stack([field[top, left], field[bottom, right]]).astype(np.float64))
-    # The contour must not pass through a pixel's centre, where rings would touch.
-    first, last = ends = np.where(is_inside, ends.clip(min=threshold + 1e-4), ends.clip(max=threshold - 1e-4))
-    along = np.divide(threshold - first, last - first, out=np.zeros_like(first), where=first != last)
-    (steps,) = np.abs(np.diff(logit(ends.clip(1e-6, 1 - 1e-6)), axis=0))
-    xyz = np.c_[x[left] + along * (x[right] - x[left]), y[top] + along * (y[bottom] - y[top]), steps]
-    rings = shapely.linearrings(xyz, indices=np.arange(len(offsets) - 1).repeat(np.diff(offsets)))
-    return shapely.polygons(rings, indices=np.zeros(len(rings), int))[0]
-
-
-def _tidied(polygon: Polygon, min_hole_px: float) -> Polygon:
-    """Fill the small holes, and drop the points inside runs along a row or a column that have the same z."""
-    rings = shapely.get_rings(polygon)
-    is_kept = shapely.area(shapely.polygons(rings)) >= min_hole_px
-    tidy = []
-    for ring in [rings[0], *rings[1:][is_kept[1:]]]:
-        xyz = shapely.get_coordinates(ring, include_z=True)[:-1]
-        is_same = (xyz == np.roll(xyz, 1, axis=0)) & (xyz == np.roll(xyz, -1, axis=0))
-        tidy.append(xyz[~(is_same[:, :2].any(axis=1) & is_same[:, 2])])
-    return Polygon(tidy[0], tidy[1:])
-
-
 def joined(pieces: Sequence[Trace], min_area_px: float, min_hole_px: float = 0) -> Iterator[Trace]:
     """Join cut ``pieces`` into whole regions, and fill the small holes that were cut with them."""
     if not pieces:
@@ -201,3 +146,59 @@ def joined(pieces: Sequence[Trace], min_area_px: float, min_hole_px: float = 0) 
         for part in shapely.get_parts(shapely.union_all(contours[members])):
             if (contour := _tidied(part, min_hole_px)).area >= min_area_px:
                 yield Trace(contour, total, pixels, logit_sum, peak)
+
+
+def smallest_trace_px(min_area_px: float) -> float:
+    """Return the area below which a trace can be dropped before straightening.
+
+    It is below ``min_area_px`` because straightening may add a little area. The limit itself is applied to
+    the final outline.
+    """
+    return 0.9 * min_area_px - 1
+
+
+def _is_cut(region: slice, length: int, span: Span) -> bool:
+    return (span.shares_first and region.start == 0) or (span.shares_last and region.stop == length)
+
+
+def _around(region: slice, length: int, span: Span) -> tuple[NDArray[np.intp], NDArray[np.float64]]:
+    """Return the indices and centres of the region's pixels, plus one more pixel on each side.
+
+    Beyond the edge of the whole field, the extra pixel repeats the last one, and its centre is on the edge.
+    """
+    lowest = 0 if span.shares_first else -1
+    highest = length - 1 if span.shares_last else length
+    index = np.arange(max(region.start - 1, lowest), min(region.stop, highest) + 1)
+    return index.clip(0, length - 1), (index + 0.5).clip(0, length) + span.start
+
+
+def _contour(
+    inside: NDArray[np.bool_], field: NDArray[np.floating], threshold: float, x: NDArray, y: NDArray
+) -> Polygon:
+    # The mask decides which pixels the outline passes between, and the level 0.75 separates pixels that
+    # touch only at a corner. The field then positions each point, identically in whichever window it lies.
+    contours: Any = contourpy.contour_generator(z=inside, fill_type="OuterOffset")
+    (points,), (offsets,) = contours.filled(0.75, np.inf)
+    (left, top), (right, bottom) = np.floor(points).astype(int).T, np.ceil(points).astype(int).T
+    is_inside = np.stack([inside[top, left], inside[bottom, right]])
+    ends = np.nan_to_num(np.stack([field[top, left], field[bottom, right]]).astype(np.float64))
+    # The contour must not pass through a pixel's centre, where rings would touch.
+    ends = np.where(is_inside, ends.clip(min=threshold + 1e-4), ends.clip(max=threshold - 1e-4))
+    first, last = ends
+    along = np.divide(threshold - first, last - first, out=np.zeros_like(first), where=first != last)
+    (steps,) = np.abs(np.diff(logit(ends.clip(1e-6, 1 - 1e-6)), axis=0))
+    xyz = np.c_[x[left] + along * (x[right] - x[left]), y[top] + along * (y[bottom] - y[top]), steps]
+    rings = shapely.linearrings(xyz, indices=np.arange(len(offsets) - 1).repeat(np.diff(offsets)))
+    return shapely.polygons(rings, indices=np.zeros(len(rings), int))[0]
+
+
+def _tidied(polygon: Polygon, min_hole_px: float) -> Polygon:
+    """Fill the small holes, and drop the points inside runs along a row or a column that have the same z."""
+    rings = shapely.get_rings(polygon)
+    is_kept = shapely.area(shapely.polygons(rings)) >= min_hole_px
+    tidy = []
+    for ring in [rings[0], *rings[1:][is_kept[1:]]]:
+        xyz = shapely.get_coordinates(ring, include_z=True)[:-1]
+        is_same = (xyz == np.roll(xyz, 1, axis=0)) & (xyz == np.roll(xyz, -1, axis=0))
+        tidy.append(xyz[~(is_same[:, :2].any(axis=1) & is_same[:, 2])])
+    return Polygon(tidy[0], tidy[1:])

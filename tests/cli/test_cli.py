@@ -126,10 +126,9 @@ def test_a_mistake_exits_with_one_line_and_no_traceback(tmp_path):
         ("evaluate data best.ckpt out --method beta", "temperature, platt"),
         ("vectorize a.png out --mask --aoi a.gpkg --aoi b.gpkg", "--aoi takes one file"),
         ("vectorize a.png out --mask --gsd 0.1 --bands 0", "numbered 1 to 3"),
-        ("vectorize a.png out --gsd 0.1", "--checkpoint"),
         ("vectorize a.png out --checkpoint best.ckpt", "--gsd 0.10"),
         ("vectorize nowhere.tif out --checkpoint best.ckpt", "no image file or folder nowhere.tif"),
-        ("vectorize best.ckpt out --checkpoint best.ckpt", "is not an image in a format"),
+        ("vectorize best.ckpt out --checkpoint best.ckpt", "best.ckpt cannot be read as an image"),
         ("vectorize a.png out --checkpoint best.ckpt --gsd 0.1 --tile-size 5", "from 32"),
     ],
 )

@@ -57,10 +57,10 @@ def test_a_plain_mask_needs_no_setting(saved, pixels_of, values, profile):
 @pytest.mark.parametrize(
     ("values", "profile", "message", "cure"),
     [
-        (MASK, {"nbits": 1, "photometric": "MINISWHITE"}, "83%.*positive_values=0", {"positive_values": 0}),
-        (1 - MASK, {}, "83%.*positive_values=0", {"positive_values": 0}),
-        (np.stack([0 * MASK] * 3 + [255 * MASK]), RGBA, "alpha band.*values=0", {"positive_values": 0}),
-        (painted(((250, 50, 83), MASK)), {}, "0, 0xfa3253.*mask_threshold=0", {"mask_threshold": 0}),
+        (MASK, {"nbits": 1, "photometric": "MINISWHITE"}, "83%.*--positive-values 0", {"positive_values": 0}),
+        (1 - MASK, {}, "83%.*--positive-values 0", {"positive_values": 0}),
+        (np.stack([0 * MASK] * 3 + [255 * MASK]), RGBA, "alpha band.*values 0", {"positive_values": 0}),
+        (painted(((250, 50, 83), MASK)), {}, "0, 0xfa3253.*--mask-threshold 0", {"mask_threshold": 0}),
         (painted(((0, 0, 255), MASK), ((255, 0, 0), OTHER)), {}, "0x0000ff", {"positive_values": "0x0000ff"}),
         (
             painted(((255, 0, 0), MASK), ((255,) * 3, 1 - MASK)),
@@ -68,9 +68,9 @@ def test_a_plain_mask_needs_no_setting(saved, pixels_of, values, profile):
             "0xff0000",
             {"positive_values": "#FF0000"},
         ),
-        (MASK * np.arange(160, dtype=np.uint16), {}, "id for each.*threshold=0", {"mask_threshold": 0}),
-        (MASK * 7 + OTHER * 3, {}, "0, 3, 7.*positive_values", {"positive_values": [7]}),
-        (MASK * np.float32(8) - 4, {}, "mask_threshold", {"mask_threshold": 0}),
+        (MASK * np.arange(160, dtype=np.uint16), {}, "id for each.*threshold 0", {"mask_threshold": 0}),
+        (MASK * 7 + OTHER * 3, {}, "0, 3, 7.*--positive-values", {"positive_values": [7]}),
+        (MASK * np.float32(8) - 4, {}, "mask.threshold", {"mask_threshold": 0}),
     ],
 )
 def test_an_unclear_mask_is_named_and_the_cure_works(saved, pixels_of, values, profile, message, cure):
@@ -80,22 +80,20 @@ def test_an_unclear_mask_is_named_and_the_cure_works(saved, pixels_of, values, p
     assert pixels_of(path, **cure) == 3200
 
 
-@pytest.mark.parametrize(
-    "setting", [["--positive-values", "7"], ["positive_values=[7]"], ["data.positive_values=7"]]
-)
-def test_the_command_takes_the_settings_by_trainings_names_too(saved, command_line, tmp_path, setting):
+@pytest.mark.parametrize("setting", [["--positive-values", "7"], ["positive_values=[7]"]])
+def test_the_command_takes_the_values_as_a_flag_or_a_key(saved, command_line, tmp_path, setting):
     command_line("vectorize", saved(MASK * 7 + OTHER), tmp_path / "out", "--mask", *setting)
     assert read_json(tmp_path / "out/summary.json")["area_m2"] == pytest.approx(32, abs=0.01)
 
 
 def test_a_stated_value_is_pv_even_if_it_is_declared_as_nodata(saved):
-    with pytest.warns(PvlightWarning, match="positive_values=255"):
+    with pytest.warns(PvlightWarning, match="positive.values.255"):
         assert mapped_pixels(path := saved(MASK * 255, nodata=255)) == 0
     assert mapped_pixels(path, positive_values=255) == 3200
 
 
 def test_255_far_from_any_1_is_not_guessed(saved):
-    with pytest.raises(InputError, match=r"positive_values=1 if 255 is to be ignored"):
+    with pytest.raises(InputError, match=r"positive.values.1 if 255 is to be ignored"):
         mapped_pixels(path := saved(MASK + 255 * OTHER), block_size=16)
     assert mapped_pixels(path, block_size=16, positive_values=1) == 3200
     assert mapped_pixels(path, block_size=16, positive_values=[1, 255]) == 4800

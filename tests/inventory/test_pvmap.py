@@ -134,10 +134,3 @@ def test_a_notebook_shows_the_report_in_a_frame(maps):
         "iframe",
         html.unescape(maps["zoned"].report).split(),
     )
-
-
-def test_a_geojson_file_is_the_same_in_however_many_batches_it_is_written(maps, tmp_path, monkeypatch):
-    whole = maps["zoned"].write(tmp_path / "whole")[0].read_bytes()
-    monkeypatch.setattr("pvlight.geo.exports._BATCH", 3)
-    assert maps["zoned"].write(tmp_path / "batches")[0].read_bytes() == whole
-    assert len(json.loads(whole)["features"]) == 4

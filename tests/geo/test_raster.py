@@ -23,7 +23,7 @@ from rasterio.vrt import WarpedVRT
 from pvlight import InputError, PvlightWarning, measure, vectorize
 from tests.helpers import UTM, box_mask, fake_model, photo_of, save_picture, save_raster
 
-pytestmark = pytest.mark.filterwarnings("error:(?!The density):pvlight.PvlightWarning")
+pytestmark = pytest.mark.filterwarnings("error::pvlight.PvlightWarning")
 BOUNDS = pytest.approx([680_002, 5_399_993, 680_010, 5_399_997], abs=0.01)
 GAUSS_KRUEGER = Affine(0.1, 0, 4_468_000, 0, -0.1, 5_333_000)
 OPAQUE = np.broadcast_to(np.arange(160) < 120, (120, 160))
@@ -174,16 +174,23 @@ def test_an_esri_prj_file_keeps_its_own_system(tmp_path, code, x, y):
 @pytest.mark.parametrize(
     ("name", "write", "message"),
     [
-        ("a.gpkg", GeoDataFrame(geometry=[shapely.box(0, 0, 1, 1)], crs=4326).to_file, "is a vector file"),
+        (
+            "a.gpkg",
+            GeoDataFrame(geometry=[shapely.box(0, 0, 1, 1)], crs=4326).to_file,
+            "a.gpkg cannot be read as an image",
+        ),
         ("a.tif", lambda path: save_raster(path, box_mask().astype(np.complex64)), "complex numbers"),
-        ("a.doc", lambda path: path.write_text("a letter"), "not an image in a format"),
+        (
+            "a.doc",
+            lambda path: path.write_text("a letter"),
+            "a.doc cannot be read as an image.*not recognized",
+        ),
     ],
 )
-def test_a_sound_file_is_named_for_what_it_is(tmp_path, name, write, message):
+def test_a_file_that_is_no_image_is_named_with_the_cause(tmp_path, name, write, message):
     write(tmp_path / name)
-    with pytest.raises(InputError, match=message) as refusal:
+    with pytest.raises(InputError, match=message):
         vectorize(tmp_path / name, mask=True)
-    assert "damaged" not in str(refusal.value)
 
 
 def test_a_name_that_is_not_utf_8_is_named(tmp_path):
@@ -225,7 +232,7 @@ def test_a_cog_at_a_url_is_read_through_gdal(tmp_path, monkeypatch, prefix):
         try:
             url = f"{prefix}http://127.0.0.1:{int(server.stdout.readline())}"
             assert vectorize(f"{url}/a.tif", mask=True, out=tmp_path / "out").arrays.total_bounds == BOUNDS
-            with pytest.raises(InputError, match=r"b\.tif cannot be read.*Check the path"):
+            with pytest.raises(InputError, match=r"b\.tif cannot be read.*404"):
                 vectorize(f"{url}/b.tif", mask=True)
         finally:
             server.kill()

@@ -93,7 +93,7 @@ def test_other_folder_names_and_stray_files_change_nothing(root):
             lambda val: save_picture(val / "masks/val0-a.png", np.dstack([0 * MASK, MASK, MASK])),
             "values 0, 0x000101",
         ),
-        (lambda val: (val / "images/val0-a.png").write_text("x"), r"val0-a\.png is truncated, damaged"),
+        (lambda val: (val / "images/val0-a.png").write_text("x"), r"val0-a\.png cannot be read as an image"),
     ],
 )
 def test_a_faulty_data_set_is_named(root, spoil, message):
@@ -219,7 +219,7 @@ def test_class_codes_are_listed_and_then_read_as_told(root):
     codes = np.where(np.arange(64) < 16, 211, 212) * MASK
     codes[-1], codes[-2] = 255, 7
     save_picture(root / "val/masks/val0-a.png", codes.astype(np.uint8))
-    with pytest.raises(InputError, match=r"0, 7, 211, 212, 255.*data\.positive_values.*data\.mask_threshold"):
+    with pytest.raises(InputError, match=r"0, 7, 211, 212, 255.*--positive-values.*--mask-threshold"):
         load(root)
     target = target_of(root, positive_values=[211, 212])
     assert np.array_equal(target[:-1], MASK[:-1])
@@ -238,7 +238,7 @@ def test_class_codes_are_listed_and_then_read_as_told(root):
 def test_jpeg_and_anti_aliased_masks_are_never_guessed(root, name, mask):
     (root / "val/masks/val0-a.png").unlink()
     save_picture(root / "val/masks" / name, mask)
-    with pytest.raises(InputError, match=r"values 0, .*data\.positive_values.*data\.mask_threshold"):
+    with pytest.raises(InputError, match=r"values 0, .*--positive-values.*--mask-threshold"):
         load(root)
     assert np.array_equal(target_of(root, mask_threshold=127), np.roll(MASK, 3, (0, 1)))
 

@@ -70,7 +70,7 @@ def test_a_known_array_lands_within_2_cm_with_its_ground_area(tmp_path, crs, pla
         ("a.pgw", WORLD_FILE),
         ("a.PGW", WORLD_FILE),
         ("a.pngw", WORLD_FILE.replace("\n", "\r\n") + "\r\n"),
-        ("a.wld", "\ufeff" + WORLD_FILE),
+        ("a.wld", WORLD_FILE.replace("680000.05", "  6.8000005E+05")),
         ("a.pgw", WORLD_FILE.replace(".", ",")),
     ],
 )
@@ -81,9 +81,17 @@ def test_a_world_file_names_pixel_centres(picture, tmp_path, name, text):
     assert polygon.hausdorff_distance(BOX) < 1e-3
 
 
-@pytest.mark.parametrize("text", ["0.1\n0\n0\n", WORLD_FILE.replace("680000.05", "680.000,05"), "0\n" * 6])
+@pytest.mark.parametrize(
+    "text",
+    [
+        "0.1\n0\n0\n",
+        "0\n" * 6,
+        "\ufeff" + WORLD_FILE,
+        *(WORLD_FILE.replace("680000.05", x) for x in ("680.000,05", "680 000.05", "x")),
+    ],
+)
 def test_a_broken_world_file_is_named(picture, tmp_path, text):
-    (tmp_path / "a.pgw").write_text(text)
+    (tmp_path / "a.pgw").write_bytes(text.encode())
     with pytest.raises(InputError, match=r"a\.pgw"):
         vectorize(picture, mask=True, gsd=0.1)
 

@@ -1,0 +1,162 @@
+"""The files of a map's arrays: writing them as GeoJSON, GeoPackage, CSV or DXF, and reading them again."""
+
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import geopandas
+import shapely
+from geopandas import GeoDataFrame, GeoSeries
+from pandas import DataFrame, isna
+
+from pvlight.errors import InputError, warn
+from pvlight.files import read_csv, write_csv
+from pvlight.formats import MAP_ARRAYS
+from pvlight.geo.exports import converted, rounded, write_feature_collection, write_geopackage
+from pvlight.geo.georeference import CRS, grid_over, metric_crs
+from pvlight.geo.locations import ogr_name
+
+Summary = Mapping[str, Any]
+
+_MAX_CELL = 32_767  # Excel breaks a row at a cell with more characters.
+_WKT_PART = "long_WKT_"
+# GeoJSON and CSV state no types, and an empty GeoJSON file has no fields at all.
+_FIELDS = {"area_m2": "float", "length_m": "float", "width_m": "float", "orientation_deg": "float"}
+_FIELDS |= {"modules": "int64", "kwp": "float", "mean_probability": "float", "existence_probability": "float"}
+OWN_FIELDS = ["id", *_FIELDS, "zone"]
+
+
+def for_drawing(arrays: GeoDataFrame) -> GeoDataFrame:
+    """Convert to a system whose units are true metres at the arrays, as a drawing is measured as it is."""
+    if arrays.empty:
+        return arrays
+    crs = metric_crs(grid_over(arrays.total_bounds, arrays.crs), arrays.crs, true_lengths=True)
+    return converted(arrays, crs, "The outlines in the drawing", "use another format")
+
+
+def with_degrees(arrays: GeoDataFrame) -> GeoDataFrame:
+    """Add the longitude and the latitude of a point inside each array, to about a centimetre."""
+    what = "The longitudes and latitudes in the CSV file"
+    points = converted(arrays.representative_point(), CRS.from_epsg(4326), what, "use its x and y")
+    return arrays.assign(longitude=points.x.round(7), latitude=points.y.round(7))
+
+
+def known_of(array: Mapping[Any, Any], summary: Summary) -> Iterator[str]:
+    """Yield what the further inputs say about an array, for its label."""
+    if "assumed_tilt_share" in summary and array["tilt_source"] == "dsm":
+        faces = f" on the largest of {array['roof_faces']} faces" if array["roof_faces"] > 1 else ""
+        yield f"tilt {array['tilt_deg']:.0f}°, azimuth {round(array['azimuth_deg']) % 360}°{faces}"
+    elif "assumed_tilt_share" in summary or "weather" in summary:
+        yield f"tilt {array['tilt_deg']:g}° (assumed)"
+    if "weather" in summary:
+        yield f"{round(array['kwh_per_year'], -1):.0f} kWh a year"
+    if "buildings" in summary:
+        yield "on no building" if isna(array["building"]) else f"building {array['building'][:60]}"
+    if "change" in summary:
+        yield array["status"]
+
+
+def write_geojson(path: Path, arrays: GeoDataFrame, summary: Summary | None = None) -> None:
+    write_feature_collection(path, arrays, MAP_ARRAYS.stamp({}))
+
+
+def _write_geopackage(path: Path, arrays: GeoDataFrame, summary: Summary) -> None:
+    about = {name: f"{value:g}" for name, value in MAP_ARRAYS.stamp(summary["assumptions"]).items()}
+    about["DESCRIPTION"] = (
+        "PV arrays. Their modules and kWp assume modules of {module_length_m} × {module_width_m} m and "
+        "{module_wp} Wp, at a tilt of {tilt_deg}°."
+    ).format(**about)
+    if "assumed_tilt_share" in summary:
+        about["DESCRIPTION"] += " Where tilt_source is dsm, an array has its own tilt instead."
+    kind = "Polygon" if (arrays.geom_type == "Polygon").all() else "MultiPolygon"
+    write_geopackage(path, {path.stem: (arrays, "arrays")}, about, kind)
+
+
+def _write_csv(path: Path, arrays: GeoDataFrame, summary: Summary) -> None:
+    x, y = shapely.get_coordinates(rounded(arrays.representative_point().to_numpy(), arrays.crs)).T
+    outlines = arrays.geometry.to_wkt(rounding_precision=-1)
+    is_long = outlines.map(len) > _MAX_CELL
+    table = arrays.drop(columns=["geometry", "longitude", "latitude"], errors="ignore")
+    table = table.assign(x=x, y=y, crs=arrays.crs.to_string(), WKT=outlines.mask(is_long))
+    table = table.join(arrays.reindex(columns=["longitude", "latitude"]))
+    if is_long.any():
+        warn(
+            f"{is_long.sum():,} outline(s) are too long for a spreadsheet's cell. In {path.name} their WKT "
+            f"is empty, and its parts follow from the column {_WKT_PART}1 on. For a GIS, use --format gpkg."
+        )
+        size = _MAX_CELL - 1  # A part that starts with a minus sign gets an apostrophe.
+        parts = [[text[i : i + size] for i in range(0, len(text), size)] for text in outlines[is_long]]
+        table = table.join(
+            DataFrame(parts, table.index[is_long]).rename(columns=lambda i: f"{_WKT_PART}{i + 1}")
+        )
+    write_csv(
+        path, table, byte_order_mark=bool(arrays.select_dtypes(exclude=["number", "geometry"]).shape[1])
+    )
+
+
+def _write_dxf(path: Path, arrays: GeoDataFrame, summary: Summary) -> None:
+    import ezdxf  # It is slow to load, and few runs need it.
+    from ezdxf.enums import TextEntityAlignment
+
+    drawing = ezdxf.new("R2010", units=ezdxf.units.M)
+    drawing.header.custom_vars.append("CRS", arrays.crs.to_string())
+    colours = {
+        "PV_OUTLINES": ezdxf.colors.BLUE,
+        "PV_HOLES": ezdxf.colors.RED,
+        "PV_LABELS": ezdxf.colors.WHITE,
+    }
+    for name, colour in colours.items():
+        drawing.layers.add(name, color=colour)
+    space = drawing.modelspace()
+    for array in arrays.itertuples():
+        for part in shapely.get_parts(array.geometry):
+            for number, ring in enumerate(shapely.get_rings(part)):
+                layer = "PV_HOLES" if number else "PV_OUTLINES"
+                space.add_lwpolyline(ring.coords[:-1], format="xy", close=True, dxfattribs={"layer": layer})
+        label = ", ".join(
+            [f"{array.id}: {array.modules} modules, {array.kwp:g} kWp", *known_of(array._asdict(), summary)]
+        )
+        # A user's own text must not be read as a control code, which starts with %% or ^.
+        label = " ".join(label.replace("%", "%%%").replace("^", "^ ").replace("\\", "/").split())
+        text = space.add_text(label, height=0.25, dxfattribs={"layer": "PV_LABELS"})
+        text.set_placement(
+            array.geometry.point_on_surface().coords[0], align=TextEntityAlignment.MIDDLE_CENTER
+        )
+    if not arrays.empty:  # Otherwise CAD programs open on the origin, thousands of kilometres away.
+        low, high = arrays.total_bounds.reshape(2, 2)
+        space.reset_extents((*low, 0), (*high, 0))
+        drawing.set_modelspace_vport(height=1.1 * (high - low).max(), center=tuple((low + high) / 2))
+    drawing.saveas(path)
+
+
+WRITERS: dict[str, Callable[[Path, GeoDataFrame, Summary], None]] = {
+    "geojson": write_geojson,
+    "gpkg": _write_geopackage,
+    "dxf": _write_dxf,
+    "csv": _write_csv,
+}
+"""The writer for each file extension."""
+
+
+def read_arrays(path: Path, crs: str, more_fields: Mapping[str, str]) -> GeoDataFrame:
+    """Read the arrays of a map, with the same columns and types from each format."""
+    if path.suffix == ".csv":
+        table = read_csv(path, {"zone": "str", "WKT": "str", **more_fields})
+        parts = table.filter(regex=f"^(WKT$|{_WKT_PART})")
+        texts = ["".join(row) for row in parts.astype(object).fillna("").to_numpy()]
+        if (outlines := GeoSeries.from_wkt(texts, on_invalid="ignore")).isna().any():
+            raise InputError(f"A row of {path.name} has no outline. The file may be cut short.")
+        table = table.drop(columns=["x", "y", "crs", "longitude", "latitude", *parts], errors="ignore")
+        arrays = GeoDataFrame(table, geometry=outlines, crs=crs)
+    else:
+        arrays = geopandas.read_file(ogr_name(path), layer=0)
+    types = (
+        _FIELDS
+        | dict(more_fields)
+        | ({"id": "int64"} if "id" not in arrays or arrays["id"].dtype.kind == "i" or arrays.empty else {})
+    )
+    return arrays.reindex(
+        columns=list(
+            dict.fromkeys(["id", *_FIELDS, *arrays.columns.drop("geometry"), *more_fields, "geometry"])
+        )
+    ).astype(types)
