@@ -7,7 +7,7 @@ from there, so that ``--cfg job`` lists them and overrides can change them, and 
 import inspect
 import os
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, field, make_dataclass
 from operator import attrgetter
 from types import NoneType, UnionType
@@ -117,7 +117,7 @@ def _config_type(parameter: inspect.Parameter) -> Any:
         kind: Any = list[float]
     elif Sequence[int] in choices:
         kind = list[int]
-    elif any(get_origin(one) is Sequence for one in choices):  # It also takes a single value.
+    elif _has_collection(choices):  # It also takes a single value.
         return Any
     else:
         kind = next(one for one in (str, float, int, bool) if one in choices)
@@ -126,7 +126,11 @@ def _config_type(parameter: inspect.Parameter) -> Any:
 
 def _takes_several_paths(parameter: inspect.Parameter) -> bool:
     choices = _choices(parameter.annotation)
-    return os.PathLike[str] in choices and any(get_origin(one) is Sequence for one in choices)
+    return os.PathLike[str] in choices and _has_collection(choices)
+
+
+def _has_collection(choices: tuple[Any, ...]) -> bool:
+    return any(get_origin(one) in (Sequence, Iterable) for one in choices)
 
 
 def _choices(annotation: Any) -> tuple[Any, ...]:

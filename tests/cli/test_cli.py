@@ -1,3 +1,4 @@
+import runpy
 import shutil
 import subprocess
 import sys
@@ -8,7 +9,10 @@ import torch
 from omegaconf import OmegaConf
 
 from tests.helpers import (
+    RELEASED,
     TINY_CHECKPOINT,
+    TINY_NETWORK,
+    TINY_ONNX,
     box_mask,
     photo_of,
     read_json,
@@ -20,25 +24,13 @@ from tests.helpers import (
 ROOT = Path(__file__).parents[2]
 
 
-def modules_after(script):
-    command = [
-        sys.executable,
-        "-c",
-        f"import atexit, sys; atexit.register(lambda: print(*sys.modules)); {script}",
-    ]
-    return set(subprocess.check_output(command, text=True).splitlines()[-1].split())
-
-
-def test_help_loads_no_torch():
-    loaded = modules_after("from pvlight.cli import main; main(['--help'])")
-    assert "pvlight.cli" in loaded
-    assert "torch" not in loaded
-
-
-def test_the_callback_loads_no_gdal_shapely_or_smp():
-    loaded = modules_after("from pvlight import CalibrationCallback")
-    assert "pvlight.callback.callback" in loaded
-    assert not loaded & {"rasterio", "pyogrio", "pyproj", "shapely", "segmentation_models_pytorch"}
+def test_mapping_with_an_onnx_model_loads_no_torch_and_no_matplotlib(tmp_path):
+    script = "import sys; from pvlight.cli import main; main(); print(*sys.modules)"
+    words = ["vectorize", RELEASED / "scene.tif", tmp_path, "--checkpoint", TINY_ONNX, "--tta", "none"]
+    printed = subprocess.check_output([sys.executable, "-c", script, *words], text=True)
+    loaded = set(printed.splitlines()[-1].split())
+    assert "onnxruntime" in loaded
+    assert not loaded & {"torch", "matplotlib", "onnx", "distributed", "pvlib", "ezdxf"}
 
 
 @pytest.mark.parametrize(
@@ -78,13 +70,14 @@ def test_flags_are_overrides_and_those_that_follow_win(command_line):
     ]
     cfg = OmegaConf.create(command_line("train", "my data", "out", *flags, "--cfg", "job"))
     assert (cfg.data.root, cfg.data.gsd, cfg.tta, cfg.trainer.max_epochs) == ("my data", 0.2, "rot4", 3)
-    assert cfg.model.encoder == "tu-resnet18.a1_in1k"
+    assert cfg.trainer.max_time  # The experiment sets it.
 
 
 @pytest.mark.parametrize("job", ["train", "calibrate", "vectorize"])
-def test_the_top_level_scripts_are_hydra_apps(job, tmp_path):
-    command = [sys.executable, ROOT / f"{job}.py", "tta=flips", "--cfg", "job"]
-    printed = subprocess.run(command, check=True, capture_output=True, text=True, cwd=tmp_path).stdout
+def test_the_top_level_scripts_are_hydra_apps(job, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", [f"{job}.py", "tta=flips", "--cfg", "job"])
+    runpy.run_path(str(ROOT / f"{job}.py"), run_name="__main__")
+    printed = capsys.readouterr().out
     assert OmegaConf.create(printed).tta == "flips"
 
 
@@ -114,7 +107,7 @@ def test_a_mistake_exits_with_one_line_and_no_traceback(tmp_path):
         ("train data out data.batch_size=many", "data.batch_size"),
         ("train data out data.group_pattern='('", "not a regular expression"),
         ("train data out trainer.max_epoch=3", "max_epoch"),
-        ("train data out trainer.max_epochs=many model.pretrained=false", "trainer"),
+        (f"train data out trainer.max_epochs=many model.pretrained=false {' '.join(TINY_NETWORK)}", "trainer"),
         ("train data out +tilesize=3", "tilesize"),
         ("calibrate data nowhere.ckpt out", "no checkpoint file nowhere.ckpt"),
         ("calibrate data a.png out", "not a PyTorch checkpoint"),

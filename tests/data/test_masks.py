@@ -94,6 +94,6 @@ def test_a_stated_value_is_pv_even_if_it_is_declared_as_nodata(saved):
 
 def test_255_far_from_any_1_is_not_guessed(saved):
     with pytest.raises(InputError, match=r"positive.values.1 if 255 is to be ignored"):
-        mapped_pixels(path := saved(MASK + 255 * OTHER), block_size=16)
-    assert mapped_pixels(path, block_size=16, positive_values=1) == 3200
-    assert mapped_pixels(path, block_size=16, positive_values=[1, 255]) == 4800
+        mapped_pixels(path := saved(MASK + 255 * OTHER), block_size=40)
+    assert mapped_pixels(path, block_size=40, positive_values=1) == 3200
+    assert mapped_pixels(path, block_size=40, positive_values=[1, 255]) == 4800

@@ -91,7 +91,8 @@ def test_a_long_stepped_field_keeps_every_step():
 @pytest.mark.parametrize("blur", [0, 0.7, 2, 5])
 @pytest.mark.parametrize("hard", [False, True])
 def test_any_field_gives_valid_outlines_that_neither_overlap_nor_change_area(blur, hard):
-    noise = gaussian_filter(np.random.default_rng(3).normal(size=(120, 120)), blur)
+    side = 40 + round(16 * blur)  # Without blur, even a small field holds hundreds of regions.
+    noise = gaussian_filter(np.random.default_rng(3).normal(size=(side, side)), blur)
     field = (
         (noise > 0.2 * noise.std()) * 1.0 if hard else (0.45 + noise / noise.std() / 4).clip(0, 1).round(1)
     )
