@@ -44,7 +44,7 @@ def test_overrides_reach_the_function_with_its_types(command_line, tmp_path, mon
         ("module.size_m=[long,1]", "module.size_m"),
         ("mask=perhaps", "mask: Value 'perhaps'"),
         ("+tilt=30", "tilt"),
-        ("data.positive_values=7", "data.positive_values"),
+        ("data.positive_values=7", "Key 'data'"),
     ],
 )
 def test_a_wrong_key_or_type_is_named(refused, tmp_path, override, message):

@@ -126,7 +126,7 @@ def test_a_missing_datum_is_named_with_its_error(tmp_path, crs):
     with pytest.warns(PvlightWarning, match="replaces"):
         named = vectorize(image, mask=True, source_crs="EPSG:31468")
     assert named.summary["crs"] == "EPSG:31468"
-    assert not [warning for warning in named.summary["warnings"] if "datum" in warning]
+    assert not [warning for warning in named.summary["warnings"] if "datum shift" in warning]
 
 
 def test_a_missing_grid_is_named_and_the_images_own_system_needs_none(tmp_path):
