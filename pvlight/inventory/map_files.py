@@ -11,7 +11,7 @@ from pathlib import Path
 
 from pvlight.errors import InputError, check_choice
 from pvlight.files import PathLike, check_not_overwritten, check_writable
-from pvlight.geo.exports import WRITERS
+from pvlight.inventory.array_files import WRITERS
 
 SUMMARY, OVERLAY, ZONES, PROBABILITIES = "summary.json", "overlay.png", "zones.csv", "probabilities.tif"
 REPORT, FRAME, BACKDROP = "report.html", "sampling.npz", "backdrop.zip"

@@ -10,8 +10,8 @@ from omegaconf import OmegaConf
 
 from tests.helpers import (
     RELEASED,
+    SMALL_RUN,
     TINY_CHECKPOINT,
-    TINY_NETWORK,
     TINY_ONNX,
     box_mask,
     photo_of,
@@ -107,7 +107,7 @@ def test_a_mistake_exits_with_one_line_and_no_traceback(tmp_path):
         ("train data out data.batch_size=many", "data.batch_size"),
         ("train data out data.group_pattern='('", "not a regular expression"),
         ("train data out trainer.max_epoch=3", "max_epoch"),
-        (f"train data out trainer.max_epochs=many model.pretrained=false {' '.join(TINY_NETWORK)}", "trainer"),
+        (f"train data out trainer.max_epochs=many {' '.join(SMALL_RUN)}", "trainer"),
         ("train data out +tilesize=3", "tilesize"),
         ("calibrate data nowhere.ckpt out", "no checkpoint file nowhere.ckpt"),
         ("calibrate data a.png out", "not a PyTorch checkpoint"),
