@@ -2,12 +2,14 @@ import logging
 import shlex
 import shutil
 import tempfile
+from dataclasses import asdict
 
 import numpy as np
 import pytest
 import torch
 from hydra import compose, initialize_config_dir, initialize_config_module
 from lightning.pytorch.callbacks import Timer
+from omegaconf import OmegaConf
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import pvlight
@@ -15,7 +17,8 @@ from pvlight import InputError, NotCalibratedError, PvlightWarning, load_calibra
 from pvlight.checkpoints.card import ModelCard
 from pvlight.cli import commands
 from pvlight.data.dataset import DataSet, load_splits, typical_gsd
-from pvlight.training.config import quoted, typed
+from pvlight.models.settings import ModelSettings
+from pvlight.training.config import compose_config, quoted, typed
 from pvlight.training.module import SegmentationModule
 from pvlight.training.train import TrainSettings
 from tests.helpers import SMALL_RUN, TINY_CHECKPOINT, read_json, save_tiles
@@ -49,7 +52,14 @@ def test_the_last_step_and_the_callback_agree_on_the_best_epoch(trained):
 
 
 def test_the_default_resnet50_stopped_mid_epoch_still_calibrates_and_vectorizes(roofs, tmp_path):
-    settings = ["tta=none", "model.pretrained=false", "trainer.max_steps=2", "device=cpu"]
+    settings = [
+        "tta=none",
+        "model.pretrained=false",
+        "trainer.max_steps=1",
+        "data.batch_size=2",
+        "device=cpu",
+    ]
+    settings += ["optimizer=sgd", "optimizer.momentum=0"]  # This keeps the checkpoints small.
     model = pvlight.train(roofs, tmp_path, settings)
     with pytest.raises(NotCalibratedError, match="no validation"):
         load_calibration(tmp_path / "last.ckpt")
@@ -136,8 +146,8 @@ def test_the_learning_rate_decays_by_the_time_limit_if_that_comes_first(roofs, t
     monkeypatch.setattr(Timer, "time_elapsed", a_minute_a_step)
     monkeypatch.setattr(SegmentationModule, "training_step", noted_step)
     settings = [
-        "experiment=cpu",
-        "model.pretrained=false",
+        *SMALL_RUN,
+        "optimizer.learning_rate=1e-3",
         "data.crop_size=32",
         "trainer.max_time='00:00:10:00'",
     ]
@@ -148,16 +158,39 @@ def test_the_learning_rate_decays_by_the_time_limit_if_that_comes_first(roofs, t
     assert load_segmenter(tmp_path / "best.ckpt")(torch.rand(1, 3, 37, 50)).shape == (1, 1, 37, 50)
 
 
+@pytest.mark.parametrize(("share", "updates"), [(0.1, 1), (0.5, 3), (1, 6)])
+def test_batch_norms_keep_their_statistics_after_a_share_of_the_run_and_across_validations(
+    roofs, tmp_path, share, updates
+):
+    settings = ["trainer.max_epochs=2", "trainer.limit_train_batches=3", f"freeze_norms_after={share}"]
+    pvlight.train(roofs, tmp_path, [*QUICK, *settings, "logger=csv"])
+    weights = torch.load(tmp_path / "last.ckpt")["state_dict"]
+    assert weights["segmenter.network.decoder.blocks.0.conv1.1.num_batches_tracked"] == updates
+
+
+def test_the_encoder_has_its_own_learning_rate_which_a_resumed_run_keeps(roofs, tmp_path):
+    pvlight.train(roofs, tmp_path, [*FINE_TUNING, "encoder_lr_factor=0"])
+    before, after = (load_segmenter(path).network for path in (TINY_CHECKPOINT, tmp_path / "best.ckpt"))
+    assert all(map(torch.equal, before.encoder.parameters(), after.encoder.parameters()))
+    assert not all(map(torch.equal, before.decoder.parameters(), after.decoder.parameters()))
+    with pytest.raises(InputError, match="another encoder_lr_factor"):
+        pvlight.train(roofs, tmp_path, [*FINE_TUNING, "resume=true"])
+
+
+def test_the_model_settings_have_the_defaults_of_the_default_model():
+    assert asdict(ModelSettings()) == OmegaConf.to_container(compose_config("train", []).model)
+
+
 def test_gradients_can_be_clipped_in_mixed_precision(roofs, tmp_path):
     settings = ["trainer.max_steps=1", "+trainer.gradient_clip_val=1", "precision=bf16"]
     pvlight.train(roofs, tmp_path, [*QUICK, *settings])
     assert torch.load(tmp_path / "last.ckpt")["global_step"] == 1
 
 
-def test_the_gpu_experiment_trains_a_resnet50(roofs, tmp_path):
+def test_the_gpu_experiment_trains_a_resnet50(roofs):
     small = ["model.pretrained=false", "data.crop_size=32", "data.batch_size=2", "trainer.max_steps=1"]
-    pvlight.train(roofs, tmp_path, ["experiment=resnet50_gpu", *small, "tta=none"])
-    architecture = ModelCard.of(torch.load(tmp_path / "best.ckpt")).architecture
+    small += ["model.decoder_channels=[8,8,8]", "tta=none"]
+    architecture = pvlight.train(roofs, overrides=["experiment=resnet50_gpu", *small]).card.architecture
     assert (architecture.name, architecture.encoder) == ("unet", "tu-resnet50.a1_in1k")
 
 
