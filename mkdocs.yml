@@ -9,17 +9,18 @@ theme:
 
 nav:
   - Overview: index.md
-  - Mapping PV:
-      - your-own-data.md
+  - Map an orthophoto:
       - vectorize.md
+      - model-card.md
       - roofs.md
-      - checking.md
-      - capacity.md
       - scale.md
-  - Networks:
+  - Check a map:
+      - checking.md
+      - your-own-data.md
+  - Calibrate a network:
       - callback.md
-      - training.md
       - calibration.md
+      - training.md
       - export.md
   - Python:
       - python.md

@@ -20,9 +20,9 @@ from rasterio import Affine
 
 from benchmarks.measured import measured
 from pvlight import load_calibration, load_segmenter
-from pvlight.cli.launch import keep_freed_memory
 from pvlight.geo.ground import shape_at
 from pvlight.geo.pixels import read_rgb
+from pvlight.inference.allocator import keep_freed_memory
 from pvlight.inference.blender import mirror_into_nodata
 
 # This runs the command, and notes the seconds that the bare network takes of each core that runs one.
@@ -100,9 +100,8 @@ def growth(out: Path, sheets: list[Path], *flags: object) -> None:
     for name, (seconds, megabytes, _, summary) in (("one", one), ("ten", ten)):
         tiles = f", {summary['tiles']} tiles" if "tiles" in summary else ""
         print(f"{name}: {seconds:.1f} s, {megabytes:.0f} MB, {summary['arrays']:,} arrays{tiles}")
-    print(
-        f"{ten.seconds / one.seconds:.2f} times the time, {ten.megabytes / one.megabytes:.3f} times the memory"
-    )
+    slower, larger = ten.seconds / one.seconds, ten.megabytes / one.megabytes
+    print(f"{slower:.2f} times the time, {larger:.3f} times the memory")
 
 
 def ten_sheets(out: Path, pixels: np.ndarray, transform: Affine) -> list[Path]:

@@ -233,7 +233,7 @@ def evaluate(
     return _audit(model, model, predictions, matcher.matched(), split, len(tiles), fitted_here=False)
 
 
-def calibrate_on(model: Model, tiles: Sequence[Tile], split: str, method: str, _: object = None) -> Audit:
+def calibrate_on(model: Model, tiles: Sequence[Tile], split: str, method: str) -> Audit:
     """Calibrate a model whose tile size and resolution are settled, on tiles that are loaded."""
     source = model
     if model.options.precision == AUTO and not model.is_onnx:

@@ -4,7 +4,6 @@ import hashlib
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass
-from importlib.util import find_spec
 from typing import Any, Self
 
 from google.protobuf import descriptor_pb2, message_factory, text_format
@@ -108,14 +107,6 @@ class OnnxFile:
 def graph_fingerprint(model: bytes) -> str:
     """Return the SHA-256 of a model's nodes, weights and operator sets. Its metadata does not count."""
     return _fingerprint(_ModelProto.FromString(model))
-
-
-def require_onnx(*packages: str) -> None:
-    if missing := [name for name in packages if not find_spec(name)]:
-        raise InputError(
-            f"Exporting needs {' and '.join(missing)}. Install pvlight's extra `onnx`: in its folder, run "
-            '`pip install ".[onnx]"`.'
-        )
 
 
 def _fingerprint(model: Any) -> str:

@@ -32,7 +32,8 @@ def run_tile(**options: Any) -> None:
 def run_train(cfg: DictConfig) -> float:
     """Train by the whole config, and return the best value of the monitored figure, for Hydra's sweepers."""
     from pvlight.inference.model import export_advice
-    from pvlight.training.train import TrainSettings, fit_and_calibrate
+    from pvlight.training.settings import TrainSettings
+    from pvlight.training.train import fit_and_calibrate
 
     result = fit_and_calibrate(cfg)
     if result is None:  # Under DDP, only the first rank has a result.

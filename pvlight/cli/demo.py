@@ -18,7 +18,7 @@ from pvlight.geo.raster import describe
 from pvlight.mapping.vectorize import vectorize
 from pvlight.models.devices import choose_device
 from pvlight.training.config import escaped, typed
-from pvlight.training.train import TrainSettings
+from pvlight.training.settings import TrainSettings
 
 log = logging.getLogger(__name__)
 

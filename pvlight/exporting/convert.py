@@ -1,14 +1,7 @@
-"""Converting a segmenter to an ONNX graph that takes any batch and any size, and editing that graph.
-
-The file for other programs, whose graph ends in the calibrated probabilities.
-"""
+"""Converting a segmenter to an ONNX graph for any batch and size, and checking that graph against torch."""
 
 import json
-import logging
-import warnings
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
-from copy import deepcopy
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, cast
 
@@ -16,8 +9,7 @@ import numpy as np
 import onnx
 import torch
 from numpy.typing import NDArray
-from onnx import ModelProto, NodeProto, TensorProto, helper, numpy_helper
-from onnxscript.optimizer import remove_unused_nodes
+from onnx import ModelProto, NodeProto, TensorProto, helper
 from segmentation_models_pytorch.decoders.pspnet.decoder import PSPBlock
 from torch import Tensor, nn
 from torch.export import Dim
@@ -25,70 +17,22 @@ from torch.nn.functional import interpolate
 
 from pvlight.checkpoints.card import Architecture
 from pvlight.checkpoints.onnx_file import INPUT, LOGITS, PROBABILITIES
+from pvlight.data.synthetic import GSD, village
 from pvlight.errors import InputError
+from pvlight.exporting.graph import Editor, quiet_libraries, rewritten
 from pvlight.inference.blender import least_overlap
 from pvlight.inference.model import Model
+from pvlight.inference.network import Backend
+from pvlight.inference.onnx_backend import PROBE_SHAPE, OnnxBackend, OnnxNetwork
 from pvlight.models.segmenter import Segmenter, folded
-
-
-class Editor:
-    """Collects a new list of nodes for a model. The names that it makes start with ``prefix``."""
-
-    def __init__(self, model: ModelProto, prefix: str) -> None:
-        self.model, self._prefix = deepcopy(model), prefix
-        self._constants = {tensor.name: tensor for tensor in model.graph.initializer}
-        del self.model.graph.node[:]
-
-    def keep(self, node: NodeProto) -> None:
-        self.model.graph.node.append(node)
-
-    def add(self, operator: str, *inputs: Any, output: str | None = None, **attributes: Any) -> str:
-        """Append a node and return the name of its output. An input that is not a name becomes a constant."""
-        graph, names = self.model.graph, []
-        name = f"{self._prefix}{len(graph.node)}"
-        for number, one in enumerate(inputs):
-            names.append(one if isinstance(one, str) else f"{name}_input{number}")
-            if not isinstance(one, str):
-                graph.initializer.append(numpy_helper.from_array(np.asarray(one), names[-1]))
-        self.keep(helper.make_node(operator, names, [output or name], f"node_{name}", **attributes))
-        return output or name
-
-    def constant(self, name: str) -> NDArray[Any] | None:
-        return numpy_helper.to_array(self._constants[name]) if name in self._constants else None
-
-
-Rule = Callable[[Editor, NodeProto, dict[str, Any]], bool]
-"""Given a node and its attributes, a rule adds nodes in its place and returns True, or else returns False."""
-
-
-def rewritten(model: ModelProto, rule: Rule) -> ModelProto:
-    """Return a copy of the model with ``rule`` applied to each node, and without what is then unused."""
-    editor = Editor(model, rule.__name__)
-    for node in model.graph.node:
-        if not rule(editor, node, {one.name: helper.get_attribute_value(one) for one in node.attribute}):
-            editor.keep(node)
-    remove_unused_nodes(editor.model)
-    return editor.model
-
-
-@contextmanager
-def quiet_libraries() -> Iterator[None]:
-    """Hide the advice that the exporter and the quantizer give to their callers."""
-    root, handler = logging.getLogger(), logging.NullHandler()
-    disabled = root.manager.disable
-    root.addHandler(handler)  # Without a handler, their first message would install one for good.
-    logging.disable(logging.WARNING)
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            yield
-    finally:
-        logging.disable(disabled)
-        root.removeHandler(handler)
-
 
 # Old runtimes read operator set 18. Set 20 has GELU as one operator, which speeds ConvNeXt up by a tenth.
 _OPSET, _OPSET_WITH_GELU = 18, 20
 _MAX_WEIGHT_BYTES = 1_900_000_000  # One protobuf message, and so one file, holds at most 2 GiB.
+# Rounding in float32 moves a logit by about 1e-5 of the largest one, and a wrong graph by far more.
+_MAX_ERROR = 1e-3
+# The graph is checked on these batches, heights and widths. Neither is the one that it was traced with.
+_CHECKED_SHAPES = [(1, 37, 50), (3, 160, 224)]
 
 
 def to_graph(segmenter: Segmenter, architecture: Architecture) -> ModelProto:
@@ -107,6 +51,52 @@ def to_graph(segmenter: Segmenter, architecture: Architecture) -> ModelProto:
     if architecture.name == "unet":
         graph = rewritten(graph, _upsample_by_factor)
     return _framed(graph, segmenter, architecture)
+
+
+def verified(graph: bytes, original: Backend) -> tuple[OnnxNetwork, float]:
+    """Return the graph as a network, and the largest difference of its logits from the ``original``'s."""
+    converted, error, rng = OnnxBackend(graph, "float32", "cpu"), 0.0, np.random.default_rng(0)
+    for count, height, width in _CHECKED_SHAPES:
+        images = converted.upload(np.stack([village(height, width, rng).rgb for _ in range(count)]) / 255)
+        expected = original.download(original(original.upload(images)))
+        try:
+            difference = float(np.abs(converted(images) - expected).max())
+        except Exception:  # The runtime's errors have no base class of their own.
+            difference = np.inf
+        if not difference <= _MAX_ERROR * max(1, np.abs(expected).max()):
+            raise InputError(
+                f"In ONNX this network does not give torch's logits: for {width} × {height} px they differ "
+                f"by {difference:.2g}. Nothing was written. Use its checkpoint."
+            )
+        error = max(error, difference)
+    return OnnxNetwork.probed(graph, "float32", _probe_picture()), error
+
+
+def with_probabilities(model: Model) -> bytes:
+    """Return the file for an ONNX ``model`` without TTA, with the metadata of the QGIS plugin Deepness."""
+    assert model.record
+    size, example = model.tile_size, torch.zeros(2, 1, model.tile_size, model.tile_size)
+    network = onnx.load_from_string(model.network.graph)
+    (opset,) = (one.version for one in network.opset_import if one.domain == "")
+    head = traced(model.record.wrap(torch.nn.Identity()), example, {}, "raw", PROBABILITIES, opset)
+    head = onnx.compose.add_prefix(head, "calibration/", rename_outputs=False)
+    head.ir_version = network.ir_version
+    graph = onnx.compose.merge_models(network, head, [(LOGITS, "calibration/raw")])
+    # The calibration holds for one tile size, and Deepness refuses an input whose size is open.
+    declare(graph, PROBABILITIES, size, size)
+    settings = {
+        "model_type": "Segmentor",
+        "class_names": {0: "background", 1: "PV"},
+        "tile_size": size,  # Deepness reads this name, though its manual says tiles_size.
+        "tiles_overlap": round(100 * least_overlap(size) / size),
+        "seg_thresh": model.threshold,
+        "seg_small_segment": 0,
+    }
+    if model.gsd:
+        settings["resolution"] = round(100 * model.gsd, 4)  # In centimetres per pixel.
+    file = model.network.file(model.card, [model.record], "none")
+    file = replace(file, graph=graph.SerializeToString(), output=PROBABILITIES)
+    return file.serialize({key: json.dumps(value) for key, value in settings.items()})
 
 
 def traced(
@@ -218,28 +208,9 @@ def declare(model: ModelProto, output: str, height: int | str, width: int | str)
         )
 
 
-def with_probabilities(model: Model) -> bytes:
-    """Return the file for an ONNX ``model`` without TTA, with the metadata of the QGIS plugin Deepness."""
-    assert model.record
-    size, example = model.tile_size, torch.zeros(2, 1, model.tile_size, model.tile_size)
-    network = onnx.load_from_string(model.network.graph)
-    (opset,) = (one.version for one in network.opset_import if one.domain == "")
-    head = traced(model.record.wrap(torch.nn.Identity()), example, {}, "raw", PROBABILITIES, opset)
-    head = onnx.compose.add_prefix(head, "calibration/", rename_outputs=False)
-    head.ir_version = network.ir_version
-    graph = onnx.compose.merge_models(network, head, [(LOGITS, "calibration/raw")])
-    # The calibration holds for one tile size, and Deepness refuses an input whose size is open.
-    declare(graph, PROBABILITIES, size, size)
-    settings = {
-        "model_type": "Segmentor",
-        "class_names": {0: "background", 1: "PV"},
-        "tile_size": size,  # Deepness reads this name, though its manual says tiles_size.
-        "tiles_overlap": round(100 * least_overlap(size) / size),
-        "seg_thresh": model.threshold,
-        "seg_small_segment": 0,
-    }
-    if model.gsd:
-        settings["resolution"] = round(100 * model.gsd, 4)  # In centimetres per pixel.
-    file = model.network.file(model.card, [model.record], "none")
-    file = replace(file, graph=graph.SerializeToString(), output=PROBABILITIES)
-    return file.serialize({key: json.dumps(value) for key, value in settings.items()})
+def _probe_picture() -> NDArray[np.uint8]:
+    """Return a synthetic roof with an array at its centre. It keeps the user's imagery out of the file."""
+    drawn, side = village(330, 330, np.random.default_rng(0)), PROBE_SHAPE[1]
+    x, y = (int(one / GSD) for one in max(drawn.arrays, key=lambda array: array.area).centroid.coords[0])
+    padded = np.pad(drawn.rgb, [(0, 0), (side // 2,) * 2, (side // 2,) * 2], "reflect")
+    return padded[:, y : y + side, x : x + side]

@@ -3,11 +3,9 @@
 import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
-
-import numpy as np
-from numpy.typing import NDArray
 
 from pvlight.audit.audit import data_cautions, fit_to_tiles
 from pvlight.audit.predictions import predict_tiles
@@ -17,9 +15,8 @@ from pvlight.calibration.scaling import METHODS
 from pvlight.calibration.scores import points, score
 from pvlight.calibration.tallies import fit_record
 from pvlight.checkpoints.card import weights_path
-from pvlight.checkpoints.onnx_file import LOGITS, PROBABILITIES, require_onnx
+from pvlight.checkpoints.onnx_file import LOGITS, PROBABILITIES
 from pvlight.data.dataset import DataSet, Tile, check_both_classes, load_splits, log_resolution
-from pvlight.data.synthetic import GSD, village
 from pvlight.errors import (
     InputError,
     NotCalibratedError,
@@ -38,17 +35,18 @@ from pvlight.files import (
     write_file,
 )
 from pvlight.inference.model import Model, ModelOptions, as_model
-from pvlight.inference.network import Backend
-from pvlight.inference.onnx_backend import PROBE_SHAPE, OnnxBackend, OnnxNetwork
+from pvlight.inference.onnx_backend import OnnxNetwork
 from pvlight.pages import Table
 
 log = logging.getLogger(__name__)
-
 _ROWS = {
     "float32": "float32",
     "int8_with_float32_calibration": "int8, with float32's calibration",
     "int8": "int8, calibrated anew (exported)",
 }
+Figures = dict[str, dict[str, float]]
+FILE = "model.onnx"
+_MAX_IOU_LOSS = 0.01
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -93,88 +91,6 @@ class Export:
         return f"Export({self.path}, {self.summary['precision']}, {self.summary['output']})"
 
 
-# Rounding in float32 moves a logit by about 1e-5 of the largest one, and a wrong graph by far more.
-_MAX_ERROR = 1e-3
-# The graph is checked on these batches, heights and widths. Neither is the one that it was traced with.
-_CHECKED_SHAPES = [(1, 37, 50), (3, 160, 224)]
-
-
-def verified(graph: bytes, original: Backend) -> tuple[OnnxNetwork, float]:
-    """Return the graph as a network, and the largest difference of its logits from the ``original``'s."""
-    converted, error, rng = OnnxBackend(graph, "float32", "cpu"), 0.0, np.random.default_rng(0)
-    for count, height, width in _CHECKED_SHAPES:
-        images = converted.upload(np.stack([village(height, width, rng).rgb for _ in range(count)]) / 255)
-        expected = original.download(original(original.upload(images)))
-        try:
-            difference = float(np.abs(converted(images) - expected).max())
-        except Exception:  # The runtime's errors have no base class of their own.
-            difference = np.inf
-        if not difference <= _MAX_ERROR * max(1, np.abs(expected).max()):
-            raise InputError(
-                f"In ONNX this network does not give torch's logits: for {width} × {height} px they differ "
-                f"by {difference:.2g}. Nothing was written. Use its checkpoint."
-            )
-        error = max(error, difference)
-    return OnnxNetwork.probed(graph, "float32", _probe_picture()), error
-
-
-def _probe_picture() -> NDArray[np.uint8]:
-    """Return a synthetic roof with an array at its centre. It keeps the user's imagery out of the file."""
-    drawn, side = village(330, 330, np.random.default_rng(0)), PROBE_SHAPE[1]
-    x, y = (int(one / GSD) for one in max(drawn.arrays, key=lambda array: array.area).centroid.coords[0])
-    padded = np.pad(drawn.rgb, [(0, 0), (side // 2,) * 2, (side // 2,) * 2], "reflect")
-    return padded[:, y : y + side, x : x + side]
-
-
-Figures = dict[str, dict[str, float]]
-
-
-def recalibrated(
-    source: Model, network: OnnxNetwork, tiles: Sequence[Tile], chosen_method: str | None
-) -> tuple[Model, Figures]:
-    """Return ``source`` with the quantized ``network``, and the figures of both in its default mode."""
-    card = replace(source.card, tile_size=source.tile_size)
-    model = replace(source, network=network, card=card, records={}, file=None, no_records_because=None)
-    # Each pass also fits the record of `none`. The default mode comes last.
-    default = source.record_tta
-    for tta in [*(mode for mode in source.records if mode not in ("none", default)), default]:
-        old = source.records.get(tta) or source.records.get("none")
-        method = chosen_method or (old.method if old else "temperature")
-        tile_size = source.options.tile_size or (old and old.tile_size) or source.tile_size
-        model = replace(
-            model, options=ModelOptions(tta, tile_size, threshold=source.options.threshold, device="cpu")
-        )
-        model, predictions, _ = fit_to_tiles(model, tiles, method)
-
-    # The float network is fitted to the same tiles, so that the figures differ by the quantization alone.
-    in_float = replace(source.options, tta=default, tile_size=model.tile_size, precision="32")
-    float_counts = predict_tiles(replace(source, options=in_float), tiles, [default]).totals[default]
-    float_record = fit_record(
-        float_counts, fingerprint="", tta=default, tile_size=None, gsd=None, method=method
-    )
-    counts = predictions.totals[default]
-    return model, {
-        "float32": _figures(float_counts, float_record),
-        "int8_with_float32_calibration": _figures(counts, float_record),
-        "int8": _figures(counts, model.records[default]),
-    }
-
-
-def _figures(counts: LogitCounts, record: CalibrationRecord) -> dict[str, float]:
-    calibrated = counts.scaled(record.scaling(record.method))
-    (point,) = points(calibrated, [record.decision_threshold])
-    return {
-        "temperature": record.temperature,
-        "threshold": point.value,
-        "iou": point.iou,
-        "ece": score(calibrated).ece,
-    }
-
-
-FILE = "model.onnx"
-_MAX_IOU_LOSS = 0.01
-
-
 @library_call()
 def export(
     model: Model | PathLike,
@@ -190,7 +106,7 @@ def export(
     gsd: float | None = None,
     group_pattern: str | None = None,
     mask_suffix: str | None = None,
-    positive_values: Sequence[float] | None = None,
+    positive_values: Sequence[float | str] | None = None,
     mask_threshold: float | None = None,
 ) -> Export:
     """Write a model as one ONNX file, with its description and its calibration inside.
@@ -199,7 +115,7 @@ def export(
     extra `onnx`.
 
     Args:
-        model: A `Model`, or the path of a checkpoint or of an earlier export.
+        model: A `Model`, or the path of a checkpoint or of an earlier export, or `builtin`.
         out: The folder for `model.onnx`, which is made if needed.
         int8: Quantize the network, which makes it several times as fast on a CPU. This needs `data`.
         data: A folder of labelled tiles, or a `manifest.jsonl`. The network is quantized on its train
@@ -241,7 +157,10 @@ def export(
         one is not None for one in (gsd, group_pattern, mask_suffix, positive_values, mask_threshold)
     ):
         raise InputError("--gsd and the masks' settings describe the tiles of --data. Leave them out.")
-    require_onnx("onnx", "onnxruntime", "onnxscript")
+    if not (find_spec("onnx") and find_spec("onnxscript")):
+        raise InputError(
+            'Exporting needs the extra `onnx`. In pvlight\'s folder, run `pip install ".[onnx]"`.'
+        )
     check_path("The output folder", out)
     if is_url(out) or is_onnx(out):
         raise InputError(f"OUT is the local folder that gets {FILE}, so it cannot be {out}.")
@@ -297,10 +216,10 @@ def _load_tiles(data: DataSet, gsd: float | None) -> tuple[list[Tile], list[Tile
     return splits["train"], splits["val"]
 
 
-# Each of the next three imports a module that needs the extra, once `require_onnx` has found that.
+# Each of the next three imports a module that needs the extra, once `export` has found that.
 def _in_onnx(source: Model) -> tuple[Model, float | None]:
     """Return the model with its network in ONNX, and the largest difference of its logits from torch's."""
-    from pvlight.exporting.convert import to_graph
+    from pvlight.exporting.convert import to_graph, verified
 
     network, error, method = source.network, None, source.options.method
     if not source.is_onnx:
@@ -317,7 +236,7 @@ def _quantized(
     from pvlight.exporting.quantize import quantized_network
 
     log.info("Quantizing on the train split, and calibrating anew on val.")
-    return recalibrated(source, quantized_network(network, source, train), val, method)
+    return _recalibrated(source, quantized_network(network, source, train), val, method)
 
 
 def _write(model: Model, source: Model, path: Path, probabilities: bool) -> Model:
@@ -353,3 +272,45 @@ def _quantizing_cautions(figures: Figures) -> list[str]:
         f"Quantizing lowers the IoU on val from {before:.3f} to {after:.3f}. Export without --int8 to keep "
         "the accuracy, or train a network that suits int8, such as model=unet_resnet18."
     ]
+
+
+def _recalibrated(
+    source: Model, network: OnnxNetwork, tiles: Sequence[Tile], chosen_method: str | None
+) -> tuple[Model, Figures]:
+    """Return ``source`` with the quantized ``network``, and the figures of both in its default mode."""
+    card = replace(source.card, tile_size=source.tile_size)
+    model = replace(source, network=network, card=card, records={}, file=None, no_records_because=None)
+    # Each pass also fits the record of `none`. The default mode comes last.
+    default = source.record_tta
+    for tta in [*(mode for mode in source.records if mode not in ("none", default)), default]:
+        old = source.records.get(tta) or source.records.get("none")
+        method = chosen_method or (old.method if old else "temperature")
+        tile_size = source.options.tile_size or (old and old.tile_size) or source.tile_size
+        model = replace(
+            model, options=ModelOptions(tta, tile_size, threshold=source.options.threshold, device="cpu")
+        )
+        model, predictions, _ = fit_to_tiles(model, tiles, method)
+
+    # The float network is fitted to the same tiles, so that the figures differ by the quantization alone.
+    in_float = replace(source.options, tta=default, tile_size=model.tile_size, precision="32")
+    float_counts = predict_tiles(replace(source, options=in_float), tiles, [default]).totals[default]
+    float_record = fit_record(
+        float_counts, fingerprint="", tta=default, tile_size=None, gsd=None, method=method
+    )
+    counts = predictions.totals[default]
+    return model, {
+        "float32": _figures(float_counts, float_record),
+        "int8_with_float32_calibration": _figures(counts, float_record),
+        "int8": _figures(counts, model.records[default]),
+    }
+
+
+def _figures(counts: LogitCounts, record: CalibrationRecord) -> dict[str, float]:
+    calibrated = counts.scaled(record.scaling(record.method))
+    (point,) = points(calibrated, [record.decision_threshold])
+    return {
+        "temperature": record.temperature,
+        "threshold": point.value,
+        "iou": point.iou,
+        "ece": score(calibrated).ece,
+    }

@@ -16,50 +16,6 @@ from pvlight.geo.windows import Shape, Window, common, shape_of, window_at, with
 from pvlight.inference.network import Array
 from pvlight.inference.predictor import TilePredictor
 
-
-def least_overlap(tile_size: int) -> int:
-    """Return a tenth of the tile. More gained little on the val scenes: see docs/benchmarks.md."""
-    return max(tile_size // 10, min(32, tile_size // 4))
-
-
-class Tiling:
-    """The fewest tiles that cover ``length`` pixels. They are evenly spread, and none crosses the edge."""
-
-    def __init__(self, length: int, tile_size: int) -> None:
-        self.size, self._overlap = min(tile_size, length), least_overlap(tile_size)
-        steps = math.ceil((length - self.size) / (tile_size - self._overlap))
-        self.starts = np.linspace(0, length - self.size, steps + 1).round().astype(int)
-
-    def __len__(self) -> int:
-        return len(self.starts)
-
-    def span(self, tile: int) -> slice:
-        return slice(int(self.starts[tile]), int(self.starts[tile]) + self.size)
-
-    def touching(self, span: slice) -> range:
-        return range(*np.searchsorted(self.starts, [span.start - self.size + 1, span.stop]))
-
-    def weights(self, tile: int) -> NDArray[np.float32]:
-        """Return the tile's blending weights. They fade towards its edges, and add up to 1 over all tiles."""
-        neighbours = self.touching(self.span(tile))
-        centres = np.arange(self.size) + 0.5 + self.starts[tile] - self.starts[neighbours, None]
-        tapers = (np.minimum(centres, self.size - centres) / self._overlap).clip(0, 1) ** 2
-        return (tapers[neighbours.index(tile)] / tapers.sum(axis=0)).astype(np.float32)
-
-
-def mirror_into_nodata(rgb: NDArray[np.uint8], valid: NDArray[np.bool_]) -> NDArray[np.uint8]:
-    """Fill the nodata of ``rgb`` (3, H, W) with the mirror image of the imagery beside it.
-
-    A network has never seen an area of one flat colour, and may take its whole border for an array.
-    """
-    if valid.all() or not valid.any():
-        return rgb
-    nearest = distance_transform_cdt(~valid, return_distances=False, return_indices=True)
-    opposite = np.ravel_multi_index(2 * nearest - np.indices(valid.shape, np.int32), valid.shape, mode="clip")
-    # Where the opposite pixel is nodata too, its own nearest valid pixel stands in.
-    return rgb.reshape(3, -1).take(np.ravel_multi_index(nearest, valid.shape).take(opposite), axis=1)
-
-
 Index = tuple[int, int]
 # The later windows that one tile can reach, in rows and columns from the current window.
 _NEIGHBOURS = list(product((0, 1, 2), (-2, -1, 0, 1, 2)))
@@ -105,7 +61,7 @@ class Blender:
         valid: NDArray[np.bool_],
         wanted: NDArray[np.bool_],
         shares_tiles: bool = True,
-        progress: Callable[[float], object] = float,
+        progress: Callable[[float], object] | None = None,
     ) -> Blended:
         """Blend the window ``index``.
 
@@ -142,7 +98,8 @@ class Blender:
                     row, column = divmod(int(wanted[within(place, context)].argmax()), shape_of(place)[1])
                     first_pixel = window_at(place[0].start + row, place[1].start + column, (1, 1))
                     used.append((first_pixel, weighted.refined_share))
-                progress(1 / len(tiles))
+                if progress:
+                    progress(1 / len(tiles))
         return Blended(self._backend.download(total), used)
 
     def _place(self, tile: Index) -> Window:
@@ -167,16 +124,6 @@ class Blender:
                 self._kept[later][tile] = _WeightedTile(needed, part, weighted.refined_share)
 
 
-@contextmanager
-def _threads(count: int) -> Iterator[Callable[..., Iterator[Any]]]:
-    """Yield a ``map`` that runs in ``count`` threads. After an error or Ctrl-C it starts no further call."""
-    pool = ThreadPoolExecutor(count)
-    try:
-        yield pool.map if count > 1 else map
-    finally:
-        pool.shutdown(cancel_futures=True)
-
-
 def logits_by_mode(
     predictor: TilePredictor, rgb: NDArray[np.uint8], valid: NDArray[np.bool_] | None = None
 ) -> dict[str, NDArray[np.float32]]:
@@ -187,3 +134,56 @@ def logits_by_mode(
     everywhere = np.ones(shape, bool)
     mean, first = blender.blend((0, 0), whole, rgb, everywhere if valid is None else valid, everywhere).logits
     return {"none": first, predictor.tta: mean}
+
+
+class Tiling:
+    """The fewest tiles that cover ``length`` pixels. They are evenly spread, and none crosses the edge."""
+
+    def __init__(self, length: int, tile_size: int) -> None:
+        self.size, self._overlap = min(tile_size, length), least_overlap(tile_size)
+        steps = math.ceil((length - self.size) / (tile_size - self._overlap))
+        self.starts = np.linspace(0, length - self.size, steps + 1).round().astype(int)
+
+    def __len__(self) -> int:
+        return len(self.starts)
+
+    def span(self, tile: int) -> slice:
+        return slice(int(self.starts[tile]), int(self.starts[tile]) + self.size)
+
+    def touching(self, span: slice) -> range:
+        return range(*np.searchsorted(self.starts, [span.start - self.size + 1, span.stop]))
+
+    def weights(self, tile: int) -> NDArray[np.float32]:
+        """Return the tile's blending weights. They fade towards its edges, and add up to 1 over all tiles."""
+        neighbours = self.touching(self.span(tile))
+        centres = np.arange(self.size) + 0.5 + self.starts[tile] - self.starts[neighbours, None]
+        tapers = (np.minimum(centres, self.size - centres) / self._overlap).clip(0, 1) ** 2
+        return (tapers[neighbours.index(tile)] / tapers.sum(axis=0)).astype(np.float32)
+
+
+def least_overlap(tile_size: int) -> int:
+    """Return a tenth of the tile. More gained little on the val scenes: see docs/benchmarks.md."""
+    return max(tile_size // 10, min(32, tile_size // 4))
+
+
+def mirror_into_nodata(rgb: NDArray[np.uint8], valid: NDArray[np.bool_]) -> NDArray[np.uint8]:
+    """Fill the nodata of ``rgb`` (3, H, W) with the mirror image of the imagery beside it.
+
+    A network has never seen an area of one flat colour, and may take its whole border for an array.
+    """
+    if valid.all() or not valid.any():
+        return rgb
+    nearest = distance_transform_cdt(~valid, return_distances=False, return_indices=True)
+    opposite = np.ravel_multi_index(2 * nearest - np.indices(valid.shape, np.int32), valid.shape, mode="clip")
+    # Where the opposite pixel is nodata too, its own nearest valid pixel stands in.
+    return rgb.reshape(3, -1).take(np.ravel_multi_index(nearest, valid.shape).take(opposite), axis=1)
+
+
+@contextmanager
+def _threads(count: int) -> Iterator[Callable[..., Iterator[Any]]]:
+    """Yield a ``map`` that runs in ``count`` threads. After an error or Ctrl-C it starts no further call."""
+    pool = ThreadPoolExecutor(count)
+    try:
+        yield pool.map if count > 1 else map
+    finally:
+        pool.shutdown(cancel_futures=True)

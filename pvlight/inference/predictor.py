@@ -1,4 +1,4 @@
-"""The logits of one tile from any back end, averaged over its views."""
+"""The logits of one tile from any back end, averaged over the views of test-time augmentation (TTA)."""
 
 import math
 from collections.abc import Sequence
@@ -13,6 +13,18 @@ from scipy import ndimage
 from pvlight.errors import InputError
 from pvlight.geo.windows import Window
 from pvlight.inference.network import Array, Backend
+
+# Windows are whole cells, which keeps the network's strides in step and its input sizes few.
+_CELL_PX, _MARGIN_CELLS = 32, 2
+# Past this share of the tile, windows save too little to be worth their error.
+_MOST_WINDOWED = 0.7
+# Where sizes must be few, a window is a square with this many cells a side, or a power of two times that.
+_SMALLEST_SQUARE = 6
+# How far a window's logits may differ from its tile's, as a share of the distance from the tile's median
+# logit to ``refine_above``. On the val scenes they differ by about a tenth of it.
+_MAX_DRIFT = 1 / 3
+# A pixel with less weight than this is decided by the neighbouring tiles, and asks for no more views.
+_MIN_WEIGHT = 0.1
 
 
 class View(NamedTuple):
@@ -39,61 +51,6 @@ VIEWS = {
 ADAPTIVE = "adaptive"
 """The mode that uses the views of d4 where there might be PV, and only the first view elsewhere."""
 VIEWS[ADAPTIVE] = VIEWS["d4"]
-
-
-# Windows are whole cells, which keeps the network's strides in step and its input sizes few.
-_CELL_PX, _MARGIN_CELLS = 32, 2
-# Past this share of the tile, windows save too little to be worth their error.
-_MOST_WINDOWED = 0.7
-# Where sizes must be few, a window is a square with this many cells a side, or a power of two times that.
-_SMALLEST_SQUARE = 6
-
-
-def windows_around(candidates: NDArray[np.bool_], few_sizes: bool = False) -> list[Window] | None:
-    """Return disjoint windows that hold ``candidates`` with a margin, or None if they fill the tile.
-
-    Args:
-        few_sizes: Keep to a few square sizes, for a device that compiles a graph for each shape.
-    """
-    rows, columns = (np.arange(0, length, _CELL_PX) for length in candidates.shape)
-    cells = np.logical_or.reduceat(np.logical_or.reduceat(candidates, rows), columns, axis=1)
-    cells = ndimage.maximum_filter(cells, 2 * _MARGIN_CELLS + 1)
-    while True:
-        boxes = ndimage.find_objects(ndimage.label(cells)[0])
-        if few_sizes:
-            boxes = [_square_around(box, cells.shape) for box in boxes]
-        if all(cells[box].all() for box in boxes):
-            break
-        for box in boxes:
-            cells[box] = True
-    if cells.mean() > _MOST_WINDOWED:
-        return None
-    return [
-        (
-            slice(down.start * _CELL_PX, down.stop * _CELL_PX),
-            slice(across.start * _CELL_PX, across.stop * _CELL_PX),
-        )
-        for down, across in boxes
-    ]
-
-
-def _square_around(box: Window, shape: tuple[int, ...]) -> Window:
-    """Return the smallest allowed square of cells that holds ``box``, as far as the tile has room."""
-    side = _SMALLEST_SQUARE
-    while side < max(span.stop - span.start for span in box):
-        side *= 2
-    down, across = (
-        max(0, min((span.start + span.stop - side) // 2, length - side))
-        for span, length in zip(box, shape, strict=True)
-    )
-    return slice(down, down + side), slice(across, across + side)
-
-
-# How far a window's logits may differ from its tile's, as a share of the distance from the tile's median
-# logit to ``refine_above``. On the val scenes they differ by about a tenth of it.
-_MAX_DRIFT = 1 / 3
-# A pixel with less weight than this is decided by the neighbouring tiles, and asks for no more views.
-_MIN_WEIGHT = 0.1
 
 
 class TileLogits(NamedTuple):
@@ -175,3 +132,43 @@ class TilePredictor:
                 "Use --precision 32. If they are still not finite, its training has diverged."
             )
         return stacked
+
+
+def windows_around(candidates: NDArray[np.bool_], few_sizes: bool = False) -> list[Window] | None:
+    """Return disjoint windows that hold ``candidates`` with a margin, or None if they fill the tile.
+
+    Args:
+        few_sizes: Keep to a few square sizes, for a device that compiles a graph for each shape.
+    """
+    rows, columns = (np.arange(0, length, _CELL_PX) for length in candidates.shape)
+    cells = np.logical_or.reduceat(np.logical_or.reduceat(candidates, rows), columns, axis=1)
+    cells = ndimage.maximum_filter(cells, 2 * _MARGIN_CELLS + 1)
+    while True:
+        boxes = ndimage.find_objects(ndimage.label(cells)[0])
+        if few_sizes:
+            boxes = [_square_around(box, cells.shape) for box in boxes]
+        if all(cells[box].all() for box in boxes):
+            break
+        for box in boxes:
+            cells[box] = True
+    if cells.mean() > _MOST_WINDOWED:
+        return None
+    return [
+        (
+            slice(down.start * _CELL_PX, down.stop * _CELL_PX),
+            slice(across.start * _CELL_PX, across.stop * _CELL_PX),
+        )
+        for down, across in boxes
+    ]
+
+
+def _square_around(box: Window, shape: tuple[int, ...]) -> Window:
+    """Return the smallest allowed square of cells that holds ``box``, as far as the tile has room."""
+    side = _SMALLEST_SQUARE
+    while side < max(span.stop - span.start for span in box):
+        side *= 2
+    down, across = (
+        max(0, min((span.start + span.stop - side) // 2, length - side))
+        for span, length in zip(box, shape, strict=True)
+    )
+    return slice(down, down + side), slice(across, across + side)

@@ -1,14 +1,10 @@
-"""Hydra's configs: building overrides, composing, typing the keys, and explaining errors.
-
-The types of the config's keys. Hydra reads their values, and their defaults, from ``conf/``.
-"""
+"""Hydra's configs: building overrides, composing, typing the keys, and explaining errors."""
 
 import re
 import shlex
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
-from typing import Any, TypeVar, cast
+from typing import TypeVar, cast
 
 from hydra import compose, initialize_config_module
 from hydra.core.global_hydra import GlobalHydra
@@ -22,17 +18,7 @@ from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
 from pvlight.errors import InputError, PvlightError
 
-
-def escaped(text: str) -> str:
-    """Escape ``text``, so that OmegaConf finds no interpolation in it."""
-    if text == "???":  # This marks a missing value and has no escape. It can only be meant as a path.
-        return "./???"
-    return re.sub(r"(\\*)\$\{", r"\1\1\\${", text)
-
-
-def quoted(text: str) -> str:
-    """Quote ``text`` as the value of a Hydra override, so that it stays text."""
-    return QuotedString(escaped(text), Quote.single).with_quotes()
+T = TypeVar("T")
 
 
 def compose_config(job: str, overrides: Sequence[str]) -> DictConfig:
@@ -45,6 +31,23 @@ def compose_config(job: str, overrides: Sequence[str]) -> DictConfig:
             return compose(job, list(overrides))
     finally:
         Singleton._instances = theirs
+
+
+def typed(schema: type[T], cfg: DictConfig) -> T:
+    """Return ``cfg`` as an instance of the dataclass ``schema``. An error names the key at fault."""
+    return cast(T, OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(schema), cfg)))
+
+
+def quoted(text: str) -> str:
+    """Quote ``text`` as the value of a Hydra override, so that it stays text."""
+    return QuotedString(escaped(text), Quote.single).with_quotes()
+
+
+def escaped(text: str) -> str:
+    """Escape ``text``, so that OmegaConf finds no interpolation in it."""
+    if text == "???":  # This marks a missing value and has no escape. It can only be meant as a path.
+        return "./???"
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", text)
 
 
 @contextmanager
@@ -85,33 +88,3 @@ def _explain(error: BaseException) -> str:
     if isinstance(error, OmegaConfBaseException):
         return f"{error.full_key}: {str(error).splitlines()[0]}. `--cfg job` lists the settings."
     return str(error).partition("Config search path")[0]
-
-
-T = TypeVar("T")
-
-
-@dataclass
-class NetworkSettings:
-    out: str
-    device: str
-    precision: str
-    trust_checkpoint: bool
-    tta: str | None
-    tile_size: int | None
-    method: str | None
-
-
-@dataclass
-class DataSettings:
-    root: str
-    gsd: float | None
-    group_pattern: str | None
-    # A user's own config may be older than these keys.
-    mask_suffix: str | None = field(default=None, kw_only=True)
-    positive_values: Any = field(default=None, kw_only=True)
-    mask_threshold: float | None = field(default=None, kw_only=True)
-
-
-def typed(schema: type[T], cfg: DictConfig) -> T:
-    """Return ``cfg`` as an instance of the dataclass ``schema``. An error names the key at fault."""
-    return cast(T, OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(schema), cfg)))

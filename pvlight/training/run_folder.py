@@ -18,6 +18,8 @@ from pvlight.files import check_writable
 
 BEST, LAST = "best.ckpt", "last.ckpt"
 _LOCK = ".training.lock"
+# These options choose an optimizer's kernels, and so belong to the device and not to the run.
+_KERNEL_OPTIONS = ("fused", "foreach", "capturable")
 
 
 def starting_point(out: Path, resume: bool) -> Path | None:
@@ -56,10 +58,6 @@ def claimed(out: Path) -> Iterator[None]:
         lock.release()
         with suppress(OSError):
             (out / _LOCK).unlink()
-
-
-# These options choose an optimizer's kernels, and so belong to the device and not to the run.
-_KERNEL_OPTIONS = ("fused", "foreach", "capturable")
 
 
 def resumed_card(card: ModelCard, optimizer: str, encoder_lr_factor: float, path: Path) -> ModelCard:

@@ -5,7 +5,7 @@ import os
 import tempfile
 from collections.abc import Sequence
 from contextlib import ExitStack, nullcontext
-from dataclasses import dataclass, fields, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple, cast
 
@@ -16,15 +16,12 @@ from pvlight.audit.audit import Audit, calibrate_on, check_fitting_options
 from pvlight.audit.report import shared_groups
 from pvlight.checkpoints.card import (
     BUILTIN,
-    MAX_TILE_SIZE,
-    MIN_TILE_SIZE,
     Architecture,
     ModelCard,
     weights_path,
 )
 from pvlight.checkpoints.torch_file import read_checkpoint, store_records, write_checkpoint
 from pvlight.data.dataset import (
-    DataSet,
     Tile,
     check_both_classes,
     load_splits,
@@ -32,7 +29,7 @@ from pvlight.data.dataset import (
     typical_gsd,
     typical_tile_size,
 )
-from pvlight.errors import InputError, check_range, library_call, warn, warn_each
+from pvlight.errors import InputError, library_call, warn, warn_each
 from pvlight.files import PathLike, atomic_outputs, file_sha256, is_url
 from pvlight.inference.model import Model, ModelOptions, as_model
 from pvlight.inference.torch_backend import bound_to
@@ -41,8 +38,6 @@ from pvlight.models.segmenter import Segmenter, adopt
 from pvlight.models.settings import ModelSettings
 from pvlight.training.augmentation import Augmentation
 from pvlight.training.config import (
-    DataSettings,
-    NetworkSettings,
     compose_config,
     config_errors,
     quoted,
@@ -51,56 +46,10 @@ from pvlight.training.config import (
 from pvlight.training.crops import CropShares, TileDataModule
 from pvlight.training.module import SegmentationModule
 from pvlight.training.run_folder import BEST, LAST, claimed, resumed_card, starting_point
+from pvlight.training.settings import DataSettings, TrainSettings
 from pvlight.training.trainer import build_loss, build_optimizer, build_trainer, isolated_process_state
 
 log = logging.getLogger(__name__)
-
-
-@dataclass
-class TrainDataSettings(DataSettings):
-    crop_size: int | None
-    batch_size: int
-    num_workers: int | None
-    crops_on_pv: float
-    crops_on_errors: float
-    scale_jitter: float
-    colour_jitter: float
-    shadows: float
-    dark_modules: float
-    pasted_arrays: float
-
-    def augmentation(self) -> Augmentation:
-        return Augmentation(**{one.name: getattr(self, one.name) for one in fields(Augmentation)})
-
-
-@dataclass
-class TrainSettings(NetworkSettings):
-    tta: str
-    method: str
-    seed: int
-    encoder_lr_factor: float
-    freeze_norms_after: float
-    resume: bool
-    init: str | None
-    optimizer: dict[str, Any]
-    model: ModelSettings
-    data: TrainDataSettings
-    loss: Any
-    trainer: Any
-    callbacks: Any = None  # ~callbacks and ~logger remove these keys.
-    logger: Any = None
-
-    def __post_init__(self) -> None:
-        check_range("data.crop_size", self.data.crop_size, MIN_TILE_SIZE, MAX_TILE_SIZE)
-        check_range("data.batch_size", self.data.batch_size, 2, 4096)
-        check_range("data.num_workers", self.data.num_workers, 0, 256)
-        check_range("encoder_lr_factor", self.encoder_lr_factor, 0, 100)
-        check_range("freeze_norms_after", self.freeze_norms_after, 0, 1)
-        check_range("seed", self.seed, 0, 2**32 - 1)
-        if "lr" in self.optimizer:
-            raise InputError("The learning rate's key is optimizer.learning_rate, not optimizer.lr.")
-        for key in ("learning_rate", "weight_decay"):
-            check_range(f"optimizer.{key}", self.optimizer.get(key), 0, 10)
 
 
 def train(data: PathLike, out: PathLike | None = None, overrides: Sequence[str] = ()) -> Model:
@@ -153,7 +102,7 @@ def fit_and_calibrate(cfg: DictConfig) -> TrainingResult | None:
     )
     device = choose_device(settings.device)
     dtype = choose_dtype(settings.precision, device)
-    shares = CropShares(settings.data.crops_on_pv, settings.data.crops_on_errors)
+    shares = settings.data.shares()
     augmentation = settings.data.augmentation()
     optimizer = build_optimizer(settings.optimizer)
     start = starting_point(out, settings.resume)
@@ -206,7 +155,7 @@ def _calibrate_best(out: Path, options: ModelOptions, val: list[Tile], method: s
         raise InputError("The run saved no checkpoint. Train for at least one step, and keep callbacks.last.")
     model = as_model(saved[0], **vars(options))
     model = replace(model, options=replace(options, tile_size=model.card.tile_size))
-    audit, checkpoint = calibrate_on(model, val, "val", method, []), read_checkpoint(saved[0])
+    audit, checkpoint = calibrate_on(model, val, "val", method), read_checkpoint(saved[0])
     store_records(checkpoint, bound_to(checkpoint, audit.model.records.values()), tta=model.tta)
     write_checkpoint(out / BEST, checkpoint)
     return audit
@@ -236,9 +185,7 @@ def _flattened(nested: Any, prefix: str = "") -> dict[str, Any]:
 
 
 def _load_tiles(data: DataSettings) -> tuple[list[Tile], list[Tile]]:
-    stated = {one.name: getattr(data, one.name) for one in fields(DataSettings)}
-    stated["root"] = Path(data.root)
-    splits = load_splits(DataSet(**stated), ["train", "val"], ["test"])
+    splits = load_splits(data.data_set(), ["train", "val"], ["test"])
     for split, tiles in splits.items():
         check_both_classes(split, tiles)
     return splits["train"], splits["val"]
@@ -276,7 +223,7 @@ def _asks_for_builtin(model: ModelSettings) -> bool:
 
 
 def _datamodule(
-    data: TrainDataSettings,
+    data: DataSettings,
     train: list[Tile],
     val: list[Tile],
     card: ModelCard,

@@ -29,38 +29,9 @@ from pvlight.data.masks import IGNORE_INDEX
 from pvlight.errors import InputError
 from pvlight.inference.model import AUTO
 
-
-class AtomicCheckpointIO(TorchCheckpointIO):
-    """Stages each checkpoint in its destination folder, so that saving it is atomic.
-
-    Lightning stages it in the system's temporary folder, and a move from there can be interrupted.
-    """
-
-    def save_checkpoint(self, checkpoint: Checkpoint, path: str | Path, storage_options: Any = None) -> None:
-        write_checkpoint(path, checkpoint)
-
-    def load_checkpoint(self, path: str | Path, *args: Any, **kwargs: Any) -> Checkpoint:
-        return read_checkpoint(path)
-
-
 _PRECISION = {torch.float32: "32-true", torch.bfloat16: "bf16-mixed", torch.float16: "16-mixed"}
 # Lightning would fail on other types for these only once it is running.
 _COUNTS = ("max_epochs", "max_steps", "accumulate_grad_batches", "num_sanity_val_steps", "log_every_n_steps")
-
-
-@contextmanager
-def isolated_process_state() -> Iterator[None]:
-    """Silence Lightning's notes, and afterwards undo that and what seeding and DDP change in the process."""
-    notes, environment = logging.getLogger("lightning.pytorch.utilities.rank_zero"), dict(os.environ)
-    level = notes.level
-    notes.setLevel(logging.WARNING)
-    try:
-        with isolate_rng(include_cuda=torch.cuda.is_initialized()):
-            yield
-    finally:
-        notes.setLevel(level)
-        os.environ.clear()
-        os.environ.update(environment)
 
 
 def build_trainer(cfg: DictConfig, gsd: float | None, device: torch.device, dtype: torch.dtype) -> Trainer:
@@ -136,3 +107,31 @@ def build_loss(node: DictConfig) -> torch.nn.Module:
             f"Cannot build the loss: {error}. Its class gets every loss.* key, and "
             f"ignore_index={IGNORE_INDEX}, the label of the pixels that it must leave out."
         ) from error
+
+
+class AtomicCheckpointIO(TorchCheckpointIO):
+    """Stages each checkpoint in its destination folder, so that saving it is atomic.
+
+    Lightning stages it in the system's temporary folder, and a move from there can be interrupted.
+    """
+
+    def save_checkpoint(self, checkpoint: Checkpoint, path: str | Path, storage_options: Any = None) -> None:
+        write_checkpoint(path, checkpoint)
+
+    def load_checkpoint(self, path: str | Path, *args: Any, **kwargs: Any) -> Checkpoint:
+        return read_checkpoint(path)
+
+
+@contextmanager
+def isolated_process_state() -> Iterator[None]:
+    """Silence Lightning's notes, and afterwards undo that and what seeding and DDP change in the process."""
+    notes, environment = logging.getLogger("lightning.pytorch.utilities.rank_zero"), dict(os.environ)
+    level = notes.level
+    notes.setLevel(logging.WARNING)
+    try:
+        with isolate_rng(include_cuda=torch.cuda.is_initialized()):
+            yield
+    finally:
+        notes.setLevel(level)
+        os.environ.clear()
+        os.environ.update(environment)

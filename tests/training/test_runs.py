@@ -12,21 +12,21 @@ from tests.training.test_train_config import ONE_STEP
 TWO_EPOCHS = [*ONE_STEP, "trainer.max_epochs=2"]
 
 
-def test_a_second_training_is_refused_while_the_first_runs(roofs, tmp_path, monkeypatch):
+def test_a_second_training_is_refused_while_the_first_runs(tiles, tmp_path, monkeypatch):
     def start_another(module):
         with pytest.raises(InputError, match="Another training is running"):
-            pvlight.train(roofs, tmp_path, [*ONE_STEP, "seed=1"])
+            pvlight.train(tiles, tmp_path, [*ONE_STEP, "seed=1"])
         refused.append(True)
 
     refused = []
     monkeypatch.setattr(SegmentationModule, "on_train_start", start_another)
-    pvlight.train(roofs, tmp_path, ONE_STEP)
+    pvlight.train(tiles, tmp_path, ONE_STEP)
     assert refused
     assert "seed: 0" in (tmp_path / "config.yaml").read_text()
 
 
 @pytest.mark.parametrize("epochs", [1, 2])
-def test_a_run_that_was_killed_before_its_first_last_checkpoint_resumes(roofs, tmp_path, monkeypatch, epochs):
+def test_a_run_that_was_killed_before_its_first_last_checkpoint_resumes(tiles, tmp_path, monkeypatch, epochs):
     def kill(module):
         (tmp_path / ".partial-1").mkdir()
         (tmp_path / ".training.lock").touch()
@@ -35,30 +35,30 @@ def test_a_run_that_was_killed_before_its_first_last_checkpoint_resumes(roofs, t
     settings = [*ONE_STEP, f"trainer.max_epochs={epochs}"]
     with monkeypatch.context() as patch, pytest.raises(MemoryError):  # noqa: PT012
         patch.setattr(SegmentationModule, "on_train_epoch_end", kill)
-        pvlight.train(roofs, tmp_path, settings)
+        pvlight.train(tiles, tmp_path, settings)
     assert not (tmp_path / "last.ckpt").exists()
     with pytest.raises(InputError, match="--resume"):
-        pvlight.train(roofs, tmp_path, settings)
-    assert pvlight.train(roofs, tmp_path, [*settings, "resume=true"]).record.groups
+        pvlight.train(tiles, tmp_path, settings)
+    assert pvlight.train(tiles, tmp_path, [*settings, "resume=true"]).record.groups
     assert max(torch.load(path)["global_step"] for path in tmp_path.glob("*.ckpt")) == epochs
     assert not list(tmp_path.glob(".*"))
 
 
-def test_a_model_without_the_state_of_a_run_points_to_init(roofs, tmp_path):
+def test_a_model_without_the_state_of_a_run_points_to_init(tiles, tmp_path):
     pvlight.load_model(TINY_CHECKPOINT).save(tmp_path / "best.ckpt")
     with pytest.raises(InputError, match="--init"):
-        pvlight.train(roofs, tmp_path, [*ONE_STEP, "resume=true"])
+        pvlight.train(tiles, tmp_path, [*ONE_STEP, "resume=true"])
 
 
 @pytest.mark.parametrize("fused", [True, None])
-def test_the_optimizer_state_of_another_device_gives_the_same_next_step(roofs, tmp_path, fused):
-    pvlight.train(roofs, tmp_path / "run", ONE_STEP)
+def test_the_optimizer_state_of_another_device_gives_the_same_next_step(tiles, tmp_path, fused):
+    pvlight.train(tiles, tmp_path / "run", ONE_STEP)
     checkpoint, weights = torch.load(tmp_path / "run" / "last.ckpt"), []
     for name in ("here", "elsewhere"):
         (tmp_path / name).mkdir()
         torch.save(checkpoint, tmp_path / name / "last.ckpt")
         # With steps to spare, the learning rate is not yet 0.
-        pvlight.train(roofs, tmp_path / name, [*TWO_EPOCHS, "trainer.max_epochs=3", "resume=true"])
+        pvlight.train(tiles, tmp_path / name, [*TWO_EPOCHS, "trainer.max_epochs=3", "resume=true"])
         weights.append(torch.load(tmp_path / name / "last.ckpt")["state_dict"])
         (state,) = checkpoint["optimizer_states"]
         state["param_groups"][0]["fused"] = fused

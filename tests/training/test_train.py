@@ -20,11 +20,17 @@ from pvlight.data.dataset import DataSet, load_splits, typical_gsd
 from pvlight.models.settings import ModelSettings
 from pvlight.training.config import compose_config, quoted, typed
 from pvlight.training.module import SegmentationModule
-from pvlight.training.train import TrainSettings
-from tests.helpers import SMALL_RUN, TINY_CHECKPOINT, read_json, save_tiles
+from pvlight.training.settings import TrainSettings
+from tests.helpers import TINY_CHECKPOINT, read_json, save_tiles
+from tests.training.settings import QUICK
 
-QUICK = [*SMALL_RUN, "tta=none"]
-FINE_TUNING = [f"init={quoted(str(TINY_CHECKPOINT))}", "trainer.max_steps=1", "data.batch_size=2", "tta=none"]
+FINE_TUNING = [
+    f"init={quoted(str(TINY_CHECKPOINT))}",
+    "trainer.max_steps=1",
+    "data.batch_size=2",
+    "tta=none",
+    "logger=csv",
+]
 
 
 def test_it_writes_a_calibrated_checkpoint_of_plain_values_and_a_diagram_per_epoch(trained):
@@ -72,15 +78,15 @@ def test_the_default_resnet50_stopped_mid_epoch_still_calibrates_and_vectorizes(
     assert not any("synthetic" in warning for warning in summary["warnings"])
 
 
-def test_a_trained_model_is_never_overwritten_but_can_be_resumed(roofs, tmp_path):
+def test_a_trained_model_is_never_overwritten_but_can_be_resumed(tiles, tmp_path):
     settings = [*QUICK, "trainer.limit_train_batches=2"]
-    pvlight.train(roofs, tmp_path, [*settings, "trainer.max_epochs=1"])
+    pvlight.train(tiles, tmp_path, [*settings, "trainer.max_epochs=1"])
     with pytest.raises(InputError, match="--resume"):
-        pvlight.train(roofs, tmp_path, QUICK)
+        pvlight.train(tiles, tmp_path, QUICK)
     with pytest.raises(InputError, match="another tile_size"):
-        pvlight.train(roofs, tmp_path, [*QUICK, "resume=true", "tile_size=32"])
+        pvlight.train(tiles, tmp_path, [*QUICK, "resume=true", "tile_size=32"])
     with pytest.warns(PvlightWarning, match=r"than it had: trainer\.max_epochs=1\. "):
-        pvlight.train(roofs, tmp_path, [*settings, "resume=true", "trainer.max_epochs=2"])
+        pvlight.train(tiles, tmp_path, [*settings, "resume=true", "trainer.max_epochs=2"])
     assert torch.load(tmp_path / "last.ckpt")["global_step"] == 4
 
 
@@ -127,9 +133,9 @@ def test_it_trains_inside_a_users_own_hydra_app_which_still_composes_afterwards(
         ("--resume", "--resume"),
     ],
 )
-def test_a_bad_override_is_an_input_error_and_leaves_nothing(roofs, tmp_path, override, message):
+def test_a_bad_override_is_an_input_error_and_leaves_nothing(tiles, tmp_path, override, message):
     with pytest.raises(InputError, match=message):
-        pvlight.train(roofs, tmp_path / "run", [override])
+        pvlight.train(tiles, tmp_path / "run", [override])
     assert not (tmp_path / "run").exists()
 
 
@@ -146,7 +152,7 @@ def test_the_learning_rate_decays_by_the_time_limit_if_that_comes_first(roofs, t
     monkeypatch.setattr(Timer, "time_elapsed", a_minute_a_step)
     monkeypatch.setattr(SegmentationModule, "training_step", noted_step)
     settings = [
-        *SMALL_RUN,
+        *QUICK,
         "optimizer.learning_rate=1e-3",
         "data.crop_size=32",
         "trainer.max_time='00:00:10:00'",
@@ -160,37 +166,37 @@ def test_the_learning_rate_decays_by_the_time_limit_if_that_comes_first(roofs, t
 
 @pytest.mark.parametrize(("share", "updates"), [(0.1, 1), (0.5, 3), (1, 6)])
 def test_batch_norms_keep_their_statistics_after_a_share_of_the_run_and_across_validations(
-    roofs, tmp_path, share, updates
+    tiles, tmp_path, share, updates
 ):
     settings = ["trainer.max_epochs=2", "trainer.limit_train_batches=3", f"freeze_norms_after={share}"]
-    pvlight.train(roofs, tmp_path, [*QUICK, *settings, "logger=csv"])
+    pvlight.train(tiles, tmp_path, [*QUICK, *settings])
     weights = torch.load(tmp_path / "last.ckpt")["state_dict"]
     assert weights["segmenter.network.decoder.blocks.0.conv1.1.num_batches_tracked"] == updates
 
 
-def test_the_encoder_has_its_own_learning_rate_which_a_resumed_run_keeps(roofs, tmp_path):
-    pvlight.train(roofs, tmp_path, [*FINE_TUNING, "encoder_lr_factor=0"])
+def test_the_encoder_has_its_own_learning_rate_which_a_resumed_run_keeps(tiles, tmp_path):
+    pvlight.train(tiles, tmp_path, [*FINE_TUNING, "encoder_lr_factor=0"])
     before, after = (load_segmenter(path).network for path in (TINY_CHECKPOINT, tmp_path / "best.ckpt"))
     assert all(map(torch.equal, before.encoder.parameters(), after.encoder.parameters()))
     assert not all(map(torch.equal, before.decoder.parameters(), after.decoder.parameters()))
     with pytest.raises(InputError, match="another encoder_lr_factor"):
-        pvlight.train(roofs, tmp_path, [*FINE_TUNING, "resume=true"])
+        pvlight.train(tiles, tmp_path, [*FINE_TUNING, "resume=true"])
 
 
 def test_the_model_settings_have_the_defaults_of_the_default_model():
     assert asdict(ModelSettings()) == OmegaConf.to_container(compose_config("train", []).model)
 
 
-def test_gradients_can_be_clipped_in_mixed_precision(roofs, tmp_path):
+def test_gradients_can_be_clipped_in_mixed_precision(tiles, tmp_path):
     settings = ["trainer.max_steps=1", "+trainer.gradient_clip_val=1", "precision=bf16"]
-    pvlight.train(roofs, tmp_path, [*QUICK, *settings])
+    pvlight.train(tiles, tmp_path, [*QUICK, *settings])
     assert torch.load(tmp_path / "last.ckpt")["global_step"] == 1
 
 
-def test_the_gpu_experiment_trains_a_resnet50(roofs):
+def test_the_gpu_experiment_trains_a_resnet50(tiles):
     small = ["model.pretrained=false", "data.crop_size=32", "data.batch_size=2", "trainer.max_steps=1"]
     small += ["model.decoder_channels=[8,8,8]", "tta=none"]
-    architecture = pvlight.train(roofs, overrides=["experiment=resnet50_gpu", *small]).card.architecture
+    architecture = pvlight.train(tiles, overrides=["experiment=resnet50_gpu", *small]).card.architecture
     assert (architecture.name, architecture.encoder) == ("unet", "tu-resnet50.a1_in1k")
 
 
@@ -222,7 +228,14 @@ def test_a_sweep_gives_each_trial_a_folder_and_returns_the_monitored_score(
     monkeypatch.setattr(commands, "run_train", lambda cfg: scores.append(run(cfg)))
     monitor = ["callbacks.best.monitor=val/nll_calibrated", "callbacks.best.mode=min", "trainer.max_epochs=1"]
     command_line(
-        "train", save_tiles(tmp_path / "data"), tmp_path / "sweep", "--multirun", "seed=1,2", *QUICK, *monitor
+        "train",
+        save_tiles(tmp_path / "data"),
+        tmp_path / "sweep",
+        "--multirun",
+        "seed=1,2",
+        *QUICK,
+        *monitor,
+        "logger=tensorboard",
     )
     assert scores[0] != scores[1]
     for trial, score in enumerate(scores):
