@@ -61,10 +61,8 @@ def known_shapes(seed: int) -> None:
                 truth = placed(SHAPES[kind](rng), gsd, rng)
                 field = field_of(truth, rng)
                 (straight,), (traced,) = (Outliner(0.5, style=one).outline(field).polygons for one in STYLES)
-                (staircase,), outlines = (
-                    staircases(field > 0.5),
-                    {"pvlight": straight, "pvlight, traced": traced},
-                )
+                (staircase,) = staircases(field > 0.5)
+                outlines = {"pvlight": straight, "pvlight, traced": traced}
                 if group == "rectilinear":
                     outlines |= {"rasterio": staircase, "buildingregulariser": regularised(staircase, gsd)}
                 for name, outline in outlines.items():
@@ -92,17 +90,8 @@ def speed(seed: int) -> None:
             file.write(np.tile(row, (100, 1)), 1)
         for formats in ("geojson", "geojson,gpkg,dxf,csv"):
             start = time.perf_counter()
-            command = [
-                sys.executable,
-                "-m",
-                "pvlight",
-                "vectorize",
-                path,
-                folder,
-                "--mask",
-                "--format",
-                formats,
-            ]
+            command = [sys.executable, "-m", "pvlight", "vectorize", path, folder]
+            command += ["--mask", "--format", formats]
             subprocess.run(command, check=True, capture_output=True)
             arrays = json.loads(Path(folder, "summary.json").read_bytes())["arrays"]
             print(f"{arrays:,} arrays as {formats}: {time.perf_counter() - start:.1f} s")

@@ -12,7 +12,7 @@ from geopandas import GeoDataFrame
 
 import pvlight
 
-# This network learns synthetic roofs in seconds, and downloads nothing. Real imagery needs "experiment=cpu".
+# This network learns synthetic roofs in seconds. For real imagery, use "experiment=cpu".
 TINY_RECIPE = [
     "model=unet_resnet18",
     "model.encoder=tu-ghostnet_050",

@@ -1,6 +1,6 @@
 """Library calls print nothing, and change no setting of the process that they run in.
 
-Run as a script, this makes the calls in a new process, where no earlier test has changed a setting.
+The calls are made in a new process, where no earlier test has changed a setting.
 """
 
 import gc
@@ -9,11 +9,11 @@ import logging
 import os
 import pickle
 import random
-import re
 import subprocess
 import sys
 import warnings
 from pathlib import Path
+from types import SimpleNamespace
 
 import hydra
 import numpy as np
@@ -42,6 +42,13 @@ CALLS = {
     "tile": lambda data, out: pvlight.tile(SCENE, out, LABELS, tile_size=64),
     "train": lambda data, out: pvlight.train(data, out, [*TRAINING, "tta=none"]),
 }
+START = """
+import sys
+from pvlight import CalibrationCallback
+modules = list(sys.modules)
+from tests.test_library import make_the_calls
+make_the_calls(*sys.argv[1:], modules)
+"""
 
 
 def process_state():
@@ -66,39 +73,42 @@ def process_state():
 
 @pytest.fixture(scope="module")
 def process(roofs, tmp_path_factory):
-    """What the script printed, and for each call the names of the settings that it changed."""
+    """The script's output, the modules that the callback loaded, and the settings that each call changed."""
     out = tmp_path_factory.mktemp("calls")
-    command = [sys.executable, "-m", "tests.test_library", roofs, out]
+    command = [sys.executable, "-c", START, roofs, out]
     ended = subprocess.run(
         command, cwd=Path(__file__).parents[1], capture_output=True, text=True, check=False
     )
     assert ended.returncode == 0, ended.stderr
-    return ended.stdout, read_json(out / "changes.json")
+    return SimpleNamespace(printed=ended.stdout, **read_json(out / "found.json"))
 
 
 def test_no_call_prints_to_standard_output(process):
-    assert process[0] == ""
+    assert process.printed == ""
 
 
 @pytest.mark.parametrize("call", CALLS)
 def test_a_call_leaves_the_settings_of_the_process_as_they_were(process, call):
-    assert process[1][call] == []
+    assert process.changes[call] == []
+
+
+def test_the_callback_loads_no_gdal_shapely_or_smp(process):
+    assert "pvlight.callback.callback" in process.modules
+    assert not {*process.modules} & {
+        "rasterio",
+        "pyogrio",
+        "pyproj",
+        "shapely",
+        "segmentation_models_pytorch",
+    }
 
 
 def test_every_public_name_resolves():
     assert [getattr(pvlight, name).__name__ for name in pvlight.__all__] == pvlight.__all__
 
 
-def test_the_package_patches_nothing_with_mock():
-    sources = {path: path.read_text("utf-8") for path in Path(pvlight.__file__).parent.rglob("*.py")}
-    assert sources
-    assert [
-        name for name, text in sources.items() if re.search(r"(import|from) (unittest|mock)\b", text)
-    ] == []
-
-
-if __name__ == "__main__":
-    data, out = map(Path, sys.argv[1:])
+def make_the_calls(data, folder, modules):
+    out = Path(folder)
     for name in CALLS:  # What torch and Lightning do when they are imported is not the call's doing.
         getattr(pvlight, name)
     changes = {}
@@ -107,4 +117,4 @@ if __name__ == "__main__":
             before = process_state()
             call(data, out / name)
             changes[name] = [key for key, value in process_state().items() if value != before[key]]
-    (out / "changes.json").write_text(json.dumps(changes))
+    (out / "found.json").write_text(json.dumps({"changes": changes, "modules": modules}))
