@@ -34,7 +34,9 @@ def write_feature_collection(path: Path, features: GeoDataFrame, members: Mappin
 
     For EPSG:4326 it follows RFC 7946. Any other system is named in the ``crs`` member, which QGIS reads.
     """
-    options: dict[str, Any] = {"FOREIGN_MEMBERS_COLLECTION": json.dumps(members)}
+    options: dict[str, Any] = {}
+    if members:  # For an empty object GDAL would write a stray comma.
+        options["FOREIGN_MEMBERS_COLLECTION"] = json.dumps(members)
     if features.crs.to_epsg() == 4326:
         options |= {"RFC7946": "YES", "COORDINATE_PRECISION": 12}
     memory = io.BytesIO()
