@@ -38,6 +38,10 @@ Rows = NDArray[np.void]
 _MIN_AREA_M2, _MIN_AREA_PX = 1.0, 16.0
 # The size classes hold roughly a water heater, a house's array, a barn's array and a hall's array.
 _SIZES_M2 = (0, 10, 30, 100, math.inf)
+# The precision of the Gaussian prior on each weight of the existence probability, for standardized features.
+# A calibration often has under 100 arrays from a few sites, and a network's logits are higher or lower at
+# other sites, where a steep fit is sure and wrong. This value was chosen on the val splits.
+_PRIOR_PRECISION = 5.0
 _BINS = 5
 _BIN_FIELDS = ("lower", "upper", "arrays", "mean_probability", "real_share")
 
@@ -134,16 +138,21 @@ def match(outlines: Polygons, labels: Polygons) -> tuple[Flags, Flags]:
 def fit_existence(features: Floats, is_real: Flags) -> Existence | None:
     """Fit the existence probability to found arrays, or return None if there are too few.
 
-    The weights of the standardized features have a unit Gaussian prior. Half a real and half a false array
-    are added at the mean, so that data without false arrays does not give a probability of 1.
+    It uses the log area and the peak logit. The mean logit gets no weight: it depends on the threshold, and a
+    fit that leans on it fails at other thresholds, and where the network is a little less sure. Half a real
+    and half a false array are added at the mean, so that data without false arrays gives no probability of 1.
     """
     if len(is_real) < MIN_ARRAYS or is_real.sum() < MIN_REAL_ARRAYS:
         return None
-    mean, std = features.mean(axis=0), features.std(axis=0).clip(min=1e-3)
-    standardized = (np.vstack([features, mean]) - mean) / std
-    ones = np.ones(len(standardized))
-    *weights, bias = newton(np.c_[standardized, ones], np.r_[is_real, 0.5], ones, np.array([1, 1, 1, 0]))
-    return Existence((weights / std).tolist(), float(bias - (weights / std) @ mean))
+    log_area, _, peak_logit = features.T
+    used = np.column_stack([log_area, peak_logit])
+    mean, std = used.mean(axis=0), used.std(axis=0).clip(min=1e-3)
+    standardized = (np.vstack([used, mean]) - mean) / std
+    ones, prior = np.ones(len(standardized)), np.array([_PRIOR_PRECISION, _PRIOR_PRECISION, 0])
+    solution = newton(np.column_stack([standardized, ones]), np.append(is_real, 0.5), ones, prior)
+    weights = solution[:2] / std
+    of_area, of_peak = weights.tolist()
+    return Existence([of_area, 0.0, of_peak], float(solution[2] - weights @ mean))
 
 
 def array_figures(matched: Matched, calibration: ArrayCalibration, fitted_here: bool) -> dict[str, Any]:

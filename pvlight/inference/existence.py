@@ -1,7 +1,8 @@
 """The probability that a found array is real, as a record's fit to whole arrays gives it.
 
-It is a logistic regression on an array's size and logits. `calibrate` fits it once for each record, to the
-arrays of the threshold in use, and it serves all thresholds within the range of the operating points.
+It is a logistic regression on an array's size and peak logit, neither of which depends much on the threshold.
+`calibrate` therefore fits it once for each record, and it serves the whole range of the operating points.
+Earlier releases also used the mean logit, and stored a fit for each operating point.
 """
 
 from dataclasses import dataclass
@@ -37,6 +38,11 @@ class Existence:
 
     def __call__(self, features: NDArray[np.float64]) -> NDArray[np.float64]:
         return expit(features @ self.weights + self.bias)
+
+    @property
+    def uses_mean_logit(self) -> bool:
+        """Whether it does, and so holds only at the threshold that it was fitted for."""
+        return self.weights[1] != 0
 
 
 @dataclass(frozen=True)
@@ -89,19 +95,20 @@ def array_calibration(record: CalibrationRecord | None, tta: str, threshold: flo
         )
     cut = raw_cut(record, record.method, threshold)
     fit = _nearest_fit(record, cut)
-    operating_points = record.methods[record.method].thresholds.values()
-    is_served = min(operating_points) <= threshold <= max(operating_points)
-    if not is_served and abs(fit.cut - cut) > _SAME_CUT * record.temperature:
-        return ArrayCalibration.none(
-            f"the threshold {threshold:g} lies beyond the operating points, for which the fit to arrays "
-            f"holds. Use one of those, or calibrate with --method {record.method} --threshold {threshold:g}"
-        )
     if fit.existence is None:
         return ArrayCalibration.none(
             f"the calibration found {fit.found} arrays, {fit.real} of them real, and at least {MIN_ARRAYS} "
             f"arrays with {MIN_REAL_ARRAYS} real ones are needed. Calibrate on more labelled tiles"
         )
-    return ArrayCalibration(fit.existence)
+    operating_points = record.methods[record.method].thresholds.values()
+    is_in_range = min(operating_points) <= threshold <= max(operating_points)
+    is_own_cut = abs(fit.cut - cut) <= _SAME_CUT * record.temperature
+    if is_own_cut or (is_in_range and not fit.existence.uses_mean_logit):
+        return ArrayCalibration(fit.existence)
+    return ArrayCalibration.none(
+        f"the checkpoint has no fit to the arrays that the threshold {threshold:g} gives. Use an operating "
+        f"point, or calibrate with --method {record.method} --threshold {threshold:g}"
+    )
 
 
 def array_features(outlines: Outlines) -> NDArray[np.float64]:
@@ -118,7 +125,7 @@ def raw_cut(record: CalibrationRecord, method: str, threshold: float) -> float:
 
 
 def _nearest_fit(record: CalibrationRecord, cut: float) -> ArrayFit:
-    """Return the fit whose arrays are most like those at ``cut``. Earlier releases stored several."""
+    """Return the fit whose arrays are most like those at ``cut``."""
     try:
         fits = [ArrayFit.from_dict(stored) for stored in record.arrays]
     except (KeyError, TypeError, ValueError) as error:

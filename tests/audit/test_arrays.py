@@ -75,13 +75,14 @@ def test_the_verdict_opens_with_the_capacitys_error_and_useless_probabilities_wa
     assert any("worse than a constant" in one for one in audit.summary["warnings"])
 
 
-def test_the_fit_is_scikit_learns_regularized_regression_on_standardized_features():
+def test_the_fit_is_scikit_learns_regularized_regression_on_the_size_and_the_peak():
     rng = np.random.default_rng(0)
     features = rng.normal([5, 2, 4], [1, 0.3, 2], (600, 3))
-    is_real = rng.random(600) < expit(features @ [1, 3, 0] - 10)
-    reference = make_pipeline(StandardScaler(), LogisticRegression(tol=1e-9)).fit(features, is_real)
+    is_real = rng.random(600) < expit(features @ [1, 3, 0.5] - 13)
+    reference = make_pipeline(StandardScaler(), LogisticRegression(C=1 / 5, tol=1e-9))
+    reference.fit(features[:, [0, 2]], is_real)
     probabilities = fit_existence(features, is_real)(features)
-    assert probabilities == pytest.approx(reference.predict_proba(features)[:, 1], abs=2e-3)
+    assert probabilities == pytest.approx(reference.predict_proba(features[:, [0, 2]])[:, 1], abs=2e-3)
 
 
 def test_thirty_real_arrays_and_no_false_one_do_not_make_the_next_certain():

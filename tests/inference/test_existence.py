@@ -19,7 +19,7 @@ FIT = {
     "cut": 0.0,
     "found": 50,
     "real": 30,
-    "existence": {"weights": [0.5, 1.0, -0.25], "bias": -3.0},
+    "existence": {"weights": [0.5, 0.0, 0.25], "bias": -3.0},
 }
 
 
@@ -33,7 +33,7 @@ def record_with(**changes):
 )
 def test_one_fit_serves_every_method_and_the_range_of_its_operating_points(method, threshold):
     calibration = array_calibration(record_with().using(method), "none", threshold)
-    assert calibration.probabilities(OUTLINES) == pytest.approx([expit(0.5 * np.log(100) + 2 - 0.75 - 3)])
+    assert calibration.probabilities(OUTLINES) == pytest.approx([expit(0.5 * np.log(100) + 0.75 - 3)])
 
 
 def test_a_threshold_beyond_the_operating_points_is_served_if_it_was_calibrated():
@@ -47,6 +47,7 @@ def test_a_threshold_beyond_the_operating_points_is_served_if_it_was_calibrated(
         (record_for({}), "none", 0.5, "calibrate --tta none"),
         (record_with(), "flips", 0.5, "calibrate --tta flips"),
         (record_with(), "none", 0.1, "--threshold 0.1"),
+        (record_with(existence={"weights": [1, 1, 1], "bias": 0}), "none", 0.7, "--threshold 0.7"),
         (record_with(existence=None, found=12, real=3), "none", 0.5, "found 12 arrays, 3 of them real"),
     ],
 )
