@@ -15,7 +15,6 @@ from scipy.special import expit
 
 from pvlight.calibration.record import CalibrationRecord
 from pvlight.errors import InputError
-from pvlight.formats import known_fields
 from pvlight.outlines.outliner import Outlines
 
 MIN_ARRAYS, MIN_REAL_ARRAYS = 20, 5
@@ -65,7 +64,7 @@ class ArrayFit:
     @classmethod
     def from_dict(cls, stored: dict[str, Any]) -> Self:
         existence = Existence(**stored["existence"]) if stored["existence"] else None
-        return cls(**known_fields(cls, stored) | {"cut": float(stored["cut"]), "existence": existence})
+        return cls(stored["method"], float(stored["cut"]), stored["found"], stored["real"], existence)
 
 
 class ArrayCalibration(NamedTuple):
