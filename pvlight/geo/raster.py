@@ -245,12 +245,13 @@ def _check_world_file(image: Path, is_placed: bool, files_read: list[str]) -> No
     if path is None:
         return
     is_read = path.name.lower() in [Path(one).name.lower() for one in files_read]
-    is_sound = _WORLD_FILE.fullmatch(path.read_bytes()) if is_read else is_placed  # Its own position wins.
-    if not is_sound:
+    if is_placed and not is_read:  # A position inside the image wins.
+        return
+    if not (is_read and _WORLD_FILE.fullmatch(path.read_bytes())):
         raise InputError(
-            f"The world file {path} must hold six plain numbers in ASCII, with a pixel size other than 0. "
-            "Write one per line: pixel width, 0, 0, minus the pixel height, "
-            "and x and y of the first pixel's centre."
+            f"The world file {path} cannot be used. It must hold six plain numbers in ASCII, one per line: "
+            "pixel width, 0, 0, minus the pixel height, and x and y of the first pixel's centre. If it does, "
+            f"a placeholder in {image.name} hides it: remove that with gdal_edit -unsetgt."
         )
 
 

@@ -8,6 +8,7 @@ from rasterio import Affine
 from shapely.affinity import rotate, translate
 
 from pvlight import InputError, PvlightWarning, vectorize
+from pvlight.geo.raster import describe
 from tests.helpers import UTM, box_mask, read_arrays, read_json, save_picture, save_raster
 
 BOX = shapely.box(680_002, 5_399_993, 680_010, 5_399_997)
@@ -94,6 +95,18 @@ def test_a_broken_world_file_is_named(picture, tmp_path, text):
     (tmp_path / "a.pgw").write_bytes(text.encode())
     with pytest.raises(InputError, match=r"a\.pgw"):
         vectorize(picture, mask=True, gsd=0.1)
+
+
+@pytest.mark.parametrize("name", ["a.jpg", "a.tif", "a.bmp", "a.webp", "a.jp2"])
+def test_a_world_file_places_every_kind_of_picture(tmp_path, name):
+    (tmp_path / "a.wld").write_text(WORLD_FILE)
+    assert describe(save_picture(tmp_path / name, box_mask())).transform.almost_equals(UTM)
+
+
+def test_a_world_file_that_a_placeholder_hides_is_named(tmp_path):
+    (tmp_path / "a.tfw").write_text(WORLD_FILE)
+    with pytest.raises(InputError, match=r"a\.tfw.*placeholder in a\.tif"):
+        describe(save_raster(tmp_path / "a.tif", box_mask(), Affine(1, 0, 0, 0, -1, 120), None))
 
 
 def test_a_position_inside_the_file_wins_over_a_world_file(tmp_path):
