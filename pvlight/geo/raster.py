@@ -251,7 +251,7 @@ def _check_world_file(image: Path, is_placed: bool, files_read: list[str]) -> No
         raise InputError(
             f"The world file {path} cannot be used. It must hold six plain numbers in ASCII, one per line: "
             "pixel width, 0, 0, minus the pixel height, and x and y of the first pixel's centre. If it does, "
-            f"a placeholder in {image.name} hides it: remove that with gdal_edit -unsetgt."
+            f"the format of {image.name} takes none, or a placeholder in it hides it: save it as a plain PNG."
         )
 
 

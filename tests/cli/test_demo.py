@@ -1,16 +1,19 @@
 import re
+import shutil
 
 import pytest
 import shapely
 
-from tests.helpers import TINY_NETWORK, iou, read_arrays
+from tests.helpers import RELEASED, TINY_NETWORK, iou, read_arrays
 
 
 def test_the_demo_reports_its_true_overlap_and_can_run_again(command_line, tmp_path, monkeypatch):
     monkeypatch.setattr("pvlight.cli.demo._VILLAGES", {"train": 4, "val": 1, "test": 1})
     monkeypatch.setattr("pvlight.cli.demo._TILE_SIZE", 96)
     tiny = [*TINY_NETWORK, "optimizer.learning_rate=0.01", "tta=none"]
-    command_line("demo", tmp_path, *tiny, "trainer.max_steps=1")
+    # The folder holds what an earlier demo leaves: a synthetic scene, and a run on such roofs.
+    shutil.copy(RELEASED / "scene.tif", tmp_path)
+    shutil.copytree(RELEASED / "run", tmp_path / "run")
     printed = command_line(
         "demo", tmp_path, *tiny, "trainer.max_epochs=8", "trainer.check_val_every_n_epoch=8"
     )

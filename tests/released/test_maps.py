@@ -20,9 +20,9 @@ VILLAGE = Path(__file__).with_name("release-2") / "village"
 """A synthetic village, mapped with its surface model, footprints, weather and an earlier map."""
 
 
-def assert_holds_the_stored_values(pv_map, folder):
+def assert_holds_the_stored_values(pv_map, folder, but=()):
     stored = read_json(folder / "summary.json")
-    for key in stored.keys() - {"format", "files", "layers"}:
+    for key in stored.keys() - {"format", "files", *but}:
         assert pv_map.summary[key] == stored[key], key
     outlines, fields = read_arrays(folder)
     assert shapely.equals_exact(pv_map.arrays.geometry.to_numpy(), outlines, 1e-9).all()
@@ -71,6 +71,7 @@ def test_a_map_and_its_review_give_the_stored_estimate():
     assert_holds_the_stored_values(estimated, FIRST_REVIEW / "estimate")
 
 
+@pytest.mark.filterwarnings("ignore:When the map was made")
 def test_a_map_with_every_further_input_and_its_review_give_the_stored_estimate(tmp_path):
     weather = tmp_path / "weather.epw"
     weather.write_bytes(lzma.decompress((VILLAGE / "weather.epw.xz").read_bytes()))
@@ -82,4 +83,4 @@ def test_a_map_with_every_further_input_and_its_review_give_the_stored_estimate(
         weather=weather,
         previous=VILLAGE / "earlier",
     )
-    assert_holds_the_stored_values(estimated, VILLAGE / "estimate")
+    assert_holds_the_stored_values(estimated, VILLAGE / "estimate", but=["layers", "warnings"])

@@ -95,7 +95,7 @@ def test_a_checkpoint_evaluates_to_its_stored_figures(data, release, checkpoint)
 
 
 def test_calibrating_again_gives_the_stored_fields_and_fit(data):
-    audit = pvlight.calibrate(data, RELEASED / "run/best.ckpt", tta="none", precision=32)
+    audit = pvlight.calibrate(data, RELEASED / "run/best.ckpt", tta="none", method="isotonic", precision=32)
     now, then = flattened(audit.summary), stored_figures(SECOND / "calibration/calibration.json")
     assert now.keys() >= then.keys()
     for key in ("methods.temperature.temperature", "methods.platt.a", "threshold.iou", *KEPT):
