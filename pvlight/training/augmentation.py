@@ -102,17 +102,24 @@ def _darken_modules(image: Tensor, is_pv: Tensor) -> Tensor:
 
 
 def _cast_shadow(image: Tensor) -> Tensor:
-    """Darken a part of the image, with a tree's ragged shadow or a house's straight one."""
-    size = image.shape[-1]
-    if happens(0.5):
-        cells = int(torch.randint(3, 9, ()))
-        shaded = interpolate(torch.randn(1, 1, cells, cells), (size, size), mode="bicubic")[0, 0] > 0.5
+    """Darken the image with the shadows of trees, of an orchard's rows, or of a house."""
+    size, angle = image.shape[-1], _uniform(0, 2 * math.pi)
+    offsets = torch.arange(size) - size * torch.rand(2, 1)
+
+    def distances(angle: float) -> Tensor:
+        return offsets[0, :, None] * math.cos(angle) + offsets[1] * math.sin(angle)
+
+    def noise(cells: int) -> Tensor:
+        return interpolate(torch.randn(1, 1, cells, cells), (size, size), mode="bicubic")[0, 0]
+
+    kind = int(torch.randint(3, ()))
+    if kind == 0:
+        shaded = noise(int(torch.randint(3, 9, ()))) > 0.5
+    elif kind == 1:
+        rows = torch.sin(2 * math.pi * distances(angle) / _uniform(10, 24))
+        shaded = rows + _uniform(0.1, 0.5) * noise(size // 4) > _uniform(-0.3, 0.5)
     else:
-        offsets = torch.arange(size) - size * torch.rand(2, 1)
-        rows, columns, angle = offsets[0, :, None], offsets[1], _uniform(0, 2 * math.pi)
-        along = rows * math.cos(angle) + columns * math.sin(angle)
-        angle += _uniform(0.5, 2)
-        across = rows * math.cos(angle) + columns * math.sin(angle)
+        along, across = distances(angle), distances(angle + _uniform(0.5, 2))
         shaded = (along > 0) & (across > 0) & (along < size * _uniform(0.15, 1))
     # A shadow is lit by the sky alone, and so is bluer than its surroundings.
     light = _uniform(0.25, 0.6) * (1 + _uniform(0, 0.3) * torch.tensor([-0.5, 0, 1])).view(3, 1, 1)

@@ -20,6 +20,8 @@ from pvlight.training.run_folder import adapt_to_this_device
 log = logging.getLogger(__name__)
 
 _WARMUP_SHARE = 0.1
+# A new batch norm is not frozen sooner. By then under 1% of its statistics are their initial values.
+_SETTLED_BATCHES = 50
 
 
 class SegmentationModule(LightningModule):
@@ -63,10 +65,11 @@ class SegmentationModule(LightningModule):
         return self.segmenter(images)
 
     def on_train_batch_start(self, batch: dict[str, Tensor], batch_idx: int) -> None:
-        if self._progress(self.global_step) >= self.freeze_norms_after:
-            for layer in self.segmenter.modules():
-                if isinstance(layer, nn.BatchNorm2d | nn.SyncBatchNorm):
-                    layer.eval()
+        if self._progress(self.global_step) < self.freeze_norms_after:
+            return
+        for layer in self.segmenter.modules():
+            if layer.training and (getattr(layer, "num_batches_tracked", None) or 0) >= _SETTLED_BATCHES:
+                layer.eval()
 
     def training_step(self, batch: dict[str, Tensor], batch_idx: int) -> Tensor:
         logits = self(batch["image"])

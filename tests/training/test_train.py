@@ -79,7 +79,7 @@ def test_the_default_resnet50_stopped_mid_epoch_still_calibrates_and_vectorizes(
 
 
 def test_a_trained_model_is_never_overwritten_but_can_be_resumed(tiles, tmp_path):
-    settings = [*QUICK, "trainer.limit_train_batches=2"]
+    settings = [*QUICK, "trainer.limit_train_batches=2", "data.crop_size=32"]
     pvlight.train(tiles, tmp_path, [*settings, "trainer.max_epochs=1"])
     with pytest.raises(InputError, match="--resume"):
         pvlight.train(tiles, tmp_path, QUICK)
@@ -164,11 +164,17 @@ def test_the_learning_rate_decays_by_the_time_limit_if_that_comes_first(roofs, t
     assert load_segmenter(tmp_path / "best.ckpt")(torch.rand(1, 3, 37, 50)).shape == (1, 1, 37, 50)
 
 
-@pytest.mark.parametrize(("share", "updates"), [(0.1, 1), (0.5, 3), (1, 6)])
+@pytest.mark.parametrize(("share", "updates"), [(0, 2), (0.5, 3), (1, 6)])
 def test_batch_norms_keep_their_statistics_after_a_share_of_the_run_and_across_validations(
-    tiles, tmp_path, share, updates
+    tiles, tmp_path, monkeypatch, share, updates
 ):
-    settings = ["trainer.max_epochs=2", "trainer.limit_train_batches=3", f"freeze_norms_after={share}"]
+    monkeypatch.setattr("pvlight.training.module._SETTLED_BATCHES", 2)
+    settings = [
+        "trainer.max_epochs=2",
+        "trainer.limit_train_batches=3",
+        "data.crop_size=32",
+        f"freeze_norms_after={share}",
+    ]
     pvlight.train(tiles, tmp_path, [*QUICK, *settings])
     weights = torch.load(tmp_path / "last.ckpt")["state_dict"]
     assert weights["segmenter.network.decoder.blocks.0.conv1.1.num_batches_tracked"] == updates
