@@ -134,11 +134,14 @@ def _write_and_print(pv_map: "pvlight.PVMap", out: str, formats: list[str]) -> N
 
 def _evaluate_command(data: str, checkpoint: Path, options: Mapping[str, Any]) -> list[object]:
     """Return the command that evaluates ``checkpoint``, and reads the masks as ``options`` say."""
-    masks = {name: options[name] for name in ("mask_suffix", "positive_values", "mask_threshold")}
-    if masks["mask_suffix"]:
-        masks["mask_suffix"] = quoted(masks["mask_suffix"])
-    overrides = [f"data.{key}={value}" for key, value in masks.items() if value is not None]
-    return ["pvlight", "evaluate", data, checkpoint, checkpoint.parent / "evaluation", *overrides]
+    command = ["pvlight", "evaluate", data, checkpoint, checkpoint.parent / "evaluation"]
+    if (values := options["positive_values"]) is not None:
+        command += ["--positive-values", ",".join(map(str, values)) if isinstance(values, list) else values]
+    if options["mask_threshold"] is not None:
+        command += ["--mask-threshold", options["mask_threshold"]]
+    if options["mask_suffix"]:
+        command.append(f"data.mask_suffix={quoted(options['mask_suffix'])}")
+    return command
 
 
 def _vectorize_command(folder: Path, checkpoint: object) -> list[object]:

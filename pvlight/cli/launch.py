@@ -1,17 +1,15 @@
 """The entry point of every command: it sets up the process, and runs the command under Hydra.
 
-Only this module changes settings of the whole process, such as the garbage collector's and the allocator's.
+Settings of the whole process, such as the garbage collector's and the allocator's, are changed only here.
 It also turns notes, warnings and a user's mistakes into plain lines.
 """
 
 import argparse
 import atexit
-import ctypes
 import gc
 import io
 import logging
 import os
-import platform
 import sys
 import warnings
 from collections.abc import Iterator, Sequence
@@ -28,10 +26,10 @@ from pvlight.checkpoints.card import BUILTIN
 from pvlight.cli import commands, settings
 from pvlight.errors import IncompleteError, PvlightError, PvlightWarning
 from pvlight.files import is_onnx
+from pvlight.inference.allocator import keep_freed_memory
 from pvlight.training.config import config_errors, escaped
 
 _LOG_INTERVAL_S = 60
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # From glibc's malloc.h.
 
 
 def launch(job: str, arguments: Sequence[str] | None = None) -> None:
@@ -76,16 +74,6 @@ def _predicts_with_torch(job: str, cfg: DictConfig) -> bool:
     if job in ("calibrate", "evaluate", "vectorize"):
         return cfg.checkpoint not in (None, BUILTIN) and not is_onnx(str(cfg.checkpoint))
     return job in ("train", "demo")
-
-
-def keep_freed_memory() -> None:
-    """Stop glibc from returning large tensors to the system. Faulting them in took a sixth of the time.
-
-    This is for torch. ONNX Runtime keeps its own memory.
-    """
-    if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, 2**29)
-        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 2**26)
 
 
 @contextmanager

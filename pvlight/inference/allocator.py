@@ -1,4 +1,4 @@
-"""A setting of the C library's allocator, for the processes that pvlight owns."""
+"""A setting of the C library's allocator, for the processes that pvlight owns: a command and its workers."""
 
 import ctypes
 import platform

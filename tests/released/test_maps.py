@@ -71,16 +71,16 @@ def test_a_map_and_its_review_give_the_stored_estimate():
     assert_holds_the_stored_values(estimated, FIRST_REVIEW / "estimate")
 
 
-@pytest.mark.filterwarnings("ignore:When the map was made")
 def test_a_map_with_every_further_input_and_its_review_give_the_stored_estimate(tmp_path):
     weather = tmp_path / "weather.epw"
     weather.write_bytes(lzma.decompress((VILLAGE / "weather.epw.xz").read_bytes()))
-    estimated = pvlight.estimate(
-        VILLAGE / "map",
-        VILLAGE / "review",
-        dsm=VILLAGE / "dsm.tif",
-        buildings=VILLAGE / "houses.geojson",
-        weather=weather,
-        previous=VILLAGE / "earlier",
-    )
+    with pytest.warns(pvlight.PvlightWarning, match="When the map was made: 13% of the area"):
+        estimated = pvlight.estimate(
+            VILLAGE / "map",
+            VILLAGE / "review",
+            dsm=VILLAGE / "dsm.tif",
+            buildings=VILLAGE / "houses.geojson",
+            weather=weather,
+            previous=VILLAGE / "earlier",
+        )
     assert_holds_the_stored_values(estimated, VILLAGE / "estimate", but=["layers", "warnings"])
