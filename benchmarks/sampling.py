@@ -1,7 +1,6 @@
-"""How often the intervals hold, and what checking a map costs.
+"""How often the interval holds, and what checking a map costs.
 
 python -m benchmarks.sampling coverage WORK OWN.ckpt FOREIGN.ckpt SCENE.tif…   the interval of a sample
-python -m benchmarks.sampling withheld FOREIGN.ckpt DATA SCENE.tif…            the calibration's interval
 python -m benchmarks.sampling mend WORK FOREIGN.ckpt SCENE.tif…                fine-tuning on checked plots
 python -m benchmarks.sampling scale WORK                                       a map of 1,000 km²
 
@@ -23,18 +22,18 @@ from tabulate import tabulate
 
 import pvlight
 from pvlight.geo.georeference import CRS, grid_over
-from pvlight.inventory.arrays import Assumptions
+from pvlight.inventory.arrays import MODULE_SIZE_M, MODULE_WP, Assumptions
+from pvlight.inventory.backdrop import Backdrop
 from pvlight.inventory.frame import SamplingFrame, plot_side
-from pvlight.inventory.layers import Layers, LayerSources, Tables
-from pvlight.inventory.measure import finish_map, measure_arrays
-from pvlight.inventory.pictures import Backdrop
-from pvlight.review.estimate import cut_by
-from pvlight.review.review import Draw
+from pvlight.inventory.layers import Layers, LayerSources
+from pvlight.inventory.summary import provenance_of
+from pvlight.inventory.survey import Survey
+from pvlight.review.review import Draw, cut_by
 from pvlight.review.statistics import Evidence
 
 DRAWS = 500
-NO_LAYERS = Layers(LayerSources())
-MODULES = Assumptions(1.722, 1.134, 400, 0, 1)
+MODULES = Assumptions(*MODULE_SIZE_M, MODULE_WP, tilt_deg=0, min_area_m2=1)
+KWP_PER_M2 = MODULES.kwp_per_m2(0)
 # A small process starts the command, because a child's peak counts its parent's size at the fork.
 MEASURED = """
 import resource, subprocess, sys, time
@@ -94,7 +93,7 @@ class Population:
     """Every plot of a map beside its labels, so that a draw costs no geometry."""
 
     def __init__(self, pv_map, labels):
-        frame, self.kwp_per_pixel = pv_map.frame, pv_map.frame.grid.pixel_m2 * MODULES.kwp_per_m2
+        frame, self.kwp_per_pixel = pv_map.frame, pv_map.frame.grid.pixel_m2 * KWP_PER_M2
         plots = frame.polygons(np.arange(len(frame.cells)))
         found, self.true = (
             frame.grid.to_pixels(one.geometry.to_numpy(), one.crs) for one in (pv_map.arrays, labels)
@@ -111,7 +110,7 @@ class Population:
         weights = np.ones_like(self.weights) if uniform else self.weights
         draw = Draw.of(weights, count, seed)
         met = self.true[np.unique(self.pieces["shape"][self.pieces["plot"].isin(draw.plots)])]
-        array = np.median(shapely.area(met)) * self.kwp_per_pixel if len(met) else 30 * MODULES.kwp_per_m2
+        array = np.median(shapely.area(met)) * self.kwp_per_pixel if len(met) else 30 * KWP_PER_M2
         plots = self.plots.iloc[draw.plots].assign(weight=weights[draw.plots])
         return Evidence(self.plots["mapped"].sum(), plots, draw.rank, np.median(weights), array)
 
@@ -143,35 +142,6 @@ def coverage(work, own, foreign, *scenes):
         rows.append([name, f"{error:+.0%}", *(population.figures(*case) for case in cases)])
     print(f"{len(population.plots):,} plots. Each cell: coverage, median width, median error.")
     print(tabulate(rows, ["map", "its error", "30 plots", "100 plots", "300 plots", "100 uniform plots"]))
-
-
-def withheld(checkpoint, data, *scenes):
-    from pvlight.audit.arrays import Outlining, match_arrays
-    from pvlight.audit.predictions import predict_tiles
-    from pvlight.data.dataset import DataSet, load_splits
-    from pvlight.inventory.interval import Expectation
-
-    model = pvlight.load_model(checkpoint)
-    for scene in scenes:
-        summary, truth = (
-            pvlight.vectorize(scene, model).summary,
-            labels_of([scene]).area.sum() * MODULES.kwp_per_m2,
-        )
-        print(
-            f"{Path(scene).stem}: {truth:.0f} kWp labelled;",
-            summary["kwp_interval"] or summary["no_interval_because"],
-        )
-    tiles = load_splits(DataSet(Path(data), model.gsd, model.card.group_pattern), ["test"])["test"]
-    logits = predict_tiles(model, tiles, [model.tta]).logits[model.tta]
-    (matched,) = match_arrays(logits, model.gsd, [Outlining(model.scaling, model.threshold)])
-    fit, found, held = model.array_calibration, matched.found, []
-    for group, (searched, truth) in enumerate(zip(matched.searched, matched.pv, strict=True)):
-        own = found[found["group"] == group]
-        if ends := Expectation(
-            fit, own["area"], fit.existence(own["features"]), searched, 1, np.ones(len(own))
-        ).total.interval:
-            held.append(ends[0] <= truth <= ends[1])
-    print(f"Of {len(matched.pv)} test groups, {len(held)} have an interval, and {sum(held)} of those hold.")
 
 
 def mend(work, checkpoint, *scenes):
@@ -211,16 +181,15 @@ def scale(work):
     found = geopandas.GeoDataFrame(
         {"mean_probability": 0.9, "existence_probability": rng.random(len(boxes))}, geometry=boxes
     )
-    arrays = measure_arrays(found, grid, MODULES, None, NO_LAYERS).assign(id=np.arange(len(boxes)) + 1)
     steps = rng.integers(50, 60, across**2).astype(np.uint8)
     steps[with_pv] -= 40
     frame = SamplingFrame(grid, np.arange(across**2), steps, shapely.box(0, 0, *grid.shape), None)
-    summary = pvlight.measure(
-        shapely.box(660_000, 5_400_000, 660_009, 5_400_009), source_crs="EPSG:25832"
-    ).summary
-    pv_map = finish_map(
-        Tables(arrays, None, summary), grid, Backdrop.blank([frame.footprint], grid), frame, NO_LAYERS
+    survey = Survey(grid, grid.crs, MODULES, None, Layers(LayerSources()))
+    provenance = provenance_of(
+        pvlight.measure(grid.project(boxes[:1], grid.crs)[0], source_crs="EPSG:25832").summary
     )
+    backdrop = Backdrop.blank([frame.footprint], grid)
+    pv_map = survey.to_map(survey.measure(found), provenance, backdrop, frame, changes=None)
     pv_map.write(work / "large")
     print(f"{len(frame.cells):,} plots take {(work / 'large/sampling.npz').stat().st_size / 1e6:.1f} MB")
     checked(pv_map, pv_map.arrays[::2], 100).write(work / "checked")
@@ -231,4 +200,4 @@ def scale(work):
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore", pvlight.PvlightWarning)
-    {"coverage": coverage, "withheld": withheld, "mend": mend, "scale": scale}[sys.argv[1]](*sys.argv[2:])
+    {"coverage": coverage, "mend": mend, "scale": scale}[sys.argv[1]](*sys.argv[2:])

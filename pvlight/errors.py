@@ -80,11 +80,9 @@ def warn(message: str) -> None:
         warnings.warn(message, PvlightWarning, stacklevel=len(list(inside)) + 1)
 
 
-def warn_each(messages: Iterable[str]) -> list[str]:
-    issued = list(messages)
-    for message in issued:
+def warn_each(messages: Iterable[str]) -> None:
+    for message in messages:
         warn(message)
-    return issued
 
 
 @contextmanager
@@ -102,9 +100,6 @@ def issued_warnings() -> list[str]:
     """Return the warnings that the innermost library call has issued so far, in their order."""
     calls = _running_calls.get()
     return list(calls[-1]) if calls else []
-
-
-own_warning_filters = library_call
 
 
 def listed(values: Collection[float] | Collection[str]) -> str:

@@ -21,9 +21,6 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 
-OUTSIDE_THE_INTERVAL = "The interval does not cover errors in the assumed tilt and module power."
-
-
 def rough(
     value: float, digits: int = 3, scale: float | None = None, rounding: Callable[[float], int] = round
 ) -> str:

@@ -1,10 +1,11 @@
 """The files of a map's arrays: writing them as GeoJSON, GeoPackage, CSV or DXF, and reading them again."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import geopandas
+import numpy as np
 import shapely
 from geopandas import GeoDataFrame, GeoSeries
 from pandas import DataFrame, isna
@@ -15,30 +16,52 @@ from pvlight.formats import MAP_ARRAYS
 from pvlight.geo.exports import converted, rounded, write_feature_collection, write_geopackage
 from pvlight.geo.georeference import CRS, grid_over, metric_crs
 from pvlight.geo.locations import ogr_name
+from pvlight.inventory.arrays import EXISTENCE, SIZES
+from pvlight.inventory.summary import Summary
 
-Summary = Mapping[str, Any]
-
+ARRAY_FORMATS = ("geojson", "gpkg", "dxf", "csv")
 _MAX_CELL = 32_767  # Excel breaks a row at a cell with more characters.
 _WKT_PART = "long_WKT_"
 # GeoJSON and CSV state no types, and an empty GeoJSON file has no fields at all.
-_FIELDS = {"area_m2": "float", "length_m": "float", "width_m": "float", "orientation_deg": "float"}
-_FIELDS |= {"modules": "int64", "kwp": "float", "mean_probability": "float", "existence_probability": "float"}
+_FIELDS = {
+    **dict.fromkeys(SIZES, "float"),
+    "modules": "int64",
+    **dict.fromkeys(["kwp", "mean_probability", EXISTENCE], "float"),
+}
 OWN_FIELDS = ["id", *_FIELDS, "zone"]
 
 
-def for_drawing(arrays: GeoDataFrame) -> GeoDataFrame:
-    """Convert to a system whose units are true metres at the arrays, as a drawing is measured as it is."""
-    if arrays.empty:
-        return arrays
-    crs = metric_crs(grid_over(arrays.total_bounds, arrays.crs), arrays.crs, true_lengths=True)
-    return converted(arrays, crs, "The outlines in the drawing", "use another format")
+def write_arrays(path: Path, arrays: GeoDataFrame, summary: Summary) -> None:
+    """Write the arrays in the format that the path's extension names."""
+    if path.suffix == ".geojson":
+        write_geojson(path, arrays)
+    else:
+        writers = {".gpkg": _write_geopackage, ".dxf": _write_dxf, ".csv": _write_csv}
+        writers[path.suffix](path, arrays, summary)
 
 
-def with_degrees(arrays: GeoDataFrame) -> GeoDataFrame:
-    """Add the longitude and the latitude of a point inside each array, to about a centimetre."""
-    what = "The longitudes and latitudes in the CSV file"
-    points = converted(arrays.representative_point(), CRS.from_epsg(4326), what, "use its x and y")
-    return arrays.assign(longitude=points.x.round(7), latitude=points.y.round(7))
+def read_arrays(path: Path, crs: str, more_fields: Mapping[str, str]) -> GeoDataFrame:
+    """Read the arrays of a map, with the same columns and types from each format."""
+    if path.suffix == ".csv":
+        arrays = _read_csv(path, crs, more_fields)
+    else:
+        arrays = geopandas.read_file(ogr_name(path), layer=0)
+    types = {**_FIELDS, **more_fields}
+    if arrays.empty or "id" not in arrays or arrays["id"].dtype.kind == "i":  # A user's own ids may be text.
+        types["id"] = "int64"
+    columns = dict.fromkeys(["id", *arrays.columns.drop("geometry"), *types, "geometry"])
+    return arrays.reindex(columns=list(columns)).astype(types)
+
+
+def write_geojson(path: Path, arrays: GeoDataFrame) -> None:
+    write_feature_collection(path, arrays, MAP_ARRAYS.stamp({}))
+
+
+def drawing_crs(arrays: GeoDataFrame, summary: Summary) -> CRS:
+    """Return a system whose units are true metres at the arrays, because a drawing is measured as it is."""
+    if arrays.empty or not summary["placed"]:
+        return arrays.crs
+    return metric_crs(grid_over(arrays.total_bounds, arrays.crs), arrays.crs, true_lengths=True)
 
 
 def known_of(array: Mapping[Any, Any], summary: Summary) -> Iterator[str]:
@@ -56,10 +79,6 @@ def known_of(array: Mapping[Any, Any], summary: Summary) -> Iterator[str]:
         yield array["status"]
 
 
-def write_geojson(path: Path, arrays: GeoDataFrame, summary: Summary | None = None) -> None:
-    write_feature_collection(path, arrays, MAP_ARRAYS.stamp({}))
-
-
 def _write_geopackage(path: Path, arrays: GeoDataFrame, summary: Summary) -> None:
     about = {name: f"{value:g}" for name, value in MAP_ARRAYS.stamp(summary["assumptions"]).items()}
     about["DESCRIPTION"] = (
@@ -73,12 +92,16 @@ def _write_geopackage(path: Path, arrays: GeoDataFrame, summary: Summary) -> Non
 
 
 def _write_csv(path: Path, arrays: GeoDataFrame, summary: Summary) -> None:
-    x, y = shapely.get_coordinates(rounded(arrays.representative_point().to_numpy(), arrays.crs)).T
+    fields, inside = DataFrame(arrays.drop(columns="geometry")), arrays.representative_point()
+    x, y = shapely.get_coordinates(rounded(inside.to_numpy(), arrays.crs)).T
     outlines = arrays.geometry.to_wkt(rounding_precision=-1)
     is_long = outlines.map(len) > _MAX_CELL
-    table = arrays.drop(columns=["geometry", "longitude", "latitude"], errors="ignore")
-    table = table.assign(x=x, y=y, crs=arrays.crs.to_string(), WKT=outlines.mask(is_long))
-    table = table.join(arrays.reindex(columns=["longitude", "latitude"]))
+    table = fields.assign(x=x, y=y, crs=arrays.crs.to_string(), WKT=outlines.mask(is_long))
+    table = table.assign(longitude=np.nan, latitude=np.nan)
+    if summary["placed"]:
+        what = "The longitudes and latitudes in the CSV file"
+        degrees = converted(inside, CRS.from_epsg(4326), what, "use its x and y")
+        table = table.assign(longitude=degrees.x.round(7), latitude=degrees.y.round(7))  # That is about 1 cm.
     if is_long.any():
         warn(
             f"{is_long.sum():,} outline(s) are too long for a spreadsheet's cell. In {path.name} their WKT "
@@ -86,18 +109,30 @@ def _write_csv(path: Path, arrays: GeoDataFrame, summary: Summary) -> None:
         )
         size = _MAX_CELL - 1  # A part that starts with a minus sign gets an apostrophe.
         parts = [[text[i : i + size] for i in range(0, len(text), size)] for text in outlines[is_long]]
-        table = table.join(
-            DataFrame(parts, table.index[is_long]).rename(columns=lambda i: f"{_WKT_PART}{i + 1}")
-        )
-    write_csv(
-        path, table, byte_order_mark=bool(arrays.select_dtypes(exclude=["number", "geometry"]).shape[1])
-    )
+        columns = DataFrame(parts, table.index[is_long]).rename(columns=lambda i: f"{_WKT_PART}{i + 1}")
+        table = table.join(columns)
+    has_text = len(fields.select_dtypes(exclude="number").columns) > 0
+    write_csv(path, table, byte_order_mark=has_text)
+
+
+def _read_csv(path: Path, crs: str, more_fields: Mapping[str, str]) -> GeoDataFrame:
+    table = read_csv(path, {"zone": "str", "WKT": "str", **more_fields})
+    parts = table.filter(regex=f"^(WKT$|{_WKT_PART})")
+    texts = ["".join(row) for row in parts.astype(object).fillna("").to_numpy()]
+    outlines = GeoSeries.from_wkt(texts, on_invalid="ignore")
+    if outlines.isna().any():
+        raise InputError(f"A row of {path.name} has no outline. The file may be cut short.")
+    table = table.drop(columns=["x", "y", "crs", "longitude", "latitude", *parts], errors="ignore")
+    return GeoDataFrame(table, geometry=outlines, crs=crs)
 
 
 def _write_dxf(path: Path, arrays: GeoDataFrame, summary: Summary) -> None:
     import ezdxf  # It is slow to load, and few runs need it.
     from ezdxf.enums import TextEntityAlignment
 
+    arrays = converted(
+        arrays, drawing_crs(arrays, summary), "The outlines in the drawing", "use another format"
+    )
     drawing = ezdxf.new("R2010", units=ezdxf.units.M)
     drawing.header.custom_vars.append("CRS", arrays.crs.to_string())
     colours = {
@@ -127,36 +162,3 @@ def _write_dxf(path: Path, arrays: GeoDataFrame, summary: Summary) -> None:
         space.reset_extents((*low, 0), (*high, 0))
         drawing.set_modelspace_vport(height=1.1 * (high - low).max(), center=tuple((low + high) / 2))
     drawing.saveas(path)
-
-
-WRITERS: dict[str, Callable[[Path, GeoDataFrame, Summary], None]] = {
-    "geojson": write_geojson,
-    "gpkg": _write_geopackage,
-    "dxf": _write_dxf,
-    "csv": _write_csv,
-}
-"""The writer for each file extension."""
-
-
-def read_arrays(path: Path, crs: str, more_fields: Mapping[str, str]) -> GeoDataFrame:
-    """Read the arrays of a map, with the same columns and types from each format."""
-    if path.suffix == ".csv":
-        table = read_csv(path, {"zone": "str", "WKT": "str", **more_fields})
-        parts = table.filter(regex=f"^(WKT$|{_WKT_PART})")
-        texts = ["".join(row) for row in parts.astype(object).fillna("").to_numpy()]
-        if (outlines := GeoSeries.from_wkt(texts, on_invalid="ignore")).isna().any():
-            raise InputError(f"A row of {path.name} has no outline. The file may be cut short.")
-        table = table.drop(columns=["x", "y", "crs", "longitude", "latitude", *parts], errors="ignore")
-        arrays = GeoDataFrame(table, geometry=outlines, crs=crs)
-    else:
-        arrays = geopandas.read_file(ogr_name(path), layer=0)
-    types = (
-        _FIELDS
-        | dict(more_fields)
-        | ({"id": "int64"} if "id" not in arrays or arrays["id"].dtype.kind == "i" or arrays.empty else {})
-    )
-    return arrays.reindex(
-        columns=list(
-            dict.fromkeys(["id", *_FIELDS, *arrays.columns.drop("geometry"), *more_fields, "geometry"])
-        )
-    ).astype(types)

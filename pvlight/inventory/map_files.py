@@ -11,13 +11,13 @@ from pathlib import Path
 
 from pvlight.errors import InputError, check_choice
 from pvlight.files import PathLike, check_not_overwritten, check_writable
-from pvlight.inventory.array_files import WRITERS
+from pvlight.inventory.array_files import ARRAY_FORMATS
 
 SUMMARY, OVERLAY, ZONES, PROBABILITIES = "summary.json", "overlay.png", "zones.csv", "probabilities.tif"
 REPORT, FRAME, BACKDROP = "report.html", "sampling.npz", "backdrop.zip"
 BUILDINGS, GONE = "buildings.csv", "gone.geojson"
 OPTIONAL_FILES = [REPORT, OVERLAY, ZONES, BUILDINGS, GONE, PROBABILITIES, FRAME, BACKDROP]
-FILE_NAMES = [*(f"arrays.{name}" for name in WRITERS), SUMMARY, *OPTIONAL_FILES]
+FILE_NAMES = [*(f"arrays.{name}" for name in ARRAY_FORMATS), SUMMARY, *OPTIONAL_FILES]
 FORMATS = ("geojson",)
 """The default formats of the arrays."""
 
@@ -25,7 +25,7 @@ FORMATS = ("geojson",)
 def array_file_names(formats: Sequence[str] | str) -> list[str]:
     names = dict.fromkeys([formats] if isinstance(formats, str) else formats)
     for name in names:
-        check_choice("--format", name, WRITERS)
+        check_choice("--format", name, ARRAY_FORMATS)
     return [f"arrays.{name}" for name in names]
 
 

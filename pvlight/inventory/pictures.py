@@ -57,9 +57,7 @@ def overlay(
     shift = (width / 2, (_HEAD_INCHES + inches[1] / 2) * dpi) - linear @ (low + high) / 2
 
     to_picture = np.diag(picture.size / (high - low)) @ np.linalg.inv(linear)
-    offset = -to_picture @ (shift + linear @ low)
-    page = _warped(picture, (width // zoom, height // zoom), to_picture * zoom, offset)
-    page = page.resize((width, height), Image.Resampling.NEAREST)
+    page = _warped(picture, (width, height), to_picture, -to_picture @ (shift + linear @ low), zoom)
     draw = ImageDraw.Draw(page, "RGBA")
     draw.font = ImageFont.load_default(0.15 * dpi)
     shades = np.ones(len(outlines)) if existence is None else existence
@@ -159,7 +157,7 @@ def card_picture(outline: Geometry, patches: Sequence[Patch], step: NDArray[np.f
         scale = np.diag([picture.width / (right - left), picture.height / (bottom - top)])
         linear = scale @ np.linalg.inv(to_card)
         shift = scale @ (centre - (left, top)) - linear @ (_CARD_PX, _CARD_PX)
-        card = _warped(picture, card.size, linear, shift)
+        card = _warped(picture, card.size, linear, shift, zoom=2)
     draw = ImageDraw.Draw(card)
     for colour, width in (("black", 5), ("#FFE600", 3)):
         for ring in shapely.get_rings(shapely.get_parts(outline)):
@@ -193,9 +191,16 @@ def _sharpest(patches: Sequence[Patch], outline: Geometry) -> Patch | None:
     return max((one for one in patches if shapely.box(*one.bounds).contains(inside)), key=merit, default=None)
 
 
-def _warped(picture: Image.Image, size: tuple[int, int], linear: NDArray, shift: NDArray) -> Image.Image:
-    """Return a picture whose point x shows the point ``linear`` @ x + ``shift`` of ``picture``."""
-    matrix = np.column_stack([linear, shift]).ravel().tolist()
-    return picture.transform(
-        size, Image.Transform.AFFINE, matrix, Image.Resampling.BILINEAR, fillcolor="white"
+def _warped(
+    picture: Image.Image, size: tuple[int, int], linear: NDArray, shift: NDArray, zoom: int
+) -> Image.Image:
+    """Return a picture whose point x shows the point ``linear`` @ x + ``shift`` of ``picture``.
+
+    It will be reduced by ``zoom``, so only that many times fewer pixels a side are interpolated.
+    """
+    matrix = np.column_stack([linear * zoom, shift]).ravel().tolist()
+    reduced = size[0] // zoom, size[1] // zoom
+    warped = picture.transform(
+        reduced, Image.Transform.AFFINE, matrix, Image.Resampling.BILINEAR, fillcolor="white"
     )
+    return warped.resize(size, Image.Resampling.NEAREST)

@@ -24,7 +24,7 @@ from pvlight.files import (
     write_json,
 )
 from pvlight.geo.georeference import Georeference
-from pvlight.inventory.array_files import WRITERS, for_drawing, read_arrays, with_degrees, write_geojson
+from pvlight.inventory.array_files import drawing_crs, read_arrays, write_arrays, write_geojson
 from pvlight.inventory.arrays import GONE_FIELDS, layer_fields
 from pvlight.inventory.backdrop import Backdrop
 from pvlight.inventory.buildings import BUILDING_TYPES
@@ -210,10 +210,9 @@ def write_map(pv_map: PVMap, out: Path, formats: Sequence[str] | str, scratch: P
     summary.pop("dxf_crs", None)
     with atomic_outputs(out, scratch) as stage:
         for name in names:
-            arrays = _arrays_for(name, pv_map)
-            WRITERS[name.removeprefix("arrays.")](stage / name, arrays, summary)
-            if name.endswith(".dxf"):
-                summary["dxf_crs"] = arrays.crs.to_string()
+            write_arrays(stage / name, pv_map.arrays, summary)
+        if "arrays.dxf" in names:
+            summary["dxf_crs"] = drawing_crs(pv_map.arrays, summary).to_string()
         _write_optional_files(pv_map, stage)
         if raster and raster.parent == scratch:
             shutil.move(raster, stage / PROBABILITIES)
@@ -233,15 +232,6 @@ def write_map(pv_map: PVMap, out: Path, formats: Sequence[str] | str, scratch: P
         probabilities=out.absolute() / PROBABILITIES if raster else None,
         stored_drawing=Drawing(pv_map.overlay, pv_map.report),
     )
-
-
-def _arrays_for(name: str, pv_map: PVMap) -> GeoDataFrame:
-    """Return the arrays for the file of this name. A drawing is in true metres, and a table has degrees."""
-    if pv_map.summary["placed"] and name.endswith(".dxf"):
-        return for_drawing(pv_map.arrays)
-    if pv_map.summary["placed"] and name.endswith(".csv"):
-        return with_degrees(pv_map.arrays)
-    return pv_map.arrays
 
 
 def _write_optional_files(pv_map: PVMap, folder: Path) -> None:

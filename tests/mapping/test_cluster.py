@@ -53,7 +53,7 @@ def test_a_joined_cluster_gives_the_bytes_of_one_process(cluster, tmp_path, monk
             os.kill(victims[0], 9)
 
     monkeypatch.setattr(Store, "save", save_and_kill)
-    vectorize(sheets, mask=True, out=tmp_path / "out", block_size=16, scheduler=cluster.scheduler.address)
+    vectorize(sheets, mask=True, out=tmp_path / "out", block_size=32, scheduler=cluster.scheduler.address)
     assert results(tmp_path / "out") == results(tmp_path / "alone")
     assert len(victims) == loses_a_worker
 

@@ -9,38 +9,24 @@ from PIL import Image
 
 import pvlight
 from pvlight import InputError
-from tests.helpers import fake_model, save_picture, save_raster
+from tests.audit.streets import save_streets, streets
+from tests.helpers import fake_model, save_raster
 
 pytestmark = pytest.mark.filterwarnings("ignore::pvlight.PvlightWarning")
-
-
-def street(rng, plots=8):
-    """A photo and its mask at 10 cm. The darker a patch, the likelier it is PV. One in ten is invisible."""
-    grey, mask = np.full((64, 48 * plots), 200, np.uint8), np.zeros((64, 48 * plots), np.uint8)
-    for plot in range(plots):
-        darkness, (height, width) = rng.choice([0.3, 0.7, 0.95]), rng.integers(14, 40, 2)
-        patch = np.s_[8 : 8 + height, 48 * plot + 4 : 48 * plot + 4 + width]
-        mask[patch] = rng.random() < darkness
-        grey[patch] = 120 - 100 * darkness if rng.random() < 0.9 else 200
-    return np.stack([grey] * 3), mask
 
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
     """`Darkness`, calibrated on some streets, at a threshold that outlines false patches too."""
-    rng, data = np.random.default_rng(0), tmp_path_factory.mktemp("streets")
-    for number in range(16):
-        photo, mask = street(rng)
-        save_picture(data / f"val/images/{number:02}.png", photo.transpose(1, 2, 0))
-        save_picture(data / f"val/masks/{number:02}.png", mask)
+    data = tmp_path_factory.mktemp("streets")
+    save_streets(data, "val", streets(16, seed=0))
     return pvlight.calibrate(data, fake_model(), tta="none", threshold=0.2).model
 
 
 @pytest.fixture(scope="module")
 def town(tmp_path_factory):
     """An orthophoto of six other streets."""
-    rng = np.random.default_rng(1)
-    photo = np.concatenate([street(rng)[0] for _ in range(6)], axis=1)
+    photo = np.concatenate([photo for photo, _ in streets(6, seed=1)], axis=1)
     return save_raster(tmp_path_factory.mktemp("town") / "town.tif", photo)
 
 

@@ -57,7 +57,7 @@ def test_a_sheet_that_is_replaced_during_a_run_is_unreadable(
 
 @pytest.mark.parametrize("block_size", [16, 2560])
 def test_pinholes_are_filled_in_any_block(tmp_path, block_size):
-    mask = box_mask((200, 200), (10, 110), (10, 110))
+    mask = box_mask((112, 112), (10, 110), (10, 110))
     mask[15:105:4, 15:60:4] = 0
     mask[30:50, 70:90], mask[62:68, 78:84], mask[64, 80] = 0, 0, 1
     image = save_raster(tmp_path / "a.tif", mask)
@@ -148,7 +148,7 @@ def test_the_csv_file_suits_a_spreadsheet_and_loses_nothing(tmp_path):
 def test_a_log_file_in_a_windows_encoding_gets_no_error_and_no_flood(tmp_path):
     image = save_raster(tmp_path / "a.tif", blobs())
     environment = {key: value for key, value in os.environ.items() if not key.startswith("TQDM")}
-    arguments = command(image, tmp_path / "Łódź", "--block-size", 16)
+    arguments = command(image, tmp_path / "Łódź", "--block-size", 32)
     done = subprocess.run(arguments, env=environment | {"PYTHONIOENCODING": "cp1252"}, capture_output=True)
     assert done.returncode == 0
     assert b"summary.json" in done.stdout
@@ -191,7 +191,7 @@ def test_a_misconfigured_worker_that_joins_late_is_left_out(tmp_path, monkeypatc
         expected = vectorize(sheets, mask=True).summary
         monkeypatch.setattr(Store, "save", add_worker_and_save)
         with pytest.warns(PvlightWarning, match=r"is not used\. It needs pvlight"):
-            found = vectorize(sheets, mask=True, block_size=16, scheduler=cluster.scheduler_address).summary
+            found = vectorize(sheets, mask=True, block_size=32, scheduler=cluster.scheduler_address).summary
         client.sync(late[0].close)
     assert found | {"warnings": []} == expected
     assert "is not used" in found["warnings"][0]

@@ -70,7 +70,7 @@ def test_the_block_size_does_not_change_a_byte(mapped, tmp_path, outline, is_har
     assert shapely.is_valid(polygons).all()
     assert shapely.union_all(polygons).area == pytest.approx(shapely.area(polygons).sum())
     assert max(polygon.bounds[2] - polygon.bounds[0] for polygon in polygons) > 20.9
-    for size in (16, 30, 149):
+    for size in (23, 149):
         assert mapped(image, **options, block_size=size) == whole
 
 

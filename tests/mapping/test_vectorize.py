@@ -54,7 +54,7 @@ def test_the_summary_holds_the_hash_of_the_checkpoint_or_of_the_file_that_the_mo
     in_memory, checkpoint = fake_model(), RELEASED / "run/best.ckpt"
     in_memory.save(tmp_path / "saved.ckpt")
     for model, file in ((checkpoint, checkpoint), (in_memory, tmp_path / "saved.ckpt")):
-        summary = vectorize(image, model, tta="none").summary
+        summary = vectorize(image, model).summary
         assert summary["checkpoint_sha256"] == hashlib.sha256(file.read_bytes()).hexdigest()
 
 

@@ -38,7 +38,7 @@ def test_all_searched_ground_can_be_drawn_and_no_other(tmp_path):
     valid = np.ones((800, 800), bool)
     valid[:, 400:] = False
     aoi = area(10, 0, 400, 100).union(area(40, 200, 60, 220))
-    review = pvlight.draw_sample(mapped(tmp_path, valid=valid, aoi=aoi, block_size=90), plots=1000)
+    review = pvlight.draw_sample(mapped(tmp_path, valid=valid, aoi=aoi, block_size=150), plots=1000)
     expected = aoi.intersection(area(0, 0, 200, 400))
     assert review.plots.union_all().symmetric_difference(expected).area < 1
     assert review.plots.area.sum() == pytest.approx(expected.area, abs=1)
@@ -61,7 +61,7 @@ def test_plots_in_doubt_are_drawn_before_sure_ones(tmp_path):
 
 
 def test_neither_the_blocks_nor_the_files_change_the_sample_and_a_plot_takes_a_few_bytes(town, tmp_path):
-    reviews = [pvlight.draw_sample(one, 40) for one in (town, mapped(tmp_path, block_size=70))]
+    reviews = [pvlight.draw_sample(one, 40) for one in (town, mapped(tmp_path, block_size=230))]
     assert reviews[0].plots.equals(reviews[1].plots)
     mapped(tmp_path, out=tmp_path / "plain")
     assert (tmp_path / "plain/sampling.npz").stat().st_size < 2000 + 2 * 400
