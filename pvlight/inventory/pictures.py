@@ -25,7 +25,9 @@ _RINGED_INCHES, _RING_INCHES = 0.03, 0.09
 # The caption stands above the map, and the scale bar and the legend below it, where they hide nothing.
 _HEAD_INCHES, _FOOT_INCHES = 0.6, 0.9
 # Pillow does not smooth lines, so a page of a lower resolution is drawn at twice its size and then reduced.
-_SMOOTH_DPI = 160
+_SMOOTH_DPI, _MIN_DPI = 160, 100
+# A narrow map is padded to this width and height, so that the scale bar and the legend fit.
+_MIN_MAP_INCHES = 6, 1
 
 
 def overlay(
@@ -47,15 +49,17 @@ def overlay(
     picture = patch.picture
     low, high = np.reshape(patch.bounds, (2, 2))
     metres = np.abs(step) @ (high - low)
-    inches = np.maximum(metres * side / metres.max(), (6, 1))
-    dpi = max(100, max(picture.size) // side)
-    zoom = 2 if dpi < _SMOOTH_DPI else 1
-    width, height = (zoom * round(one * dpi) for one in (inches[0], inches[1] + _HEAD_INCHES + _FOOT_INCHES))
-    dpi *= zoom
+    map_width, map_height = np.maximum(metres * side / metres.max(), _MIN_MAP_INCHES)
+    final_dpi = max(_MIN_DPI, max(picture.size) // side)
+    zoom = 2 if final_dpi < _SMOOTH_DPI else 1
+    dpi = zoom * final_dpi
+    width = zoom * round(map_width * final_dpi)
+    height = zoom * round((map_height + _HEAD_INCHES + _FOOT_INCHES) * final_dpi)
+
+    # A point x of the grid lies at linear @ x + shift on the page.
     pixels_per_metre = side * dpi / metres.max()
     linear = np.diag([1, -1]) @ step * pixels_per_metre
-    shift = (width / 2, (_HEAD_INCHES + inches[1] / 2) * dpi) - linear @ (low + high) / 2
-
+    shift = (width / 2, (_HEAD_INCHES + map_height / 2) * dpi) - linear @ (low + high) / 2
     to_picture = np.diag(picture.size / (high - low)) @ np.linalg.inv(linear)
     page = _warped(picture, (width, height), to_picture, -to_picture @ (shift + linear @ low), zoom)
     draw = ImageDraw.Draw(page, "RGBA")
@@ -85,12 +89,12 @@ def _draw_arrays(
     rings, owners = shapely.get_rings(parts, return_index=True)
     ring_shades = shades[shown][wholes][owners]
     # Repeating the second corner gives the first one a joint too.
-    corners = [
-        [*one, *one[2:4]] for one in (shapely.get_coordinates(ring).ravel().tolist() for ring in rings)
-    ]
+    coordinates = (shapely.get_coordinates(ring).ravel().tolist() for ring in rings)
+    corners = [[*one, *one[2:4]] for one in coordinates]
     colours = _colours(ring_shades)
     # The lower an array's probability, the more opaque its fill.
-    opacities = (127 * (1 - ring_shades) * (np.diff(owners, prepend=-1) > 0)).astype(int)
+    is_shell = np.diff(owners, prepend=-1) > 0
+    opacities = (127 * (1 - ring_shades) * is_shell).astype(int)
     for number in np.flatnonzero(opacities):
         draw.polygon(corners[number], (*colours[number], opacities[number]))
     for ring in corners:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import groupby, product
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import shapely
@@ -69,8 +70,9 @@ class Extent:
 
 
 def image_paths(image: Images) -> list[Location]:
-    is_one = isinstance(image, str | os.PathLike) or not isinstance(image, Iterable)
-    given = [image] if is_one else list(image)  # type: ignore[arg-type]
+    given: list[Any] = [image]
+    if isinstance(image, Iterable) and not isinstance(image, str):
+        given = list(image)
     if not given or not all(isinstance(one, str | os.PathLike) for one in given):
         raise InputError(
             "The image must be the path of a raster or a folder, or a list of paths. "

@@ -289,4 +289,4 @@ class _Comparison:
 
 def _shared_areas(shapes: Polygons, others: Polygons) -> NDArray[np.float64]:
     pieces = cut_by(others, shapes)
-    return np.bincount(pieces["shape"], pieces.area, len(shapes))
+    return np.bincount(pieces["shape"], pieces.area, len(shapes)).astype(float)
