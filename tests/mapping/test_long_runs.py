@@ -57,7 +57,7 @@ def test_a_sheet_that_is_replaced_during_a_run_is_unreadable(
 
 @pytest.mark.parametrize("block_size", [16, 2560])
 def test_pinholes_are_filled_in_any_block(tmp_path, block_size):
-    mask = box_mask((112, 112), (10, 110), (10, 110))
+    mask = box_mask((144, 144), (10, 110), (10, 110))
     mask[15:105:4, 15:60:4] = 0
     mask[30:50, 70:90], mask[62:68, 78:84], mask[64, 80] = 0, 0, 1
     image = save_raster(tmp_path / "a.tif", mask)
