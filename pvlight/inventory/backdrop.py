@@ -31,6 +31,8 @@ _MAX_CELLS = 1024
 # All panels together have no more pixels than a square of this side.
 _MAX_SIDE_PX = 2400
 _BLANK_MARGIN_M, _BLANK_COLOUR = 10, "#E8EBEE"
+# A probability of 0 is shown in this grey, and one of 1 is this much more red, green and blue.
+_PROBABILITY_GREY, _PROBABILITY_GAINS = 50, (20, 90, 190)
 
 Bounds = tuple[int, int, int, int]
 """The left, top, right and bottom, in the pixels of the map's grid."""
@@ -102,8 +104,11 @@ def cluster_windows(shapes: Polygons, pixel_m: float) -> list[Window]:
 
 def as_picture(values: NDArray, valid: NDArray[np.bool_]) -> Image.Image:
     """Show colours (3, H, W) as they are, and probabilities (H, W) from grey to blue. Nodata is white."""
-    rgb = values if values.ndim == 3 else [values * gain + 50 for gain in (20, 90, 190)]
-    return Image.fromarray(np.dstack([np.where(valid, band.astype(np.uint8), np.uint8(255)) for band in rgb]))
+    bands = []
+    for number, gain in enumerate(_PROBABILITY_GAINS):
+        band = values[number] if values.ndim == 3 else (values * gain + _PROBABILITY_GREY).astype(np.uint8)
+        bands.append(Image.fromarray(np.where(valid, band, np.uint8(255))))
+    return Image.merge("RGB", bands)
 
 
 def thumbnails(values: NDArray, valid: NDArray[np.bool_], core: Window, panels: Sequence[Window]) -> bytes:
