@@ -123,7 +123,8 @@ def thumbnails(values: NDArray, valid: NDArray[np.bool_], core: Window, panels: 
                 for span, length in zip(within(part, core), size, strict=True)
             )
             picture = as_picture(values[..., rows, columns], valid[rows, columns])
-            pixels += picture.resize(size[::-1], Image.Resampling.BOX).tobytes()
+            picture = picture.resize(size[::-1], Image.Resampling.BOX)
+            pixels += picture.tobytes()
     return pixels
 
 

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 import shapely
 from numpy.typing import NDArray
-from PIL import Image, ImageDraw, ImageFont
+from PIL import Image, ImageDraw, ImageFont, ImageOps
 from shapely import Geometry
 
 from pvlight.inventory.backdrop import Bounds, Patch
@@ -71,7 +71,7 @@ def overlay(
     _draw_scale_bar(draw, foot, max(metres[0] / 4, metres.max() / 20), pixels_per_metre, dpi)
     if existence is not None:
         _draw_legend(draw, width - 3.4 * dpi, foot, dpi)
-    return page.reduce(zoom)
+    return page.reduce(zoom) if zoom > 1 else page
 
 
 def _colours(shades: NDArray[np.float64]) -> list[tuple[int, ...]]:
@@ -138,11 +138,15 @@ def contact_sheet(panels: Sequence[Image.Image]) -> Image.Image:
     side = min(1000, _PAGE_PX // columns)
     page = Image.new("RGB", (columns * side, math.ceil(len(panels) / columns) * side), "white")
     for number, panel in enumerate(panels):
-        small = panel.copy()
-        small.thumbnail((side - 20, side - 20))
+        small = shrunk(panel, side - 20)
         row, column = divmod(number, columns)
         page.paste(small, (column * side + (side - small.width) // 2, row * side + 10))
     return page
+
+
+def shrunk(picture: Image.Image, side: int) -> Image.Image:
+    """Return a copy of the picture, reduced if need be to fit a square of this ``side``."""
+    return ImageOps.contain(picture, (side, side)) if max(picture.size) > side else picture.copy()
 
 
 def card_picture(outline: Geometry, patches: Sequence[Patch], step: NDArray[np.float64]) -> Image.Image:
@@ -207,4 +211,4 @@ def _warped(
     warped = picture.transform(
         reduced, Image.Transform.AFFINE, matrix, Image.Resampling.BILINEAR, fillcolor="white"
     )
-    return warped.resize(size, Image.Resampling.NEAREST)
+    return warped.resize(size, Image.Resampling.NEAREST) if zoom > 1 else warped

@@ -20,7 +20,7 @@ from pvlight.geo.georeference import CRS, Georeference
 from pvlight.inventory.array_files import known_of
 from pvlight.inventory.arrays import EXISTENCE
 from pvlight.inventory.backdrop import Backdrop, Patch
-from pvlight.inventory.pictures import card_picture, contact_sheet, overlay
+from pvlight.inventory.pictures import card_picture, contact_sheet, overlay, shrunk
 from pvlight.inventory.summary import OUTSIDE_THE_INTERVAL, SampleFigures, Summary
 from pvlight.pages import Table, render, rough
 
@@ -56,6 +56,7 @@ def draw_map(
     outlines = grid.to_pixels(arrays.geometry.to_numpy(), arrays.crs)
     arrays = GeoDataFrame(arrays.drop(columns="geometry"), geometry=outlines)
     panels = [_panel(arrays, summary, grid, patch, len(backdrop.panels) == 1) for patch in backdrop.panels]
+    panel_side = min(_MAX_PANEL_PX, math.isqrt(_PANEL_PIXELS // len(panels)))
     png = io.BytesIO()
     with ThreadPoolExecutor(1) as other_core:
         saved = other_core.submit(contact_sheet(panels).save, png, "png", compress_level=1)
@@ -77,7 +78,7 @@ def draw_map(
             zone_count=0 if zones is None else len(zones),
             zone_reasons=_zone_reasons(zones) if _is_checked(summary) else [],
             buildings=None if buildings is None else _buildings_table(buildings),
-            panels=[_reduced(panel, len(panels)) for panel in panels],
+            panels=[shrunk(panel, panel_side) for panel in panels],
             cards=cards,
         )
         saved.result()
@@ -280,13 +281,6 @@ def _panel(
     shades = arrays[EXISTENCE].fillna(1).to_numpy() if arrays[EXISTENCE].notna().any() else None
     inches = 10 if is_whole_map else 6
     return overlay(patch, arrays.geometry.to_numpy(), shades, grid.upright_step(), caption, inches)
-
-
-def _reduced(panel: Image.Image, count: int) -> Image.Image:
-    """Return a copy of one of ``count`` panels that is small enough for the report."""
-    side, small = min(_MAX_PANEL_PX, math.isqrt(_PANEL_PIXELS // count)), panel.copy()
-    small.thumbnail((side, side))
-    return small
 
 
 def _card(array: Mapping[Any, Any], summary: Summary, grid: Georeference, backdrop: Backdrop) -> _Card:

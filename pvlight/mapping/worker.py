@@ -82,6 +82,7 @@ def map_blocks(plan: Plan, blocks: Sequence[Block], advance: Advance | None = No
             behind.append(tracer.submit(_trace, plan, block, reading, field))
             if len(behind) > 1:
                 yield behind.pop(0).result()
+        del ahead, reading, field  # Saving the last result can then use their memory.
         yield behind.pop().result()
 
 
