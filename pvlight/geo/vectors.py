@@ -253,11 +253,23 @@ def _read_file(source: str, with_fields: bool) -> GeoDataFrame:
             "GeoPackage, GeoJSON or Shapefile"
             + (", and write the subset as FIELD='VALUE'." if subset else ".")
         ) from error
+    if isinstance(path, Path) and path.suffix.lower() in (".geojson", ".json") and not subset:
+        _warn_of_skipped_features(path, len(features))
     if subset and features.empty:
         raise InputError(f"No feature of {path} is in the subset {subset!r}. Check its spelling.")
     # GDAL takes a GeoPackage's key, or a GeoJSON feature's id, as the number of the feature.
     has_own_ids = "id" not in features.columns.str.lower() and features.index.min() > 0
     return features.assign(id=features.index) if with_fields and has_own_ids else features
+
+
+def _warn_of_skipped_features(path: Path, read: int) -> None:
+    """GDAL skips a GeoJSON feature whose type is misspelt, and says nothing."""
+    held = len(re.findall(rb'"geometry"\s*:\s*\{', path.read_bytes()))
+    if held > read:
+        warn(
+            f'{held - read} of the {held} features of {path} are skipped. Each needs "type": "Feature", '
+            "in exactly this spelling."
+        )
 
 
 def _chosen_layer(path: Location, options: dict[str, str]) -> str:

@@ -165,6 +165,14 @@ def test_a_layer_is_found_in_any_letter_case(burnt, tmp_path):
     assert np.array_equal(burnt(f"{tmp_path / 'a.gpkg'}|layername=arrays"), TRUTH)
 
 
+def test_a_feature_with_a_misspelt_type_is_not_skipped_in_silence(burnt, tmp_path):
+    (path := tmp_path / "a.geojson").write_text(LABELS.to_json().replace('"Feature"', '"feature"', 1))
+    with pytest.raises(PvlightWarning, match=r'1 of the 3 features.*"type": "Feature"'):
+        burnt(path)
+    path.write_text(path.read_text().replace('"feature"', '"Feature"'))
+    assert np.array_equal(burnt(path), TRUTH)
+
+
 @pytest.mark.parametrize("folder", ["", "export/Süd/"])
 @pytest.mark.parametrize("name", ["pv.shp", "pv.gpkg"])
 def test_a_zipped_folder_is_read(burnt, tmp_path, folder, name):
