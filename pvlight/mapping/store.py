@@ -122,7 +122,7 @@ def open_store(out: Path, blocks: Sequence[Block], settings: str) -> Iterator[St
             try:
                 yield store
             except InputError:
-                if not len(store):
+                if (folder / _FILE).exists() and not len(store):  # It may be discarded already.
                     store.discard()
                 raise
     except sqlite3.OperationalError as error:

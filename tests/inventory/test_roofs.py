@@ -211,7 +211,7 @@ def test_a_terrain_model_warns_also_on_a_hillside(tmp_path):
 
 
 def test_a_picture_and_a_model_of_another_place_are_refused(tmp_path):
-    with pytest.raises(InputError, match="picture"):
+    with pytest.raises(InputError, match="is a picture, not a surface model"):
         measured([SOUTH], save_raster(tmp_path / "rgb.tif", np.zeros((3, 9, 9), np.uint8)))
     with pytest.raises(InputError, match="outside the map"):
         measured([SOUTH], save_surface(tmp_path / "dsm.tif", gable, ground=ground_at(9, 45)))

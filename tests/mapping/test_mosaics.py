@@ -230,7 +230,7 @@ def test_a_lone_truncated_raster_is_an_error_that_leaves_the_earlier_results(map
     image = save_raster(tmp_path / "a.tif", blobs())
     before, files = mapped(image), {path.name for path in (tmp_path / "out").iterdir()}
     image.write_bytes(image.read_bytes()[:50_000])
-    with pytest.raises(InputError, match="truncated"):
+    with pytest.raises(InputError, match=r"a\.tif cannot be read as an image"):
         mapped(image, block_size=32)
     assert results(tmp_path / "out") == before
     assert {path.name for path in (tmp_path / "out").iterdir()} == files
