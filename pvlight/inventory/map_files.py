@@ -23,10 +23,12 @@ FORMATS = ("geojson",)
 
 
 def array_file_names(formats: Sequence[str] | str) -> list[str]:
-    names = dict.fromkeys([formats] if isinstance(formats, str) else formats)
+    names = [formats] if isinstance(formats, str) or not isinstance(formats, Iterable) else list(formats)
+    if not names:
+        raise InputError(f"--format needs at least one of {', '.join(ARRAY_FORMATS)}.")
     for name in names:
         check_choice("--format", name, ARRAY_FORMATS)
-    return [f"arrays.{name}" for name in names]
+    return [f"arrays.{name}" for name in dict.fromkeys(names)]
 
 
 def check_out(out: PathLike | None, inputs: Iterable[object]) -> None:

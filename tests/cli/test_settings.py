@@ -44,6 +44,8 @@ def test_overrides_reach_the_function_with_its_types(command_line, tmp_path, mon
         ("module.size_m=[long,1]", "module.size_m"),
         ("mask=perhaps", "mask: Value 'perhaps'"),
         ("+tilt=30", "tilt"),
+        ("formats=null", "--format must be one of"),
+        ("formats=[]", "--format needs at least one"),
         ("data.positive_values=7", "Key 'data'"),
     ],
 )
