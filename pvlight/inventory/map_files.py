@@ -9,7 +9,7 @@ from contextlib import suppress
 from itertools import count
 from pathlib import Path
 
-from pvlight.errors import InputError, check_choice
+from pvlight.errors import InputError, check_choice, warn
 from pvlight.files import PathLike, check_not_overwritten, check_writable
 from pvlight.inventory.array_files import ARRAY_FORMATS
 
@@ -50,10 +50,9 @@ def mark_unedited(files: Iterable[Path]) -> None:
             os.utime(file, ns=(now, now))
 
 
-def keep_edited(files: Iterable[Path], summary: Path, stage: Path) -> dict[str, str]:
-    """Copy the edited ``files`` that ``stage`` would replace into it, and return each one's new name."""
+def keep_edited(files: Iterable[Path], summary: Path, stage: Path) -> None:
+    """Copy the edited ``files`` that ``stage`` would replace into it, under new names and with a warning."""
     written = summary.stat().st_mtime_ns if summary.exists() else None
-    kept = {}
     for old in files:
         if not (old.is_file() and (new := stage / old.name).exists()):
             continue
@@ -65,6 +64,6 @@ def keep_edited(files: Iterable[Path], summary: Path, stage: Path) -> dict[str, 
             )
         if old.stat().st_mtime_ns != written and not filecmp.cmp(old, new, shallow=False):
             names = (old.with_stem(f"{old.stem}.edited-{number}") for number in count(1))
-            kept[old.name] = next(path.name for path in names if not path.exists())
-            shutil.copy2(old, stage / kept[old.name])
-    return kept
+            kept = next(path.name for path in names if not path.exists())
+            shutil.copy2(old, stage / kept)
+            warn(f"{old} may have been edited since it was written, so the old file is kept as {kept}.")

@@ -13,7 +13,7 @@ from zipfile import BadZipFile
 from geopandas import GeoDataFrame
 from pandas import DataFrame
 
-from pvlight.errors import InputError, library_call, warn
+from pvlight.errors import InputError, issued_warnings, library_call, warn
 from pvlight.files import (
     PathLike,
     atomic_outputs,
@@ -64,7 +64,7 @@ class PVMap:
         zones: A DataFrame with the totals of each zone, or None if no zones were given.
         buildings: A DataFrame with the totals of each building that has PV, or None without footprints.
         gone: A GeoDataFrame of the earlier map's arrays that are gone, or None without an earlier map.
-        summary: The totals and how they came about, as a dict that is what `summary.json` holds them.
+        summary: The totals and how they came about, as the dict that `summary.json` holds.
         probabilities: The path of the probability raster, if one was asked for.
 
     Examples:
@@ -99,7 +99,6 @@ class PVMap:
         """The page that `report.html` holds."""
         return self._drawing.report
 
-    @library_call()
     def write(self, out: PathLike, formats: Sequence[str] | str = FORMATS) -> list[Path]:
         """Write the map's files, all of them or none, and return their paths.
 
@@ -200,6 +199,7 @@ def _read_files(folder: Path) -> PVMap:
     )
 
 
+@library_call()
 def write_map(pv_map: PVMap, out: Path, formats: Sequence[str] | str, scratch: Path | None = None) -> PVMap:
     """Write the files, and return the map as it was written. A raster that lies in ``scratch`` is moved."""
     pv_map.check_unedited()
@@ -208,6 +208,8 @@ def write_map(pv_map: PVMap, out: Path, formats: Sequence[str] | str, scratch: P
     names, raster = array_file_names(formats), pv_map.probabilities
     summary = pv_map.summary.copy()
     summary.pop("dxf_crs", None)
+    if summary.pop("file_warnings", None):
+        pv_map = replace(pv_map, summary=summary)  # Its report is drawn again, without them.
     with atomic_outputs(out, scratch) as stage:
         for name in names:
             write_arrays(stage / name, pv_map.arrays, summary)
@@ -219,26 +221,26 @@ def write_map(pv_map: PVMap, out: Path, formats: Sequence[str] | str, scratch: P
         elif raster:
             shutil.copyfile(raster, stage / PROBABILITIES)
         summary["files"] = [*names, SUMMARY, *(name for name in OPTIONAL_FILES if (stage / name).exists())]
+        keep_edited([out / name for name in (*names, ZONES, BUILDINGS, GONE)], out / SUMMARY, stage)
+        if stale := [name for name in FILE_NAMES if (out / name).exists() and name not in summary["files"]]:
+            warn(f"{out} also holds {', '.join(stale)}, which this run did not write or update.")
+        if file_warnings := issued_warnings():  # They hold for this folder alone, and not for the map.
+            summary["file_warnings"] = file_warnings
+            _write_report(replace(pv_map, summary=summary), stage)
         write_json(stage / SUMMARY, summary)
-        mark_unedited(stage.iterdir())
-        kept = keep_edited([out / name for name in (*names, ZONES, BUILDINGS, GONE)], out / SUMMARY, stage)
-    for name, copy in kept.items():
-        warn(f"{out / name} may have been edited since it was written, so the old file is kept as {copy}.")
-    if stale := [name for name in FILE_NAMES if (out / name).exists() and name not in summary["files"]]:
-        warn(f"{out} also holds {', '.join(stale)}, which this run did not write or update.")
-    return replace(
-        pv_map,
-        summary=summary,
-        probabilities=out.absolute() / PROBABILITIES if raster else None,
-        stored_drawing=Drawing(pv_map.overlay, pv_map.report),
-    )
+        mark_unedited(stage / name for name in summary["files"])
+    return replace(pv_map, summary=summary, probabilities=out.absolute() / PROBABILITIES if raster else None)
+
+
+def _write_report(pv_map: PVMap, folder: Path) -> None:
+    if pv_map.report:
+        (folder / REPORT).write_text(pv_map.report, encoding="utf-8", errors="replace")
 
 
 def _write_optional_files(pv_map: PVMap, folder: Path) -> None:
     if pv_map.overlay:
         (folder / OVERLAY).write_bytes(pv_map.overlay)
-    if pv_map.report:
-        (folder / REPORT).write_text(pv_map.report, encoding="utf-8", errors="replace")
+    _write_report(pv_map, folder)
     if pv_map.frame and pv_map.backdrop:
         pv_map.frame.save(folder / FRAME)
         pv_map.backdrop.save(folder / BACKDROP)

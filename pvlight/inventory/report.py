@@ -71,6 +71,7 @@ def draw_map(
             is_checked=_is_checked(summary),
             headline=_headline(summary),
             trust=_trust(summary),
+            warnings=[*summary["warnings"], *summary.get("file_warnings", [])],
             assumptions=_assumptions(summary),
             findings=list(_findings(summary)),
             totals=_totals_table(summary),

@@ -87,7 +87,7 @@ class Findings(TypedDict, total=False):
 
 
 class Summary(Provenance, Findings):
-    """The totals of a map and how they came about. `dxf_crs` and `files` are added when it is written."""
+    """The totals of a map and how they came about. Writing it adds the fields that are not required."""
 
     format: int
     arrays: int
@@ -107,6 +107,7 @@ class Summary(Provenance, Findings):
     warnings: list[str]
     dxf_crs: NotRequired[str]
     files: NotRequired[list[str]]
+    file_warnings: NotRequired[list[str]]
 
 
 def summarize(

@@ -83,6 +83,24 @@ def test_files_of_an_earlier_run_are_not_read(maps, tmp_path):
     assert (len(back.arrays), back.zones, back.probabilities) == (0, None, None)
 
 
+def test_warnings_about_the_files_reach_the_summary_and_the_report_of_their_folder_alone(maps, tmp_path):
+    first, second = tmp_path / "first", tmp_path / "second"
+    maps["zoned"].write(first, ["geojson", "csv"])
+    maps["zoned"].arrays[:3].to_file(first / "arrays.geojson")
+    with pytest.warns(PvlightWarning) as caught:
+        pv_map = vectorize(save_raster(tmp_path / "a.tif", MASK), mask=True, out=first)
+    issued = [str(one.message) for one in caught if one.category is PvlightWarning]
+    assert "kept as arrays.edited-1" in issued[0]
+    assert "also holds arrays.csv" in issued[1]
+    stored = read_map(first)
+    assert stored.summary["file_warnings"] == pv_map.summary["file_warnings"] == issued
+    assert all(message in html.unescape(stored.report) for message in issued)
+
+    pv_map.write(second)
+    assert "file_warnings" not in read_map(second).summary
+    assert "also holds" not in read_map(second).report
+
+
 def test_an_edited_file_of_arrays_warns_that_the_totals_are_outdated(maps, tmp_path):
     maps["plain"].write(tmp_path)
     maps["plain"].arrays[:3].to_file(tmp_path / "arrays.geojson")
