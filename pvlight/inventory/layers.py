@@ -111,9 +111,8 @@ class Layers:
         """Read and check the sources, so that a mistake shows before a long run."""
         surface = buildings = weather = earlier = None
         if sources.dsm is not None:
-            surface = SurfaceModel.open(
-                [location_of(one) for one in sources.dsm_paths()], sources.dsm_unit, grid
-            )
+            paths = [location_of(one) for one in sources.dsm_paths()]
+            surface = SurfaceModel.open(paths, sources.dsm_unit, grid)
         if sources.buildings is not None:
             buildings = Buildings.read(sources.buildings, sources.building_field or "", grid)
         if sources.weather is not None:

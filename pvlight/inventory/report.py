@@ -270,12 +270,12 @@ def _panel(
 ) -> Image.Image:
     if is_whole_map:
         caption = f"{len(arrays):,} arrays, {_headline(summary)}"
+        if not _is_checked(summary):
+            caption += ", unchecked"
     else:
         area = shapely.box(*patch.bounds)
         arrays, place = arrays[arrays.intersects(area)], _place(grid, area) or "One part"
         caption = f"{place}: {len(arrays):,} arrays, outlined as {rough(arrays['kwp'].sum())} kWp"
-    if is_whole_map and not _is_checked(summary):
-        caption += ", unchecked"
     if not summary["complete"]:
         caption += " (incomplete)"
     # An array that a person added has no existence probability, and is drawn as a sure one.

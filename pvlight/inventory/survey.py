@@ -83,9 +83,8 @@ class Survey:
     def count_modules(self, table: GeoDataFrame) -> Arrays:
         """Give arrays that have their sizes their tilts, and the modules and the capacity at those."""
         roofs = fit_roofs(table.geometry.to_numpy(), self.layers.surface, self.assumptions.tilt_deg)
-        modules = (
-            (table["area_m2"] * self.assumptions.modules_per_m2(tilts_of(roofs))).round().astype("int64")
-        )
+        per_m2 = self.assumptions.modules_per_m2(tilts_of(roofs))
+        modules = (table["area_m2"] * per_m2).round().astype("int64")
         table = table.assign(modules=modules, kwp=(modules * self.assumptions.module_wp / 1000).round(6))
         if self._states_tilts:
             table = table.assign(**roof_fields(roofs))

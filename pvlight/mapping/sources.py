@@ -133,6 +133,7 @@ class NetworkSource(Source):
         self.threshold, self.gsd, self.tile_size = model.threshold, model.gsd, model.tile_size
         self.torch_device = None if model.is_onnx else model.options.device
         self.calibration = model.array_calibration
+        # Without any notes, the prediction names just the model and how it is used.
         self.settings = self.prediction([]), colours, model.options.device, str(model.options.precision)
         warn_each(model.cautions())
         warn_each(model.imagery_cautions(mean_gsd(native.pixel_size), mosaic.first.synthetic))

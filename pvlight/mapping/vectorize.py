@@ -160,7 +160,8 @@ def vectorize(
     check_out(out, [*sheets, aoi, zones, *further.files()])
     mosaic = assemble(sheets, gsd, origin, source_crs)
     warn_each(f"{fault} The other sheets are mapped." for fault in mosaic.unreadable.values())
-    result_crs, cure = output_crs(mosaic.georeference, crs), "keep the image's own system with --crs"
+    result_crs = output_crs(mosaic.georeference, crs)
+    cure = "keep the image's own system with --crs"
     warn_each(mosaic.georeference.datum_cautions(result_crs, "The arrays' positions", cure))
     source: Source
     if mask:
@@ -168,9 +169,8 @@ def vectorize(
     else:
         colours = Colours(bands, value_range)
         check_colours(mosaic.sheets, colours)
-        source = NetworkSource(
-            as_model(BUILTIN if model is None else model, **model_options), colours, mosaic
-        )
+        loaded = as_model(BUILTIN if model is None else model, **model_options)
+        source = NetworkSource(loaded, colours, mosaic)
     if min_existence and (because := source.calibration.no_existence_because):
         raise InputError(f"--min-existence needs existence probabilities, and there are none: {because}.")
 

@@ -108,9 +108,8 @@ def estimate(
     corrected = _merged(mapped.rows(~is_reviewed), kept, mapped.table["id"])
 
     # Estimate the totals from how the plots differ before and after.
-    check = _Comparison(frame, draw, survey.assumptions, before, after).check(
-        mapped, corrected, summary["kwp"]
-    )
+    comparison = _Comparison(frame, draw, survey.assumptions, before, after)
+    check = comparison.check(mapped, corrected, summary["kwp"])
 
     changes = None
     if layers.earlier:
@@ -177,9 +176,8 @@ def _merged(untouched: Arrays, reviewed: Arrays, used_ids: Series) -> Arrays:
     ids = complete_ids(reviewed.table["id"], highest_number(used_ids))
     tables = [untouched.table.assign(reviewed=False), reviewed.table.assign(id=ids, reviewed=True)]
     table = concat(tables, ignore_index=True).astype({"id": used_ids.dtype})
-    return Arrays(table, np.concatenate([untouched.roofs, reviewed.roofs])).rows(
-        table["id"].argsort().to_numpy()
-    )
+    merged = Arrays(table, np.concatenate([untouched.roofs, reviewed.roofs]))
+    return merged.rows(table["id"].argsort().to_numpy())
 
 
 def _were_searched(
@@ -236,9 +234,8 @@ class _Comparison:
             recall=recall,
             more_plots_to_halve=evidence.more_plots_to_halve(self._frame.weights) if total.interval else None,
         )
-        return Check(
-            total, self._by_zone(zones, mapped, corrected, evidence.estimate()) if zones else [], sample
-        )
+        by_zone = self._by_zone(zones, mapped, corrected, evidence.estimate()) if zones else []
+        return Check(total, by_zone, sample)
 
     def _by_zone(self, zones: Zones, mapped: Arrays, corrected: Arrays, total: float) -> list[Capacity]:
         """Estimate each zone, and last what lies in no zone.
@@ -247,9 +244,8 @@ class _Comparison:
         in proportion to their corrected outlines.
         """
         rows = len(zones.names) + 1
-        plots, polygons = shapely.STRtree(zones.polygons).query(
-            shapely.point_on_surface(self._plots), "intersects"
-        )
+        middles = shapely.point_on_surface(self._plots)
+        plots, polygons = shapely.STRtree(zones.polygons).query(middles, "intersects")
         zone_of_each_plot, _ = np.unique([zones.owners[polygons], plots], axis=1)
         mapped_kwp = np.bincount(zones.numbers(mapped.table["zone"]), self._kwp(mapped), rows)
         own = {}
