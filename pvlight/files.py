@@ -29,28 +29,6 @@ PathLike = str | os.PathLike[str]
 _FORMULA_START = r"'*(?:\s*[=+\-@]|[\t\r])"
 
 
-def check_path(name: str, value: object, or_else: str = "") -> None:
-    if not isinstance(value, str | os.PathLike):
-        kinds = f"a path or {or_else}" if or_else else "a path"
-        raise InputError(f"{name} must be {kinds}, but its type is {type(value).__name__}.")
-
-
-def check_writable(folder: Path) -> None:
-    """Fail now, and create nothing, if ``folder`` could not take results later."""
-    nearest = next(path for path in (folder, *folder.absolute().parents) if os.path.lexists(path))
-    try:
-        tempfile.TemporaryFile(dir=nearest).close()
-    except OSError as error:
-        raise InputError(
-            f"Cannot write to {folder}: {error.strerror}. Choose another output folder."
-        ) from error
-
-
-def check_not_overwritten(source: Path, outputs: Iterable[Path]) -> None:
-    if any(path.exists() and source.exists() and path.samefile(source) for path in outputs):
-        raise InputError(f"The results would replace the input {source}. Choose another output folder.")
-
-
 @contextmanager
 def atomic_outputs(folder: Path, scratch: Path | None = None) -> Iterator[Path]:
     """Yield a staging folder whose files move into ``folder`` once all of them are written.
@@ -72,11 +50,104 @@ def atomic_outputs(folder: Path, scratch: Path | None = None) -> Iterator[Path]:
         shutil.rmtree(partial, ignore_errors=True)
 
 
+def write_file(path: PathLike, content: bytes) -> None:
+    """Write a file whole or not at all. An object store does so by itself."""
+    if is_url(path):
+        filesystem, name = _locate(path)
+        filesystem.makedirs(posixpath.dirname(name), exist_ok=True)
+        filesystem.pipe_file(name, content)
+        return
+    with atomic_outputs(Path(path).parent) as stage:
+        (stage / Path(path).name).write_bytes(content)
+
+
+def open_file(path: PathLike) -> IO[bytes]:
+    """Open a checkpoint for reading, or say why that is not possible."""
+    try:
+        if is_url(path):
+            filesystem, name = _locate(path)
+            if filesystem.isfile(name):
+                return filesystem.open(name, "rb")
+        elif Path(path).is_file():
+            return Path(path).open("rb")
+    except (ImportError, ValueError) as error:  # fsspec does not know the protocol, or lacks its package.
+        raise InputError(f"Cannot open {path}: {error}.") from error
+    raise InputError(f"There is no checkpoint file {path}. Give the path of one, such as OUT/best.ckpt.")
+
+
+def write_json(path: Path, content: Mapping[str, Any]) -> None:
+    """Write strict JSON: a NaN raises an error."""
+    path.write_text(json.dumps(content, indent=2, allow_nan=False) + "\n", encoding="utf-8")
+
+
+def write_csv(path: Path, table: "DataFrame", byte_order_mark: bool) -> None:
+    """Write a table so that a spreadsheet shows its text as text.
+
+    Text that would run as a formula gets an apostrophe before it. All text is quoted, so that a spreadsheet
+    that also splits at semicolons or tabs keeps it in one cell.
+
+    Args:
+        byte_order_mark: Start with the mark without which Excel misreads everything but ASCII.
+    """
+    table = table.replace(f"^(?={_FORMULA_START})", "'", regex=True)
+    with path.open("w", newline="", encoding="utf-8-sig" if byte_order_mark else "utf-8") as file:
+        table.head(0).to_csv(file, index=False, lineterminator="\r\n")
+        table.to_csv(file, header=False, index=False, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\r\n")
+
+
+def read_csv(path: Path, types: Mapping[str, str]) -> "DataFrame":
+    """Read a table that `write_csv` wrote, with its text as it was before."""
+    import pandas  # The callback imports this module too, and needs no pandas.
+
+    table = pandas.read_csv(
+        path, dtype=dict(types), keep_default_na=False, na_values=[""], float_precision="round_trip"
+    )
+    return table.replace(f"^'(?={_FORMULA_START})", "", regex=True)
+
+
+def file_sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def check_path(name: str, value: object, or_else: str = "") -> None:
+    """Refuse a ``value`` that is no path. ``or_else`` names what the caller would also have taken."""
+    if not isinstance(value, str | os.PathLike):
+        kinds = f"a path or {or_else}" if or_else else "a path"
+        raise InputError(f"{name} must be {kinds}, but its type is {type(value).__name__}.")
+
+
+def check_writable(folder: Path) -> None:
+    """Fail now, and create nothing, if ``folder`` could not take results later."""
+    nearest = next(path for path in (folder, *folder.absolute().parents) if os.path.lexists(path))
+    try:
+        tempfile.TemporaryFile(dir=nearest).close()
+    except OSError as error:
+        raise InputError(
+            f"Cannot write to {folder}: {error.strerror}. Choose another output folder."
+        ) from error
+
+
+def check_not_overwritten(source: Path, outputs: Iterable[Path]) -> None:
+    """Refuse ``outputs`` of which one is the input ``source``, under whichever name."""
+    if any(path.exists() and source.exists() and path.samefile(source) for path in outputs):
+        raise InputError(f"The results would replace the input {source}. Choose another output folder.")
+
+
+def is_url(path: PathLike) -> bool:
+    return "://" in os.fspath(path)
+
+
+def is_onnx(path: PathLike) -> bool:
+    return os.fspath(path).lower().endswith(".onnx")
+
+
 def _move_all(staged: list[Path], folder: Path, backups: Path) -> None:
     """Move the ``staged`` files into ``folder``, and undo all moves if one fails."""
     with ExitStack() as undo:
         for path in staged:
-            target, backup = folder / path.name, backups / f"old-{path.name}"
+            target = folder / path.name
+            backup = backups / f"old-{path.name}"
             if target.is_dir():
                 raise InputError(f"{target} is a folder. Move it, or choose another output folder.")
             is_kept = target.exists() and path != staged[-1]  # After the last move, nothing can fail.
@@ -97,77 +168,6 @@ def _move_all(staged: list[Path], folder: Path, backups: Path) -> None:
             else:
                 undo.callback(os.replace, target, path)
         undo.pop_all()
-
-
-def file_sha256(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
-
-
-def write_json(path: Path, content: Mapping[str, Any]) -> None:
-    path.write_text(json.dumps(content, indent=2, allow_nan=False) + "\n", encoding="utf-8")
-
-
-def write_csv(path: Path, table: "DataFrame", byte_order_mark: bool) -> None:
-    """Write a table so that a spreadsheet shows its text as text.
-
-    Text that would run as a formula gets an apostrophe before it. All text is quoted, so that a spreadsheet
-    that also splits at semicolons or tabs keeps it in one cell.
-
-    Args:
-        byte_order_mark: Start with the mark without which Excel misreads everything but ASCII.
-    """
-    table = table.replace(f"^(?={_FORMULA_START})", "'", regex=True)
-    with path.open("w", newline="", encoding="utf-8-sig" if byte_order_mark else "utf-8") as file:
-        table.head(0).to_csv(file, index=False, lineterminator="\r\n")
-        table.to_csv(file, header=False, index=False, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\r\n")
-
-
-def read_csv(path: Path, types: Mapping[str, str]) -> "DataFrame":
-    """Read a table that :func:`write_csv` wrote, with its text as it was before."""
-    import pandas  # The callback imports this module too, and needs no pandas.
-
-    table = pandas.read_csv(
-        path,
-        dtype=dict(types),
-        keep_default_na=False,
-        na_values=[""],
-        float_precision="round_trip",
-    )
-    return table.replace(f"^'(?={_FORMULA_START})", "", regex=True)
-
-
-def is_url(path: PathLike) -> bool:
-    return "://" in os.fspath(path)
-
-
-def is_onnx(path: PathLike) -> bool:
-    return os.fspath(path).lower().endswith(".onnx")
-
-
-def open_file(path: PathLike) -> IO[bytes]:
-    """Open a checkpoint for reading, or say why that is not possible."""
-    try:
-        if is_url(path):
-            filesystem, name = _locate(path)
-            if filesystem.isfile(name):
-                return filesystem.open(name, "rb")
-        elif Path(path).is_file():
-            return Path(path).open("rb")
-    except (ImportError, ValueError) as error:  # fsspec does not know the protocol, or lacks its package.
-        raise InputError(f"Cannot open {path}: {error}.") from error
-    raise InputError(f"There is no checkpoint file {path}. Give the path of one, such as OUT/best.ckpt.")
-
-
-def write_file(path: PathLike, content: bytes) -> None:
-    """Write a file whole or not at all. An object store does so by itself."""
-    if is_url(path):
-        filesystem, name = _locate(path)
-        filesystem.makedirs(posixpath.dirname(name), exist_ok=True)
-        filesystem.pipe_file(name, content)
-        return
-    with atomic_outputs(Path(path).parent) as stage:
-        (stage / Path(path).name).write_bytes(content)
 
 
 def _locate(url: PathLike) -> tuple[Any, str]:

@@ -46,11 +46,6 @@ class Format:
         return content | {"format": self.number}
 
 
-def known_fields(kind: type, stored: Mapping[str, Any]) -> Content:
-    """Return the entries of ``stored`` that are fields of the dataclass ``kind``."""
-    return {one.name: stored[one.name] for one in fields(kind) if one.name in stored}
-
-
 MODEL_CARD = Format("model card")
 RECORD = Format("calibration record")
 RECORD_SET = Format("checkpoint's set of records")
@@ -61,3 +56,8 @@ MAP_ARRAYS = Format("map's file of arrays")
 SAMPLING_FRAME = Format("map's sampling frame")
 BACKDROP = Format("map's backdrop")
 REVIEW = Format("review")
+
+
+def known_fields(kind: type, stored: Mapping[str, Any]) -> Content:
+    """Return the entries of ``stored`` that are fields of the dataclass ``kind``."""
+    return {one.name: stored[one.name] for one in fields(kind) if one.name in stored}

@@ -79,12 +79,14 @@ class ArrayMatcher:
     """Receives each tile's logits, outlines them at the model's threshold, and matches them to its labels."""
 
     def __init__(self, model: Model) -> None:
-        self._gsd, self._scaling = model.gsd, model.scaling
+        self._gsd = model.gsd
+        self._scaling = model.scaling
         min_area_px = _MIN_AREA_M2 / model.gsd**2 if model.gsd else _MIN_AREA_PX
         min_hole_px = min_area_px * MIN_HOLE_M2 / _MIN_AREA_M2
         self._outliner = Outliner(model.threshold, min_area_px, min_hole_px=min_hole_px)
         self._groups: dict[str, int] = {}
-        self._found, self._labelled = [np.zeros(0, _FOUND)], [np.zeros(0, _LABELLED)]
+        self._found = [np.zeros(0, _FOUND)]
+        self._labelled = [np.zeros(0, _LABELLED)]
         self._found_px = self._labelled_px = 0.0
 
     def add(self, tile: Tile, logits: Logits) -> None:
@@ -102,7 +104,8 @@ class ArrayMatcher:
         found_px, labelled_px = shapely.area(outlines), shapely.area(labels)
         labelled = np.zeros(len(labels), _LABELLED)
         found["is_real"], labelled["is_found"] = match(outlines, labels)
-        found["area_m2"], labelled["area_m2"] = found_px * pixel_m2, labelled_px * pixel_m2
+        found["area_m2"] = found_px * pixel_m2
+        labelled["area_m2"] = labelled_px * pixel_m2
         found["group"] = self._groups.setdefault(tile.group, len(self._groups))
 
         self._found.append(found)
@@ -111,10 +114,12 @@ class ArrayMatcher:
         self._labelled_px += labelled_px.sum()
 
     def matched(self) -> Matched:
+        """Return the arrays of all tiles so far."""
         found, labelled = np.concatenate(self._found), np.concatenate(self._labelled)
         return Matched(found, labelled, len(self._groups), float(self._found_px), float(self._labelled_px))
 
     def _outline(self, logits: Logits, ignored: Flags) -> tuple[Polygons, Rows]:
+        """Return the outlines that are large enough, each with a row that holds its features."""
         probabilities = self._scaling.probabilities(logits)
         probabilities[ignored] = np.nan
         outlines = self._outliner.outline(probabilities, logits)
@@ -148,7 +153,8 @@ def fit_existence(features: Floats, is_real: Flags) -> Existence | None:
     used = np.column_stack([log_area, peak_logit])
     mean, std = used.mean(axis=0), used.std(axis=0).clip(min=1e-3)
     standardized = (np.vstack([used, mean]) - mean) / std
-    ones, prior = np.ones(len(standardized)), np.array([_PRIOR_PRECISION, _PRIOR_PRECISION, 0])
+    ones = np.ones(len(standardized))
+    prior = np.array([_PRIOR_PRECISION, _PRIOR_PRECISION, 0])  # The offset has none.
     solution = newton(np.column_stack([standardized, ones]), np.append(is_real, 0.5), ones, prior)
     weights = solution[:2] / std
     of_area, of_peak = weights.tolist()
@@ -157,7 +163,9 @@ def fit_existence(features: Floats, is_real: Flags) -> Existence | None:
 
 def array_figures(matched: Matched, calibration: ArrayCalibration, fitted_here: bool) -> dict[str, Any]:
     """Return the `arrays` of an audit's summary."""
-    found, is_real, existence = matched.found, matched.found["is_real"], calibration.existence
+    found = matched.found
+    is_real = found["is_real"]
+    existence = calibration.existence
     return {
         **_counts(found, matched.labelled),
         "by_size": _counts_by_size(found, matched.labelled),
@@ -202,7 +210,8 @@ def _scores(probabilities: Floats | None, is_real: Flags) -> dict[str, Any]:
 
 def _out_of_fold(matched: Matched) -> dict[str, Any] | None:
     """Cross-validate the existence probabilities. Return None if a fold leaves too few arrays to fit to."""
-    found, probabilities = matched.found, np.zeros(len(matched.found))
+    found = matched.found
+    probabilities = np.zeros(len(found))
     for groups in held_out_folds(matched.groups):
         held = groups[found["group"]]
         existence = fit_existence(found["features"][~held], found["is_real"][~held])

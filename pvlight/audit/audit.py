@@ -93,7 +93,8 @@ class Audit:
             >>> [path.name for path in pvlight.evaluate("data", "best.ckpt", tta="none").write("out")]
             ['evaluation.json', 'reliability.png', 'report.html']
         """
-        fitted_here, model_name = self.summary["fitted_here"], calibrated_name(self.model.is_onnx)
+        fitted_here = self.summary["fitted_here"]
+        model_name = calibrated_name(self.model.is_onnx)
         if fitted_here and self._input:
             check_not_overwritten(self._input, [Path(out, model_name)])
         charts = report_charts(self.summary, self._figures)
@@ -110,7 +111,8 @@ class Audit:
         return report_text(self.summary)
 
     def __repr__(self) -> str:
-        method, iou = self.summary["method"], self.summary["threshold"]["iou"]
+        method = self.summary["method"]
+        iou = self.summary["threshold"]["iou"]
         ece = self.summary["methods"][method]["ece"]
         return f"Audit({self.summary['split']} split, {method}, ECE {ece:.2%}, IoU {iou:.3f})"
 
@@ -255,8 +257,10 @@ def fit_to_tiles(model: Model, tiles: Sequence[Tile], method: str) -> tuple[Mode
     predictions = predict_tiles(model, tiles, list(logits), logits)
     if method == AUTO:
         method = choose_method(predictions.groups)
-    records, matched = _records_that_still_hold(model), {}
-    weights, groups = model.network.fingerprint(), sorted({tile.group for tile in tiles})
+    weights = model.network.fingerprint()
+    groups = sorted({tile.group for tile in tiles})
+    records = _records_that_still_hold(model)
+    matched = {}
     for tta, counts in predictions.totals.items():
         record = fit_record(
             counts, fingerprint=weights, tta=tta, tile_size=model.tile_size, gsd=model.gsd, method=method
@@ -269,6 +273,7 @@ def fit_to_tiles(model: Model, tiles: Sequence[Tile], method: str) -> tuple[Mode
 
 
 def check_fitting_options(tta: str | None, method: str) -> None:
+    """Refuse a TTA mode or a method that no record can be fitted for."""
     if tta == ADAPTIVE:
         raise InputError("--tta adaptive has no record of its own: it uses that of d4. Give --tta d4 here.")
     check_choice("--method", method, [*METHODS, AUTO])
@@ -282,6 +287,7 @@ def data_cautions(model: Model, tiles: Sequence[Tile], data: DataSet) -> Iterato
 
 
 def calibrated_name(is_onnx: bool) -> str:
+    """Return the file name of the model that `Audit.write` saves."""
     return "calibrated.onnx" if is_onnx else "calibrated.ckpt"
 
 
@@ -296,8 +302,10 @@ def _model_settings(architecture: Mapping[str, Any] | None) -> ModelSettings | N
 def _described_by(model: Model, tiles: Sequence[Tile], data: DataSet, stated_gsd: float | None) -> Model:
     """Settle the model's resolution and tile size. Foreign weights state none, and get those of the tiles."""
     gsd = stated_gsd or model.card.gsd
-    if not gsd and (gsd := typical_gsd(tiles)):
-        log.info("Assuming that the weights suit the tiles' %g m per pixel; model.gsd sets another.", gsd)
+    if not gsd:
+        gsd = typical_gsd(tiles)
+        if gsd:
+            log.info("Assuming that the weights suit the tiles' %g m per pixel; model.gsd sets another.", gsd)
     tile_size = model.options.tile_size or model.card.tile_size
     if not tile_size:
         tile_size = typical_tile_size(tiles, gsd)
@@ -340,7 +348,8 @@ def _audit(
     fitted_here: bool,
 ) -> Audit:
     """Compute the figures of ``model`` and make the summary. ``source`` is the model as it ran."""
-    record, backend = model.record, source.predictor.backend
+    record = model.record
+    backend = source.predictor.backend
     counts = predictions.totals[model.tta]
     figures = audit_figures(counts, predictions.groups, record, model.threshold, fitted_here=fitted_here)
     arrays = array_figures(matched, model.array_calibration, fitted_here)
@@ -357,10 +366,10 @@ def _audit(
         "device": backend.device,
         "precision": backend.precision,
         "tta": model.tta,
-        "record_tta": record and record.tta,
+        "record_tta": record.tta if record else None,
         "tile_size": model.tile_size,
         "gsd": model.gsd,
-        "unreliable": record and record.unreliable,
+        "unreliable": record.unreliable if record else None,
         "warnings": issued_warnings(),
         "worst_groups": [group.figures for group in worst],
         **figures.to_dict(),

@@ -59,6 +59,7 @@ class LogitFile:
         self._tiles.append(tile)
 
     def replay(self, receiver: Receiver) -> None:
+        """Give ``receiver`` each tile's logits, in the order in which they came."""
         self._file.seek(0)
         for tile in tqdm(self._tiles, desc="Outlining", unit="tile", leave=False, delay=2):
             receiver.add(tile, np.load(self._file).astype(np.float32))
@@ -103,6 +104,8 @@ class TileErrors(NamedTuple):
 
 
 class WorstGroup(NamedTuple):
+    """A group's entry in the summary, and the tiles that the report shows of it."""
+
     figures: dict[str, Any]
     tiles: list[TileErrors]
 
@@ -149,8 +152,11 @@ def worst_groups(candidates: Sequence[Group], scaling: Scaling, threshold: float
 
 
 class _Pass:
+    """The running totals of a pass, and the groups with the most errors so far."""
+
     def __init__(self, model: Model, modes: Sequence[str], receivers: Mapping[str, Receiver]) -> None:
-        self.model, self.receivers = model, receivers
+        self.model = model
+        self.receivers = receivers
         self.totals = {mode: _histogram() for mode in modes}
         self.worst: list[Group] = []
 
@@ -162,13 +168,16 @@ class _Pass:
             yield group.counts
 
     def _count_group(self, name: str, members: Iterable[Tile]) -> Group:
-        own, tiles, errors = _histogram(), 0, 0
+        own = _histogram()
+        tiles = errors = 0
         previews: list[Preview] = []
         for tile in members:
             _, target = tile.read(None)
             logits = self._predict(tile)
-            for mode, histogram in (*self.totals.items(), (self.model.tta, own)):
-                histogram.update(torch.from_numpy(logits[mode]), torch.from_numpy(target))
+            labels = torch.from_numpy(target)
+            for mode, histogram in self.totals.items():
+                histogram.update(torch.from_numpy(logits[mode]), labels)
+            own.update(torch.from_numpy(logits[self.model.tta]), labels)
             preview = _preview(tile, logits[self.model.tta], target)
             previews = nlargest(_TILES_PER_GROUP, [*previews, preview], key=attrgetter("errors"))
             tiles += 1

@@ -118,7 +118,8 @@ def thin_evidence(figures: AuditFigures) -> Iterator[str]:
 
 def poor_existence(arrays: Summary) -> Iterator[str]:
     """Yield a warning if the existence probabilities do worse than one probability for all arrays."""
-    brier, constant = (arrays["out_of_fold"] or arrays)["brier"], arrays["brier_base_rate"]
+    scores = arrays["out_of_fold"] or arrays
+    brier, constant = scores["brier"], arrays["brier_base_rate"]
     # Where nearly all arrays are real, a constant is nearly perfect, and the difference means nothing.
     if brier is not None and brier > constant + _NEGLIGIBLE_BRIER:
         yield (
@@ -136,7 +137,8 @@ def unlike_the_record(tiles: Sequence[Tile], record: CalibrationRecord) -> Itera
             f"The PV share here is {share:.2%}, but it was {fitted_share:.2%} in the calibration data. The "
             "probabilities hold only for a similar share. Calibrate on tiles like these."
         )
-    if (gsd := typical_gsd(tiles)) and record.gsd and not 1 / _FAR_GSD <= gsd / record.gsd <= _FAR_GSD:
+    gsd = typical_gsd(tiles)
+    if gsd and record.gsd and not 1 / _FAR_GSD <= gsd / record.gsd <= _FAR_GSD:
         yield (
             f"The GSD here is {gsd:g} m, but it was {record.gsd:g} m in the calibration data. Resampled "
             "imagery differs in sharpness, so the calibration may not hold. Calibrate on tiles like these."
@@ -145,7 +147,8 @@ def unlike_the_record(tiles: Sequence[Tile], record: CalibrationRecord) -> Itera
 
 def _verdict(audit: Summary) -> Iterator[str]:
     """Yield the sentences that summarize the audit. The capacity comes first, since users act on it."""
-    if (error := audit["arrays"]["kwp_error"]) is not None:
+    error = audit["arrays"]["kwp_error"]
+    if error is not None:
         side = "higher" if error > 0 else "lower"
         yield f"The capacity of the outlines (kwp) is {abs(error):.1%} {side} than the labelled capacity."
     if audit["unreliable"]:
@@ -238,9 +241,10 @@ def _score_cells(scores: Mapping[str, Any]) -> list[str]:
 
 
 def _methods_table(audit: Summary) -> Table:
-    raw, rows = audit["methods"]["raw"], []
+    raw = audit["methods"]["raw"]
+    symbols = {"temperature": "T", "a": "a", "b": "b"}
+    rows = []
     for name, one in audit["methods"].items():
-        symbols = {"temperature": "T", "a": "a", "b": "b"}
         parameters = ", ".join(f"{symbol}={one[key]:.4g}" for key, symbol in symbols.items() if key in one)
         reduction = f"{1 - one['ece'] / raw['ece']:.1%}" if one is not raw and raw["ece"] else ""
         knots = f"{len(one['knots'])} knots" if "knots" in one else ""
@@ -265,11 +269,12 @@ def _arrays_table(arrays: Summary) -> Table:
         shares = ("–" if one[key] is None else f"{one[key]:.3f}" for key in ("precision", "recall"))
         return [name, f"{one['found']:,}", f"{one['labelled']:,}", *shares]
 
-    rows = [
-        row("{from_m2} to {to_m2} m²".format(**one) if one["to_m2"] else f"from {one['from_m2']} m²", one)
-        for one in arrays["by_size"]
-    ]
-    return Table(["arrays", "found", "labelled", "precision", "recall"], [*rows, row("all", arrays)])
+    rows = []
+    for one in arrays["by_size"]:
+        low, high = one["from_m2"], one["to_m2"]
+        rows.append(row(f"{low} to {high} m²" if high else f"from {low} m²", one))
+    rows.append(row("all", arrays))
+    return Table(["arrays", "found", "labelled", "precision", "recall"], rows)
 
 
 def _existence_diagram(arrays: Summary, title: str) -> Figure:
@@ -291,8 +296,8 @@ def _error_picture(tile: TileErrors) -> Image.Image:
     rgb, target, found = tile
     photo = rgb.transpose(1, 2, 0)
     marked = np.where(target[..., None] <= 1, photo.mean(axis=2, keepdims=True) * 0.6, np.zeros(3))
-    places = found & (target == 1), found & (target == 0), ~found & (target == 1)
-    for colour, where in zip(_OUTCOME_COLOURS.values(), places, strict=True):
-        marked[where] = ImageColor.getrgb(colour)
+    marked[found & (target == 1)] = ImageColor.getrgb(_OUTCOME_COLOURS["found"])
+    marked[found & (target == 0)] = ImageColor.getrgb(_OUTCOME_COLOURS["false"])
+    marked[~found & (target == 1)] = ImageColor.getrgb(_OUTCOME_COLOURS["missed"])
     gap = np.full((len(photo), 2, 3), 255)
     return Image.fromarray(np.hstack([photo, gap, marked]).astype(np.uint8))

@@ -82,7 +82,9 @@ class AuditFigures:
     def to_dict(self) -> dict[str, Any]:
         """Return the fields of an audit's summary, in which each method holds all of its own figures."""
         fields = asdict(self, dict_factory=_with_pv_names)
-        scores, parameters, folds = fields.pop("scores"), fields.pop("parameters"), fields.pop("out_of_fold")
+        scores = fields.pop("scores")
+        parameters = fields.pop("parameters")
+        folds = fields.pop("out_of_fold")
         fields["methods"] = {name: scores[name] | parameters[name] | {"out_of_fold": None} for name in scores}
         for name, held in folds.items():
             held_out = {"folds": held["folds"], "iou": held["iou"], **held["scores"]}
@@ -112,16 +114,17 @@ def audit_figures(
     (point,) = points(in_use, [threshold])
     named = record.methods[method].thresholds if record else {}
 
-    out_of_fold = cross_validate(groups) if fitted_here else {}
     if fitted_here:
+        out_of_fold = cross_validate(groups)
         losses = {name: one.losses for name, one in out_of_fold.items()}
     else:
-        losses = {name: pool_losses(groups, scaling) for name, scaling in fitted.items()}
-    intervals, because = None, None
+        out_of_fold = {}
+        losses = {name: _pool_losses(groups, scaling) for name, scaling in fitted.items()}
+    intervals = because = None
     if groups.groups < MIN_GROUPS:
         because = f"they need at least {MIN_GROUPS} groups to resample, and these tiles form {groups.groups}"
     else:
-        intervals = figure_intervals(groups, scalings[method], scores[method], point)
+        intervals = _figure_intervals(groups, scalings[method], scores[method], point)
         if record and fitted_here:
             of_temperature, of_threshold = fit_intervals(groups, method, record.temperature, named[BEST])
             intervals = replace(intervals, temperature=of_temperature, threshold=of_threshold)
@@ -130,7 +133,7 @@ def audit_figures(
         positive_pixels=counts.positive_pixels,
         groups=groups.groups,
         method=method,
-        better_method=clearly_better(losses, than=method),
+        better_method=_clearly_better(losses, than=method),
         scores=scores,
         parameters={name: scaling.parameters for name, scaling in scalings.items()},
         out_of_fold=out_of_fold,
@@ -146,13 +149,28 @@ def audit_figures(
 def choose_method(groups: GroupCounts) -> str:
     """Return temperature scaling, unless another method is clearly better out of fold."""
     losses = {name: one.losses for name, one in cross_validate(groups).items()}
-    if better := clearly_better(losses, than="temperature"):
+    if better := _clearly_better(losses, than="temperature"):
         log.info("auto takes %s: its out-of-fold NLL is clearly lower than temperature's.", better)
     elif groups.groups < MIN_GROUPS:
         log.info("auto keeps temperature: a choice needs %d groups, not %d.", MIN_GROUPS, groups.groups)
     else:
         log.info("auto keeps temperature: no other method's out-of-fold NLL is clearly lower.")
     return better or "temperature"
+
+
+def cross_validate(groups: GroupCounts) -> dict[str, OutOfFold]:
+    """Cross-validate each method. The result is empty if any fold leaves only one class to fit to."""
+    held_out = held_out_folds(groups.pools)
+    if not all(groups.counts[~held].sum(axis=(0, 2)).all() for held in held_out):
+        return {}
+    return {method: _out_of_fold(groups, held_out, method) for method in METHODS}
+
+
+def held_out_folds(groups: int) -> list[NDArray[np.bool_]]:
+    """Return, for each fold, a mask of the groups that it holds out."""
+    folds = min(MAX_FOLDS, groups)
+    fold_of = np.random.default_rng(0).permutation(groups) % folds
+    return [fold_of == fold for fold in range(folds)]
 
 
 def resamples(pools: int) -> NDArray[np.int64]:
@@ -174,7 +192,20 @@ def interval(values: Iterable[float | None], estimate: float | None, pools: int)
     return float(min(low, estimate)), float(max(high, estimate))
 
 
-def figure_intervals(groups: GroupCounts, scaling: Scaling, scores: Scores, point: Point) -> Intervals:
+def fit_intervals(
+    groups: GroupCounts, method: str, temperature: float, threshold: float
+) -> tuple[Interval | None, Interval | None]:
+    """Bootstrap T*, and the τ* of ``method``, by fitting them again to each resample."""
+    temperatures, thresholds = [], []
+    for weights in resamples(groups.pools):
+        counts = groups.total(weights)
+        fits = {name: refit_scaling(name, counts) for name in {"temperature", method}}
+        temperatures.append(fits["temperature"].parameters["temperature"])
+        thresholds.append(search(counts.scaled(fits[method]))[BEST])
+    return interval(temperatures, temperature, groups.pools), interval(thresholds, threshold, groups.pools)
+
+
+def _figure_intervals(groups: GroupCounts, scaling: Scaling, scores: Scores, point: Point) -> Intervals:
     """Bootstrap ``scores`` and the IoU of ``point``, with the scaling and the threshold held fixed."""
     drawn, ious = [], []
     for weights in resamples(groups.pools):
@@ -193,61 +224,36 @@ def figure_intervals(groups: GroupCounts, scaling: Scaling, scores: Scores, poin
     )
 
 
-def fit_intervals(
-    groups: GroupCounts, method: str, temperature: float, threshold: float
-) -> tuple[Interval | None, Interval | None]:
-    """Bootstrap T*, and the τ* of ``method``, by fitting them again to each resample."""
-    temperatures, thresholds = [], []
-    for weights in resamples(groups.pools):
-        counts = groups.total(weights)
-        fits = {name: refit_scaling(name, counts) for name in {"temperature", method}}
-        temperatures.append(fits["temperature"].parameters["temperature"])
-        thresholds.append(search(counts.scaled(fits[method]))[BEST])
-    return interval(temperatures, temperature, groups.pools), interval(thresholds, threshold, groups.pools)
-
-
-def pool_losses(groups: GroupCounts, scaling: Scaling) -> NDArray[np.float64]:
+def _pool_losses(groups: GroupCounts, scaling: Scaling) -> NDArray[np.float64]:
     """Return the NLL of each pool, summed over its pixels."""
     logits = scaling.logits(groups.logits)
     return -(groups.counts[:, 0] @ log_expit(-logits) + groups.counts[:, 1] @ log_expit(logits))
 
 
-def clearly_better(losses: Mapping[str, NDArray[np.float64]], than: str) -> str | None:
+def _clearly_better(losses: Mapping[str, NDArray[np.float64]], than: str) -> str | None:
     """Return the method with the lowest loss among those that clearly beat ``than``, or None.
 
     A method clearly beats another if the paired bootstrap interval of its gain lies above 0.
     """
-    if than not in losses or (pools := len(losses[than])) < MIN_GROUPS:
+    if than not in losses or len(losses[than]) < MIN_GROUPS:
         return None
+    pools = len(losses[than])
     gains = {name: losses[than] - own for name, own in losses.items()}
     bounds = {name: interval(resamples(pools) @ gain, gain.sum(), pools) for name, gain in gains.items()}
     better = [name for name, bound in bounds.items() if bound and bound[0] > 0]
     return max(better, key=lambda name: gains[name].sum(), default=None)
 
 
-def held_out_folds(groups: int) -> list[NDArray[np.bool_]]:
-    """Return, for each fold, a mask of the groups that it holds out."""
-    folds = min(MAX_FOLDS, groups)
-    fold_of = np.random.default_rng(0).permutation(groups) % folds
-    return [fold_of == fold for fold in range(folds)]
-
-
-def cross_validate(groups: GroupCounts) -> dict[str, OutOfFold]:
-    """Cross-validate each method. The result is empty if any fold leaves only one class to fit to."""
-    held_out = held_out_folds(groups.pools)
-    if not all(groups.counts[~held].sum(axis=(0, 2)).all() for held in held_out):
-        return {}
-    return {method: _out_of_fold(groups, held_out, method) for method in METHODS}
-
-
 def _out_of_fold(groups: GroupCounts, held_out: list[NDArray[np.bool_]], method: str) -> OutOfFold:
-    fold_counts, outcomes, losses = [], np.zeros(3), np.zeros(groups.pools)
+    fold_counts = []
+    outcomes = np.zeros(3)  # The true positives, false positives and false negatives.
+    losses = np.zeros(groups.pools)
     for held in held_out:
         rest = groups.total(~held)
         scaling = refit_scaling(method, rest)
         fold_counts.append(groups.total(held).scaled(scaling))
         outcomes += confusion(fold_counts[-1], search(rest.scaled(scaling))[BEST])
-        losses[held] = pool_losses(groups, scaling)[held]
+        losses[held] = _pool_losses(groups, scaling)[held]
     logits = np.concatenate([one.logits for one in fold_counts])
     negatives = np.concatenate([one.negatives for one in fold_counts])
     positives = np.concatenate([one.positives for one in fold_counts])

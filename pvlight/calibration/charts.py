@@ -21,7 +21,8 @@ from pvlight.errors import InputError, check_range
 
 # In inches. A fixed layout is drawn several times as fast as one that matplotlib works out.
 _PANEL, _GAP, _LEFT, _BOTTOM, _TOP = 1.6, 0.35, 0.75, 1.0, 0.7
-_MIN_COLUMNS, _NAME_LENGTH = 3, 24
+_MIN_COLUMNS = 3
+_NAME_LENGTH = 24
 # A chart shows no more classes than this, which covers the 150 of ADE20K and the 171 of COCO-Stuff.
 _MAX_PANELS = 180
 _MAX_MODELS = 20
@@ -82,14 +83,16 @@ def evaluation_charts(
     evaluation: Evaluation, task: str, class_names: Sequence[str] | None, title: str
 ) -> dict[str, Figure]:
     """Return the charts by the names that they are logged under."""
-    figures = evaluation.figures
-    if any(len(methods) > 1 for methods in evaluation.by_class.values()):
-        title += f": {'mean ' if task == 'multilabel' else ''}T = {figures['temperature']:.3f}"
+    is_calibrated = any(len(methods) > 1 for methods in evaluation.by_class.values())
+    if is_calibrated:
+        symbol = "mean T" if task == "multilabel" else "T"
+        title += f": {symbol} = {evaluation.figures['temperature']:.3f}"
     else:
         title += ": not calibrated"
     if task == "binary":
         best, *grid = evaluation.thresholds[0]
-        title, positive = f"{title}, τ = {best.value:.3f}", class_names[-1] if class_names else "positive"
+        title += f", τ = {best.value:.3f}"
+        positive = class_names[-1] if class_names else "positive"
         return {
             "reliability": reliability_diagram(evaluation.by_class[0], title, positive=positive),
             "thresholds": threshold_curves(grid, best, title),
@@ -97,10 +100,9 @@ def evaluation_charts(
     noun = "class" if task == "multiclass" else "label"
     shown = list(evaluation.by_class)[:_MAX_PANELS]
     names = [class_names[number] if class_names else f"{noun} {number}" for number in shown]
+    panels_title = title
     if len(shown) < len(evaluation.by_class):
-        panels_title = f"{title}, first {len(shown)} of {len(evaluation.by_class)}"
-    else:
-        panels_title = title
+        panels_title += f", first {len(shown)} of {len(evaluation.by_class)}"
     panels = _class_panels(names, [evaluation.by_class[number] for number in shown], panels_title)
     if task == "multilabel":
         curves = _label_curves(names, [evaluation.thresholds[number] for number in shown], panels_title)
@@ -176,6 +178,7 @@ def counted_curves(curves: Sequence[Curve], title: str, ylabel: str) -> Figure:
 
 
 def _bins(model: LogitHistogram | tuple[ArrayLike, ArrayLike], n_bins: int) -> list[Bin]:
+    """Return the reliability bins of one of the models that `plot_reliability` was given."""
     if isinstance(model, LogitHistogram):
         counts = filled_cells(model)
         return binned(expit(counts.logits), counts.negatives + counts.positives, counts.positives, n_bins)
@@ -186,7 +189,8 @@ def _bins(model: LogitHistogram | tuple[ArrayLike, ArrayLike], n_bins: int) -> l
         for one in model
     )
     check_shapes(values, target)
-    labels, probabilities = class_codes(target, None).numpy(), values.numpy().ravel()
+    labels = class_codes(target, None).numpy()
+    probabilities = values.numpy().ravel()
     if not (probabilities.size and probabilities.min() >= 0 and probabilities.max() <= 1):
         raise InputError("Expected probabilities from 0 to 1, with no NaN. For logits, pass their sigmoid.")
     return binned(probabilities, np.ones_like(labels), labels, n_bins)
@@ -241,9 +245,11 @@ def _label_curves(names: Sequence[str], labels: Sequence[Sequence[Point]], title
 def _panel_grid(names: Sequence[str], title: str, xlabel: str, ylabel: str) -> tuple[Figure, list[Axes]]:
     """Return a figure with a panel from 0 to 1 for each name, and with room for a legend below."""
     columns = max(_MIN_COLUMNS, math.ceil(math.sqrt(len(names))))
-    rows, pitch = math.ceil(len(names) / columns), _PANEL + _GAP
+    rows = math.ceil(len(names) / columns)
+    pitch = _PANEL + _GAP
     width, height = _LEFT + columns * pitch, _BOTTOM + rows * pitch - _GAP + _TOP
-    figure, panels = Figure(figsize=(width, height), dpi=100), []
+    figure = Figure(figsize=(width, height), dpi=100)
+    panels = []
     for position, name in enumerate(names):
         row, column = divmod(position, columns)
         left, bottom = _LEFT + column * pitch, _BOTTOM + (rows - 1 - row) * pitch

@@ -61,13 +61,15 @@ class GroupCounts:
     @classmethod
     def of(cls, groups: Iterable[LogitCounts]) -> Self:
         """Collect the counts one group at a time, in 17 MB however many groups there are."""
-        counts, logit_sums, seen = np.zeros((MAX_POOLS, 2, _CELLS)), np.zeros(_CELLS), 0
+        counts = np.zeros((MAX_POOLS, 2, _CELLS))
+        logit_sums = np.zeros(_CELLS)
+        seen = 0
         for group in groups:
             # Adding 0 turns −0 into +0, so that no two cells have the same logit.
             cells = (group.logits + 0).astype(np.float16).view(np.uint16) >> _DROPPED_BITS
-            counts[seen % MAX_POOLS] += [
-                np.bincount(cells, n, _CELLS) for n in (group.negatives, group.positives)
-            ]
+            pool = seen % MAX_POOLS
+            counts[pool, 0] += np.bincount(cells, group.negatives, _CELLS)
+            counts[pool, 1] += np.bincount(cells, group.positives, _CELLS)
             logit_sums += np.bincount(cells, group.logits * (group.negatives + group.positives), _CELLS)
             seen += 1
         pixels = counts.sum(axis=(0, 1))

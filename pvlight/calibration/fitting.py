@@ -2,10 +2,10 @@
 
 Temperature and Platt scaling are logistic regressions: they find the weights w with the lowest NLL of
 σ(features · w). Each cell of the counts is one row, weighted by its pixels, so a fit takes milliseconds.
+Isotonic regression needs no optimizer.
 """
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 import torch
@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits
 
 from pvlight.calibration.counts import LogitCounts
-from pvlight.calibration.scaling import MAX_SLOPE, MIN_SLOPE, Scaling, why_at_bound
+from pvlight.calibration.scaling import MAX_SLOPE, MIN_SLOPE, Scaling, in_float32, why_at_bound
 from pvlight.errors import warn
 
 Floats = NDArray[np.float64]
@@ -31,12 +31,12 @@ _ISOTONIC_MARGIN = 1e-6
 
 def fit_scaling(method: str, counts: LogitCounts) -> Scaling:
     """Fit one of `METHODS` to the counts, by L-BFGS in float64."""
-    return Scaling(method, _parameters(method, counts, lbfgs))
+    return _fit(method, counts, _lbfgs)
 
 
 def refit_scaling(method: str, counts: LogitCounts) -> Scaling:
     """Find the same fit by Newton's method, which is fast enough for thousands of bootstrap resamples."""
-    return Scaling(method, _parameters(method, counts, newton))
+    return _fit(method, counts, newton)
 
 
 def why_unreliable(scaling: Scaling, counts: LogitCounts) -> str | None:
@@ -57,33 +57,9 @@ def why_unreliable(scaling: Scaling, counts: LogitCounts) -> str | None:
 
 
 def warn_if_unreliable(reason: str | None) -> None:
+    """Issue the warning for a reason from `why_unreliable`, if there is one."""
     if reason:
         warn(f"The calibration is unreliable: {reason}.")
-
-
-def in_float32(value: float) -> float:
-    """Round a parameter as a torch module holds it, so that a record and its module agree exactly."""
-    return float(np.float32(value))
-
-
-@torch.inference_mode(False)
-@torch.enable_grad()
-def lbfgs(features: Floats, positive_share: Floats, mass: Floats) -> Floats:
-    """Find the weights with torch's L-BFGS, on the CPU. SciPy's is 40 times slower when BLAS has threads."""
-    inputs, target, weight = map(torch.from_numpy, (features, positive_share, mass))
-    weights = torch.zeros(features.shape[1], dtype=torch.float64, device="cpu", requires_grad=True)
-    optimizer = torch.optim.LBFGS(
-        [weights], max_iter=200, tolerance_grad=1e-10, tolerance_change=1e-15, line_search_fn="strong_wolfe"
-    )
-
-    def nll() -> Tensor:
-        optimizer.zero_grad()
-        loss = binary_cross_entropy_with_logits(inputs @ weights, target, weight=weight, reduction="sum")
-        loss.backward()
-        return loss
-
-    optimizer.step(nll)
-    return weights.detach().numpy()
 
 
 def newton(features: Floats, positive_share: Floats, mass: Floats, penalty: Floats | float = 0) -> Floats:
@@ -101,18 +77,14 @@ def newton(features: Floats, positive_share: Floats, mass: Floats, penalty: Floa
     return weights
 
 
-def _parameters(method: str, counts: LogitCounts, solver: Solver) -> dict[str, Any]:
+def _fit(method: str, counts: LogitCounts, solver: Solver) -> Scaling:
     if method == "temperature":
-        return {"temperature": _temperature(counts, solver)}
+        (slope,) = _regression(counts.logits[:, None], counts, solver)
+        return Scaling(method, {"temperature": in_float32(1 / slope.clip(MIN_SLOPE, MAX_SLOPE))})
     if method == "platt":
         a, b = _slope_and_offset(counts, solver)
-        return {"a": a, "b": b}
-    return {"knots": _isotonic_knots(counts)}
-
-
-def _temperature(counts: LogitCounts, solver: Solver) -> float:
-    (slope,) = _regression(counts.logits[:, None], counts, solver)
-    return in_float32(1 / slope.clip(MIN_SLOPE, MAX_SLOPE))
+        return Scaling(method, {"a": a, "b": b})
+    return Scaling(method, {"knots": _isotonic_knots(counts)})
 
 
 def _slope_and_offset(counts: LogitCounts, solver: Solver) -> tuple[float, float]:
@@ -136,6 +108,26 @@ def _regression(features: Floats, counts: LogitCounts, solver: Solver) -> Floats
     return solver(features / scale, counts.positives / pixels, mass) / scale
 
 
+@torch.inference_mode(False)
+@torch.enable_grad()
+def _lbfgs(features: Floats, positive_share: Floats, mass: Floats) -> Floats:
+    """Find the weights with torch's L-BFGS, on the CPU. SciPy's is 40 times slower when BLAS has threads."""
+    inputs, target, weight = map(torch.from_numpy, (features, positive_share, mass))
+    weights = torch.zeros(features.shape[1], dtype=torch.float64, device="cpu", requires_grad=True)
+    optimizer = torch.optim.LBFGS(
+        [weights], max_iter=200, tolerance_grad=1e-10, tolerance_change=1e-15, line_search_fn="strong_wolfe"
+    )
+
+    def nll() -> Tensor:
+        optimizer.zero_grad()
+        loss = binary_cross_entropy_with_logits(inputs @ weights, target, weight=weight, reduction="sum")
+        loss.backward()
+        return loss
+
+    optimizer.step(nll)
+    return weights.detach().numpy()
+
+
 def _isotonic_knots(counts: LogitCounts) -> list[list[float]]:
     """Return the logit and the probability at both ends of each level of the isotonic regression."""
     z, cell = np.unique(counts.logits, return_inverse=True)  # −0 and +0 have a cell each.
@@ -145,7 +137,7 @@ def _isotonic_knots(counts: LogitCounts) -> list[list[float]]:
     # rounding cannot lift it over that threshold.
     p = (fit.x - _ISOTONIC_MARGIN / 2).clip(_ISOTONIC_MARGIN, 1 - _ISOTONIC_MARGIN)
     ends = np.union1d(fit.blocks[:-1], fit.blocks[1:] - 1)
-    knots = np.c_[z[ends], p[ends]].tolist()
+    knots = np.column_stack([z[ends], p[ends]]).tolist()
     if len(knots) == 1:
         knots.append([float(z[0]) + 1, float(p[0])])
     return knots

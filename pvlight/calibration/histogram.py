@@ -14,7 +14,6 @@ from pvlight.calibration.tensors import (
     NO_PIXELS,
     BadValuesError,
     chunks,
-    count,
     finite_logits,
 )
 from pvlight.errors import InputError
@@ -69,12 +68,13 @@ class LogitHistogram(Metric):
         for chunk, codes in chunks(logits, target, self.ignore_index):
             rounded = finite_logits(chunk).clamp_(-LARGEST_LOGIT, LARGEST_LOGIT).half()
             cells = rounded.view(torch.int16).int().add_(_CELLS // 2).add_(codes, alpha=_CELLS)
-            counts += count(cells, (IGNORED + 1) * _CELLS).view(-1, _CELLS)[:IGNORED].to(counts.device)
+            counts += _count(cells, (IGNORED + 1) * _CELLS).view(-1, _CELLS)[:IGNORED].to(counts.device)
         self.counts = counts
 
     def compute(self) -> Tensor:
         """Return the counts of all ranks, of shape (2, 65536): negative pixels, then positive ones."""
-        if nan_count := self.counts.cpu().numpy()[:, np.isnan(_CELL_LOGITS)].sum():
+        nan_count = self.counts.cpu().numpy()[:, np.isnan(_CELL_LOGITS)].sum()
+        if nan_count:
             raise BadValuesError(f"{nan_count:,} logits are NaN. Check whether the network has diverged.")
         return self.counts
 
@@ -88,7 +88,17 @@ def filled_cells(histogram: LogitHistogram | LogitCounts) -> LogitCounts:
             f"Expected a LogitHistogram, not {type(histogram).__name__}. Give one, or logits and a target."
         )
     counts = histogram.compute().cpu().numpy()
-    cells = _ASCENDING[(counts[0] + counts[1])[_ASCENDING] > 0]
+    pixels = counts[0] + counts[1]
+    cells = _ASCENDING[pixels[_ASCENDING] > 0]
     if not cells.size:
         raise BadValuesError(NO_PIXELS)
     return LogitCounts(_CELL_LOGITS[cells].astype(np.float64), counts[0, cells], counts[1, cells])
+
+
+def _count(cells: Tensor, size: int) -> Tensor:
+    """Count how often each value of ``range(size)`` occurs in ``cells``, as int64."""
+    if cells.device.type == "cpu":
+        return torch.bincount(cells, minlength=size)
+    # bincount has been slow or missing on MPS, where only 32-bit integers add atomically.
+    counts = torch.zeros(size, dtype=torch.int32, device=cells.device)
+    return counts.scatter_add_(0, cells.long(), torch.ones_like(cells, dtype=torch.int32)).long()

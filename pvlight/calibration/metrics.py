@@ -9,6 +9,7 @@ from torch import Tensor
 from torchmetrics import Metric
 
 from pvlight.calibration.scores import N_BINS
+from pvlight.calibration.softmax import exponentials, gaps_of, top_class
 from pvlight.calibration.tensors import (
     IGNORED,
     MAX_CLASSES,
@@ -17,10 +18,7 @@ from pvlight.calibration.tensors import (
     bin_indices,
     chunks,
     class_chunks,
-    exponentials,
     finite_logits,
-    gaps_of,
-    top_class,
     widened,
 )
 from pvlight.errors import InputError
@@ -28,30 +26,6 @@ from pvlight.errors import InputError
 # Probabilities are summed as int64 multiples of 2⁻²⁶, so the order does not matter and no device needs
 # float64. The rounding error is under 1e-8 per pixel, and a bin can hold 137 billion pixels.
 _UNIT = 2**26
-
-
-def _checked(probabilities: Tensor, codes: Tensor) -> Tensor:
-    """Return the probabilities, or raise if one that is not ignored lies outside [0, 1]."""
-    low, high = probabilities.aminmax()
-    if not (low >= 0 and high <= 1):
-        probabilities = probabilities.masked_fill(codes == IGNORED, 0)
-        low, high = probabilities.aminmax()
-    if low.isnan():
-        raise BadValuesError("Some predictions are NaN. Check whether the network has diverged.")
-    if low < 0 or high > 1:
-        raise BadValuesError(
-            f"The predictions range from {low:g} to {high:g}, outside [0, 1]. "
-            "If they are logits, pass from_logits=True."
-        )
-    return probabilities
-
-
-def _mean_gap(excess: Tensor, pixels: Tensor) -> Tensor:
-    return excess.sum() / pixels.sum()
-
-
-def _largest_gap(excess: Tensor, pixels: Tensor) -> Tensor:
-    return (excess / pixels).max()
 
 
 class _BinnedCalibrationError(Metric):
@@ -62,6 +36,7 @@ class _BinnedCalibrationError(Metric):
     full_state_update = False
     plot_lower_bound = 0.0
     plot_upper_bound = 1.0
+    _is_maximum = False  # Whether the error is the largest gap of a bin, and not the mean gap.
 
     pixels: Tensor
     probability_sums: Tensor
@@ -108,17 +83,51 @@ class _BinnedCalibrationError(Metric):
         filled = pixels > 0
         if not filled.any():
             return torch.tensor(torch.nan, device=self.pixels.device)
+        # A bin's gap is its excess, |Σp − positive pixels|, divided by its pixels.
         excess = (self.probability_sums.cpu() - positives * _UNIT).abs().double() / _UNIT
-        return self._reduce(excess[filled], pixels[filled]).float().to(self.pixels.device)
-
-    @staticmethod
-    def _reduce(excess: Tensor, pixels: Tensor) -> Tensor:
-        """Return the error, given |Σp − positive pixels| and the pixel count of each filled bin."""
-        raise NotImplementedError
+        excess, pixels = excess[filled], pixels[filled]
+        error = (excess / pixels).max() if self._is_maximum else excess.sum() / pixels.sum()
+        return error.float().to(self.pixels.device)
 
     def plot(self, val: Any = None, ax: Any = None) -> Any:
         """Plot one value or a sequence of values. The default is the current value."""
         return self._plot(val, ax)
+
+
+class _TopLabelError(_BinnedCalibrationError):
+    """Bins the probability of each pixel's predicted class, against whether that class is the true one."""
+
+    def __init__(
+        self,
+        num_classes: int,
+        n_bins: int = N_BINS,
+        from_logits: bool = False,
+        ignore_index: int | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(n_bins, from_logits, ignore_index, **kwargs)
+        if not isinstance(num_classes, Integral) or not 2 <= num_classes <= MAX_CLASSES:
+            raise InputError(
+                f"num_classes must be an integer from 2 to {MAX_CLASSES:,}, not {num_classes!r}."
+            )
+        self.num_classes: int = num_classes
+
+    def _outcomes(self, preds: Tensor, target: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+        preds = as_tensor(preds)
+        if preds.shape[1:2] != (self.num_classes,):
+            raise InputError(
+                f"The predictions have shape {tuple(preds.shape)}, but axis 1 must hold the "
+                f"{self.num_classes} classes."
+            )
+        for chunk, labels, ignored in class_chunks(preds, target, self.ignore_index):
+            if self.from_logits:
+                gaps = gaps_of(chunk, ignored)
+                confidence = exponentials(gaps).sum(dim=0).reciprocal_()
+            else:
+                chunk = _checked(chunk, torch.where(ignored, IGNORED, 0))
+                confidence = chunk.amax(dim=0)
+                gaps = chunk.sub_(confidence)
+            yield confidence, (top_class(gaps) == labels).int().masked_fill_(ignored, IGNORED)
 
 
 class BinaryECE(_BinnedCalibrationError):
@@ -145,8 +154,6 @@ class BinaryECE(_BinnedCalibrationError):
         tensor(0.4750)
     """
 
-    _reduce = staticmethod(_mean_gap)
-
 
 class BinaryMCE(_BinnedCalibrationError):
     """The maximum calibration error (MCE) of binary predictions, as a torchmetrics metric.
@@ -171,42 +178,7 @@ class BinaryMCE(_BinnedCalibrationError):
         tensor(0.2500)
     """
 
-    _reduce = staticmethod(_largest_gap)
-
-
-class _TopLabelError(_BinnedCalibrationError):
-    """Bins the probability of each pixel's predicted class, against whether that class is the true one."""
-
-    def __init__(
-        self,
-        num_classes: int,
-        n_bins: int = N_BINS,
-        from_logits: bool = False,
-        ignore_index: int | None = None,
-        **kwargs: Any,
-    ) -> None:
-        super().__init__(n_bins, from_logits, ignore_index, **kwargs)
-        if not isinstance(num_classes, Integral) or not 2 <= num_classes <= MAX_CLASSES:
-            raise InputError(
-                f"num_classes must be an integer from 2 to {MAX_CLASSES:,}, not {num_classes!r}."
-            )
-        self.num_classes: int = num_classes
-
-    def _outcomes(self, preds: Tensor, target: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
-        if (preds := as_tensor(preds)).shape[1:2] != (self.num_classes,):
-            raise InputError(
-                f"The predictions have shape {tuple(preds.shape)}, but axis 1 must hold the "
-                f"{self.num_classes} classes."
-            )
-        for chunk, labels, ignored in class_chunks(preds, target, self.ignore_index):
-            if self.from_logits:
-                gaps = gaps_of(chunk, ignored)
-                confidence = exponentials(gaps).sum(dim=0).reciprocal_()
-            else:
-                chunk = _checked(chunk, ignored * IGNORED)
-                confidence = chunk.amax(dim=0)
-                gaps = chunk.sub_(confidence)
-            yield confidence, (top_class(gaps) == labels).int().masked_fill_(ignored, IGNORED)
+    _is_maximum = True
 
 
 class MulticlassECE(_TopLabelError):
@@ -227,14 +199,12 @@ class MulticlassECE(_TopLabelError):
         ignore_index: A label whose pixels are not counted. All other labels must be from 0 to C − 1.
         **kwargs: Passed on to `torchmetrics.Metric`.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from pvlight import MulticlassECE
         >>> MulticlassECE(3)(torch.tensor([[0.9, 0.1, 0.0], [0.2, 0.5, 0.3]]), torch.tensor([0, 2]))
         tensor(0.3000)
     """
-
-    _reduce = staticmethod(_mean_gap)
 
 
 class MulticlassMCE(_TopLabelError):
@@ -251,11 +221,27 @@ class MulticlassMCE(_TopLabelError):
         ignore_index: A label whose pixels are not counted. All other labels must be from 0 to C − 1.
         **kwargs: Passed on to `torchmetrics.Metric`.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from pvlight import MulticlassMCE
         >>> MulticlassMCE(3)(torch.tensor([[0.9, 0.1, 0.0], [0.2, 0.5, 0.3]]), torch.tensor([0, 2]))
         tensor(0.5000)
     """
 
-    _reduce = staticmethod(_largest_gap)
+    _is_maximum = True
+
+
+def _checked(probabilities: Tensor, codes: Tensor) -> Tensor:
+    """Return the probabilities, or raise if one that is not ignored lies outside [0, 1]."""
+    low, high = probabilities.aminmax()
+    if not (low >= 0 and high <= 1):
+        probabilities = probabilities.masked_fill(codes == IGNORED, 0)
+        low, high = probabilities.aminmax()
+    if low.isnan():
+        raise BadValuesError("Some predictions are NaN. Check whether the network has diverged.")
+    if low < 0 or high > 1:
+        raise BadValuesError(
+            f"The predictions range from {low:g} to {high:g}, outside [0, 1]. "
+            "If they are logits, pass from_logits=True."
+        )
+    return probabilities

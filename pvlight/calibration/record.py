@@ -133,7 +133,7 @@ class CalibrationRecord:
                 eval mode, in which it was calibrated.
             method: As for `probabilities`.
 
-        Example:
+        Examples:
             >>> import torch, pvlight
             >>> calibrated = pvlight.load_calibration("best.ckpt").wrap(pvlight.load_segmenter("best.ckpt"))
             >>> calibrated(torch.rand(2, 3, 64, 64)).shape
@@ -143,7 +143,7 @@ class CalibrationRecord:
 
     def using(self, method: str) -> Self:
         """Return this binary record with another method in use, and with that method's own `unreliable`."""
-        self._fit(method)
+        self._fit(method)  # It refuses a method that the record lacks.
         # Every reason but a temperature at its bound lies in the data, and so holds for all methods.
         at_bound = why_at_bound(self.temperature)
         shared = None if self.unreliable == at_bound else self.unreliable
@@ -163,7 +163,9 @@ class CalibrationRecord:
         if self.task == "binary":
             shown.append(f"decision_threshold={self.decision_threshold:g}")
         shown += [f"tta={self.tta!r}", f"pixels={self.pixels}"]
-        return f"CalibrationRecord({', '.join(shown)}{', unreliable' if self.unreliable else ''})"
+        if self.unreliable:
+            shown.append("unreliable")
+        return f"CalibrationRecord({', '.join(shown)})"
 
     def to_dict(self) -> dict[str, Any]:
         """Return the record as it is stored in a checkpoint."""
@@ -211,13 +213,15 @@ class CalibrationRecord:
         return self._fit(method).thresholds.get(BEST)
 
     def _check(self) -> None:
+        """Raise if a stored record holds a value that no fit gives."""
         check_choice("The task", self.task, TASKS)
         for field_name in ("tile_size", "gsd", "pixels", "positive_pixels"):
             check_range(field_name, getattr(self, field_name), 0, math.inf)
         if len(self.labels) != (self.channels if self.task == "multilabel" else 0):
             raise InputError(f"A {self.task} head of {self.channels} channels has {len(self.labels)} labels.")
+        points = () if self.task == "multiclass" else OPERATING_POINTS
         for one in self.labels or [self]:
             for name in {"temperature", self.method, *one.methods}:
-                one.scaling(name)
-                for point in () if self.task == "multiclass" else OPERATING_POINTS:
+                one.scaling(name)  # It checks the parameters.
+                for point in points:
                     check_range(point, one.methods[name].thresholds[point], 0, 1)

@@ -12,15 +12,8 @@ from torch import Tensor, nn
 from pvlight.calibration.fitting import fit_scaling, warn_if_unreliable, why_unreliable
 from pvlight.calibration.histogram import LogitHistogram, filled_cells
 from pvlight.calibration.scaling import Scaling
-from pvlight.calibration.softmax import LogitSample, fit_temperature
-from pvlight.calibration.tensors import (
-    LARGEST_LOGIT,
-    as_tensor,
-    channel_difference,
-    finite_logits,
-    pixel_chunks,
-    widened,
-)
+from pvlight.calibration.softmax import LogitSample, fit_temperature, pixel_chunks
+from pvlight.calibration.tensors import LARGEST_LOGIT, as_tensor, channel_difference, finite_logits, widened
 from pvlight.errors import InputError, warn
 
 # Fewer logits than this may well lie between 0 and 1 by chance.
@@ -161,7 +154,8 @@ class PlattScaler(Scaler):
     def __init__(self, a: float = 1.0, b: float = 0.0) -> None:
         super().__init__()
         Scaling(self.method, {"a": a, "b": b})  # It checks the values.
-        self._a, self._b = _parameter(a), _parameter(b)
+        self._a = _parameter(a)
+        self._b = _parameter(b)
 
     @property
     def a(self) -> float:
@@ -231,24 +225,20 @@ class IsotonicScaler(Scaler):
         self.set_extra_state(parameters["knots"])
 
 
-def scaler_of(scaling: Scaling) -> Scaler:
-    """Return the module that applies ``scaling`` to tensors."""
-    kinds = {"temperature": TemperatureScaler, "platt": PlattScaler, "isotonic": IsotonicScaler}
-    return kinds[scaling.method](**scaling.parameters)
-
-
 class CalibratedHead(nn.Module):
     """Maps raw logits to calibrated probabilities. A multi-label task has a scaling for each label."""
 
     def __init__(self, task: str, channels: int, scalings: Sequence[Scaling]) -> None:
         super().__init__()
-        self.task, self.channels = task, channels
+        self.task = task
+        self.channels = channels
         self.scalers = nn.ModuleList(map(scaler_of, scalings))
 
     def forward(self, logits: Tensor) -> Tensor:
         if self.task == "binary":
-            has_two_channels = self.channels == 2 and logits.shape[1:2] == (2,)
-            return self.scalers[0](channel_difference(logits) if has_two_channels else logits).sigmoid()
+            if self.channels == 2 and logits.shape[1:2] == (2,):
+                logits = channel_difference(logits)
+            return self.scalers[0](logits).sigmoid()
         if logits.shape[1:2] != (self.channels,):
             raise InputError(
                 f"This {self.task} record needs logits with {self.channels} channels on axis 1, not of shape "
@@ -257,6 +247,10 @@ class CalibratedHead(nn.Module):
         if self.task == "multiclass":
             return self.scalers[0](widened(logits).clamp(-LARGEST_LOGIT, LARGEST_LOGIT)).softmax(dim=1)
         return torch.stack([scaler(logits[:, i]) for i, scaler in enumerate(self.scalers)], dim=1).sigmoid()
+
+    def after(self, network: nn.Module) -> nn.Module:
+        """Return ``network`` followed by this head, in eval mode."""
+        return CalibratedNetwork(network, self).eval()
 
     def probabilities(self, logits: Any) -> Tensor:
         """Apply the head to a user's tensor or array, with a warning if that seems not to hold logits."""
@@ -273,16 +267,14 @@ class CalibratedHead(nn.Module):
             return torch.stack([probabilities[:, i] > one for i, one in enumerate(threshold)], dim=1)
         return probabilities > threshold
 
-    def after(self, network: nn.Module) -> nn.Module:
-        return CalibratedNetwork(network, self).eval()
-
 
 class CalibratedNetwork(nn.Module):
     """A network followed by its calibration: it maps the network's input to calibrated probabilities."""
 
     def __init__(self, network: nn.Module, head: CalibratedHead) -> None:
         super().__init__()
-        self.network, self.head = network, head
+        self.network = network
+        self.head = head
 
     def forward(self, inputs: Tensor) -> Tensor:
         logits = self.network(inputs)
@@ -292,6 +284,12 @@ class CalibratedNetwork(nn.Module):
                 f"{type(logits).__name__}. Wrap a module whose forward() picks the logits out of that."
             )
         return self.head(logits)
+
+
+def scaler_of(scaling: Scaling) -> Scaler:
+    """Return the module that applies ``scaling`` to tensors."""
+    kinds = {"temperature": TemperatureScaler, "platt": PlattScaler, "isotonic": IsotonicScaler}
+    return kinds[scaling.method](**scaling.parameters)
 
 
 def _warn_if_probabilities(logits: Tensor) -> None:

@@ -19,13 +19,6 @@ MIN_SLOPE, MAX_SLOPE = 1e-4, 1e3
 """Bounds on 1/T and on Platt's a, which keep a fit finite and increasing. Only degenerate data reach them."""
 
 
-def why_at_bound(temperature: float) -> str | None:
-    """Return a reason not to trust a temperature whose fit stopped at a bound, or else None."""
-    if MIN_SLOPE * 1.001 < 1 / temperature < MAX_SLOPE / 1.001:
-        return None
-    return f"no temperature from {1 / MAX_SLOPE:g} to {1 / MIN_SLOPE:g} fits these logits"
-
-
 @dataclass(frozen=True)
 class Scaling:
     """An increasing function from raw logits to calibrated ones.
@@ -39,13 +32,15 @@ class Scaling:
     parameters: dict[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        if self.method == "temperature" and not 0 < (temperature := self.parameters["temperature"]) < np.inf:
-            raise InputError(f"temperature must be positive and finite, not {temperature}.")
-        if self.method == "platt":
+        if self.method == "temperature":
+            temperature = self.parameters["temperature"]
+            if not 0 < temperature < np.inf:
+                raise InputError(f"temperature must be positive and finite, not {temperature}.")
+        elif self.method == "platt":
             a, b = self.parameters["a"], self.parameters["b"]
             if not (0 < a < np.inf and np.isfinite(b)):
                 raise InputError(f"a must be positive, and a and b finite, not a={a} and b={b}.")
-        if self.method == "isotonic" and self.parameters["knots"]:
+        elif self.method == "isotonic" and self.parameters["knots"]:
             z, p = np.transpose(self.parameters["knots"])
             is_increasing = len(z) > 1 and np.diff(z).min() > 0 and np.diff(p).min() >= 0
             if not (is_increasing and np.isfinite(z).all() and p[0] > 0 and p[-1] < 1):
@@ -71,3 +66,15 @@ class Scaling:
             for raw, calibrated in parts:
                 calibrated[...] = expit(self.logits(raw))
             return parts.operands[1]
+
+
+def why_at_bound(temperature: float) -> str | None:
+    """Return a reason not to trust a temperature whose fit stopped at a bound, or else None."""
+    if MIN_SLOPE * 1.001 < 1 / temperature < MAX_SLOPE / 1.001:
+        return None
+    return f"no temperature from {1 / MAX_SLOPE:g} to {1 / MIN_SLOPE:g} fits these logits"
+
+
+def in_float32(value: float) -> float:
+    """Round a parameter as a torch module holds it, so that a record and its module agree exactly."""
+    return float(np.float32(value))

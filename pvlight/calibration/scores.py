@@ -67,14 +67,10 @@ class Point:
     recall: float
 
 
-def binned(probabilities: NDArray, pixels: NDArray, positives: NDArray, n_bins: int = N_BINS) -> list[Bin]:
-    """Sort pixels into bins, given the number of ``pixels`` and of ``positives`` at each probability."""
-    return _bins_of(_bin_sums(probabilities, pixels, positives, n_bins))
-
-
 def score(counts: LogitCounts) -> Scores:
     """Score the probabilities σ(logit) of the counted pixels against their labels."""
-    probabilities, pixels = expit(counts.logits), counts.negatives + counts.positives
+    probabilities = expit(counts.logits)
+    pixels = counts.negatives + counts.positives
     log_p, log_not_p = log_expit(counts.logits), log_expit(-counts.logits)
     log_likelihood = counts.positives @ log_p + counts.negatives @ log_not_p
     squared_error = counts.positives @ (1 - probabilities) ** 2 + counts.negatives @ probabilities**2
@@ -84,7 +80,8 @@ def score(counts: LogitCounts) -> Scores:
 
 def scores_of(sums: NDArray, nll: float, brier: float) -> Scores:
     """Return the scores, given each bin's pixels, summed probability and positives, in shape (3, bins)."""
-    bins, (pixels, expected, found) = _bins_of(sums), sums
+    pixels, expected, found = sums
+    bins = _bins_of(sums)
     gaps = np.array([one.gap for one in bins])
     return Scores(
         ece=float(gaps @ pixels / pixels.sum()),
@@ -97,16 +94,17 @@ def scores_of(sums: NDArray, nll: float, brier: float) -> Scores:
     )
 
 
+def binned(probabilities: NDArray, pixels: NDArray, positives: NDArray, n_bins: int = N_BINS) -> list[Bin]:
+    """Sort pixels into bins, given the number of ``pixels`` and of ``positives`` at each probability."""
+    return _bins_of(_bin_sums(probabilities, pixels, positives, n_bins))
+
+
 def points(counts: LogitCounts, thresholds: Sequence[float]) -> list[Point]:
     """Return the IoU, Dice score, precision and recall at each threshold."""
     tp, fp, fn = confusion(counts, thresholds)
-    columns = (
-        _share(tp, fp + fn),
-        _share(2 * tp, fp + fn),
-        _share(tp, fp),
-        _share(tp, fn),
-    )
-    return [Point(*map(float, row)) for row in zip(thresholds, *columns, strict=True)]
+    iou, dice = _share(tp, fp + fn), _share(2 * tp, fp + fn)
+    precision, recall = _share(tp, fp), _share(tp, fn)
+    return [Point(*map(float, row)) for row in zip(thresholds, iou, dice, precision, recall, strict=True)]
 
 
 def search(counts: LogitCounts) -> dict[str, float]:
@@ -118,8 +116,14 @@ def search(counts: LogitCounts) -> dict[str, float]:
 
     # Without true positives, precision and recall are both 0, which must not count as balanced.
     imbalance = np.where(tp > 0, np.abs(_share(tp, fp) - _share(tp, fn)), np.inf)
-    merits = (f_score(2), -imbalance, _share(tp, fp + fn), f_score(0.5), f_score(0.25))
-    return {name: float(_CANDIDATES[m.argmax()]) for name, m in zip(OPERATING_POINTS, merits, strict=True)}
+    merits = {
+        "high-recall": f_score(2),
+        "balanced": -imbalance,
+        BEST: _share(tp, fp + fn),
+        "high-precision": f_score(0.5),
+        "clutter-rejection": f_score(0.25),
+    }
+    return {name: float(_CANDIDATES[merits[name].argmax()]) for name in OPERATING_POINTS}
 
 
 def near_best(counts: LogitCounts) -> tuple[float, float]:
@@ -156,4 +160,5 @@ def _ratio(numerator: float, denominator: float) -> float | None:
 
 
 def _share(right: NDArray, wrong: NDArray) -> NDArray[np.float64]:
+    """Return right / (right + wrong), which is 0 where both are 0."""
     return right / np.maximum(right + wrong, 1)

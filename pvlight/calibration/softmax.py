@@ -1,37 +1,70 @@
-"""Calibrating a softmax: a sample of its logits, its scores, and the temperature with the lowest NLL."""
+"""A softmax: computing it in chunks, sampling its logits, scoring it, and fitting its temperature."""
 
 import math
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
-from pvlight.calibration.fitting import in_float32
-from pvlight.calibration.scaling import MAX_SLOPE, MIN_SLOPE, why_at_bound
+from pvlight.calibration.scaling import MAX_SLOPE, MIN_SLOPE, in_float32, why_at_bound
 from pvlight.calibration.scores import N_BINS, Scores, scores_of
 from pvlight.calibration.tensors import (
     CPU_CHUNK,
     LARGEST_LOGIT,
     NO_PIXELS,
     BadValuesError,
-    Pixels,
     bin_indices,
-    exponentials,
+    class_chunks,
     from_all_ranks,
     own_rank,
 )
 
 # With 2²⁰ pixels, sampling adds about 0.001 to the ECE of a calibrated network. With more than 32 classes
 # the sample has fewer pixels, so that its logits stay within 64 MB.
-_MOST_PIXELS, _MOST_LOGITS, _FEWEST_PIXELS = 2**20, 2**25, 2**14
+_MOST_PIXELS = 2**20
+_MOST_LOGITS = 2**25
+_FEWEST_PIXELS = 2**14
 # A stratum is a margin's sign, its float16 exponent and three more bits, so its margins differ by up to 12%.
 _DROPPED_BITS = 7
 _STRATA = 2 ** (16 - _DROPPED_BITS)
 # The search for a start tries these temperatures, a factor of two apart, on this many pixels.
-_TRIAL_TEMPERATURES, _TRIAL_PIXELS = np.geomspace(1 / MAX_SLOPE, 1 / MIN_SLOPE, 24), 4096
+_TRIAL_TEMPERATURES = np.geomspace(1 / MAX_SLOPE, 1 / MIN_SLOPE, 24)
+_TRIAL_PIXELS = 4096
 # A softmax counts as uninformative if its NLL is above this share of a uniform guess's.
 _MAX_NLL_SHARE = 0.99
+# Lower powers of 2 add nothing to a sum of at least 1, and their squares would be slow denormal numbers.
+_LOWEST_EXPONENT = -60.0
+
+
+@dataclass(frozen=True)
+class Pixels:
+    """A chunk of labelled pixels. Its shape does not depend on its values, which matters on MPS.
+
+    Attributes:
+        gaps: Each logit minus the largest of its pixel, of shape (classes, pixels). The softmax of the gaps
+            is that of the logits.
+        labels: The true class of each pixel, on the same device.
+        weights: How many pixels each one stands for. Ignored pixels have 0.
+    """
+
+    gaps: Tensor
+    labels: Tensor
+    weights: NDArray[np.float64]
+
+    @cached_property
+    def true_gaps(self) -> Tensor:
+        return self.gaps.gather(0, self.labels[None])[0]
+
+    @cached_property
+    def predicted(self) -> Tensor:
+        return top_class(self.gaps)
+
+    def weighted_sum(self, values: Tensor) -> float:
+        return float((self.weights * values.cpu().numpy()).sum())
 
 
 class LogitSample:
@@ -52,10 +85,12 @@ class LogitSample:
         self._counts = np.zeros(_STRATA)
         row = [("gaps", "f2", (classes,)), ("label", "i2"), ("stratum", "i2"), ("draw", "f4")]
         # The spare rows take new pixels until the next thinning.
-        self._rows, self._filled = np.empty(self.size * 9 // 8, row), 0
+        self._rows = np.empty(self.size * 9 // 8, row)
+        self._filled = 0
         self._random = np.random.default_rng(own_rank())
 
     def add(self, pixels: Pixels) -> None:
+        """Count the pixels by stratum, and keep those whose draw is below their stratum's rate."""
         best_other = pixels.gaps.scatter(0, pixels.labels[None], -torch.inf).amax(dim=0)
         margins = (pixels.true_gaps - best_other).half().cpu().numpy()
         strata = (margins.view(np.uint16) >> _DROPPED_BITS).astype(np.intp)
@@ -70,7 +105,8 @@ class LogitSample:
         rows = np.empty(len(chosen), self._rows.dtype)
         rows["gaps"] = gaps.half().cpu().numpy().T[: len(chosen)]
         rows["label"] = pixels.labels.cpu().numpy()[chosen]
-        rows["stratum"], rows["draw"] = strata[chosen], draws[chosen]
+        rows["stratum"] = strata[chosen]
+        rows["draw"] = draws[chosen]
         if self._filled + len(rows) > len(self._rows):
             self._thin()
         self._append(rows)
@@ -83,14 +119,16 @@ class LogitSample:
             raise BadValuesError(NO_PIXELS)
         self._thin()
         if across_ranks:
-            parts, self._filled = from_all_ranks(self._rows[: self._filled]), 0
+            parts = from_all_ranks(self._rows[: self._filled])
+            self._filled = 0
             for rows in parts:
                 self._append(rows)
 
     def chunks(self, at_most: int | None = None) -> Iterator[Pixels]:
         """Yield the finished sample, or an evenly spread part of it with ``at_most`` pixels."""
         rows = self._rows[: self._filled]
-        rows = rows[:: 1 + len(rows) // at_most] if at_most else rows
+        if at_most:
+            rows = rows[:: 1 + len(rows) // at_most]
         weights = self._counts / np.bincount(rows["stratum"], minlength=_STRATA).clip(min=1)
         for part in self._parts(rows):
             gaps = torch.from_numpy(part["gaps"]).T.to(torch.float32, memory_format=torch.contiguous_format)
@@ -111,7 +149,9 @@ class LogitSample:
 
     def _thin(self) -> None:
         """Drop the pixels whose draw is no longer below their rate, without a copy of the whole sample."""
-        rates, rows, self._filled = self._rates(), self._rows[: self._filled], 0
+        rates = self._rates()
+        rows = self._rows[: self._filled]
+        self._filled = 0
         for part in self._parts(rows):
             self._append(part.compress(part["draw"] < rates[part["stratum"]]))
 
@@ -134,7 +174,9 @@ class TopLabelSums:
     """
 
     def __init__(self, temperature: float = 1.0) -> None:
-        self.temperature, self.sums, self.losses = temperature, np.zeros((3, N_BINS)), np.zeros(2)
+        self.temperature = temperature
+        self.sums = np.zeros((3, N_BINS))
+        self.losses = np.zeros(2)
 
     def add(self, pixels: Pixels) -> None:
         numerators = exponentials(pixels.gaps, self.temperature)
@@ -143,11 +185,23 @@ class TopLabelSums:
         brier = numerators.mul_(numerators).sum(dim=0) * confidence**2 - 2 * log_true.exp() + 1
         self.losses += -pixels.weighted_sum(log_true), pixels.weighted_sum(brier)
         bins = bin_indices(confidence, N_BINS).long().cpu().numpy()
-        columns = 1, confidence.cpu().numpy(), (pixels.predicted == pixels.labels).cpu().numpy()
-        self.sums += [np.bincount(bins, pixels.weights * column, N_BINS) for column in columns]
+        is_correct = (pixels.predicted == pixels.labels).cpu().numpy()
+        self.sums[0] += np.bincount(bins, pixels.weights, N_BINS)
+        self.sums[1] += np.bincount(bins, pixels.weights * confidence.cpu().numpy(), N_BINS)
+        self.sums[2] += np.bincount(bins, pixels.weights * is_correct, N_BINS)
 
     def scores(self) -> Scores:
-        return scores_of(self.sums, *self.losses / self.sums[0].sum())
+        nll, brier = self.losses / self.sums[0].sum()
+        return scores_of(self.sums, nll, brier)
+
+
+def fit_temperature(sample: LogitSample) -> tuple[float, str | None]:
+    """Return the temperature with the lowest NLL on a finished sample, and any reason not to trust it."""
+    temperature, nll = _best_temperature(sample)
+    temperature = in_float32(temperature)
+    if nll > _MAX_NLL_SHARE * math.log(sample.classes):
+        return temperature, f"the logits are hardly better than a uniform guess (NLL {nll:.3f})"
+    return temperature, sample.why_degenerate() or why_at_bound(temperature)
 
 
 def scores_by_class(sample: LogitSample, temperature: float) -> list[Scores]:
@@ -165,13 +219,32 @@ def scores_by_class(sample: LogitSample, temperature: float) -> list[Scores]:
     return [scores_of(one, math.nan, math.nan) for one in np.split(sums, sample.classes, axis=1)]
 
 
-def fit_temperature(sample: LogitSample) -> tuple[float, str | None]:
-    """Return the temperature with the lowest NLL on a finished sample, and any reason not to trust it."""
-    temperature, nll = _best_temperature(sample)
-    temperature = in_float32(temperature)
-    if nll > _MAX_NLL_SHARE * math.log(sample.classes):
-        return temperature, f"the logits are hardly better than a uniform guess (NLL {nll:.3f})"
-    return temperature, sample.why_degenerate() or why_at_bound(temperature)
+def pixel_chunks(logits: Tensor, target: Tensor, ignore_index: int | None) -> Iterator[Pixels]:
+    """Yield the pixels of a batch of logits (N, C, ...) and labels (N, ...)."""
+    for values, labels, ignored in class_chunks(logits, target, ignore_index):
+        yield Pixels(gaps_of(values, ignored), labels, (~ignored).cpu().numpy().astype(np.float64))
+
+
+def gaps_of(logits: Tensor, ignored: Tensor) -> Tensor:
+    """Subtract each pixel's largest logit from a chunk, in place. Only ignored pixels may be NaN."""
+    top = logits.clamp_(-LARGEST_LOGIT, LARGEST_LOGIT).amax(dim=0)
+    if top.sum().isnan():
+        top = logits.masked_fill_(ignored, 0).amax(dim=0)
+        if top.sum().isnan():
+            raise BadValuesError("Some logits are NaN. Check whether the network has diverged.")
+    return logits.sub_(top)
+
+
+def top_class(gaps: Tensor) -> Tensor:
+    """Return the first class whose gap is 0. On a CPU this is several times as fast as ``argmax``."""
+    countdown = torch.arange(len(gaps), 0, -1, dtype=gaps.dtype, device=gaps.device)[:, None]
+    return len(gaps) - gaps.sign().add_(1).mul_(countdown).amax(dim=0).long()
+
+
+def exponentials(gaps: Tensor, temperature: float = 1.0) -> Tensor:
+    """Return the numerators of the softmax. That of the top class is 1."""
+    # On an AMD CPU, torch's exp2 is four times as fast as its exp.
+    return (gaps * (math.log2(math.e) / temperature)).clamp_(min=_LOWEST_EXPONENT).exp2_()
 
 
 @torch.inference_mode(False)

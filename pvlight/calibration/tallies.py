@@ -26,8 +26,14 @@ from pvlight.calibration.metrics import BinaryECE, BinaryMCE
 from pvlight.calibration.record import CalibrationRecord, MethodFit
 from pvlight.calibration.scaling import METHODS
 from pvlight.calibration.scores import GRID, OPERATING_POINTS, Point, Scores, points, score, search
-from pvlight.calibration.softmax import LogitSample, TopLabelSums, fit_temperature, scores_by_class
-from pvlight.calibration.tensors import NO_PIXELS, BadValuesError, from_all_ranks, pixel_chunks
+from pvlight.calibration.softmax import (
+    LogitSample,
+    TopLabelSums,
+    fit_temperature,
+    pixel_chunks,
+    scores_by_class,
+)
+from pvlight.calibration.tensors import NO_PIXELS, BadValuesError, from_all_ranks
 
 # A warning about a record with many labels gives the reasons for this many of them.
 _NAMED_LABELS = 3
@@ -38,6 +44,7 @@ _UNFITTED: dict[str, dict[str, Any]] = {
     "platt": {"a": 1.0, "b": 0.0},
     "isotonic": {"knots": []},
 }
+_NO_COUNTS = LogitCounts(np.zeros(0), np.zeros(0, np.int64), np.zeros(0, np.int64))
 
 
 def fit_record(counts: LogitCounts, **described: Any) -> CalibrationRecord:
@@ -57,6 +64,7 @@ def score_names(task: str) -> list[str]:
 
 
 def figure_names(task: str) -> list[str]:
+    """Return the names of all figures that a pass gives."""
     fitted = ["temperature"] if task == "multiclass" else ["temperature", "threshold"]
     return [*score_names(task), *(f"{name}_calibrated" for name in score_names(task)), *fitted, "iou", "dice"]
 
@@ -82,7 +90,8 @@ class SigmoidTally:
     """A histogram and the exact raw errors for each label. A binary task has one label."""
 
     def __init__(self, task: str, channels: int, ignore_index: int | None, device: torch.device) -> None:
-        self.task, self.channels = task, channels
+        self.task = task
+        self.channels = channels
         labels = range(channels if task == "multilabel" else 1)
         options: dict[str, Any] = {"from_logits": True, "ignore_index": ignore_index}
         self._histograms = [LogitHistogram(ignore_index).to(device) for _ in labels]
@@ -109,12 +118,16 @@ class SigmoidTally:
         self._exact = {label: self._errors[label].compute() for label in self._counts}
 
     def fit(self, **described: Any) -> CalibrationRecord:
+        """Fit a record, or raise if no label has both classes."""
         if self.task == "multilabel":
-            return _fit_multilabel_record([self._counts.get(i) for i in range(self.channels)], **described)
+            by_label = [self._counts.get(label, _NO_COUNTS) for label in range(self.channels)]
+            return _fit_multilabel_record(by_label, described)
         return replace(fit_record(self._counts[0], **described), channels=self.channels)
 
     def evaluate(self, record: CalibrationRecord | None) -> Evaluation:
-        by_class, thresholds, rows = {}, {}, []
+        """Score the pass, raw and with ``record`` if there is one."""
+        by_class, thresholds = {}, {}
+        rows = []
         for label, counts in self._counts.items():
             exact = self._exact[label]
             scores = {"raw": replace(score(counts), ece=float(exact["ece"]), mce=float(exact["mce"]))}
@@ -144,7 +157,8 @@ class SoftmaxTally:
     """
 
     def __init__(self, classes: int, ignore_index: int | None, temperature: float = 1.0) -> None:
-        self.classes, self.ignore_index = classes, ignore_index
+        self.classes = classes
+        self.ignore_index = ignore_index
         self._sample = LogitSample(classes)
         self._exact = {one: TopLabelSums(one) for one in (1.0, temperature)}
         self._overlaps = np.zeros((3, classes))  # The labelled, the predicted and the correct pixels.
@@ -172,6 +186,7 @@ class SoftmaxTally:
             exact.losses = np.sum(from_all_ranks(exact.losses), axis=0)
 
     def fit(self, **described: Any) -> CalibrationRecord:
+        """Fit a record, or raise if only one class is labelled."""
         labelled = self._overlaps[0]
         pixels = int(labelled.sum())
         if np.count_nonzero(labelled) < 2:
@@ -193,12 +208,16 @@ class SoftmaxTally:
         )
 
     def evaluate(self, record: CalibrationRecord | None) -> Evaluation:
-        temperatures = {"raw": 1.0} | ({record.method: record.temperature} if record else {})
+        """Score the pass, raw and with ``record`` if there is one."""
+        temperatures = {"raw": 1.0}
+        if record:
+            temperatures[record.method] = record.temperature
         top_label = {name: self._top_label(one) for name, one in temperatures.items()}
         columns = {name: scores_by_class(self._sample, one) for name, one in temperatures.items()}
         classes = [number for number in range(self.classes) if number != self.ignore_index]
         by_class = {number: {name: column[number] for name, column in columns.items()} for number in classes}
-        figures, means = _score_figures(top_label), _means(map(_score_figures, by_class.values()))
+        figures = _score_figures(top_label)
+        means = _means([_score_figures(methods) for methods in by_class.values()])
         for suffix in ("", "_calibrated"):
             figures[f"classwise_ece{suffix}"] = means[f"ece{suffix}"]
             figures[f"foreground_ece{suffix}"] = means[f"foreground_ece{suffix}"]
@@ -211,19 +230,21 @@ class SoftmaxTally:
         return Evaluation(figures | overlap, by_class, top_label)
 
     def _top_label(self, temperature: float) -> Scores:
-        if not (sums := self._exact.get(temperature)):
-            sums = TopLabelSums(temperature)
-            for pixels in self._sample.chunks():
-                sums.add(pixels)
+        """Return the exact scores if this temperature was known beforehand, or else those of the sample."""
+        if temperature in self._exact:
+            return self._exact[temperature].scores()
+        sums = TopLabelSums(temperature)
+        for pixels in self._sample.chunks():
+            sums.add(pixels)
         return sums.scores()
 
 
 Tally = SigmoidTally | SoftmaxTally
 
 
-def _fit_multilabel_record(counts: Sequence[LogitCounts | None], **described: Any) -> CalibrationRecord:
-    """Fit a binary record to each label's ``counts``, which are None if all its pixels are ignored."""
-    if not any(one and one.has_both_classes for one in counts):
+def _fit_multilabel_record(counts: Sequence[LogitCounts], described: dict[str, Any]) -> CalibrationRecord:
+    """Fit a binary record to each label's ``counts``, which are empty if all its pixels are ignored."""
+    if not any(one.has_both_classes for one in counts):
         raise BadValuesError(
             "The pixels of each label are all of one class. A calibration needs both classes."
         )
@@ -250,9 +271,9 @@ def _fit_multilabel_record(counts: Sequence[LogitCounts | None], **described: An
     )
 
 
-def _label_record(counts: LogitCounts | None, described: dict[str, Any]) -> CalibrationRecord:
+def _label_record(counts: LogitCounts, described: dict[str, Any]) -> CalibrationRecord:
     """Fit a binary record. Without both classes, it keeps the raw probabilities and the threshold 0.5."""
-    if counts and counts.has_both_classes:
+    if counts.has_both_classes:
         scalings = {name: fit_scaling(name, counts) for name in METHODS}
         methods = {
             name: MethodFit(scaling.parameters, search(counts.scaled(scaling)))
@@ -265,8 +286,8 @@ def _label_record(counts: LogitCounts | None, described: dict[str, Any]) -> Cali
     return CalibrationRecord(
         **described,
         methods=methods,
-        pixels=counts.pixels if counts else 0,
-        positive_pixels=counts.positive_pixels if counts else 0,
+        pixels=counts.pixels,
+        positive_pixels=counts.positive_pixels,
         unreliable=unreliable,
     )
 
@@ -287,5 +308,7 @@ def _means(rows: Iterable[dict[str, float]]) -> dict[str, float]:
     columns: dict[str, list[float]] = {}
     for row in rows:
         for name, value in row.items():
-            columns.setdefault(name, []).extend([] if math.isnan(value) else [value])
+            column = columns.setdefault(name, [])
+            if not math.isnan(value):
+                column.append(value)
     return {name: fmean(values) if values else math.nan for name, values in columns.items()}

@@ -55,12 +55,14 @@ class LogitSource:
         self._hook = submodule.register_forward_hook(self._keep)
 
     def detach(self) -> None:
+        """Stop keeping the submodule's output."""
         if self._hook:
             self._hook.remove()
         self._hook = None
         self.forget()
 
     def forget(self) -> None:
+        """Drop the outputs of earlier steps."""
         self._outputs.clear()
 
     def _keep(self, module: nn.Module, inputs: Any, output: Any) -> None:
@@ -104,7 +106,8 @@ class LogitSource:
                 "logits_from needs exactly one call. A call of its forward() does not count. Name another "
                 "submodule, or return the logits from the step."
             )
-        if not isinstance(output := self._outputs.pop(), Tensor):
+        output = self._outputs.pop()
+        if not isinstance(output, Tensor):
             raise InputError(
                 f"The submodule {self.logits_from!r} returned {_described(output)}, with no tensor at "
                 f"{self.logits_key!r}. Set logits_key to the key or the index of the logits."
@@ -112,7 +115,8 @@ class LogitSource:
         return output
 
     def _target_in(self, batch: Any) -> Any:
-        if (target := _item(batch, self.target_key)) is None:
+        target = _item(batch, self.target_key)
+        if target is None:
             raise InputError(
                 f"The batch has no {self.target_key!r}: it is {_described(batch)}. "
                 "Set target_key to the key or the index of the labels."
@@ -160,14 +164,15 @@ class CountingPass:
     def add(self, logits: Tensor, target: Tensor, batch_idx: int) -> None:
         """Count a batch. Wrong shapes raise at once, and wrong values become the ``fault``."""
         if self._tally is None:  # A first batch that does not fit the task is a wrong setup.
-            self.channels = _shaped(self.task, logits, target)[2]
+            _, _, self.channels = _shaped(self.task, logits, target)
             _check_first_batch(self.task, logits, target, self.channels)
             self._tally = self._new_tally(self.channels)
         try:
             logits, target, channels = _shaped(self.task, logits, target)
             if channels != self.channels:
                 raise InputError(f"The logits had {self.channels} channels, and now have {channels}.")
-            if logits.ndim > (2 if self.task in (None, "binary") else 3):
+            image_axes = 3 if self.task in (None, "binary") else 4  # They are (N, H, W) or (N, C, H, W).
+            if logits.ndim >= image_axes:
                 self.tile_size = max(self.tile_size or 0, *logits.shape[-2:])
             self._tally.update(*_without_padding(logits, target, self.loader, batch_idx))
         except BadValuesError as error:
@@ -177,7 +182,8 @@ class CountingPass:
         """Add up all ranks, even those that had no batch. Raise on all of them if any has a fault."""
         if fault := _first_of_ranks(self.fault):
             raise BadValuesError(fault)
-        if not (channels := _first_of_ranks(self.channels)):
+        channels = _first_of_ranks(self.channels)
+        if not channels:
             raise BadValuesError("The loader gave no batch.")
         tally = self._tally or self._new_tally(channels)
         tally.finish()
@@ -210,8 +216,9 @@ def _item(container: Any, key: str | int) -> Any:
 def _described(container: Any) -> str:
     if isinstance(container, Mapping):
         return f"a dict with the keys {list(container)}"
-    length = f" of {len(container)} items" if isinstance(container, tuple | list) else ""
-    return "None" if container is None else f"a {type(container).__name__}{length}"
+    if isinstance(container, tuple | list):
+        return f"a {type(container).__name__} of {len(container)} items"
+    return "None" if container is None else f"a {type(container).__name__}"
 
 
 def _shaped(task: str | None, logits: Tensor, target: Tensor) -> tuple[Tensor, Tensor, int]:
@@ -265,7 +272,10 @@ def _check_first_batch(task: str | None, logits: Tensor, target: Tensor, channel
 
 
 def _warn_if_softmax(logits: Tensor) -> None:
-    if logits.numel() and logits.min() >= 0 and ((widened(logits).sum(dim=1) - 1).abs() < 0.01).all():
+    if not logits.numel() or logits.min() < 0:
+        return
+    sums = widened(logits).sum(dim=1)
+    if ((sums - 1).abs() < 0.01).all():
         warn("The channels add up to 1, like probabilities. Pass the logits from before the softmax.")
 
 

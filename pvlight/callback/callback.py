@@ -110,11 +110,19 @@ class CalibrationCallback(Callback, pytorch_lightning.Callback):
         if isinstance(class_names, Mapping | set):
             kind = type(class_names).__name__
             raise InputError(f"class_names must be a list in the order of the channels, not a {kind}.")
-        names = [class_names] if isinstance(class_names, str) else class_names
-        self.class_names = None if names is None else [str(name) for name in names]
-        self.logits_key, self.target_key, self.ignore_index = logits_key, target_key, ignore_index
-        self.method, self.extract, self.dataloader_idx, self.gsd = method, extract, dataloader_idx, gsd
-        self.task, self.logits_from, self.prefix = task, logits_from, prefix
+        if isinstance(class_names, str):
+            class_names = [class_names]
+        self.logits_key = logits_key
+        self.target_key = target_key
+        self.ignore_index = ignore_index
+        self.method = method
+        self.task = task
+        self.class_names = None if class_names is None else [str(name) for name in class_names]
+        self.logits_from = logits_from
+        self.extract = extract
+        self.dataloader_idx = dataloader_idx
+        self.gsd = gsd
+        self.prefix = prefix
         self._keeper = RecordKeeper()
         self._source = LogitSource(logits_key, target_key, extract, logits_from)
         self._pass: CountingPass | None = None
@@ -131,14 +139,16 @@ class CalibrationCallback(Callback, pytorch_lightning.Callback):
         names = ["logits_key", "target_key", "ignore_index", "method", "dataloader_idx"]
         if self._task != "binary":
             names.append("task")
-        return f"{type(self).__qualname__}{ {name: getattr(self, name) for name in names}!r}"
+        settings = {name: getattr(self, name) for name in names}
+        return f"{type(self).__qualname__}{settings!r}"
 
     @property
     def _task(self) -> str:
         return self.task or "binary"
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        if sum(isinstance(one, CalibrationCallback) for one in trainer.callbacks) > 1:  # type: ignore[attr-defined]
+        callbacks = trainer.callbacks  # type: ignore[attr-defined]
+        if len([one for one in callbacks if isinstance(one, CalibrationCallback)]) > 1:
             raise InputError("A checkpoint holds one calibration. Give the Trainer one CalibrationCallback.")
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -212,14 +222,16 @@ class CalibrationCallback(Callback, pytorch_lightning.Callback):
                 self._pass.fault = str(error) or type(error).__name__
 
     def on_test_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if not (running := self._stop()):
+        running = self._stop()
+        if not running:
             return
         try:
             counted = running.finish()
         except BadValuesError as error:
             warn(f"CalibrationCallback cannot score this test. {error}")
             return
-        prefix, record = prefix_in_test(self.prefix), self._keeper.record_of(counted.fingerprint)
+        prefix = prefix_in_test(self.prefix)
+        record = self._keeper.record_of(counted.fingerprint)
         figures = self._evaluate(trainer, counted.tally, record, prefix, "Test")
         if record is None:
             warn(
@@ -252,13 +264,16 @@ class CalibrationCallback(Callback, pytorch_lightning.Callback):
             checkpoint["callbacks"][self.state_key] = self.state_dict()
 
     def state_dict(self) -> dict[str, Any]:
-        return {"record": self.record and self.record.to_dict(), "none_because": self._keeper.none_because}
+        stored = self.record.to_dict() if self.record else None
+        return {"record": stored, "none_because": self._keeper.none_because}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._keeper.record = state_dict["record"] and CalibrationRecord.from_dict(state_dict["record"])
+        stored = state_dict["record"]
+        self._keeper.record = CalibrationRecord.from_dict(stored) if stored else None
         self._keeper.none_because = state_dict["none_because"]
 
     def _start(self, trainer: Trainer, module: LightningModule, prefix: str, loaders: Any) -> None:
+        """Begin a pass over the chosen one of ``loaders``."""
         self._stop()
         self._keeper.check_weights(trainer, module)
         loaders = CombinedLoader(loaders).flattened
@@ -276,8 +291,10 @@ class CalibrationCallback(Callback, pytorch_lightning.Callback):
             self._pass.temperature = self.record.temperature
 
     def _stop(self) -> CountingPass | None:
+        """End the pass that is running, if there is one, and return it."""
         self._source.detach()
-        running, self._pass = self._pass, None
+        running = self._pass
+        self._pass = None
         return running
 
     def _fit(self, counted: Counted) -> None:

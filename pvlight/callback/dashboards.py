@@ -18,27 +18,6 @@ from pvlight.errors import warn
 from pvlight.files import write_file
 
 
-def is_a(value: object, *class_names: str) -> bool:
-    """Return whether ``value`` is an instance of a class with one of these names, or of a subclass.
-
-    ``lightning.pytorch`` and ``pytorch_lightning`` are two copies of every class, and ``isinstance`` would
-    see only one of them.
-    """
-    return any(kind.__name__ in class_names for kind in type(value).__mro__)
-
-
-def prefix_in_test(prefix: str) -> str:
-    """Return the prefix of the held-out figures: ``test/`` for ``val/``, and ``test/own/`` for ``own/``."""
-    renamed, count = re.subn(r"(?<![a-z])val(id(ation)?)?(?![a-z])", "test", prefix)
-    return renamed if count else f"test/{prefix}"
-
-
-def forget_figures(trainer: Trainer, prefix: str, names: Iterable[str]) -> None:
-    """Drop the values of an earlier pass. Any that are there at the end of this one are the module's own."""
-    for name in names:
-        trainer.callback_metrics.pop(prefix + name, None)
-
-
 def log_figures(
     trainer: Trainer, module: LightningModule, prefix: str, figures: Mapping[str, float], taken: set[str]
 ) -> None:
@@ -46,7 +25,8 @@ def log_figures(
     taken = taken | set(trainer.callback_metrics)
     with _apart_from_the_module(module):
         for figure, value in figures.items():
-            if (name := prefix + figure) in taken:
+            name = prefix + figure
+            if name in taken:
                 cure = "For both, set prefix='calibration/'."
                 warn(f"The module logs {name}, so the callback skips it. {cure}")
                 continue
@@ -55,21 +35,22 @@ def log_figures(
             module.log(name, logged, prog_bar=figure == "iou", sync_dist=True, reduce_fx="max")
 
 
-@contextmanager
-def _apart_from_the_module(module: LightningModule) -> Iterator[None]:
-    """Log as if from the hook at the start of the epoch, so that the module's own values replace ours.
+def log_chart(trainer: Trainer, name: str, chart: Figure) -> None:
+    """Log ``chart`` as an image to every logger, or save it as a PNG for loggers that take no images."""
+    canvas = FigureCanvasAgg(chart)
+    canvas.draw()
+    image = Image.fromarray(np.asarray(canvas.buffer_rgba())).convert("RGB")
+    for logger in trainer.loggers:
+        try:
+            _log_image(trainer, logger, name, image)
+        except Exception as error:  # An unreachable dashboard must not end a training run.
+            warn(f"{type(logger).__name__} could not log the {name} diagram: {error}")
 
-    Lightning refuses a name that is logged twice from one hook, and the module's hook at the end of the
-    epoch runs after the callback's. No public member avoids this. If the private one is gone, this does
-    nothing.
-    """
-    attribute = "_current_fx_name"
-    hook = getattr(module, attribute, None)
-    setattr(module, attribute, hook and hook.replace("epoch_end", "epoch_start"))
-    try:
-        yield
-    finally:
-        setattr(module, attribute, hook)
+
+def forget_figures(trainer: Trainer, prefix: str, names: Iterable[str]) -> None:
+    """Drop the values of an earlier pass. Any that are there at the end of this one are the module's own."""
+    for name in names:
+        trainer.callback_metrics.pop(prefix + name, None)
 
 
 def prepare_tensorboard(
@@ -99,21 +80,44 @@ def prepare_tensorboard(
                 logger.experiment.file_writer.add_summary(summary)
 
 
-def log_chart(trainer: Trainer, name: str, chart: Figure) -> None:
-    """Log ``chart`` as an image to every logger, or save it as a PNG for loggers that take no images."""
-    canvas = FigureCanvasAgg(chart)
-    canvas.draw()
-    image = Image.fromarray(np.asarray(canvas.buffer_rgba())).convert("RGB")
-    for logger in trainer.loggers:
-        try:
-            _log_image(trainer, logger, name, image)
-        except Exception as error:  # An unreachable dashboard must not end a training run.
-            warn(f"{type(logger).__name__} could not log the {name} diagram: {error}")
+def prefix_in_test(prefix: str) -> str:
+    """Return the prefix of the held-out figures: ``test/`` for ``val/``, and ``test/own/`` for ``own/``."""
+    renamed, count = re.subn(r"(?<![a-z])val(id(ation)?)?(?![a-z])", "test", prefix)
+    return renamed if count else f"test/{prefix}"
+
+
+def is_a(value: object, *class_names: str) -> bool:
+    """Return whether ``value`` is an instance of a class with one of these names, or of a subclass.
+
+    ``lightning.pytorch`` and ``pytorch_lightning`` are two copies of every class, and ``isinstance`` would
+    see only one of them.
+    """
+    return any(kind.__name__ in class_names for kind in type(value).__mro__)
+
+
+@contextmanager
+def _apart_from_the_module(module: LightningModule) -> Iterator[None]:
+    """Log as if from the hook at the start of the epoch, so that the module's own values replace ours.
+
+    Lightning refuses a name that is logged twice from one hook, and the module's hook at the end of the
+    epoch runs after the callback's. No public member avoids this. If the private one is gone, this does
+    nothing.
+    """
+    attribute = "_current_fx_name"
+    hook = getattr(module, attribute, None)
+    if hook:
+        setattr(module, attribute, hook.replace("epoch_end", "epoch_start"))
+    try:
+        yield
+    finally:
+        setattr(module, attribute, hook)
 
 
 def _log_image(trainer: Trainer, logger: Any, name: str, image: Image.Image) -> None:
     step = trainer.global_step
-    file_name = f"{'test-' if trainer.testing else ''}{name.rpartition('/')[2]}-step{step:07}.png"
+    file_name = f"{name.rpartition('/')[2]}-step{step:07}.png"
+    if trainer.testing:
+        file_name = f"test-{file_name}"
     if is_a(logger, "TensorBoardLogger"):
         logger.experiment.add_image(name, np.asarray(image), step, dataformats="HWC")
     elif is_a(logger, "MLFlowLogger"):
@@ -121,7 +125,7 @@ def _log_image(trainer: Trainer, logger: Any, name: str, image: Image.Image) -> 
     elif callable(log_image := getattr(logger, "log_image", None)):
         log_image(name, [image], step=step)
     else:
-        image.save(png := io.BytesIO(), "PNG")
-        write_file(
-            f"{logger.log_dir or logger.save_dir or trainer.default_root_dir}/{file_name}", png.getvalue()
-        )
+        png = io.BytesIO()
+        image.save(png, "PNG")
+        folder = logger.log_dir or logger.save_dir or trainer.default_root_dir
+        write_file(f"{folder}/{file_name}", png.getvalue())

@@ -39,6 +39,7 @@ class RecordKeeper:
         self.sharded_because = reason
 
     def fingerprint(self, module: LightningModule) -> str | None:
+        """Return the fingerprint of the module's present weights, or None if they are sharded."""
         return None if self.sharded_because else _weights_fingerprint(module, module.state_dict())
 
     def record_of(self, weights: str | None) -> CalibrationRecord | None:
@@ -46,11 +47,14 @@ class RecordKeeper:
         return self.record if self.record and self.record.fingerprint == weights else None
 
     def why_not_applicable(self) -> str:
+        """Return why `record_of` found no record."""
         stale = "the record was fitted to other weights" if self.record else "there is no record"
         return self.sharded_because or stale
 
     def drop(self, reason: str) -> None:
-        self.record, self.none_because = None, reason
+        """Forget the record, and keep the ``reason`` for the checkpoints."""
+        self.record = None
+        self.none_because = reason
 
     def store(self, checkpoint: Checkpoint, module: LightningModule, saved: Mapping[str, Any]) -> None:
         """Write the record, or the reason why there is none for the ``saved`` state dict."""
@@ -88,7 +92,8 @@ def state_to_be_saved(
 
     Weight averaging replaces it in the same hook, so that hook is tried here on a shallow copy.
     """
-    callbacks, copy = trainer.callbacks, dict(checkpoint)  # type: ignore[attr-defined]
+    callbacks = trainer.callbacks  # type: ignore[attr-defined]
+    copy = dict(checkpoint)
     for later in callbacks[callbacks.index(callback) + 1 :]:
         if is_a(later, "WeightAveraging"):
             later.on_save_checkpoint(trainer, module, copy)

@@ -18,7 +18,8 @@ from pvlight.files import PathLike, open_file
 INPUT, LOGITS, PROBABILITIES = "images", "logits", "probabilities"
 """The names of the graph's input, and of its output in each kind of file."""
 
-_DESCRIPTION_KEY, _CHECKSUM_KEY = "pvlight", "pvlight_sha256"
+_DESCRIPTION_KEY = "pvlight"
+_CHECKSUM_KEY = "pvlight_sha256"
 # The three fields of onnx.proto's ModelProto that are needed here. protobuf carries all others along, and
 # leaves the graph as bytes. Importing the onnx package for its schema would add 0.7 s to every map.
 _SCHEMA = """
@@ -83,7 +84,8 @@ class OnnxFile:
         except DecodeError as error:
             raise InputError(f"{path} is truncated, damaged or not an ONNX model. Copy it again.") from error
         metadata = {entry.key: entry.value for entry in model.metadata_props}
-        if (description := metadata.get(_DESCRIPTION_KEY)) is None:
+        description = metadata.get(_DESCRIPTION_KEY)
+        if description is None:
             raise InputError(
                 f"{path} has no description by pvlight: another program wrote it, or it is cut short. "
                 "`pvlight export CHECKPOINT OUT` writes one that has."

@@ -97,12 +97,14 @@ def read_checkpoint(path: PathLike, trust: bool = False) -> Checkpoint:
 
 
 def serialize(checkpoint: Checkpoint) -> bytes:
+    """Return the bytes of the checkpoint's file."""
     buffer = io.BytesIO()
     torch.save(checkpoint, buffer)
     return buffer.getvalue()
 
 
 def write_checkpoint(path: PathLike, checkpoint: Checkpoint) -> None:
+    """Write a checkpoint whole or not at all, to a path or a URL."""
     # Python writes the file, so that a full disk is an OSError and not an assertion in torch's zip writer.
     write_file(path, serialize(checkpoint))
 
@@ -118,7 +120,8 @@ def fingerprint(state_dict: Mapping[str, Any]) -> str:
     digest = hashlib.sha256()
     for name, tensor in sorted(tensors.items()):
         digest.update(f"{name} {tensor.dtype} {tuple(tensor.shape)}".encode())
-        digest.update(tensor.detach().cpu().to_dense().contiguous().view(-1).view(torch.uint8).numpy().data)
+        values = tensor.detach().cpu().to_dense().contiguous().view(-1)
+        digest.update(values.view(torch.uint8).numpy().data)
     return digest.hexdigest()
 
 
@@ -195,9 +198,10 @@ def stored_records(checkpoint: Checkpoint) -> dict[str, CalibrationRecord]:
     if not records:
         raise _not_calibrated(entry.get("none_because") or "none was fitted")
     weights = fingerprint(checkpoint.get("state_dict", {}))
-    if current := {record.tta: record for record in records if record.fingerprint == weights}:
-        return current
-    raise _not_calibrated("its weights were changed after the record was fitted")
+    current = {record.tta: record for record in records if record.fingerprint == weights}
+    if not current:
+        raise _not_calibrated("its weights were changed after the record was fitted")
+    return current
 
 
 def _flattened(nested: Mapping, prefix: str, depth: int) -> Iterator[tuple[str, Tensor]]:
