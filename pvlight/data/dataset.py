@@ -8,7 +8,7 @@ import logging
 import re
 import statistics
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -93,6 +93,7 @@ class DataSet:
         return stated_reading(self.positive_values, self.mask_threshold)
 
     def entries(self, split: str | None) -> list[Entry]:
+        """List a split's files. None lists those of a data set without splits."""
         return list_split(self.root, split, self.mask_suffix or "")
 
     def entries_if_any(self, split: str) -> list[Entry]:
@@ -108,7 +109,9 @@ class DataSet:
             return entry.group
         pattern = re.compile(self.group_pattern)
         match = pattern.search(entry.image.stem) or pattern.search(entry.image.name)
-        return match[1 if pattern.groups else 0] if match else None
+        if not match:
+            return None
+        return match[1] if pattern.groups else match[0]
 
     def group(self, entry: Entry) -> str:
         """Return the tile's group. A tile without one forms its own, named by its path in the data set."""
@@ -119,6 +122,13 @@ class DataSet:
 
 @dataclass(frozen=True)
 class Tile:
+    """An image and its mask, after they were checked.
+
+    Attributes:
+        pixels: The number of labelled pixels, which are neither ignored nor nodata.
+        positive_pixels: How many of those are PV.
+    """
+
     image: Path
     mask: Path
     shape: Shape
@@ -130,6 +140,7 @@ class Tile:
     positive_pixels: int
 
     def shape_at(self, gsd: float | None) -> Shape:
+        """Return the tile's shape at ``gsd``, and refuse one that is too large to read."""
         shape = shape_at(gsd, self.shape, self.pixel_size)
         check_size(shape, f"At {gsd} m per pixel, {self.image}")
         return shape
@@ -140,10 +151,8 @@ class Tile:
         window = window or window_at(0, 0, shape)
         rgb, valid = read_rgb(self.image, shape, window)
         # A label is never blended: each pixel takes that of the mask's pixel under its centre.
-        rows, columns = (
-            (2 * np.arange(span.start, span.stop) + 1) * old // (2 * new)
-            for span, new, old in zip(window, shape, self.shape, strict=True)
-        )
+        rows = _under_centres(window[0], shape[0], self.shape[0])
+        columns = _under_centres(window[1], shape[1], self.shape[1])
         values = read_mask(self.mask, (slice(rows[0], rows[-1] + 1), slice(columns[0], columns[-1] + 1)))
         target = self.reading.decode(values)[rows - rows[0]][:, columns - columns[0]]
         return rgb, np.where(valid, target, np.uint8(IGNORE_INDEX))
@@ -197,6 +206,7 @@ def load_splits(data: DataSet, splits: Sequence[str], also_say: Sequence[str] = 
 
 
 def check_both_classes(split: str, tiles: Sequence[Tile]) -> None:
+    """Refuse a split that has only PV or only background."""
     pv = sum(tile.positive_pixels for tile in tiles)
     if pv in (0, sum(tile.pixels for tile in tiles)):
         raise InputError(
@@ -213,8 +223,8 @@ def typical_tile_size(tiles: Sequence[Tile], gsd: float | None) -> int:
 
 def typical_gsd(tiles: Sequence[Tile]) -> float | None:
     """Return the median resolution of the tiles that state one."""
-    stated = sorted(mean_gsd(tile.pixel_size) for tile in tiles if tile.pixel_size)
-    return stated[len(stated) // 2] if stated else None
+    stated = [mean_gsd(tile.pixel_size) for tile in tiles if tile.pixel_size]
+    return statistics.median_high(stated) if stated else None
 
 
 def log_resolution(tiles: Sequence[Tile], gsd: float | None) -> None:
@@ -222,17 +232,25 @@ def log_resolution(tiles: Sequence[Tile], gsd: float | None) -> None:
     if gsd is None:
         log.info("No ground resolution is known for this model, so nothing is resampled. --gsd states one.")
         return
-    if unstated := sum(tile.pixel_size is None for tile in tiles):
+    unstated = sum(tile.pixel_size is None for tile in tiles)
+    resampled = sum(tile.shape_at(gsd) != tile.shape for tile in tiles)
+    if unstated:
         log.info(
             "%d tiles state no ground resolution and are taken to have the model's, %g m.", unstated, gsd
         )
-    if resampled := sum(tile.shape_at(gsd) != tile.shape for tile in tiles):
+    if resampled:
         log.info("%d tiles are resampled to the model's ground resolution, %g m.", resampled, gsd)
 
 
 def described(tiles: Sequence[Tile]) -> str:
+    """Describe the tiles in a few words, for the log."""
     share = sum(tile.positive_pixels for tile in tiles) / sum(tile.pixels for tile in tiles)
     return f"{len(tiles)} tiles in {len({tile.group for tile in tiles})} groups, {share:.2%} PV pixels"
+
+
+def _under_centres(span: slice, new: int, old: int) -> NDArray[np.intp]:
+    """Return the source pixel under each centre in ``span``, on an axis resampled from ``old`` to ``new``."""
+    return (2 * np.arange(span.start, span.stop) + 1) * old // (2 * new)
 
 
 def _scan_all(entries: Sequence[Entry], reading: MaskReading | None) -> dict[Entry, _Scan]:
@@ -241,13 +259,12 @@ def _scan_all(entries: Sequence[Entry], reading: MaskReading | None) -> dict[Ent
 
 
 def _scan(entry: Entry, reading: MaskReading | None) -> _Scan:
-    raster, labels = describe(entry.image), read_mask(entry.mask)
+    raster = describe(entry.image)
+    labels = read_mask(entry.mask)
     if labels.shape != raster.shape:
-        cure = (
-            f"The image has an EXIF rotation. {EXIF_CURE}"
-            if is_turned(entry)
-            else "Export both at the same size."
-        )
+        cure = "Export both at the same size."
+        if is_turned(entry):
+            cure = f"The image has an EXIF rotation. {EXIF_CURE}"
         raise InputError(
             f"The mask {entry.mask} has {labels.shape[1]} × {labels.shape[0]} pixels and its image "
             f"{raster.shape[1]} × {raster.shape[0]}. {cure}"
@@ -263,7 +280,8 @@ def _settled_reading(
     data: DataSet, scans: dict[Entry, _Scan], values: set[float], read: Sequence[str]
 ) -> MaskReading:
     """Return and log how the masks of the splits ``read``, which hold ``values``, are to be read."""
-    if reading := data.reading:
+    reading = data.reading
+    if reading:
         check_reading(reading, values)
     else:
         reading = _reading_of(data, scans, read)
@@ -275,21 +293,21 @@ def _settled_reading(
 
 def _reading_of(data: DataSet, scans: dict[Entry, _Scan], read: Sequence[str]) -> MaskReading:
     values_in = {entry.mask: scan.values for entry, scan in scans.items()}
-    return choose_reading(values_in, lambda: any(_signs_of_ignoring(data, scans, read)))
+    return choose_reading(values_in, lambda: _ignores_255(data, scans, read))
 
 
-def _signs_of_ignoring(data: DataSet, scans: dict[Entry, _Scan], read: Sequence[str]) -> Iterator[bool]:
-    """Yield True for each sign that 255 means "ignore".
-
-    The manifest may say so, or a mask of another split may hold both 1 and 255.
-    """
-    yield from (entry.ignores_255 for entry in scans)
+def _ignores_255(data: DataSet, scans: dict[Entry, _Scan], read: Sequence[str]) -> bool:
+    """Return whether 255 means "ignore": the manifest says so, or another split has a mask with 1 and 255."""
+    if any(entry.ignores_255 for entry in scans):
+        return True
     for split in (name for name in SPLITS if name not in read):
         entries = data.entries_if_any(split)
         for entry in entries[:: 1 + len(entries) // _SAMPLED_MASKS]:
             with suppress(InputError):
                 values = read_mask(entry.mask)
-                yield bool((values == 1).any() and np.isin(values, (0, 1, 255)).all() and values.max() == 255)
+                if (values == 1).any() and np.isin(values, (0, 1, 255)).all() and values.max() == 255:
+                    return True
+    return False
 
 
 def _tile(data: DataSet, entry: Entry, scan: _Scan, reading: MaskReading) -> Tile:
@@ -350,7 +368,8 @@ def _split_by_group(tiles: Sequence[Tile], root: Path, needed: Sequence[str]) ->
 
 def _unneeded_split(data: DataSet, name: str, reading: MaskReading, values: set[float]) -> list[Tile]:
     """Load a split that is only described. If it is missing or faulty, it has no tiles."""
-    if not (entries := data.entries_if_any(name)):
+    entries = data.entries_if_any(name)
+    if not entries:
         return []
     try:
         scans = _scan_all(entries, data.reading)
@@ -363,7 +382,8 @@ def _unneeded_split(data: DataSet, name: str, reading: MaskReading, values: set[
 
 
 def _warn_of_ungrouped(data: DataSet, entries: Sequence[Entry], what: str) -> None:
-    if data.group_pattern and (ungrouped := [one for one in entries if not data.named_group(one)]):
+    ungrouped = [one for one in entries if not data.named_group(one)]
+    if data.group_pattern and ungrouped:
         warn(
             f"The group pattern {data.group_pattern!r} does not match {len(ungrouped)} {what}, such as "
             f"{ungrouped[0].image.name}. Each counts as a group of its own. To group them, change "

@@ -57,11 +57,15 @@ def list_split(root: Path, split: str | None, mask_suffix: str = "") -> list[Ent
         return _from_manifest(manifest, split)
     if split:
         return _from_folder(_subfolder(root, SPLITS[split]), mask_suffix)
-    is_unsplit = not _subfolders(root, _SPLIT_OF) and (_subfolders(root, ["images"]) or _has_pictures(root))
-    return _from_folder(root, mask_suffix) if is_unsplit else []
+    if _subfolders(root, _SPLIT_OF):
+        return []
+    if _subfolders(root, ["images"]) or _has_pictures(root):
+        return _from_folder(root, mask_suffix)
+    return []
 
 
 def split_named(name: str) -> str:
+    """Return the usual name of a split, such as `val` for `Validation`."""
     check_choice("--split", name.lower(), _SPLIT_OF)
     return _SPLIT_OF[name.lower()]
 
@@ -109,12 +113,14 @@ def is_turned(entry: Entry) -> bool:
 
 def _from_folder(folder: Path, suffix: str) -> list[Entry]:
     """Pair images with masks, which are in their own folder or, with a suffix, beside the images."""
-    if Path(f"a{suffix}").suffix.lower() in PICTURE_SUFFIXES:
-        suffix = Path(f"a{suffix}").stem[1:]
+    before, dot, extension = suffix.rpartition(".")
+    if f"{dot}{extension}".lower() in PICTURE_SUFFIXES:  # _label.png means _label.
+        suffix = before
     image_folder = folder
     if _subfolders(folder, ["images"]) or not _has_pictures(folder):
         image_folder = _subfolder(folder, ["images"])
-    if not (images := _by_stem(image_folder)):
+    images = _by_stem(image_folder)
+    if not images:
         raise InputError(f"{image_folder} holds no images. Add tiles as PNG, JPEG or TIFF.")
     if suffix and not _subfolders(folder, _MASK_FOLDERS):
         mask_folder = image_folder
@@ -123,19 +129,21 @@ def _from_folder(folder: Path, suffix: str) -> list[Entry]:
     else:
         if not _subfolders(folder, _MASK_FOLDERS):
             _suggest_suffix(images, images)
-        mask_files = _by_stem(mask_folder := _subfolder(folder, _MASK_FOLDERS))
+        mask_folder = _subfolder(folder, _MASK_FOLDERS)
+        mask_files = _by_stem(mask_folder)
     masks = {stem.removesuffix(suffix): path for stem, path in mask_files.items() if stem.endswith(suffix)}
     if images.keys() - masks.keys():
         _suggest_suffix(images, mask_files or images, suffix)
     mask_name = f"the same name plus {suffix}" if suffix else "the same name"
-    for files, others, what, where in (
-        (images, masks, f"mask of {mask_name}", mask_folder),
-        (masks, images, "image of the same name", image_folder),
-    ):
-        if unpaired := [path for stem, path in files.items() if stem not in others]:
-            more = f" (nor do {len(unpaired) - 1} more files)" if len(unpaired) > 1 else ""
-            raise InputError(f"{unpaired[0]} has no {what} in {where}{more}. Add it, or remove the file.")
+    _check_paired(images, masks, f"mask of {mask_name} in {mask_folder}")
+    _check_paired(masks, images, f"image of the same name in {image_folder}")
     return [Entry(image, masks[stem]) for stem, image in images.items()]
+
+
+def _check_paired(files: dict[str, Path], others: dict[str, Path], partner: str) -> None:
+    if unpaired := [path for stem, path in files.items() if stem not in others]:
+        more = f" (nor do {len(unpaired) - 1} more files)" if len(unpaired) > 1 else ""
+        raise InputError(f"{unpaired[0]} has no {partner}{more}. Add it, or remove the file.")
 
 
 def _suggest_suffix(images: dict[str, Path], masks: dict[str, Path], given: str = "") -> None:
@@ -155,7 +163,8 @@ def _subfolders(parent: Path, names: Collection[str]) -> list[Path]:
 
 
 def _subfolder(parent: Path, names: Sequence[str]) -> Path:
-    if not (found := _subfolders(parent, names)):
+    found = _subfolders(parent, names)
+    if not found:
         raise InputError(
             f"There is no folder {parent / names[0]}. Lay the tiles out as "
             f"DATA/{{train,val,test}}/{{images,masks}} or DATA/{{images,masks}}, or list them in a "
@@ -185,11 +194,13 @@ def _by_stem(folder: Path) -> dict[str, Path]:
 
 
 def _from_manifest(manifest: Path, split: str | None) -> list[Entry]:
-    entries, has_split = [], set()
+    entries = []
+    has_split = set()
     lines_of: dict[Path, int] = {}
     for number, line in enumerate(manifest.read_bytes().splitlines(), start=1):
         try:
-            if not (text := line.decode("utf-8-sig").strip()):
+            text = line.decode("utf-8-sig").strip()
+            if not text:
                 continue
             row_split, entry = _parse_row(json.loads(text), manifest.parent)
             if lines_of.setdefault(entry.image, number) != number:
@@ -225,7 +236,8 @@ def _parse_row(row: object, folder: Path) -> tuple[str | None, Entry]:
             raise InputError(f'"{key}" is missing or not text. Every row needs image and mask.')
     image, mask = (folder / row[key].replace("\\", "/") for key in ("image", "mask"))
     stated = {key: str(value) for key, value in row.items() if value not in (None, "")}
-    if split := stated.get("split", "").strip().lower():
+    split = stated.get("split", "").strip().lower()
+    if split:
         check_choice('"split"', split, _SPLIT_OF)
     try:
         gsd = float(stated["gsd_m"]) if "gsd_m" in stated else None
@@ -234,9 +246,8 @@ def _parse_row(row: object, folder: Path) -> tuple[str | None, Entry]:
     check_gsd(gsd, '"gsd_m"')
     if stated.get("ignore_value", "255").strip() not in ("255", "255.0"):
         raise InputError(f'"ignore_value" is {row["ignore_value"]!r}, but only 255 can be ignored.')
-    return _SPLIT_OF.get(split), Entry(
-        image, mask, gsd, stated.get("spatial_group"), "ignore_value" in stated
-    )
+    entry = Entry(image, mask, gsd, stated.get("spatial_group"), ignores_255="ignore_value" in stated)
+    return _SPLIT_OF.get(split), entry
 
 
 def _orientation(path: Path) -> int:

@@ -36,13 +36,13 @@ class MaskReading:
     ignored_values: tuple[float, ...] = (TRANSPARENT,)
 
     def decode(self, values: NDArray) -> NDArray[np.uint8]:
+        """Return 0 for background, 1 for PV and ``IGNORE_INDEX`` for ignored pixels."""
         if self.threshold is None:
             is_pv = _is_among(values, self.positive_values)
         else:
             is_pv = brightness(values) > self.threshold
-        return np.where(
-            np.isnan(values) | _is_among(values, self.ignored_values), np.uint8(IGNORE_INDEX), is_pv
-        )
+        is_ignored = np.isnan(values) | _is_among(values, self.ignored_values)
+        return np.where(is_ignored, np.uint8(IGNORE_INDEX), is_pv)
 
     def with_background(self, values: Set[float]) -> Self:
         """Return this reading for a data set's ``values``. If none is background, the ignored ones are.
@@ -93,11 +93,14 @@ def stated_reading(given: Any, threshold: float | None) -> MaskReading | None:
         ) from None
     if positive_values is not None and threshold is not None:
         raise InputError("--positive-values and --mask-threshold both define PV. Give only one.")
-    if positive_values == [] or not all(map(math.isfinite, [*(positive_values or []), threshold or 0])):
+    numbers = positive_values if threshold is None else [threshold]
+    if numbers is None:
+        return None
+    if not numbers or not all(map(math.isfinite, numbers)):
         raise InputError("--positive-values and --mask-threshold need numbers: 211,212, or 127.")
     if positive_values:
         return MaskReading(tuple(positive_values), None, tuple({255, TRANSPARENT} - {*positive_values}))
-    return None if threshold is None else MaskReading(threshold=threshold)
+    return MaskReading(threshold=threshold)
 
 
 def choose_reading(values_in: Mapping[Any, Set[float]], ignores_255: Callable[[], bool]) -> MaskReading:
@@ -156,6 +159,7 @@ def check_pv_share(pv_pixels: int, pixels: int, stated: MaskReading | None, name
 
 
 def warn_if_drawn_in_alpha(values: Set[float], name: str) -> None:
+    """Warn if the masks hold nothing but black and transparent pixels."""
     if values == {0, TRANSPARENT}:
         warn(
             f"There is no PV in {name}: every pixel is black, or made transparent by an alpha or mask band. "
@@ -178,7 +182,8 @@ def _listed(values: Set[float]) -> str:
 
 def _parsed(given: Any) -> float:
     """Return the value of a number, or of a colour that is written as 0xRRGGBB or #RRGGBB."""
-    if not (colour := re.fullmatch("(?:0x|#)([0-9a-f]{6})", str(given).lower())):
+    colour = re.fullmatch("(?:0x|#)([0-9a-f]{6})", str(given).lower())
+    if not colour:
         return float(given)
     red, green, blue = bytes.fromhex(colour[1])
     return red if red == green == blue else TRANSPARENT - int(colour[1], 16)

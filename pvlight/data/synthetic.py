@@ -118,7 +118,8 @@ def village(height: int, width: int, rng: np.random.Generator) -> Village:
     canvas = _Canvas((grass + rng.normal(0, 5, (height, width, 1))).clip(0, 255).astype(np.uint8))
     for y in np.arange(_PLOT_M, height * GSD, 2 * _PLOT_M):
         canvas.fill(box(0, y - 2, width * GSD, y + 2), np.full(3, rng.uniform(105, 150)))
-    arrays, houses = [], []
+    arrays = []
+    houses = []
     for corner in product(np.arange(0, width * GSD, _PLOT_M), np.arange(0, height * GSD, _PLOT_M)):
         centre = np.add(corner, _PLOT_M / 2) + rng.uniform(-1.5, 1.5, 2)
         for _ in range(rng.integers(3)):
@@ -135,12 +136,13 @@ def village(height: int, width: int, rng: np.random.Generator) -> Village:
     mask = shapely.contains_xy(shapely.union_all(arrays), columns * GSD, rows * GSD)
     frame = box(0, 0, width * GSD, height * GSD)
     visible = [part for part in shapely.get_parts(shapely.intersection(arrays, frame)) if part.area]
-    return Village(
-        rgb.clip(0, 255).astype(np.uint8).transpose(2, 0, 1), mask.astype(np.uint8), visible, houses
-    )
+    bands = rgb.clip(0, 255).astype(np.uint8).transpose(2, 0, 1)
+    return Village(bands, mask.astype(np.uint8), visible, houses)
 
 
 class _Canvas:
+    """A picture that is drawn in metres, and larger than needed, so that reducing it smooths the edges."""
+
     def __init__(self, background: NDArray[np.uint8]) -> None:
         height, width = background.shape[:2]
         self.image = Image.fromarray(background).resize((width * _SUPERSAMPLING, height * _SUPERSAMPLING))
@@ -154,7 +156,9 @@ class _Canvas:
 
 def _house(canvas: _Canvas, centre: NDArray, rng: np.random.Generator) -> tuple[House, list[Polygon]]:
     """Draw a gabled house, and return it with the array on it, if it has one."""
-    half_length, half_depth, angle = rng.uniform(5, 7), rng.uniform(4, 5.6), rng.uniform(0, 360)
+    half_length = rng.uniform(5, 7)
+    half_depth = rng.uniform(4, 5.6)
+    angle = rng.uniform(0, 360)
 
     def placed(*bounds: float) -> Polygon:
         return affinity.translate(affinity.rotate(box(*bounds), angle, origin=(0, 0)), *centre)

@@ -24,11 +24,6 @@ MAX_COG_PIXELS = 200_000_000_000
 _CHEAP_GAP_PIXELS = 250_000_000
 
 
-def encoded_part(field: NDArray[np.float32]) -> bytes:
-    """Encode one window of the field as a GeoTIFF, for ``write_cog``."""
-    return encoded(field[None], {}, driver="GTiff", tiled=True, compress="zstd", zstd_level=1, predictor=3)
-
-
 def write_cog(path: Path, parts: Sequence[tuple[Path, Window]], grid: Georeference, threshold: float) -> None:
     """Merge files into one Cloud Optimized GeoTIFF, with NaN as nodata.
 
@@ -56,6 +51,11 @@ def write_cog(path: Path, parts: Sequence[tuple[Path, Window]], grid: Georeferen
         raise OSError(f"Cannot write {path.name}: {error}") from error
 
 
+def encoded_part(field: NDArray[np.float32]) -> bytes:
+    """Encode one window of the field as a GeoTIFF, for ``write_cog``."""
+    return encoded(field[None], {}, driver="GTiff", tiled=True, compress="zstd", zstd_level=1, predictor=3)
+
+
 def _vrt(parts: Sequence[tuple[Path, Window]], grid: Georeference, threshold: float) -> str:
     """Return the XML of a virtual raster that holds each file in its window."""
     vrt = Element("VRTDataset", rasterYSize=str(grid.shape[0]), rasterXSize=str(grid.shape[1]))
@@ -65,8 +65,9 @@ def _vrt(parts: Sequence[tuple[Path, Window]], grid: Georeference, threshold: fl
     band = SubElement(vrt, "VRTRasterBand", dataType="Float32", band="1")
     SubElement(band, "NoDataValue").text = "nan"
     for file, window in parts:
-        source, (height, width) = SubElement(band, "SimpleSource"), map(str, shape_of(window))
+        height, width = shape_of(window)
+        source = SubElement(band, "SimpleSource")
         SubElement(source, "SourceFilename").text = gdal_name(file)
         for name, y, x in (("SrcRect", 0, 0), ("DstRect", window[0].start, window[1].start)):
-            SubElement(source, name, xOff=str(x), yOff=str(y), xSize=width, ySize=height)
+            SubElement(source, name, xOff=str(x), yOff=str(y), xSize=str(width), ySize=str(height))
     return tostring(vrt, "unicode")

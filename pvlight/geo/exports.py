@@ -51,47 +51,25 @@ def write_geopackage(
     geometry_type: str,
 ) -> None:
     """Write each layer with ``metadata``, and with the style of the given name in ``pvlight/templates``."""
-    styles = DataFrame(
-        {
-            "f_table_catalog": "",
-            "f_table_schema": "",
-            "f_table_name": name,
-            "f_geometry_column": "geom",
-            "styleName": name,
-            "styleQML": files("pvlight.templates").joinpath(f"{style}.qml").read_text("utf-8"),
-            "styleSLD": "",
-            "useAsDefault": True,
-            "description": "",
-            "owner": "",
-            "ui": "",
-            "update_time": "",
-        }
-        for name, (_, style) in layers.items()
-    )
-    options = {"geometry_type": geometry_type, "promote_to_multi": geometry_type.startswith("Multi")}
-    scratch = TemporaryDirectory()
-    file = Path(scratch.name, "layers.gpkg")
-    try:
-        for name, (features, _) in layers.items():
-            # Older releases of QGIS warn about any version after 1.2.
-            pyogrio.write_dataframe(
-                features,
-                file,
-                name,
-                "GPKG",
-                layer_metadata=metadata,
-                dataset_options={"VERSION": "1.2"},
-                **options,
-            )
-        pyogrio.write_dataframe(styles, file, "layer_styles", "GPKG")
-        # The table that is written last shows whether the file is whole.
-        with closing(sqlite3.connect(file)) as database:
-            database.execute("SELECT count(*) FROM layer_styles")
+    styles = DataFrame(_style_row(name, style) for name, (_, style) in layers.items())
+    options = {
+        "geometry_type": geometry_type,
+        "promote_to_multi": geometry_type.startswith("Multi"),
+        "layer_metadata": metadata,
+        "dataset_options": {"VERSION": "1.2"},  # Older releases of QGIS warn about any later version.
+    }
+    with TemporaryDirectory() as scratch:
+        file = Path(scratch, "layers.gpkg")
+        try:
+            for name, (features, _) in layers.items():
+                pyogrio.write_dataframe(features, file, name, "GPKG", **options)
+            pyogrio.write_dataframe(styles, file, "layer_styles", "GPKG")
+            # The table that is written last shows whether the file is whole.
+            with closing(sqlite3.connect(file)) as database:
+                database.execute("SELECT count(*) FROM layer_styles")
+        except (DataLayerError, DataSourceError, sqlite3.Error) as error:
+            raise OSError(f"Cannot write {path.name}: {error}") from error
         shutil.copyfile(file, path)
-    except (DataLayerError, DataSourceError, sqlite3.Error) as error:
-        raise OSError(f"Cannot write {path.name}: {error}") from error
-    finally:
-        scratch.cleanup()
 
 
 def read_layer(path: Path, name: str) -> tuple[GeoDataFrame, dict[str, str]]:
@@ -120,3 +98,21 @@ def converted(shapes: GeoDataFrame | GeoSeries, crs: CRS, what: str, cure: str) 
     if len(shapes):
         warn_each(datum_cautions(shapes.crs, crs, shapes.total_bounds[:2], what, cure))
     return shapes.to_crs(crs)
+
+
+def _style_row(layer: str, style: str) -> dict[str, Any]:
+    """Return the row of the table `layer_styles`, in which QGIS looks for a layer's default style."""
+    return {
+        "f_table_catalog": "",
+        "f_table_schema": "",
+        "f_table_name": layer,
+        "f_geometry_column": "geom",
+        "styleName": layer,
+        "styleQML": files("pvlight.templates").joinpath(f"{style}.qml").read_text("utf-8"),
+        "styleSLD": "",
+        "useAsDefault": True,
+        "description": "",
+        "owner": "",
+        "ui": "",
+        "update_time": "",
+    }

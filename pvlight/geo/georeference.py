@@ -30,7 +30,7 @@ from pvlight.geo.ground import (
     transformer,
 )
 from pvlight.geo.raster import Raster
-from pvlight.geo.windows import Shape, Window
+from pvlight.geo.windows import Shape, Window, shape_of
 
 DEFAULT_CRS = "EPSG:25832"
 _TRUE_AREA_TOLERANCE = 0.005
@@ -52,6 +52,12 @@ class Georeference:
         return self.shape[1] / 2, self.shape[0] / 2
 
     @property
+    def centre_degrees(self) -> tuple[float, float]:
+        """The longitude and the latitude of the grid's centre."""
+        x, y = self.transform * self.centre_xy
+        return transformer(self.crs, "EPSG:4326").transform(x, y)
+
+    @property
     def pixel_size(self) -> PixelSize:
         if self.placed:
             return pixel_size_of(self.transform, self.crs, self.shape)
@@ -62,15 +68,14 @@ class Georeference:
         return abs(float(np.linalg.det(self.upright_step())))
 
     def resampled(self, shape: Shape) -> Self:
+        """Return the grid that covers the same ground with ``shape`` pixels."""
         scale = Affine.scale(self.shape[1] / shape[1], self.shape[0] / shape[0])
         return replace(self, transform=self.transform * scale, shape=shape)
 
     def cropped(self, window: Window) -> Self:
-        rows, columns = window
-        shape = (rows.stop - rows.start, columns.stop - columns.start)
-        return replace(
-            self, transform=self.transform * Affine.translation(columns.start, rows.start), shape=shape
-        )
+        """Return the grid of a ``window``, which may reach beyond this one."""
+        shift = Affine.translation(window[1].start, window[0].start)
+        return replace(self, transform=self.transform * shift, shape=shape_of(window))
 
     def ground_steps(self, pixel_xy: ArrayLike) -> NDArray[np.float64]:
         """Return the (N, 2, 2) matrices from a pixel step at N points to metres east and north."""
@@ -97,9 +102,8 @@ class Georeference:
 
     def distance_m(self, longitude: float, latitude: float) -> float:
         """Return how far a place is from the grid's centre."""
-        x, y = self.transform * self.centre_xy
-        east, north = transformer(self.crs, "EPSG:4326").transform(x, y)
-        return Geod(ellps="WGS84").inv(east, north, longitude, latitude)[2]
+        _, _, metres = Geod(ellps="WGS84").inv(*self.centre_degrees, longitude, latitude)
+        return metres
 
     def to_pixels(self, shapes: NDArray[np.object_], crs: CRS) -> NDArray[np.object_]:
         """Convert shapes from ``crs`` to pixel coordinates."""
@@ -197,20 +201,23 @@ def metric_crs(georeference: Georeference, preferred: CRS, true_lengths: bool = 
     if not georeference.placed:
         return georeference.crs
     x, y = georeference.centre_xy
-    start, *ends = shapely.get_coordinates(
-        georeference.project(shapely.points([(x, y), (x + 1, y), (x, y + 1)]), preferred)
-    )
+    pixel_corners = shapely.points([(x, y), (x + 1, y), (x, y + 1)])
+    start, *ends = shapely.get_coordinates(georeference.project(pixel_corners, preferred))
     ground_to_map = (ends - start).T @ np.linalg.inv(georeference.upright_step())
-    scales = np.linalg.svd(np.nan_to_num(ground_to_map), compute_uv=False)
-    errors = np.abs(np.r_[scales.prod(), scales if true_lengths else []] - 1)
-    if (code := preferred.to_epsg()) and errors.max() <= _TRUE_AREA_TOLERANCE:
+    length_scales = np.linalg.svd(np.nan_to_num(ground_to_map), compute_uv=False)
+    scales = [length_scales.prod()]
+    if true_lengths:
+        scales.extend(length_scales)
+    code = preferred.to_epsg()
+    if code and all(abs(scale - 1) <= _TRUE_AREA_TOLERANCE for scale in scales):
         return CRS.from_epsg(code)
-    centre = georeference.transform * (x, y)
-    longitude, latitude = transformer(georeference.crs, "EPSG:4326").transform(*centre)
-    return CRS.from_epsg((32601 if latitude >= 0 else 32701) + int((longitude + 180) // 6) % 60)
+    longitude, latitude = georeference.centre_degrees
+    first_zone = 32601 if latitude >= 0 else 32701
+    return CRS.from_epsg(first_zone + int((longitude + 180) // 6) % 60)
 
 
 def parse_crs(text: str, name: str) -> CRS:
+    """Return the 2D map system that ``text`` names. ``name`` is what a refusal calls it."""
     try:
         crs = CRS.from_user_input(text).to_2d()
     except CRSError:
@@ -223,6 +230,7 @@ def parse_crs(text: str, name: str) -> CRS:
 
 
 def check_rectified(raster: Raster) -> None:
+    """Refuse a raster that is placed by control points in place of a transform."""
     if raster.has_control_points:
         raise InputError(
             f"{raster.path} is placed by ground control points or a sensor model (RPC), which pvlight does "
@@ -255,6 +263,7 @@ def _source_crs(raster: Raster, source_crs: str | None) -> CRS:
 
 
 def _check_plausible(georeference: Georeference, raster: Raster, gsd: float | None, assumed: bool) -> None:
+    """Refuse a position or a resolution that cannot be right, and warn of an ``assumed`` system."""
     measured = mean_gsd(georeference.pixel_size)
     is_off_the_earth = not measured > 0  # Such a size is NaN.
     if is_off_the_earth or (

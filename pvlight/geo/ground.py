@@ -30,6 +30,7 @@ PixelSize = tuple[float, float]
 
 
 def check_gsd(gsd: float | None, name: str = "--gsd") -> None:
+    """Refuse a resolution that no aerial image has. None stands for one that is not stated."""
     if gsd is None or MIN_GSD <= gsd <= MAX_GSD:
         return
     hint = f" If you meant {gsd:g} cm, give {gsd / 100:g}." if MAX_GSD < gsd < math.inf else ""
@@ -37,6 +38,7 @@ def check_gsd(gsd: float | None, name: str = "--gsd") -> None:
 
 
 def same_gsd(one: float, other: float) -> bool:
+    """Return whether two resolutions are too close for a network to tell apart."""
     return math.isclose(one, other, rel_tol=_GSD_TOLERANCE)
 
 
@@ -73,6 +75,7 @@ def ground_steps(transform: Affine, crs: CRS | str, pixel_xy: ArrayLike) -> NDAr
 
 @lru_cache
 def transformer(source: CRS | str, target: CRS | str) -> Transformer:
+    """Return the conversion between two systems, which takes x or the longitude first."""
     try:
         return Transformer.from_crs(source, target, always_xy=True)
     except ProjError as error:
@@ -97,26 +100,29 @@ def datum_cautions(source: CRS, target: CRS, xy: Sequence[float], what: str, cur
     west, south, east, north = np.clip([place, np.add(place, 1e-4)], (-180, -90), (180, 90)).ravel()
     with warnings.catch_warnings(action="ignore"):  # pyproj warns of a missing grid in its own words.
         group = TransformerGroup(source, target, area_of_interest=AreaOfInterest(west, south, east, north))
-    used = next(iter(group.transformers), None)
     systems = f"from {source.name!r} to {target.name!r}"
+    used = group.transformers[0] if group.transformers else None
     # Where it knows no datum shift, PROJ falls back in silence to a "ballpark" operation without one.
-    is_guess = used is None or "ballpark" in used.description.lower()
-    # Systems on the ellipsoids of satellite geodesy nearly always have a datum close to WGS 84.
-    is_modern = all(crs.ellipsoid and crs.ellipsoid.semi_major_metre == 6378137 for crs in (source, target))
-    if used is None or is_guess:
+    if used is None or "ballpark" in used.description.lower():
+        # Systems on the ellipsoids of satellite geodesy nearly always have a datum close to WGS 84.
+        is_modern = _has_modern_ellipsoid(source) and _has_modern_ellipsoid(target)
         error = "a metre or two, and rarely far more" if is_modern else "100 m or more"
-    else:
+    elif used.accuracy > _USUAL_ACCURACY_M and not group.best_available:
         error = f"{used.accuracy:g} m"
-    if not group.best_available and (is_guess or (used and used.accuracy > _USUAL_ACCURACY_M)):
+    else:
+        return []
+    if not group.best_available:
         grids = [grid.short_name for grid in group.unavailable_operations[0].grids if not grid.available]
         return [
             f"{what} may be off by {error}, because the best datum shift {systems} needs a grid that is "
             f"missing. Put {' and '.join(grids)} from cdn.proj.org into the folder that "
             f"`pyproj -v` shows as user_data_dir, or {cure}."
         ]
-    if is_guess:
-        return [
-            f"{what} may be off by {error}, because no datum shift is known {systems}. Name a coordinate "
-            "system with its datum, by its EPSG code: with --source-crs for an image, or in a vector file."
-        ]
-    return []
+    return [
+        f"{what} may be off by {error}, because no datum shift is known {systems}. Name a coordinate "
+        "system with its datum, by its EPSG code: with --source-crs for an image, or in a vector file."
+    ]
+
+
+def _has_modern_ellipsoid(crs: CRS) -> bool:
+    return crs.ellipsoid is not None and crs.ellipsoid.semi_major_metre == 6378137

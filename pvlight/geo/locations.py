@@ -22,6 +22,7 @@ _VECTOR_SUFFIXES = {".shp", ".gpkg", ".geojson", ".fgb", ".gml", ".kml", ".tab",
 
 
 def location_of(name: PathLike) -> Location:
+    """Return a URL or a ``/vsi…`` path as text, and anything else as a ``Path``."""
     text = os.fspath(name)
     return text if re.match(r"/vsi[a-z0-9_]+[/?]|https?://", text) else Path(text)
 
@@ -52,6 +53,15 @@ def ogr_name(location: Location) -> str:
     return f"/vsicached?file={quote(name)}" if "!" in name else name
 
 
+def sidecar(path: Path, suffixes: Iterable[str]) -> Path | None:
+    """Return the first file that is named like ``path`` with one of ``suffixes``, in lower or upper case."""
+    for suffix in suffixes:
+        for spelled in (suffix.lower(), suffix.upper()):
+            if path.with_suffix(spelled).is_file():
+                return path.with_suffix(spelled)
+    return None
+
+
 def _source_in(archive: Path) -> str:
     """Return the path of a zip file's one vector source. GDAL itself looks only at the top level."""
     with zipfile.ZipFile(archive) as opened:
@@ -62,12 +72,3 @@ def _source_in(archive: Path) -> str:
     # GDAL opens a folder of shapefiles as one source with a layer for each.
     folders = {"/".join(one.parent.parts) for one in files}
     return folders.pop() if len(folders) == 1 else ""
-
-
-def sidecar(path: Path, suffixes: Iterable[str]) -> Path | None:
-    """Return the first file that is named like ``path`` with one of ``suffixes``, in lower or upper case."""
-    for suffix in suffixes:
-        for spelled in (suffix.lower(), suffix.upper()):
-            if path.with_suffix(spelled).is_file():
-                return path.with_suffix(spelled)
-    return None

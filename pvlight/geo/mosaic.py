@@ -106,7 +106,8 @@ def assemble(
     paths: Sequence[Location], gsd: float | None, origin: Sequence[float] | None, source_crs: str | None
 ) -> Mosaic:
     """Place the sheets on the grid of the first one, and raise if any do not fit that grid."""
-    rasters, unreadable = [], {}
+    rasters = []
+    unreadable = {}
     for path in tqdm(paths, "Reading headers", unit="sheet", delay=2):
         try:
             rasters.append(describe(path))
@@ -126,17 +127,16 @@ def assemble(
     _check_alike(rasters, first, source_crs)
     corners = _corners(rasters, first, grid)
     top, left = corners.min(axis=0).tolist()
-    height, width = ((corners + [one.shape for one in rasters]).max(axis=0) - (top, left)).tolist()
+    corners -= (top, left)
+    height, width = np.max(corners + np.array([one.shape for one in rasters]), axis=0).tolist()
     if max(height, width) > MAX_SIDE_PX:
         raise InputError(
             f"The imagery spans {width:,} × {height:,} pixels, over the limit of {MAX_SIDE_PX:,} a side. "
             "Check for a misplaced sheet, or map it in parts."
         )
-    sheets = [
-        sheet
-        for raster, (row, column) in zip(rasters, (corners - (top, left)).tolist(), strict=True)
-        for sheet in _sheets(raster, row, column)
-    ]
+    sheets = []
+    for raster, (row, column) in zip(rasters, corners.tolist(), strict=True):
+        sheets += _sheets(raster, row, column)
     first = replace(first, synthetic=all(one.synthetic for one in rasters))
     return Mosaic(grid.cropped(window_at(top, left, (height, width))), sheets, first, unreadable)
 
@@ -158,24 +158,25 @@ def paste(
     """
     valid = np.zeros(shape_of(window), dtype=bool)
     for sheet in sheets:
-        if shared := common(sheet.place, window):
-            rows, columns = within(shared, sheet.place)
-            in_file = window_at(
-                sheet.part[0].start + rows.start, sheet.part[1].start + columns.start, shape_of(shared)
-            )
-            try:
-                values, known = read(sheet, in_file)
-            except ValueError as error:  # A replaced file can fail in any way, so that is looked for first.
-                changes = sheet.changes()
-                if not changes and not isinstance(error, UnreadableError):
-                    raise
-                faults |= changes or {sheet.name: str(error)}
-                continue
-            if changes := sheet.changes():
-                faults |= changes
-                continue
-            np.copyto(out[..., *within(shared, window)], values, where=known)
-            valid[within(shared, window)] |= known
+        shared = common(sheet.place, window)
+        if shared is None:
+            continue
+        rows, columns = within(shared, sheet.place)
+        top, left = sheet.part[0].start + rows.start, sheet.part[1].start + columns.start
+        try:
+            values, known = read(sheet, window_at(top, left, shape_of(shared)))
+        except ValueError as error:  # A replaced file can fail in any way, so that is looked for first.
+            changes = sheet.changes()
+            if not changes and not isinstance(error, UnreadableError):
+                raise
+            faults |= changes or {sheet.name: str(error)}
+            continue
+        if changes := sheet.changes():
+            faults |= changes
+            continue
+        here = within(shared, window)
+        np.copyto(out[..., *here], values, where=known)
+        valid[here] |= known
     return valid
 
 
@@ -234,7 +235,8 @@ def _corners(rasters: Sequence[Raster], first: Raster, grid: Georeference) -> ND
     relative = np.array([~grid.transform * one.transform for one in rasters]).reshape(-1, 3, 3)[:, :2]
     sizes = np.array([one.shape[::-1] for one in rasters])
     drift_px = (np.abs(relative[..., :2] - np.eye(2)) @ sizes[..., None]).max(axis=(1, 2))
-    if (unlike := np.flatnonzero(~(drift_px < 0.5))).size:
+    unlike = np.flatnonzero(~(drift_px < 0.5))
+    if unlike.size:
         gsd = mean_gsd(grid.pixel_size)
         own = gsd * abs(np.linalg.det(relative[unlike[0], :, :2])) ** 0.5
         fault = (
@@ -243,7 +245,8 @@ def _corners(rasters: Sequence[Raster], first: Raster, grid: Georeference) -> ND
         )
         _refuse([rasters[i] for i in unlike.tolist()], fault, _WARP)
     corners = relative[:, ::-1, 2]
-    if (shifts := np.abs(corners - corners.round()).max(axis=1)).max() > _UNNOTICED_SHIFT_PX:
+    shifts = np.abs(corners - corners.round()).max(axis=1)
+    if shifts.max() > _UNNOTICED_SHIFT_PX:
         warn(
             f"{(shifts > _UNNOTICED_SHIFT_PX).sum()} of the sheets are not aligned with the pixels of "
             f"{first.path}, and are shifted onto them. The largest shift is {shifts.max():.2f} px, for "
@@ -255,7 +258,10 @@ def _corners(rasters: Sequence[Raster], first: Raster, grid: Georeference) -> ND
 @lru_cache
 def _same_crs(one: str, other: str) -> bool:
     a, b = (parse_crs(text, "A sheet's CRS") for text in (one, other))
-    return a.equals(b, ignore_axis_order=True) or (a.to_epsg() or 0) == b.to_epsg()
+    if a.equals(b, ignore_axis_order=True):
+        return True
+    code = a.to_epsg()
+    return code is not None and code == b.to_epsg()
 
 
 def _refuse(rasters: Sequence[Raster], fault: str, cure: str) -> None:
@@ -266,7 +272,9 @@ def _refuse(rasters: Sequence[Raster], fault: str, cure: str) -> None:
 
 
 def _sheets(raster: Raster, top: int, left: int) -> list[Sheet]:
-    sheets, path = [], absolute(raster.path)
+    """Return the sheets of a raster whose first pixel lies at ``top`` and ``left`` in the mosaic."""
+    path = absolute(raster.path)
+    sheets = []
     for source, part in _filled_parts(raster):
         place = window_at(top + part[0].start, left + part[1].start, shape_of(part))
         file = absolute(source)
@@ -279,7 +287,8 @@ def _filled_parts(raster: Raster) -> list[tuple[Location, Window]]:
 
     A VRT has one window for each source. Any other raster has a single window.
     """
-    whole, filled = window_at(0, 0, raster.shape), []
+    whole = window_at(0, 0, raster.shape)
+    filled = []
     for source in map(ElementTree.fromstring, raster.sources):
         name, place = source.find("SourceFilename"), source.find("DstRect")
         if name is None or place is None:
@@ -297,7 +306,8 @@ def _filled_parts(raster: Raster) -> list[tuple[Location, Window]]:
 
 def _stamp(path: Location, source: Location) -> str:
     """Return a hash that changes whenever a raster's file does, or any file behind ``source``, its part."""
-    found, queue = {path: _file_state(path)}, [source]
+    found = {path: _file_state(path)}
+    queue = [source]
     seen: set[Location] = set()
     while queue:
         file = queue.pop()

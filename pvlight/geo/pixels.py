@@ -115,16 +115,16 @@ def check_colours(sheets: Sequence[Sheet], colours: Colours) -> None:
         with open_raster(path) as dataset:
             if palette(dataset) is None:
                 _bands(dataset, path, colours)
-    if not (ends := colours.value_range):
+    ends = colours.value_range
+    if not ends:
         return
     samples = [np.empty((3, 0))]
     for sheet in sheets[:: math.ceil(len(sheets) / _SAMPLED_SHEETS)]:
         with suppress(UnreadableError), open_raster(sheet.path) as dataset:
             bands = _bands(dataset, sheet.path, colours)
             values = sample(dataset, bands, windows.Window.from_slices(*sheet.part))
-            samples.append(
-                values[:, ~nodata_pixels(dataset, bands, values) & np.isfinite(values).all(axis=0)]
-            )
+            valid = ~nodata_pixels(dataset, bands, values) & np.isfinite(values).all(axis=0)
+            samples.append(values[:, valid])
     found = np.concatenate(samples, axis=1)
     rgb = _to_bytes(found, np.ones(found.shape[1], dtype=bool), ends)
     # A sample of nothing but zeros is a transparent margin, and says nothing about the range.
@@ -152,22 +152,26 @@ def read_values(
         bands = (not_alpha or [1]) if band is None else [band]
         check_bands(dataset, path, bands)
         layers = dataset.read(bands, window=windows.Window.from_slices(*window))
-        values, nodata = _one_value(layers, path), nodata_pixels(dataset, bands, layers)
+        values = _one_value(layers, path)
+        nodata = nodata_pixels(dataset, bands, layers)
         entries = palette(dataset)
         if entries is not None and _is_black_and_white(entries[:, :3], values[~nodata]):
             values = entries[values, 0]
-        if (hidden := transparent_pixels(dataset, path, bands, window, sheet or whole)).any():
+        hidden = transparent_pixels(dataset, path, bands, window, sheet or whole)
+        if hidden.any():
             values = np.where(hidden, np.array(TRANSPARENT, np.result_type(values, np.int32)), values)
         return values, nodata & ~hidden
 
 
 def is_colour(values: NDArray | float) -> NDArray[np.bool_]:
+    """Return which of a mask's ``values`` are the codes of colours."""
     return np.greater(values, 2 * TRANSPARENT) & np.less(values, TRANSPARENT)
 
 
 def brightness(values: NDArray) -> NDArray:
     """Return ``values``, with each colour replaced by the brightest of its red, green and blue."""
-    if not (coloured := is_colour(values)).any():
+    coloured = is_colour(values)
+    if not coloured.any():
         return values
     rgb = np.where(coloured, TRANSPARENT - values, 0).astype(np.int32)
     return np.where(coloured, np.max([rgb >> 16, rgb >> 8 & 255, rgb & 255], axis=0), values)
@@ -189,6 +193,7 @@ def _read(dataset: DatasetReader, path: Location, colours: Colours, sheet: Windo
 
 
 def _bands(dataset: DatasetReader, path: Location, colours: Colours) -> list[int]:
+    """Return the numbers of the red, green and blue bands, or raise if they cannot be read as RGB."""
     tags = [ColorInterp.red, ColorInterp.green, ColorInterp.blue]
     if colours.bands:
         bands = list(colours.bands)
@@ -204,7 +209,8 @@ def _bands(dataset: DatasetReader, path: Location, colours: Colours) -> list[int
             f"{path} has {dataset.count} band(s), not red, green and blue. Give a colour image; {cure}."
         )
     check_bands(dataset, path, bands)
-    if not colours.value_range and (dtype := dataset.dtypes[bands[0] - 1]) != "uint8":
+    dtype = dataset.dtypes[bands[0] - 1]
+    if not colours.value_range and dtype != "uint8":
         raise InputError(
             f"{path} has {dtype} pixels, whose value range is unknown. Give vectorize the values of "
             "black and white, such as --value-range 0,65535, or convert it: "
@@ -228,6 +234,7 @@ def _fill_nodata(rgb: NDArray[np.uint8], valid: NDArray[np.bool_]) -> Pixels:
 
 
 def _one_value(layers: NDArray, path: Location) -> NDArray:
+    """Return a mask's one value for each pixel: that which all bands share, or a colour's code."""
     if all(np.array_equal(layer, layers[0], equal_nan=True) for layer in layers[1:]):
         return layers[0]
     if len(layers) != 3 or layers.dtype != np.uint8:
@@ -260,18 +267,19 @@ def _resampled(read: Callable[[Window], Pixels], source: Shape, shape: Shape, wi
     """
     if shape == source:
         return read(window)
-    rgb, valid = np.empty((3, *shape_of(window)), dtype=np.uint8), np.empty(shape_of(window), dtype=bool)
-    strides = (
-        _split(span, _READ_PX * new // old) for span, new, old in zip(window, shape, source, strict=True)
-    )
-    for rows, columns in product(*strides):
+    rgb = np.empty((3, *shape_of(window)), dtype=np.uint8)
+    valid = np.empty(shape_of(window), dtype=bool)
+    row_spans = _split(window[0], _READ_PX * shape[0] // source[0])
+    column_spans = _split(window[1], _READ_PX * shape[1] // source[1])
+    for rows, columns in product(row_spans, column_spans):
         around = _reach(rows, shape[0], source[0]), _reach(columns, shape[1], source[1])
         colours, known = read(around)
         across, nearest_columns = _kernel(columns, shape[1], source[1])
         for strip in _split(rows, _STRIP_PX * shape[0] // source[0]):
             down, nearest_rows = _kernel(strip, shape[0], source[0])
             near = within((_reach(strip, shape[0], source[0]), around[1]), around)
-            here, mask = within((strip, columns), window), known[near]
+            here = within((strip, columns), window)
+            mask = known[near]
             sums = [(across @ (down @ band).T).T for band in colours[:, *near] * mask]
             weight = (across @ (down @ mask).T).T
             rgb[:, *here] = (sums / weight.clip(min=1e-9)).round()
@@ -292,12 +300,16 @@ def _reach(span: slice, new: int, old: int) -> slice:
 
 def _kernel(span: slice, new: int, old: int) -> tuple[csr_array, NDArray[np.intp]]:
     """Return the weights from the pixels of ``_reach`` to ``span``, and each pixel's nearest source pixel."""
-    reach, radius = _reach(span, new, old), max(1, old / new)
+    reach = _reach(span, new, old)
+    radius = max(1, old / new)
     centres = (np.arange(span.start, span.stop) + 0.5) * (old / new)
     nearest = centres.astype(int)
     taps = nearest[:, None] + np.arange(-math.ceil(radius), math.ceil(radius) + 1)
-    weights = (radius - np.abs(taps + 0.5 - centres[:, None])).clip(min=0) * ((taps >= 0) & (taps < old))
+    weights = (radius - np.abs(taps + 0.5 - centres[:, None])).clip(min=0)
+    weights[(taps < 0) | (taps >= old)] = 0
     whole = np.diff((weights.cumsum(axis=1) / weights.sum(axis=1)[:, None] * _UNIT).round(), prepend=0)
     rows, used = whole.nonzero()
-    entries = (whole[rows, used] / _UNIT).astype(np.float32), (rows, taps[rows, used] - reach.start)
-    return csr_array(entries, shape=(len(centres), reach.stop - reach.start)), nearest - reach.start
+    shares = (whole[rows, used] / _UNIT).astype(np.float32)
+    columns = taps[rows, used] - reach.start
+    matrix = csr_array((shares, (rows, columns)), shape=(len(centres), reach.stop - reach.start))
+    return matrix, nearest - reach.start

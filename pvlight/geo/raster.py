@@ -73,7 +73,8 @@ def describe(path: Location) -> Raster:
         # Each block of a huge truncated file would fail in turn. Its last pixel shows the fault at once.
         if height * width > MAX_PIXELS and dataset.driver != "VRT":
             dataset.read(1, window=((height - 1, height), (width - 1, width)))
-        transform, crs = dataset.transform, dataset.crs.to_wkt() if dataset.crs else None
+        transform = dataset.transform
+        crs = dataset.crs.to_wkt() if dataset.crs else None
         is_placed = not _is_placeholder(transform, height)
         if isinstance(path, Path):
             _check_world_file(path, is_placed, dataset.files)
@@ -124,6 +125,7 @@ def open_raster(path: Location) -> Iterator[DatasetReader]:
 
 
 def check_size(shape: Shape, what: str) -> None:
+    """Refuse a ``shape`` that is too large to read at once. ``what`` names it in the message."""
     if shape[0] * shape[1] > MAX_PIXELS:
         raise InputError(
             f"{what} has {shape[1]:,} × {shape[0]:,} pixels, over the limit of {MAX_PIXELS:,}. "
@@ -132,6 +134,7 @@ def check_size(shape: Shape, what: str) -> None:
 
 
 def check_bands(dataset: DatasetReader, path: Location, bands: list[int]) -> None:
+    """Refuse band numbers that the raster lacks."""
     if not all(1 <= band <= dataset.count for band in bands):
         raise InputError(f"--bands names {bands}, but the bands of {path} are numbered 1 to {dataset.count}.")
 
@@ -170,7 +173,8 @@ def transparent_pixels(
         bands: The bands that are read as data, whatever they are tagged as.
         sheet: The window around ``window`` in which alpha is told from infrared.
     """
-    region, flags = windows.Window.from_slices(*window), set(dataset.mask_flag_enums[bands[0] - 1])
+    region = windows.Window.from_slices(*window)
+    flags = set(dataset.mask_flag_enums[bands[0] - 1])
     hidden = np.zeros((region.height, region.width), dtype=bool)
     # A nodata colour, which GDAL keeps in the tag NODATA_VALUES, has the flags per_dataset and nodata.
     if not flags & {MaskFlags.all_valid, MaskFlags.alpha} and flags != {MaskFlags.nodata}:
@@ -191,12 +195,13 @@ def has_further_bands(path: Location) -> bool:
 
 def write_raster(path: Path, pixels: NDArray[np.uint8], synthetic: bool, **georeference: Any) -> None:
     """Write (bands, H, W) as PNG or GeoTIFF. A ``synthetic`` raster gets a tag that ``describe`` reads."""
-    options = (
-        {"driver": "PNG", "write_metadata_as_text": "YES"}
-        if path.suffix == ".png"
-        else {"driver": "GTiff", "compress": "deflate", "predictor": 2}
-    )
-    path.write_bytes(encoded(pixels, {_SYNTHETIC_TAG: "yes"} if synthetic else {}, **options, **georeference))
+    options: dict[str, Any]
+    if path.suffix == ".png":
+        options = {"driver": "PNG", "write_metadata_as_text": "YES"}
+    else:
+        options = {"driver": "GTiff", "compress": "deflate", "predictor": 2}
+    tags = {_SYNTHETIC_TAG: "yes"} if synthetic else {}
+    path.write_bytes(encoded(pixels, tags, **options, **georeference))
 
 
 def encoded(pixels: NDArray, tags: dict[str, str], **profile: Any) -> bytes:

@@ -89,7 +89,8 @@ class SurfaceModel:
             warn_each(grid.datum_cautions(crs, "The surface model's heights", "warp it to the map's system"))
         model = cls(sheets, grid)
         whole = shapely.box(0, 0, *grid.shape[::-1]).segmentize(max(grid.shape) / 16)
-        if not (reaching := [sheet for sheet, _, _ in model._overlaps(np.array([whole]))]):
+        reaching = [sheet for sheet, _, _ in model._overlaps(np.array([whole]))]
+        if not reaching:
             raise InputError(
                 f"The surface model {locations[0]} lies outside the map. Check both coordinate systems."
             )
@@ -97,7 +98,8 @@ class SurfaceModel:
 
     def heights(self, shapes: Polygons) -> Iterator[tuple[int, Heights]]:
         """Yield the number and the heights of each shape that a sheet reaches, in no particular order."""
-        overlaps, centres = list(self._overlaps(shapes)), shapely.centroid(shapes)
+        overlaps = list(self._overlaps(shapes))
+        centres = shapely.centroid(shapes)
         sheets_left = np.zeros(len(shapes), int)
         for _, numbers, _ in overlaps:
             sheets_left[numbers] += 1
@@ -125,18 +127,21 @@ class SurfaceModel:
         """Yield each sheet that reaches some shapes, their numbers, and those shapes in its system."""
         trees: dict[CRS, shapely.STRtree] = {}
         for sheet in self.sheets:
-            if (crs := sheet.grid.crs) not in trees:
+            crs = sheet.grid.crs
+            if crs not in trees:
                 projected = self.grid.project(shapes, crs)
                 projected[~np.isfinite(shapely.bounds(projected)).all(axis=1)] = None
                 trees[crs] = shapely.STRtree(projected)
             (extent,) = sheet.grid.project(np.array([shapely.box(0, 0, *sheet.grid.shape[::-1])]), crs)
-            if len(numbers := trees[crs].query(extent, "intersects")):
+            numbers = trees[crs].query(extent, "intersects")
+            if len(numbers):
                 yield sheet, numbers, trees[crs].geometries[numbers]
 
 
 def _joined(one: Heights, other: Heights) -> Heights:
     """Join two sheets' heights. Where they overlap, one that is far lower is a terrain model or a collar."""
-    spacing_m, kept = max(one.spacing_m, other.spacing_m), []
+    spacing_m = max(one.spacing_m, other.spacing_m)
+    kept = []
     for own, rest in ((one.points, other.points), (other.points, one.points)):
         tree = scipy.spatial.KDTree(rest[:, :2])
         _, nearest = tree.query(own[:, :2], distance_upper_bound=0.75 * spacing_m)
@@ -148,7 +153,9 @@ def _joined(one: Heights, other: Heights) -> Heights:
 def _read_header(path: Location, unit: str | None, assumed_crs: CRS) -> _Sheet:
     raster = describe(path)
     with open_raster(path) as dataset:
-        bands, band_unit, is_scaled = dataset.count, dataset.units[0], dataset.scales[0] != 1
+        bands = dataset.count
+        band_unit = dataset.units[0]
+        is_scaled = dataset.scales[0] != 1
     if bands > 2 or (raster.dtype == "uint8" and not is_scaled):
         raise InputError(
             f"{path} is a picture, not a surface model. Give --dsm a raster with one band of heights."
@@ -184,8 +191,9 @@ def _height_unit(path: Location, unit: str | None, stated: str, is_whole: bool, 
 
 def _read_inside(dataset: DatasetReader, shapes: Polygons) -> Iterator[tuple[int, NDArray, NDArray, int]]:
     """Yield each shape's number, the centres and the values of its pixels, and how far apart those are."""
-    low, high = shapely.bounds(shapes).reshape(-1, 2, 2).swapaxes(0, 1)
-    low, high = np.floor(low).clip(min=0).astype(int), np.ceil(high).clip(max=dataset.shape[::-1]).astype(int)
+    bounds = shapely.bounds(shapes)
+    low = np.floor(bounds[:, :2]).clip(min=0).astype(int)
+    high = np.ceil(bounds[:, 2:]).clip(max=dataset.shape[::-1]).astype(int)
     # A long, slanted shape fills little of its window, which is limited too.
     pixels = np.maximum(shapely.area(shapes), (high - low).prod(axis=1) / 100)
     # With an odd stride, GDAL takes the pixel that lies at the very centre of each cell.
@@ -202,7 +210,8 @@ def _read_inside(dataset: DatasetReader, shapes: Polygons) -> Iterator[tuple[int
         part = {"window": Window(left, top, columns * stride, rows * stride), "out_shape": (rows, columns)}
         stored = dataset.read(1, **part)
         is_void = dataset.read_masks(1, **part) == 0 if has_mask_band else stored == nodata
-        x, y = left + (np.arange(columns) + 0.5) * stride, top + (np.arange(rows) + 0.5) * stride
+        x = left + (np.arange(columns) + 0.5) * stride
+        y = top + (np.arange(rows) + 0.5) * stride
         inside = shapely.contains_xy(shapes[number], x, y[:, None]).nonzero()
         shapely.destroy_prepared(shapes[number])  # Its index would stay in memory.
         values = np.where(is_void[inside], np.nan, stored[inside].astype(float) * scale + offset)

@@ -61,7 +61,8 @@ def read_named(
     That area is at the grid's scale, so it is only rough for a polygon that reaches far beyond the grid.
     """
     features = _read_for(grid, source, all_fields=True)
-    if field not in (fields := features.columns.drop(features.geometry.name)):
+    fields = features.columns.drop(features.geometry.name)
+    if field not in fields:
         names = ", ".join(map(str, fields)) or "none"
         raise InputError(f"{flag} must name a field of {source_name(source)}, which has: {names}.")
     if features[field].dtype.kind == "f" and features[field].abs().max() > 2**53:
@@ -81,7 +82,8 @@ def read_labels(source: Vectors, grid: Georeference, no_classes: Sequence[str] =
     Args:
         no_classes: Fields that are known not to name classes. A warning names any others that seem to.
     """
-    polygons, path = _read_for(grid, source, all_fields=True), source_name(source)
+    polygons = _read_for(grid, source, all_fields=True)
+    path = source_name(source)
     if "|subset=" not in path:
         _check_one_class(polygons.drop(columns=list(no_classes), errors="ignore"), source)
     pixels = grid.to_pixels(polygons.geometry.to_numpy(), polygons.crs)
@@ -119,7 +121,8 @@ def clipped(shapes: Polygons, area: Geometry) -> Polygons:
     The shapes are halved again and again, as in a k-d tree, and each half keeps only its part of the area. So
     the time grows with the sum of their vertices and the area's, not with the product.
     """
-    result, bounds = shapes.copy(), shapely.bounds(shapes)
+    result = shapes.copy()
+    bounds = shapely.bounds(shapes)
     groups = [(np.flatnonzero(~shapely.is_empty(shapes)), area)]
     while groups:
         members, near = groups.pop()
@@ -198,8 +201,10 @@ def _read_polygons(source: Vectors, name: str, own: CRS | None, all_fields: bool
         features = _read_file(os.fspath(source), all_fields)
     elif isinstance(source, Geometry):
         features = GeoDataFrame(geometry=[source], crs=own)
-    elif isinstance(source, GeoSeries | GeoDataFrame):
-        features = GeoDataFrame(geometry=source) if isinstance(source, GeoSeries) else source
+    elif isinstance(source, GeoSeries):
+        features = GeoDataFrame(geometry=source)
+    elif isinstance(source, GeoDataFrame):
+        features = source
     else:
         raise InputError(f"Give polygons as a path, a GeoDataFrame or a shapely geometry, not as {name}.")
     if len(features) > MAX_FEATURES:
@@ -207,7 +212,8 @@ def _read_polygons(source: Vectors, name: str, own: CRS | None, all_fields: bool
     _check_shapes(features.geometry.to_numpy(), name)
     # A collection can hold multi-polygons, so it is taken apart twice.
     parts = features.reset_index(drop=True)[features.geometry.notna().to_numpy()].explode().explode()
-    if not (is_polygon := parts.geom_type == "Polygon").any():
+    is_polygon = parts.geom_type == "Polygon"
+    if not is_polygon.any():
         cause = "Draw areas as polygons, not as lines or points" if len(parts) else "It is empty"
         if parts.is_closed.any():
             cause = 'It has closed lines, as CAD programs write them. Convert them with "Polygonize" in QGIS'
@@ -226,7 +232,8 @@ def _read_polygons(source: Vectors, name: str, own: CRS | None, all_fields: bool
 def _read_file(source: str, with_fields: bool) -> GeoDataFrame:
     layer, _, subset = source.partition("|subset=")
     name, *settings = re.split(r"\|(layername|layerid|geometrytype)=", layer)
-    path, options = location_of(name), dict(zip(settings[::2], settings[1::2], strict=True))
+    path = location_of(name)
+    options = dict(zip(settings[::2], settings[1::2], strict=True))
     if isinstance(path, Path) and not path.exists():
         raise InputError(f"There is no vector file {path}. Check the path.")
     try:
@@ -248,10 +255,10 @@ def _read_file(source: str, with_fields: bool) -> GeoDataFrame:
             "or, for a shapefile, write the right encoding into its .cpg file, such as 1252."
         ) from error
     except (DataLayerError, DataSourceError, ValueError) as error:
+        of_subset = ", and write the subset as FIELD='VALUE'" if subset else ""
         raise InputError(
             f"{source} cannot be read as a vector file ({error}). Give polygons in map coordinates as "
-            "GeoPackage, GeoJSON or Shapefile"
-            + (", and write the subset as FIELD='VALUE'." if subset else ".")
+            f"GeoPackage, GeoJSON or Shapefile{of_subset}."
         ) from error
     if isinstance(path, Path) and path.suffix.lower() in (".geojson", ".json") and not subset:
         _warn_of_skipped_features(path, len(features))
@@ -263,7 +270,7 @@ def _read_file(source: str, with_fields: bool) -> GeoDataFrame:
 
 
 def _warn_of_skipped_features(path: Path, read: int) -> None:
-    """GDAL skips a GeoJSON feature whose type is misspelt, and says nothing."""
+    """Warn of GeoJSON features whose type is misspelt, which GDAL skips in silence."""
     held = len(re.findall(rb'"geometry"\s*:\s*\{', path.read_bytes()))
     if held > read:
         warn(
@@ -293,7 +300,8 @@ def _chosen_layer(path: Location, options: dict[str, str]) -> str:
 
 
 def _with_crs(features: GeoDataFrame, name: str, assumed: CRS | None, hint: str = "") -> GeoDataFrame:
-    if not (crs := features.crs or assumed):
+    crs = features.crs or assumed
+    if not crs:
         raise InputError(f"{name} names no coordinate system. Give it with --source-crs, such as EPSG:25833.")
     if crs.is_geographic and (np.abs(features.total_bounds) > (360, 90, 360, 90)).any():
         raise InputError(
@@ -305,10 +313,12 @@ def _with_crs(features: GeoDataFrame, name: str, assumed: CRS | None, hint: str 
 
 def _check_shapes(shapes: Polygons, name: str) -> None:
     points, owners = shapely.get_coordinates(shapes, return_index=True)
-    if len(broken := owners[~np.isfinite(points).all(axis=1)]):
+    broken = owners[~np.isfinite(points).all(axis=1)]
+    if len(broken):
         raise InputError(f"Feature {broken[0] + 1} of {name} has a coordinate that is not finite. Redraw it.")
     # GDAL reads a damaged geometry as a missing one.
-    if len(missing := np.flatnonzero(shapely.is_missing(shapes))):
+    missing = np.flatnonzero(shapely.is_missing(shapes))
+    if len(missing):
         warn(
             f"{name} has {len(missing)} feature(s) whose geometry is missing or damaged. The first is number "
             f"{missing[0] + 1}. They are skipped."
@@ -326,7 +336,8 @@ def _check_one_class(labels: GeoDataFrame, source: Vectors) -> None:
             found[field] = values
     if not found:
         return
-    name, fields = source_name(source), sorted(found, key=lambda field: len(found[field]))
+    name = source_name(source)
+    fields = sorted(found, key=lambda field: len(found[field]))
     cure = "select them"
     if isinstance(source, str | os.PathLike):
         # SQL needs quotes around a name such as "class name", and the shell needs those escaped.

@@ -23,11 +23,11 @@ def within(window: Window, outer: Window) -> Window:
 
 def common(one: Window, other: Window) -> Window | None:
     """Return the intersection of two windows, or None if they do not overlap."""
-    rows, columns = (
-        slice(max(a.start, b.start), min(a.stop, b.stop)) for a, b in zip(one, other, strict=True)
-    )
+    rows = slice(max(one[0].start, other[0].start), min(one[0].stop, other[0].stop))
+    columns = slice(max(one[1].start, other[1].start), min(one[1].stop, other[1].stop))
     return (rows, columns) if rows.start < rows.stop and columns.start < columns.stop else None
 
 
 def box_of(window: Window) -> Polygon:
+    """Return the window's outline in pixel coordinates."""
     return shapely.box(window[1].start, window[0].start, window[1].stop, window[0].stop)

@@ -118,15 +118,18 @@ def _separate(
 def _candidates(trace: Trace, step: NDArray[np.float64]) -> Iterator[Polygon]:
     """Yield valid outlines, each closer to the trace than the one before: straight, simplified, traced."""
     to_square = step.T / np.sqrt(abs(np.linalg.det(step)))
-    exact, corner = trace.polygon, np.array(trace.polygon.bounds[:2])
+    exact = trace.polygon
+    corner = np.array(exact.bounds[:2])
     detail_px = max(1, min(_SURE_RISE / trace.steepness, _COARSEST_DETAIL_PX))
     square = shapely.transform(exact, lambda xy: (xy - corner) @ to_square)
     for unit in dict.fromkeys([detail_px, (detail_px + 1) / 2, 1]):
-        if (fitted := straighten(square, unit)) is not None:
+        fitted = straighten(square, unit)
+        if fitted is not None:
             fitted = shapely.transform(fitted, lambda xy: xy @ np.linalg.inv(to_square) + corner)
             if fitted.is_valid:
                 yield fitted
     for tolerance_px in (0.5, 0.1):
-        if (simple := with_area_of(exact, exact.simplify(tolerance_px))) is not None:
+        simple = with_area_of(exact, exact.simplify(tolerance_px))
+        if simple is not None:
             yield simple
     yield exact

@@ -24,6 +24,7 @@ _SLANT_COST = 8.0
 _SLANT_EVIDENCE = 1.5
 _ROUNDING = 2.5  # How far from a corner blur bends an edge.
 _SMALLEST_STEP = 1.5  # The smallest offset that keeps two parallel edges separate.
+_NOISE_VARIANCE = 0.6**2  # Two edges that scatter less than this about one line are one edge.
 _CURVE_SAGITTA = 0.2  # How far the pieces of a curve may stray from it.
 _SMALLEST_CURVED_RING = 40.0  # Below this perimeter, blur makes any shape round.
 _MAX_SPAN = 256  # One run may skip this many candidate corners, which keeps the work linear in the perimeter.
@@ -80,7 +81,8 @@ def with_area_of(trace: Polygon, polygon: Polygon) -> Polygon | None:
     for _ in range(4):
         if not (isinstance(polygon, Polygon) and polygon.is_valid and polygon.area):
             break
-        if abs(change := polygon.area - trace.area) <= allowed:
+        change = polygon.area - trace.area
+        if abs(change) <= allowed:
             is_close = _iou(polygon, trace) > _MIN_IOU
             return polygon if is_close and len(polygon.interiors) == len(trace.interiors) else None
         offset = (math.copysign(0.95 * allowed, change) - change) / polygon.length
@@ -132,13 +134,16 @@ class _Ring:
         along = np.concatenate([[0], np.abs(np.diff(closed)).cumsum()])
         spacing = _SPACING if along[-1] < _SAMPLE else 2 * _SPACING  # That halves a solar farm's memory.
         count = max(24, math.ceil(along[-1] / spacing))
-        self.length, self.step = along[-1], along[-1] / count
+        self.length = along[-1]
+        self.step = self.length / count
         points = np.interp(np.arange(count) * self.step, along, closed)
         reach = min(round(_ROUNDING / self.step), count // 12)
         chords = np.roll(points, -reach) - points
         first = np.abs(np.angle(chords * np.roll(chords, reach).conj())).argmax()
         self.chords = chords[:: 1 + count // _SAMPLE].copy()
-        self.points = points = np.concatenate([points[first:], points[: first + 1]])
+        points = np.concatenate([points[first:], points[: first + 1]])
+        self.points = points
+        # Running sums of z, |z|² and z² give the line through any run in constant time.
         middles = (points[1:] + points[:-1]) / 2
         self._sums = [np.zeros(count + 1, kind) for kind in (complex, float, complex)]
         np.cumsum(middles, out=self._sums[0][1:])
@@ -146,6 +151,7 @@ class _Ring:
         np.cumsum(np.square(middles, out=middles), out=self._sums[2][1:])
 
     def lines(self, start: Indices, stop: Indices) -> _Lines:
+        """Fit a line to each run of points from ``start`` to ``stop``."""
         total, spread, moment = (sums[stop] - sums[start] for sums in self._sums)
         mean = total / np.maximum(stop - start, 1)
         return _Lines(
@@ -173,6 +179,7 @@ class _Ring:
             self.curved = curved.repeat(pieces)
 
     def _candidate_corners(self) -> Indices:
+        """Return the indices of the points that a slight simplification keeps."""
         kept = []
         for start in range(0, len(self.points) - 1, _STRETCH):
             points = self.points[start : start + _STRETCH + 1]
@@ -181,12 +188,14 @@ class _Ring:
         return np.unique(shapely.get_coordinates(kept, include_z=True)[:, 2].astype(int))
 
     def _cheapest_breaks(self, axis: complex) -> Indices:
+        """Return the split into edges that has the lowest cost, by dynamic programming."""
         candidates = self._candidate_corners()
         span = min(_MAX_SPAN, len(candidates) - 1)
         # Edges cost less in a small ring, so that it still gets four of them.
         discount = min(1.0, (self.length / _SMALLEST_CURVED_RING) ** 3 / 2)
-        best, before = np.zeros(span + len(candidates)), [0]
+        best = np.zeros(span + len(candidates))
         best[:span] = np.inf
+        before = [0]
         for block in range(1, len(candidates), _MAX_SPAN):
             ends = np.arange(block, min(block + _MAX_SPAN, len(candidates)))[:, None]
             starts = (ends + np.arange(-span, 0)).clip(min=0)
@@ -209,12 +218,12 @@ class _Ring:
             joined = self.lines(breaks[:-2], breaks[2:])
             variance = joined.error / ((breaks[2:] - breaks[:-2]) * self.step)
             variance[np.abs(np.angle(chords[1:] * chords[:-1].conj())) > 0.35] = np.inf
-            if variance.min() > 0.6**2:
+            if variance.min() > _NOISE_VARIANCE:
                 break
             false = variance.argmin(keepdims=True)
             if len(breaks) > _MAX_SPAN:  # One at a time would be quadratic, so each local minimum goes too.
                 is_least = (variance < np.roll(variance, 1)) & (variance <= np.roll(variance, -1))
-                false = np.r_[false, np.flatnonzero(is_least & (variance <= 0.6**2))]
+                false = np.append(false, np.flatnonzero(is_least & (variance <= _NOISE_VARIANCE)))
             breaks = np.delete(breaks, false + 1)
         return breaks
 
@@ -226,7 +235,8 @@ class _Ring:
 
     def edge_lines(self) -> _Lines:
         """Fit a line to each edge, leaving out the ends that blur has bent."""
-        trim = np.minimum(round(_ROUNDING / self.step), np.diff(self.breaks) * 3 // 10) * ~self.curved
+        trim = np.minimum(round(_ROUNDING / self.step), np.diff(self.breaks) * 3 // 10)
+        trim[self.curved] = 0
         return self.lines(self.breaks[:-1] + trim, self.breaks[1:] - trim)
 
     def corners(self, lines: _Lines, axis: complex) -> list[complex]:
@@ -282,7 +292,8 @@ def _commonest_axis(chords: Points) -> complex:
     folded = np.exp(4j * np.angle(chords[:: 1 + len(chords) // _STRETCH]))
     trials = np.exp(1j * np.linspace(0, math.tau, 36, endpoint=False))
     weights = np.exp(6 * (trials[:, None] * folded.conj()).real)
-    return complex(weights[weights.sum(axis=1).argmax()] @ folded) ** 0.25 or 1
+    mode = complex(weights[weights.sum(axis=1).argmax()] @ folded)
+    return mode**0.25 if mode else 1
 
 
 def _fitted_axis(lines: _Lines, axis: complex) -> complex:
@@ -303,7 +314,7 @@ def _untangled(corners: Points) -> Polygon | None:
     """Return the ring's polygon, without the loops that short edges can make where they cross."""
     if len(corners) < 3:
         return None
-    polygon = Polygon(np.c_[corners.real, corners.imag])
+    polygon = Polygon(np.column_stack([corners.real, corners.imag]))
     if polygon.is_valid:
         return polygon
     parts = shapely.get_parts(shapely.make_valid(polygon, method="structure", keep_collapsed=False))

@@ -71,10 +71,9 @@ class Span(NamedTuple):
         """Split ``length`` pixels into small windows, and yield each one's slice and span."""
         for start in range(0, max(length - 1, 1), _WINDOW_PX):
             stop = min(start + _WINDOW_PX + 1, length)
-            yield (
-                slice(start, stop),
-                Span(self.start + start, start > 0 or self.shares_first, stop < length or self.shares_last),
-            )
+            shares_first = start > 0 or self.shares_first
+            shares_last = stop < length or self.shares_last
+            yield slice(start, stop), Span(self.start + start, shares_first, shares_last)
 
 
 _ALONE = Span()
@@ -95,10 +94,12 @@ def trace(
     regions smaller than ``min_area_px`` are skipped, and holes smaller than ``min_hole_px`` are filled. NaN
     counts as 0.
     """
-    if not (above := probabilities > threshold).any():
+    above = probabilities > threshold
+    if not above.any():
         return
     labels, _ = ndimage.label(above)
-    (height, width), regions = labels.shape, ndimage.find_objects(labels)
+    height, width = labels.shape
+    regions = ndimage.find_objects(labels)
     if max(labels[region].size for region in regions) > (_WINDOW_PX + 1) ** 2:
         del labels
         for (rows, top), (columns, left) in product(down.parts(height), across.parts(width)):
@@ -111,22 +112,24 @@ def trace(
         is_cut = _is_cut(rows, height, down) or _is_cut(columns, width, across)
         if not is_cut and (rows.stop - rows.start + 1) * (columns.stop - columns.start + 1) < min_area_px:
             continue
-        (row_index, y), (column_index, x) = _around(rows, height, down), _around(columns, width, across)
+        row_index, y = _around(rows, height, down)
+        column_index, x = _around(columns, width, across)
         window = np.ix_(row_index, column_index)
         contour = _contour(labels[window] == label, probabilities[window], threshold, x, y)
         contour = _tidied(contour, min_hole_px)
-        # A shared pixel is counted in the window in which it comes last.
-        own = (
-            slice(max(rows.start, down.shares_first), rows.stop),
-            slice(max(columns.start, across.shares_first), columns.stop),
+        if not is_cut and contour.area < min_area_px:
+            continue
+        own = _own_part(rows, down), _own_part(columns, across)
+        inside = labels[own] == label
+        raw = np.zeros(1) if logits is None else logits[own][inside].astype(np.float64)
+        yield Trace(
+            contour,
+            probability_sum=float(probabilities[own][inside].sum(dtype=np.float64)),
+            pixels=int(inside.sum()),
+            logit_sum=float(raw.sum()),
+            peak_logit=float(raw.max(initial=-np.inf)),
+            is_cut=is_cut,
         )
-        if is_cut or contour.area >= min_area_px:
-            inside = labels[own] == label
-            raw = np.zeros(1) if logits is None else logits[own][inside].astype(np.float64)
-            total = float(probabilities[own][inside].sum(dtype=np.float64))
-            yield Trace(
-                contour, total, int(inside.sum()), float(raw.sum()), float(raw.max(initial=-np.inf)), is_cut
-            )
 
 
 def joined(pieces: Sequence[Trace], min_area_px: float, min_hole_px: float = 0) -> Iterator[Trace]:
@@ -140,12 +143,15 @@ def joined(pieces: Sequence[Trace], min_area_px: float, min_hole_px: float = 0) 
     )
     for (members,) in ndimage.value_indices(regions).values():
         own = [pieces[i] for i in members]
-        total, pixels = sum(one.probability_sum for one in own), sum(one.pixels for one in own)
-        logit_sum, peak = sum(one.logit_sum for one in own), max(one.peak_logit for one in own)
+        probability_sum = sum(one.probability_sum for one in own)
+        pixels = sum(one.pixels for one in own)
+        logit_sum = sum(one.logit_sum for one in own)
+        peak_logit = max(one.peak_logit for one in own)
         # The union has several polygons only if a sheet was readable in some blocks and not in others.
         for part in shapely.get_parts(shapely.union_all(contours[members])):
-            if (contour := _tidied(part, min_hole_px)).area >= min_area_px:
-                yield Trace(contour, total, pixels, logit_sum, peak)
+            contour = _tidied(part, min_hole_px)
+            if contour.area >= min_area_px:
+                yield Trace(contour, probability_sum, pixels, logit_sum, peak_logit)
 
 
 def smallest_trace_px(min_area_px: float) -> float:
@@ -159,6 +165,11 @@ def smallest_trace_px(min_area_px: float) -> float:
 
 def _is_cut(region: slice, length: int, span: Span) -> bool:
     return (span.shares_first and region.start == 0) or (span.shares_last and region.stop == length)
+
+
+def _own_part(region: slice, span: Span) -> slice:
+    """Return the pixels that this window counts. A shared one counts in the window in which it comes last."""
+    return slice(max(region.start, 1), region.stop) if span.shares_first else region
 
 
 def _around(region: slice, length: int, span: Span) -> tuple[NDArray[np.intp], NDArray[np.float64]]:
@@ -175,11 +186,13 @@ def _around(region: slice, length: int, span: Span) -> tuple[NDArray[np.intp], N
 def _contour(
     inside: NDArray[np.bool_], field: NDArray[np.floating], threshold: float, x: NDArray, y: NDArray
 ) -> Polygon:
+    """Return the outline of the region ``inside``, whose pixels have their centres at ``x`` and ``y``."""
     # The mask decides which pixels the outline passes between, and the level 0.75 separates pixels that
     # touch only at a corner. The field then positions each point, identically in whichever window it lies.
     contours: Any = contourpy.contour_generator(z=inside, fill_type="OuterOffset")
     (points,), (offsets,) = contours.filled(0.75, np.inf)
-    (left, top), (right, bottom) = np.floor(points).astype(int).T, np.ceil(points).astype(int).T
+    left, top = np.floor(points).astype(int).T
+    right, bottom = np.ceil(points).astype(int).T
     is_inside = np.stack([inside[top, left], inside[bottom, right]])
     ends = np.nan_to_num(np.stack([field[top, left], field[bottom, right]]).astype(np.float64))
     # The contour must not pass through a pixel's centre, where rings would touch.
@@ -187,7 +200,9 @@ def _contour(
     first, last = ends
     along = np.divide(threshold - first, last - first, out=np.zeros_like(first), where=first != last)
     (steps,) = np.abs(np.diff(logit(ends.clip(1e-6, 1 - 1e-6)), axis=0))
-    xyz = np.c_[x[left] + along * (x[right] - x[left]), y[top] + along * (y[bottom] - y[top]), steps]
+    xs = x[left] + along * (x[right] - x[left])
+    ys = y[top] + along * (y[bottom] - y[top])
+    xyz = np.column_stack([xs, ys, steps])
     rings = shapely.linearrings(xyz, indices=np.arange(len(offsets) - 1).repeat(np.diff(offsets)))
     return shapely.polygons(rings, indices=np.zeros(len(rings), int))[0]
 
