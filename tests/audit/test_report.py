@@ -139,7 +139,8 @@ def test_warnings_come_only_with_their_cause(tmp_path, recwarn, size, count, gsd
         assert words in warning
 
 
-def test_the_worst_groups_are_found_among_many_with_their_exact_errors(tmp_path):
+def test_the_worst_groups_are_found_among_many_with_their_exact_errors(tmp_path, monkeypatch):
+    monkeypatch.setattr("pvlight.audit.statistics.RESAMPLES", 10)  # No interval is looked at.
     data = save_tiles(tmp_path / "data", ["test"], count=1)
     for number in range(80):
         shown, wrong = box_mask((64, 64), (8, 24), (4, 28)), number * 37 % 80

@@ -66,7 +66,8 @@ def test_there_are_no_folds_when_one_group_holds_all_the_pv():
     assert (figures.better_method, figures.intervals.area_ratio) == (None, None)
 
 
-def test_resampling_groups_gives_a_far_wider_interval_than_resampling_their_pixels():
+def test_resampling_groups_gives_a_far_wider_interval_than_resampling_their_pixels(monkeypatch):
+    monkeypatch.setattr("benchmarks.intervals.MAX_POOLS", 50)  # The pixels are dealt into as many rows.
     rng = np.random.default_rng(1)
     data = correlated_groups(50, rng)
     low, high = temperature_interval(*data)

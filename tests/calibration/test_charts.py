@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 import torch
 from sklearn.calibration import calibration_curve
+from sklearn.linear_model import LogisticRegressionCV
 
 from examples import compare_classifiers
 from pvlight import plot_reliability
@@ -11,6 +12,10 @@ from tests.helpers import drawn, histogram_of
 def test_the_studys_curves_equal_scikit_learns_and_every_scaler_lowers_the_worst_ece(
     tmp_path, capsys, monkeypatch
 ):
+    def with_a_coarse_search(**options):
+        return LogisticRegressionCV(**options | {"Cs": 3})
+
+    monkeypatch.setattr(compare_classifiers, "LogisticRegressionCV", with_a_coarse_search)
     models, labels = compare_classifiers.study()
     assert {0, 1} <= set(models["Linear SVC"])
     figure = plot_reliability({name: (p, labels) for name, p in models.items()}, n_bins=10)

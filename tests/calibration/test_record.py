@@ -11,7 +11,7 @@ import pvlight
 from pvlight import CalibrationRecord, InputError, PvlightWarning
 from pvlight.calibration.tallies import SigmoidTally, SoftmaxTally
 from pvlight.checkpoints.torch_file import store_records
-from tests.callback.tasks import TASKS, drawn_for
+from tests.callback.toy import TASKS, drawn_for
 from tests.helpers import TINY_CHECKPOINT
 
 KINDS = [

@@ -11,7 +11,7 @@ from pvlight import BinaryECE, InputError, MulticlassECE, MulticlassMCE, PlattSc
 from pvlight.calibration import softmax as sample
 from pvlight.calibration.tallies import SoftmaxTally
 from tests.calibration.references import float64_temperature, rows_of, top_label_errors
-from tests.callback.tasks import drawn_for
+from tests.callback.toy import drawn_for
 from tests.helpers import drawn, histogram_of
 
 

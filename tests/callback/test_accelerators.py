@@ -20,8 +20,7 @@ from pvlight import (
 )
 from pvlight.inference.model import ModelOptions
 from pvlight.models.segmenter import Segmenter
-from tests.callback.tasks import Identity, batches, drawn_for
-from tests.callback.toy import Toy, loader, trainer
+from tests.callback.toy import Identity, Toy, batches, drawn_for, loader, trainer
 from tests.helpers import RESNET18, SMALL_RUN, drawn, fake_model, histogram_of, record_for
 
 pytestmark = pytest.mark.filterwarnings("ignore::lightning.fabric.utilities.warnings.PossibleUserWarning")

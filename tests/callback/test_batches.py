@@ -5,8 +5,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from pvlight import CalibrationCallback, InputError, TemperatureScaler, load_calibration
-from tests.callback.tasks import TASKS, Identity, batches, drawn_for
-from tests.callback.toy import trainer
+from tests.callback.toy import TASKS, Identity, batches, drawn_for, trainer
 
 LOGITS, TARGET = drawn_for("binary", (6, 1, 16, 16))
 TEMPERATURE = TemperatureScaler().fit(LOGITS, TARGET).temperature

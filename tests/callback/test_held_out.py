@@ -9,8 +9,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from pvlight import CalibrationCallback, PvlightWarning, load_calibration
 from tests.calibration.references import rows_of, top_label_errors
-from tests.callback.tasks import TASKS, Identity, batches, drawn_for
-from tests.callback.toy import trainer
+from tests.callback.toy import TASKS, Identity, batches, drawn_for, trainer
 from tests.helpers import reference_errors
 
 SHAPE = (4, 3, 24, 24)

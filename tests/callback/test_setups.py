@@ -17,8 +17,7 @@ from torchmetrics import MetricCollection, SumMetric
 
 import pvlight
 from pvlight import CalibrationCallback, InputError, NotCalibratedError, PvlightWarning, load_calibration
-from tests.callback.tasks import Identity, Steps, batches, drawn_for
-from tests.callback.toy import trainer
+from tests.callback.toy import Identity, Steps, batches, drawn_for, trainer
 from tests.helpers import TINY_CHECKPOINT
 
 LOGITS, TARGET = drawn_for("binary", (6, 1, 16, 16))

@@ -13,8 +13,7 @@ from pvlight.calibration.charts import evaluation_charts
 from pvlight.calibration.tallies import figure_names
 from pvlight.callback import callback as callback_module
 from tests.calibration.references import float64_temperature, rows_of, top_label_errors
-from tests.callback.tasks import TASKS, Identity, batches, drawn_for
-from tests.callback.toy import trainer
+from tests.callback.toy import TASKS, Identity, batches, drawn_for, trainer
 from tests.helpers import reference_errors
 
 

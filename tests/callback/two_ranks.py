@@ -11,8 +11,7 @@ import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 
 from pvlight import BinaryECE, CalibrationCallback
-from tests.callback.tasks import Identity, batches, drawn_for
-from tests.callback.toy import Toy, loader, trainer
+from tests.callback.toy import Identity, Toy, batches, drawn_for, loader, trainer
 
 SAMPLES_AND_BATCH_SIZES = [(3, 1), (3, 2), (1, 4), (9, 2), (4, 2)]
 # The first has more pixels than the sample keeps. In the last two, one rank has only a repeated sample.
