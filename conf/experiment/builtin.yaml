@@ -11,6 +11,7 @@ data:
   scale_jitter: 0.35
   colour_jitter: 0.4
   shadows: 0.2
+  decoys: 0.35
   dark_modules: 0.2
   pasted_arrays: 0.1
 optimizer:

@@ -7,5 +7,3 @@ defaults:
 data:
   gsd: 0.30
   group_pattern: "^([^-]+)-"
-trainer:
-  max_epochs: 22

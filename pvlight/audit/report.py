@@ -206,6 +206,8 @@ def _pixel_verdict(audit: Summary) -> Iterator[str]:
 def _existence_verdict(arrays: Summary) -> Iterator[str]:
     if because := arrays["no_existence_because"]:
         yield f"Existence probabilities are not available, because {because}."
+    elif arrays["found"] and not arrays["brier_base_rate"]:
+        yield "The arrays found are all real or all false, so they cannot test the existence probabilities."
     elif arrays["found"]:
         brier, constant = arrays["brier"], arrays["brier_base_rate"]
         yield (

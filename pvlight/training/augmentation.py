@@ -25,7 +25,8 @@ class Augmentation:
     Attributes:
         scale_jitter: Crops are enlarged or shrunk by a factor of up to 1 plus this.
         colour_jitter: Brightness, contrast, gamma and saturation change by a factor of up to 1 plus this.
-        shadows: The share of the crops on which a shadow is cast.
+        shadows: The share of the crops on which a shadow is cast, and the share whose shadows are tinted.
+        decoys: The share of the crops that get a rectangle of grey roofing, which is not PV.
         dark_modules: The share of the crops whose PV is darkened, as all-black modules are.
         pasted_arrays: The share of the crops onto which the PV of another crop is pasted.
     """
@@ -33,6 +34,7 @@ class Augmentation:
     scale_jitter: float
     colour_jitter: float
     shadows: float
+    decoys: float
     dark_modules: float
     pasted_arrays: float
 
@@ -44,8 +46,12 @@ class Augmentation:
         """Return the image with other modules, in another light and from another sensor."""
         if happens(self.dark_modules):
             image = _darken_modules(image, mask == 1)
+        if happens(self.decoys):
+            image = _add_decoy(image, mask == 0)
         if happens(self.shadows):
-            image = _cast_shadow(image)
+            image = _cast_shadow(image, mask == 0)
+        if happens(self.shadows):
+            image = _tint_shadows(image)
         if happens(0.8):
             image = _change_colours(image, self.colour_jitter)
         if happens(0.4):
@@ -101,29 +107,61 @@ def _darken_modules(image: Tensor, is_pv: Tensor) -> Tensor:
     return torch.lerp(image, modules, _blurred(is_pv[None].float()))
 
 
-def _cast_shadow(image: Tensor) -> Tensor:
+def _random_axes(size: int) -> tuple[Tensor, Tensor]:
+    """Return each pixel's coordinates along two perpendicular axes, at a random angle and origin."""
+    rows, columns = torch.arange(size) - size * torch.rand(2, 1)
+    angle = _uniform(0, 2 * math.pi)
+    cos, sin = math.cos(angle), math.sin(angle)
+    return rows[:, None] * cos + columns * sin, columns * cos - rows[:, None] * sin
+
+
+def _smooth_noise(size: int, grain_px: float) -> Tensor:
+    cells = max(3, int(size / grain_px))
+    return interpolate(torch.randn(1, 1, cells, cells), (size, size), mode="bicubic")[0, 0]
+
+
+def _add_decoy(image: Tensor, is_background: Tensor) -> Tensor:
+    """Add a rectangle of plain or ribbed grey roofing. It has an array's shape, but no grid of modules."""
+    size = image.shape[-1]
+    along, across = _random_axes(size)
+    inside = (along.abs() < _uniform(5, 25)) & (across.abs() < _uniform(5, 18)) & is_background
+    ribs = _smooth_noise(2 * size, _uniform(1, 4))[0, along.round().long() % (2 * size)]
+    texture = _uniform(0, 0.05) * ribs + _uniform(0, 0.04) * _smooth_noise(size, _uniform(2, 12))
+    blueness = _uniform(-0.03, 0.08) * torch.tensor([-1, 0.2, 1]).view(3, 1, 1)
+    roofing = torch.lerp(image, _uniform(0.3, 0.75) + blueness + texture, _uniform(0.8, 1))
+    edge = _blurred(inside[None].float()) if happens(0.5) else inside[None].float()
+    return torch.lerp(image, roofing, edge)
+
+
+def _cast_shadow(image: Tensor, is_background: Tensor) -> Tensor:
     """Darken the image with the shadows of trees, of an orchard's rows, or of a house."""
-    size, angle = image.shape[-1], _uniform(0, 2 * math.pi)
-    offsets = torch.arange(size) - size * torch.rand(2, 1)
-
-    def distances(angle: float) -> Tensor:
-        return offsets[0, :, None] * math.cos(angle) + offsets[1] * math.sin(angle)
-
-    def noise(cells: int) -> Tensor:
-        return interpolate(torch.randn(1, 1, cells, cells), (size, size), mode="bicubic")[0, 0]
-
-    kind = int(torch.randint(3, ()))
-    if kind == 0:
-        shaded = noise(int(torch.randint(3, 9, ()))) > 0.5
-    elif kind == 1:
-        rows = torch.sin(2 * math.pi * distances(angle) / _uniform(10, 24))
-        shaded = rows + _uniform(0.1, 0.5) * noise(size // 4) > _uniform(-0.3, 0.5)
+    size, kind = image.shape[-1], _uniform(0, 1)
+    along, across = _random_axes(size)
+    if kind < 0.3:
+        crowns = _smooth_noise(size, _uniform(10, 30))
+        shaded = crowns + _uniform(0, 0.3) * _smooth_noise(size, 3) > _uniform(0.3, 1)
+    elif kind < 0.5:
+        rows = torch.sin(2 * math.pi * along / _uniform(10, 24))
+        shaded = rows + _uniform(0.1, 0.5) * _smooth_noise(size, 4) > _uniform(-0.3, 0.5)
     else:
-        along, across = distances(angle), distances(angle + _uniform(0.5, 2))
-        shaded = (along > 0) & (across > 0) & (along < size * _uniform(0.15, 1))
+        # A house's shadow is slanted and ends in its gable, whereas an array is a rectangle.
+        slanted = (across + _uniform(-0.8, 0.8) * along).abs()
+        gable = _uniform(10, 35) - _uniform(0, 0.6) * slanted
+        shaded = (along > 0) & (along < gable) & (slanted < _uniform(12, 40)) & is_background
     # A shadow is lit by the sky alone, and so is bluer than its surroundings.
-    light = _uniform(0.25, 0.6) * (1 + _uniform(0, 0.3) * torch.tensor([-0.5, 0, 1])).view(3, 1, 1)
-    return torch.lerp(image, image * light, _blurred(shaded[None].float()))
+    shadow = image * _uniform(0.05, 0.5) + _sky_light()
+    return torch.lerp(image, shadow, _blurred(shaded[None].float()))
+
+
+def _tint_shadows(image: Tensor) -> Tensor:
+    """Make the darkest pixels smooth and blue. Many orthophotos render their shadows so, and others black."""
+    smooth = _blurred(image)
+    darkness = (1.5 - smooth.mean(dim=0) / _uniform(0.14, 0.28)).clamp(0, 1)
+    return torch.lerp(image, smooth * _uniform(0.3, 0.9) + _sky_light(), darkness)
+
+
+def _sky_light() -> Tensor:
+    return _uniform(0.03, 0.22) * torch.tensor([_uniform(0.1, 0.6), _uniform(0.5, 0.85), 1]).view(3, 1, 1)
 
 
 def _change_colours(image: Tensor, jitter: float) -> Tensor:

@@ -58,7 +58,7 @@ class SegmentationModule(LightningModule):
         self.save_hyperparameters({"optimizer": optimizer.func.__name__, **noted})
         self.segmenter, self.card, self.loss, self.sampler = segmenter, card, loss, sampler
         self.new_optimizer = optimizer
-        self._steps = 1
+        self._steps = 1.0
         self.encoder_lr_factor, self.freeze_norms_after = encoder_lr_factor, freeze_norms_after
 
     def forward(self, images: Tensor) -> Tensor:

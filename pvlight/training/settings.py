@@ -33,6 +33,7 @@ class DataSettings:
     scale_jitter: float
     colour_jitter: float
     shadows: float
+    decoys: float
     dark_modules: float
     pasted_arrays: float
 

@@ -138,5 +138,5 @@ def test_a_palette_picture_gives_its_colours(tmp_path):
 def test_a_truncated_image_is_an_error(tmp_path, suffix):
     path = save_picture(tmp_path / f"a.{suffix}", np.tile(RGB.transpose(1, 2, 0), (5, 5, 1)))
     path.write_bytes(path.read_bytes()[: path.stat().st_size * 2 // 3])
-    with pytest.raises(InputError, match="truncated"):
+    with pytest.raises(InputError, match="cannot be read as an image"):
         read_rgb(path)

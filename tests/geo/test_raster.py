@@ -213,7 +213,7 @@ def test_a_huge_truncated_picture_is_refused_before_any_block_is_read(tmp_path, 
         b"\x89PNG\r\n\x1a\n" + header + chunk(b"IDAT", zlib.compress(bytes(10**6)))
     )
     monkeypatch.delattr("pvlight.mapping.vectorize.plan_blocks")
-    with pytest.raises(InputError, match="truncated"):
+    with pytest.raises(InputError, match="cannot be read as an image"):
         vectorize(tmp_path / "a.png", mask=True, gsd=0.1)
 
 

@@ -3,7 +3,7 @@ import pytest
 import torch
 
 from pvlight.data.dataset import DataSet, load_splits
-from pvlight.training.augmentation import Augmentation, paste_arrays, resize_and_turn
+from pvlight.training.augmentation import Augmentation, _tint_shadows, paste_arrays, resize_and_turn
 from pvlight.training.crops import CellSampler, CropShares, GridCrops, RandomCrops
 from tests.helpers import save_picture, save_tiles
 
@@ -116,3 +116,20 @@ def test_crops_show_mirrored_imagery_in_place_of_nodata_and_ignore_it(root):
     assert (crop["image"][0, 30, 48:] * 255).round().tolist() == list(range(146, 130, -1))
     torch.manual_seed(0)
     assert RandomCrops(load(root), 64, None, augmentation())[0]["image"].min() > 0.25
+
+
+def test_shadows_turn_blue_and_what_is_lit_keeps_its_colour():
+    image = torch.full((3, 16, 16), 0.6)
+    image[..., :8] = 0.05
+    torch.manual_seed(0)
+    red, green, blue = tinted = _tint_shadows(image)
+    assert red[8, 2] < green[8, 2] < blue[8, 2]
+    assert torch.equal(tinted[..., 10:], image[..., 10:])
+
+
+def test_a_decoy_covers_only_background():
+    image, mask = torch.zeros(3, 32, 32), torch.zeros(32, 32, dtype=torch.uint8)
+    mask[:, 16:] = 1
+    change = mean_change(augmentation(decoys=1), image, mask)
+    assert change[:, :14].min() > 0.05
+    assert change[:, 19:].max() < 0.01
