@@ -18,11 +18,11 @@ import shapely
 from PIL import Image
 from rasterio import Affine
 from rasterio.enums import Resampling
-from scripts.train_builtin import implied_area_m2
 from tabulate import tabulate
 
 import pvlight
 from benchmarks.vectorize import peer_seconds, save, vectorize
+from scripts.train_builtin import implied_area_m2
 
 # Chips are laid out with this much nodata between them, so that no array runs from one into the next.
 GAP_PX = 24

@@ -58,9 +58,19 @@ STUDENT = [
     "trainer.check_val_every_n_epoch=7",
 ]
 # In small crops, every pixel sees the padding at the crop's edge. Larger ones prepare for whole tiles.
-FINAL = ["data.crop_size=128", "data.batch_size=6", "optimizer.learning_rate=8e-4", "freeze_norms_after=0"]
-FINAL += ["data.shadows=0.35", "data.dark_modules=0.05", "data.pasted_arrays=0"]
-POLISH = ["data.crop_size=192", "data.batch_size=4", "optimizer.learning_rate=3e-4", "data.crops_on_pv=0.35"]
+LARGER_CROPS = [
+    "data.crop_size=128",
+    "data.batch_size=6",
+    "optimizer.learning_rate=8e-4",
+    "freeze_norms_after=0",
+]
+LARGER_CROPS += ["data.shadows=0.35", "data.dark_modules=0.05", "data.pasted_arrays=0"]
+LARGEST_CROPS = [
+    "data.crop_size=192",
+    "data.batch_size=4",
+    "optimizer.learning_rate=3e-4",
+    "data.crops_on_pv=0.35",
+]
 
 
 def implied_area_m2(plants: pd.DataFrame) -> pd.Series:
@@ -253,9 +263,10 @@ def main(data: Path, work: Path) -> None:
     teacher = train_stage(work / "teacher", labelled + bern, 2000, *TEACHER)
     bern = label_bern(data, teacher, work / "teacher-labels", turns=2, mask_of=trusting_mask)
     student = train_stage(work / "student", labelled + bern, 7000, f"init={first}", *STUDENT)
-    final = train_stage(work / "final", labelled + bern, 4500, f"init={student}", *STUDENT, *FINAL)
-    final = train_stage(work / "polish", labelled + bern, 1400, f"init={final}", *STUDENT, *FINAL, *POLISH)
-    ship(final, labelled + bern, work)
+    larger = [*STUDENT, *LARGER_CROPS]
+    student = train_stage(work / "larger", labelled + bern, 4500, f"init={student}", *larger)
+    student = train_stage(work / "largest", labelled + bern, 1400, f"init={student}", *larger, *LARGEST_CROPS)
+    ship(student, labelled + bern, work)
 
 
 if __name__ == "__main__":

@@ -16,6 +16,14 @@ def pytest_runtest_setup(item):
             pytest.skip(f"there is no {name} device")
 
 
+@pytest.fixture(scope="session", autouse=True)
+def untuned_allocator():
+    """Commands run inside the tests' process, which would otherwise keep gigabytes of freed memory."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("pvlight.cli.launch.keep_freed_memory", lambda: None)
+        yield
+
+
 @pytest.fixture
 def real_data():
     folder = os.environ.get("PVLIGHT_DATA")

@@ -258,7 +258,7 @@ def _read_file(source: str, with_fields: bool) -> GeoDataFrame:
         of_subset = ", and write the subset as FIELD='VALUE'" if subset else ""
         raise InputError(
             f"{source} cannot be read as a vector file ({error}). Give polygons in map coordinates as "
-            f"GeoPackage, GeoJSON or Shapefile{of_subset}. For a raster, `pvlight vectorize --mask` makes them."
+            f"GeoPackage, GeoJSON or Shapefile{of_subset}. `pvlight vectorize --mask` outlines a raster."
         ) from error
     if isinstance(path, Path) and path.suffix.lower() in (".geojson", ".json") and not subset:
         _warn_of_skipped_features(path, len(features))
