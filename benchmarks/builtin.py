@@ -61,7 +61,7 @@ def resolutions(data: Path, work: Path) -> None:
     for gsd in (0.05, 0.1, 0.2, 0.3, 0.4):
         for path in paths:
             with rasterio.open(path) as file:
-                shape = [round(side * file.res[0] / gsd) for side in file.shape]
+                shape = tuple(round(side * file.res[0] / gsd) for side in file.shape)
                 method = Resampling.average if gsd > file.res[0] else Resampling.bilinear
                 rgb = file.read([1, 2, 3], out_shape=shape, resampling=method)
                 scale = Affine.scale(file.width / shape[1], file.height / shape[0])

@@ -250,7 +250,7 @@ def ship(checkpoint: Path, rows: list[dict], work: Path) -> None:
     exported = pvlight.export(audit.model, work / "int8", int8=True, data=manifest)
     print(exported)
     with_views = pvlight.calibrate(manifest, exported.model, method="platt", tta="d4").model
-    # The record of d4 is there for those who ask for it. One view is the default.
+    # pvlight maps with adaptive TTA, which uses the record of d4. A copy of the file defaults to one view.
     replace(with_views, options=replace(with_views.options, tta="none")).save(BUILTIN_ONNX)
 
 

@@ -162,7 +162,9 @@ def calibrate(
         >>> audit.model.record.method, audit.summary["split"]
         ('platt', 'val')
     """
-    given = model.options if isinstance(model, Model) else ModelOptions(tta="d4")
+    given = (
+        replace(model.options, tta=model.record_tta) if isinstance(model, Model) else ModelOptions(tta="d4")
+    )
     options = replace(given.updated(**model_options), method=None, calibrate=None)
     check_fitting_options(options.tta, method)
     settings = _model_settings(architecture)

@@ -133,8 +133,10 @@ def _write_and_print(pv_map: "pvlight.PVMap", out: str, formats: list[str]) -> N
 
 
 def _evaluate_command(data: str, checkpoint: Path, options: Mapping[str, Any]) -> list[object]:
-    """Return the command that evaluates ``checkpoint``, and reads the masks as ``options`` say."""
+    """Return the command that evaluates ``checkpoint``, and reads the tiles as ``options`` say."""
     command = ["pvlight", "evaluate", data, checkpoint, checkpoint.parent / "evaluation"]
+    if options["gsd"] is not None:
+        command += ["--gsd", options["gsd"]]
     if (values := options["positive_values"]) is not None:
         command += ["--positive-values", ",".join(map(str, values)) if isinstance(values, list) else values]
     if options["mask_threshold"] is not None:

@@ -315,7 +315,7 @@ def load_model(
     Args:
         checkpoint: The path of the file, a URL that fsspec opens, or the word `builtin`.
         tta: The test-time augmentation: `none`, `flips`, `rot4`, `d4` or `adaptive`. By default it is the
-            mode that was calibrated last.
+            mode that was calibrated last, and `adaptive` for the built-in ONNX model.
         tile_size: The side of the network's input in pixels. By default it is the calibration's.
         method: `temperature`, `platt` or `isotonic`. By default it is the one that the calibration chose.
         threshold: A probability, or the name of an operating point. By default it is τ*.
@@ -373,7 +373,9 @@ def open_model(model: Model | PathLike, settings: ModelSettings | None = None, *
     path = _builtin_file(chosen) if model == BUILTIN else model
     stored = _read_network(path, chosen.trust_checkpoint, settings)
     file = None if is_url(path) else (Path(path).absolute(), file_sha256(Path(path)))
-    chosen = replace(chosen, tta=chosen.tta or stored.tta)
+    # On the val scenes, this is the built-in model's fastest mode that is as accurate as eight views.
+    default_tta = ADAPTIVE if path == BUILTIN_ONNX else stored.tta
+    chosen = replace(chosen, tta=chosen.tta or default_tta)
     return Model(stored.network, stored.card, stored.records, chosen, file, stored.no_records_because)
 
 

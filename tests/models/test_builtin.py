@@ -25,7 +25,8 @@ def test_the_files_fit_in_twelve_megabytes_and_hold_no_path_or_group():
 
 def test_both_files_hold_one_network_and_the_precision_chooses_between_them():
     fast, exact = pvlight.load_model(), pvlight.load_model(precision=32)
-    assert (fast.is_onnx, exact.is_onnx, fast.tta, exact.tta) == (True, False, "none", "none")
+    assert (fast.is_onnx, exact.is_onnx, fast.tta, exact.tta) == (True, False, "adaptive", "none")
+    fast = pvlight.load_model(tta="none")
     rgb = village(330, 330, np.random.default_rng(0)).rgb
     one, other = (model.probabilities(rgb) > model.threshold for model in (fast, exact))
     assert (one & other).sum() / (one | other).sum() > 0.9
@@ -70,6 +71,12 @@ def test_the_word_stands_for_a_checkpoint_but_a_path_of_that_name_does_not(tmp_p
 def test_it_is_evaluated_by_its_name(command_line, tmp_path):
     command_line("evaluate", save_tiles(tmp_path / "data", ["test"]), "builtin", tmp_path, "--gsd", 0.2)
     assert read_json(tmp_path / "evaluation.json")["positive_pixels"] == 2 * 16 * 24
+
+
+@pytest.mark.filterwarnings("ignore::pvlight.PvlightWarning")
+def test_the_loaded_model_is_calibrated_for_the_views_that_it_maps_with(tmp_path):
+    audit = pvlight.calibrate(save_tiles(tmp_path, ["val"], count=1), pvlight.load_model(), gsd=0.2)
+    assert audit.model.record.tta == "d4"
 
 
 @pytest.mark.filterwarnings("ignore::pvlight.PvlightWarning")
