@@ -66,7 +66,7 @@ def resolutions(data: Path, work: Path) -> None:
                 rgb = file.read([1, 2, 3], out_shape=shape, resampling=method)
                 scale = Affine.scale(file.width / shape[1], file.height / shape[0])
                 save(work / path.name, rgb, file.transform * scale, file.read_masks(1, out_shape=shape))
-        arrays = pvlight.vectorize([work / path.name for path in paths]).arrays
+        arrays = pd.concat(pvlight.vectorize(work / path.name).arrays for path in paths)
         rows.append([f"{100 * gsd:.0f} cm", *agreement(arrays, paths)])
     print(tabulate(rows, ["test scenes at", "IoU", "found", "area over the labels'"], floatfmt=".3f"))
 

@@ -162,7 +162,7 @@ class Tiling:
 
 
 def least_overlap(tile_size: int) -> int:
-    """Return a tenth of the tile. More gained little on the val scenes: see docs/benchmarks.md."""
+    """Return a tenth of the tile. More gains little, as benchmarks/tuning.py shows."""
     return max(tile_size // 10, min(32, tile_size // 4))
 
 
