@@ -196,7 +196,7 @@ def label_bern(data: Path, checkpoint: Path, out: Path, turns: int, mask_of: Cal
     rows = []
     for split in ("train", "val"):
         plants = register[register.split == split]
-        chips = np.stack([Image.open(data / "bern" / name).convert("RGB") for name in plants.image])
+        chips = np.stack([np.array(Image.open(data / "bern" / name).convert("RGB")) for name in plants.image])
         saved = out / f"{split}.npy"
         if not saved.exists():
             np.save(saved, predict_chips(checkpoint, chips, turns))
