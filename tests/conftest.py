@@ -17,10 +17,11 @@ def pytest_runtest_setup(item):
 
 
 @pytest.fixture(scope="session", autouse=True)
-def untuned_allocator():
+def untuned_process():
     """Commands run inside the tests' process, which would otherwise keep gigabytes of freed memory."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("pvlight.cli.launch.keep_freed_memory", lambda: None)
+        patch.setattr("pvlight.cli.launch._tune_garbage_collector", lambda: None)
         yield
 
 

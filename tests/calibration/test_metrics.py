@@ -50,7 +50,8 @@ def test_any_batching_order_and_merge_equals_float64_numpy(seed):
 
 
 def test_sums_do_not_stall_at_billions_of_pixels():
-    target = (torch.arange(2**25) % 100 == 0).to(torch.uint8)
+    target = torch.zeros(2**25, dtype=torch.uint8)
+    target[::100] = 1
     metric = BinaryECE()
     metric.update(torch.full((2**25,), 0.01), target)
     for _ in range(10):
