@@ -14,6 +14,7 @@ from .calibration.scalers import TemperatureScaler as TemperatureScaler
 from .callback.callback import CalibrationCallback as CalibrationCallback
 from .checkpoints.torch_file import load_calibration as load_calibration
 from .data.synthetic import synthetic_roofs as synthetic_roofs
+from .errors import IncompleteError as IncompleteError
 from .errors import InputError as InputError
 from .errors import NotCalibratedError as NotCalibratedError
 from .errors import PvlightError as PvlightError

@@ -2,8 +2,12 @@
 
 A warning takes one way. Any code calls `warn`, which issues it for the terminal. The public function that is
 running, marked by `library_call`, copies `issued_warnings` into its summary, and reports show the summary's.
+
+No message shows a URL's password or token, and the copy of a warning in a result also has no folders.
 """
 
+import os
+import re
 import sys
 import traceback
 import warnings
@@ -11,6 +15,16 @@ from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from itertools import takewhile
+from typing import Any
+from urllib.parse import unquote
+
+# A URL, also one that GDAL's /vsicurl?url=… has percent-encoded. Punctuation at its end is the sentence's.
+_URL = re.compile(
+    r"(?:/vsi\w+[/?]+(?:\S*?url=)?)*(?P<scheme>[a-z][a-z0-9+]*)(?:://|%3A%2F%2F)(?P<rest>\S*[^\s.,:;'\"`)])",
+    re.I,
+)
+# An absolute path can hold spaces, so this finds only its start.
+_PATH_START = re.compile(r"(?<![^\s'\"`(=,\[{])(?:/|[A-Za-z]:[\\/]|\\\\)")
 
 
 class PvlightError(Exception):
@@ -20,6 +34,9 @@ class PvlightError(Exception):
         >>> issubclass(InputError, PvlightError)
         True
     """
+
+    def __init__(self, message: object = "") -> None:
+        super().__init__(without_secrets(str(message)))
 
 
 class InputError(PvlightError, ValueError):
@@ -38,7 +55,24 @@ class UnreadableError(InputError):
 
 
 class IncompleteError(PvlightError):
-    """The results are written, but they leave out part of the input."""
+    """Part of the imagery could not be read. With `out`, the same call maps what is missing.
+
+    Attributes:
+        pv_map: The map of the rest, whose totals are too low. It has been written, if there was an `out`.
+
+    Examples:
+        >>> import pathlib, pvlight
+        >>> _ = pathlib.Path("damaged.tif").write_text("This is no image.")
+        >>> try:
+        ...     pvlight.vectorize(["ortho.tif", "damaged.tif"], "best.ckpt")
+        ... except pvlight.IncompleteError as error:
+        ...     print(error.pv_map.summary["unreadable"])
+        ['damaged.tif']
+    """
+
+    def __init__(self, message: object = "", pv_map: Any = None) -> None:
+        super().__init__(message)
+        self.pv_map = pv_map
 
 
 class NotCalibratedError(PvlightError):
@@ -70,7 +104,7 @@ _running_calls: ContextVar[tuple[dict[str, None], ...]] = ContextVar("running_ca
 
 def warn(message: str) -> None:
     """Issue a warning that points at the first line outside pvlight. A library call says each only once."""
-    calls = _running_calls.get()
+    message, calls = without_secrets(message), _running_calls.get()
     is_repeated = any(message in issued for issued in calls)
     for issued in calls:
         issued[message] = None
@@ -97,9 +131,39 @@ def library_call() -> Iterator[None]:
 
 
 def issued_warnings() -> list[str]:
-    """Return the warnings that the innermost library call has issued so far, in their order."""
+    """Return the warnings that the innermost library call has issued so far, as a result may hold them."""
     calls = _running_calls.get()
-    return list(calls[-1]) if calls else []
+    return [public_text(message) for message in calls[-1]] if calls else []
+
+
+def without_secrets(text: str) -> str:
+    """Cut each URL in ``text`` down to its host and its file's name. Any other part may hold a secret."""
+    return _URL.sub(_short_url, text)
+
+
+def public_text(text: str) -> str:
+    """Return ``text`` without the secrets of its URLs, and without the folders of its absolute paths."""
+    text = without_secrets(text)
+    for start in reversed([match.start() for match in _PATH_START.finditer(text)]):
+        text = text[:start] + _after_folders(text[start:])
+    return text
+
+
+def _short_url(match: re.Match[str]) -> str:
+    rest = match["rest"] if "://" in match[0] else unquote(match["rest"]).partition("&")[0]
+    # People do not escape their passwords, so one may hold any of the signs that end a host's name.
+    rest = re.sub(r"^[^/?#]*:(?!\d+(?:[/?#]|$)).*?@(?=[^@/?#]*(?:[/?#]|$))|^[^/?#]*@", "", rest)
+    host, *path = re.split(r"[?#;]", rest)[0].rstrip("/").split("/")
+    shown = [host, *path] if len(path) < 2 else [host, "…", path[-1]]
+    return f"{match['scheme']}://{'/'.join(shown)}"
+
+
+def _after_folders(text: str) -> str:
+    """Drop the folders from the path that ``text`` starts with: those that exist, and any up to a space."""
+    ends = [match.end() for match in re.finditer(r"[\\/]", text)]
+    existing = max((end for end in ends if os.path.isdir(text[:end])), default=0)  # noqa: PTH112
+    rest = re.sub(r"^[^\s'\"]*[\\/](?=[^\s\\/])", "", text[existing:])
+    return rest if rest[:1].strip() else text  # A slash on its own is no path.
 
 
 def listed(values: Collection[float] | Collection[str]) -> str:

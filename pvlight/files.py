@@ -8,6 +8,7 @@ import hashlib
 import json
 import os
 import posixpath
+import re
 import shutil
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping
@@ -16,7 +17,7 @@ from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any
 from uuid import uuid4
 
-from pvlight.errors import InputError
+from pvlight.errors import InputError, without_secrets
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -27,6 +28,7 @@ PathLike = str | os.PathLike[str]
 # A spreadsheet runs a cell as a formula if it starts like this. Apostrophes count too, so that the one
 # added on writing can be told from one that belongs to the text.
 _FORMULA_START = r"'*(?:\s*[=+\-@]|[\t\r])"
+_NEEDS_APOSTROPHE, _ADDED_APOSTROPHE = f"^(?={_FORMULA_START})", f"^'(?={_FORMULA_START})"
 
 
 @contextmanager
@@ -50,6 +52,20 @@ def atomic_outputs(folder: Path, scratch: Path | None = None) -> Iterator[Path]:
         shutil.rmtree(partial, ignore_errors=True)
 
 
+@contextmanager
+def atomic_file(path: Path) -> Iterator[Path]:
+    """Yield a path to write to, whose file then replaces ``path``. Results use `folders.result_folder`."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    # On Windows, a file from a folder of `tempfile` would stay readable to its owner alone.
+    stage = path.with_name(f".partial-{uuid4().hex[:8]}")
+    stage.mkdir()
+    try:
+        yield stage / path.name
+        (stage / path.name).replace(path)
+    finally:
+        shutil.rmtree(stage, ignore_errors=True)
+
+
 def write_file(path: PathLike, content: bytes) -> None:
     """Write a file whole or not at all. An object store does so by itself."""
     if is_url(path):
@@ -57,8 +73,8 @@ def write_file(path: PathLike, content: bytes) -> None:
         filesystem.makedirs(posixpath.dirname(name), exist_ok=True)
         filesystem.pipe_file(name, content)
         return
-    with atomic_outputs(Path(path).parent) as stage:
-        (stage / Path(path).name).write_bytes(content)
+    with atomic_file(Path(path)) as staged:
+        staged.write_bytes(content)
 
 
 def open_file(path: PathLike) -> IO[bytes]:
@@ -89,9 +105,11 @@ def write_csv(path: Path, table: "DataFrame", byte_order_mark: bool) -> None:
     Args:
         byte_order_mark: Start with the mark without which Excel misreads everything but ASCII.
     """
-    table = table.replace(f"^(?={_FORMULA_START})", "'", regex=True)
+    table = table.replace(_NEEDS_APOSTROPHE, "'", regex=True)
+    names = [re.sub(_NEEDS_APOSTROPHE, "'", str(name)) for name in table.columns]
+    header = ",".join(name if name.isidentifier() else '"' + name.replace('"', '""') + '"' for name in names)
     with path.open("w", newline="", encoding="utf-8-sig" if byte_order_mark else "utf-8") as file:
-        table.head(0).to_csv(file, index=False, lineterminator="\r\n")
+        file.write(header + "\r\n")
         table.to_csv(file, header=False, index=False, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\r\n")
 
 
@@ -99,10 +117,20 @@ def read_csv(path: Path, types: Mapping[str, str]) -> "DataFrame":
     """Read a table that `write_csv` wrote, with its text as it was before."""
     import pandas  # The callback imports this module too, and needs no pandas.
 
-    table = pandas.read_csv(
-        path, dtype=dict(types), keep_default_na=False, na_values=[""], float_precision="round_trip"
-    )
-    return table.replace(f"^'(?={_FORMULA_START})", "", regex=True)
+    types = {re.sub(_NEEDS_APOSTROPHE, "'", name): kind for name, kind in types.items()}
+    table = pandas.read_csv(path, dtype=types, keep_default_na=False, na_values=[""])
+    table = table.rename(columns=lambda name: re.sub(_ADDED_APOSTROPHE, "", name))
+    return table.replace(_ADDED_APOSTROPHE, "", regex=True)
+
+
+def name_of(source: PathLike) -> str:
+    """Return the name by which a result calls an input: its file's, without folders, passwords or tokens."""
+    path, bar, layer = os.fspath(source).partition("|")
+    if is_url(path) or path.startswith("/vsi"):
+        path = without_secrets(path)
+    elif Path(path).name in ("", ".."):
+        path = str(Path(path).resolve())
+    return re.split(r"[\\/]", path.rstrip("\\/"))[-1] + bar + layer
 
 
 def file_sha256(path: Path) -> str:

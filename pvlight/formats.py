@@ -55,6 +55,7 @@ MAP_SUMMARY = Format("map's summary")
 MAP_ARRAYS = Format("map's file of arrays")
 SAMPLING_FRAME = Format("map's sampling frame")
 BACKDROP = Format("map's backdrop")
+SURVEY = Format("map's survey")
 REVIEW = Format("review")
 
 

@@ -32,6 +32,9 @@ RESNET18 = Architecture("deeplabv3plus", "tu-resnet18.a1_in1k", 16, [12, 24, 36]
 TINY_NETWORK = ["model=unet_resnet18", "model.encoder=tu-ghostnet_050", "model.decoder_channels=[8,8,8]"]
 """The architecture of that checkpoint."""
 SMALL_RUN = [*TINY_NETWORK, "model.pretrained=false", "data.batch_size=2", "device=cpu"]
+FLAT_400 = {"tilt_deg": 0, "module_wp": 400, "module_size_m": (1.722, 1.134)}
+"""Assumptions under which 8 × 4 m are 16 modules and 6.4 kWp."""
+FLAT_400_FLAGS = ["--tilt", "0", "--module-wp", "400", "--module-size", "1.722,1.134"]
 # Here the scale of UTM zone 32 is 1 to within 1e-5, so a map metre is a ground metre.
 UTM = Affine(0.1, 0, 680_000, 0, -0.1, 5_400_000)
 
