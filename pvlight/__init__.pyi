@@ -29,6 +29,8 @@ from .inventory.pvmap import read_map as read_map
 from .mapping.tile import tile as tile
 from .mapping.vectorize import vectorize as vectorize
 from .models.segmenter import load_segmenter as load_segmenter
+from .review.adapt import adapt as adapt
+from .review.check import check as check
 from .review.estimate import estimate as estimate
 from .review.review import Review as Review
 from .review.review import draw_sample as draw_sample

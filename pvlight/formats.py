@@ -56,6 +56,7 @@ MAP_ARRAYS = Format("map's file of arrays")
 SAMPLING_FRAME = Format("map's sampling frame")
 BACKDROP = Format("map's backdrop")
 SURVEY = Format("map's survey")
+ADAPTATION = Format("adaptation's summary")
 REVIEW = Format("review")
 
 

@@ -5,6 +5,7 @@ itself, the command checks ``out`` before the work and writes the result after i
 when it runs, so that no command loads what only another needs.
 """
 
+import json
 import logging
 import math
 import shlex
@@ -15,8 +16,9 @@ from typing import Any
 from omegaconf import DictConfig
 
 import pvlight
-from pvlight.errors import IncompleteError, listed
-from pvlight.files import check_not_overwritten, check_writable, is_onnx
+from pvlight.errors import IncompleteError
+from pvlight.files import is_onnx
+from pvlight.folders import check_out, reading
 from pvlight.training.config import quoted, typed
 
 log = logging.getLogger(__name__)
@@ -50,8 +52,7 @@ def run_calibrate(out: str, **options: Any) -> None:
     from pvlight.audit.audit import calibrated_name
 
     folder, checkpoint = Path(out), options["model"]
-    check_writable(folder)
-    check_not_overwritten(Path(checkpoint), [folder / calibrated_name(is_onnx(checkpoint))])
+    check_out(folder, [calibrated_name(is_onnx(checkpoint))], [checkpoint])
     audit = pvlight.calibrate(**options)
     written = audit.write(folder)
     print(audit)
@@ -63,7 +64,7 @@ def run_calibrate(out: str, **options: Any) -> None:
 
 def run_evaluate(out: str, **options: Any) -> None:
     folder = Path(out)
-    check_writable(folder)
+    check_out(folder)
     audit = pvlight.evaluate(**options)
     written = audit.write(folder)
     print(audit)
@@ -78,44 +79,54 @@ def run_export(**options: Any) -> None:
 
 
 def run_vectorize(out: str, **options: Any) -> None:
-    result = pvlight.vectorize(out=out, **options)
-    print(result)
+    try:
+        result = pvlight.vectorize(out=out, **options)
+    except IncompleteError as error:
+        _print_map(error.pv_map, out, following=[])
+        raise
     if options["dry_run"]:
-        print("This was a dry run. Nothing was written.")
-        return
-    written = [Path(out, name) for name in result.summary["files"]]
-    print_closing_lines(written, ["pvlight", "sample", out, _beside(out, "review")])
-    if unreadable := result.summary["unreadable"]:
-        raise IncompleteError(
-            f"The result is incomplete: {listed(unreadable)} could not be read. Mend what the warnings name, "
-            "and the same command maps what is missing."
-        )
+        print(result, "This was a dry run. Nothing was written.", sep="\n")
+    else:
+        _print_map(result, out, ["pvlight", "check", out, _beside(out, "review")])
 
 
 def run_measure(out: str, formats: list[str], **options: Any) -> None:
-    from pvlight.inventory.map_files import array_file_names, check_out
-
-    array_file_names(formats)
-    check_out(out, [options["polygons"].partition("|")[0], options["zones"], options["buildings"]])
+    _check_map_out(out, formats)
     _write_and_print(pvlight.measure(**options), out, formats)
+
+
+def run_check(out: str, pv_map: str, **options: Any) -> None:
+    from pvlight.review.review import review_path
+
+    if checked := pvlight.check(pv_map, out, **options):
+        _print_map(checked, Path(out, "estimate"), following=[])
+    else:
+        print(f"Your work is saved in {review_path(out)}. The same command goes on from there.")
+
+
+def run_adapt(out: str, pv_map: str, **options: Any) -> None:
+    pvlight.adapt(pv_map, out=out, **options)
+    checkpoint, model, summary = (Path(out, name) for name in ("best.ckpt", "model.onnx", "adaptation.json"))
+    following = ["pvlight", "vectorize", "IMAGE", _beside(pv_map, "adapted"), "--checkpoint", model]
+    is_better = json.loads(summary.read_bytes())["is_better"]
+    print_closing_lines([checkpoint, model, summary], following if is_better else [])
 
 
 def run_sample(out: str, pv_map: str, **options: Any) -> None:
     from pvlight.review.review import INSTRUCTIONS, review_path
 
     path = review_path(out)
-    check_writable(path.parent)
-    review = pvlight.draw_sample(pv_map, extend=path if path.exists() else None, **options)
+    check_out(path.parent)
+    with reading(path.parent):
+        earlier = path if path.exists() else None
+    review = pvlight.draw_sample(pv_map, extend=earlier, **options)
     review.write(path)
     print(review, "", f"Open {path} in QGIS, over the imagery.", INSTRUCTIONS, sep="\n")
     print_closing_lines([path], ["pvlight", "estimate", pv_map, path, _beside(pv_map, "checked")])
 
 
 def run_estimate(out: str, formats: list[str], **options: Any) -> None:
-    from pvlight.inventory.map_files import SUMMARY, array_file_names, check_out
-
-    array_file_names(formats)
-    check_out(out, [Path(options["pv_map"], SUMMARY), options["review"]])
+    _check_map_out(out, formats)
     _write_and_print(pvlight.estimate(**options), out, formats)
 
 
@@ -124,6 +135,17 @@ def print_closing_lines(written: Iterable[Path], following: Iterable[object]) ->
     print("", "Wrote", *(f"  {path}" for path in written), sep="\n")
     if command := shlex.join(map(str, following)):
         print(f"Next\n  {command}")
+
+
+def _check_map_out(out: str, formats: list[str]) -> None:
+    from pvlight.inventory.map_files import array_file_names
+
+    check_out(out, array_file_names(formats))
+
+
+def _print_map(pv_map: "pvlight.PVMap", folder: str | Path, following: Iterable[object]) -> None:
+    print(pv_map)
+    print_closing_lines([Path(folder, name) for name in pv_map.summary["files"]], following)
 
 
 def _write_and_print(pv_map: "pvlight.PVMap", out: str, formats: list[str]) -> None:

@@ -12,7 +12,7 @@ from pvlight.checkpoints.torch_file import read_checkpoint
 from pvlight.cli.commands import print_closing_lines, run_train
 from pvlight.data.synthetic import synthetic_roofs, write_tiles
 from pvlight.errors import InputError
-from pvlight.files import check_writable
+from pvlight.folders import check_out
 from pvlight.geo.exports import write_feature_collection
 from pvlight.geo.raster import describe
 from pvlight.mapping.vectorize import vectorize
@@ -33,7 +33,7 @@ def run_demo(cfg: DictConfig) -> None:
     out, data = Path(settings.out), Path(settings.out, "data")
     check_fitting_options(settings.tta, settings.method)
     choose_device(settings.device)
-    check_writable(out)
+    check_out(out)
     _clear_earlier_demo(out)
 
     log.info("1/4 Drawing synthetic roofs")

@@ -74,7 +74,7 @@ _DEVICE = {
 _NETWORK = _DEVICE | {
     "--tta": _flag("tta", "test-time augmentation: none, flips, rot4, d4, or adaptive (not for fitting)"),
     "--tile-size": _flag("tile_size", "the side of the network's input", "PIXELS", int),
-    "--method": _flag("method", "temperature, platt or isotonic; train and calibrate also take auto"),
+    "--method": _flag("method", "temperature, platt or isotonic; train and calibrate default to auto"),
     "--trust-checkpoint": _switch("trust_checkpoint", "allow pickled objects, which can run code"),
 }
 _POINTS = "high-recall, balanced, max-iou (default), high-precision or clutter-rejection"
@@ -105,6 +105,9 @@ _FINDING = {
     ),
     "--mask": _switch("mask", "IMAGE is a mask or a probability raster, and no model runs"),
     **_mask_flags(""),
+    "--layer": _flag(
+        "layer", "IMAGE is the URL of a WMS or WMTS, and this is its layer; needs --aoi", "NAME"
+    ),
     "--aoi": _file("aoi", "map only inside this vector file's polygons"),
     "--outline": _flag("outline", "straight (default) or traced"),
     "--min-hole": _flag("min_hole_m2", "fill holes under this many m²", "M2", float),
@@ -120,6 +123,7 @@ _MEASURING = {
     "--format": _flag("formats", "any of geojson (default), gpkg, dxf, csv", "A,B", names, action="extend"),
     "--zones": _file("zones", "total the arrays by this vector file's polygons"),
     "--zone-field": _flag("zone_field", "the field that names the zones", "NAME"),
+    "--title": _flag("title", "the report's title", "TEXT"),
 }
 _LAYERS = {
     "--dsm": _flag(
@@ -131,13 +135,22 @@ _LAYERS = {
     "--dsm-unit": _flag(
         "dsm_unit", "the unit of its heights, if it states none: m, dm, cm, mm or ft", "UNIT"
     ),
+    "--dsm-crs": _flag("dsm_crs", "its coordinate system, if it names none, as XYZ text does", "CRS"),
     "--buildings": _file("buildings", "total the arrays by this vector file's footprints"),
     "--building-field": _flag("building_field", "the field that names the buildings", "NAME"),
     "--weather": _flag("weather", "an EPW or TMY3 file, for each array's kWh a year", "FILE"),
     "--losses": _flag("losses_percent", "the losses from the modules to the grid", "PERCENT", float),
+    "--azimuth": _flag(
+        "azimuth_deg", "the facing of arrays whose own is unknown; by default a mix", "DEGREES", float
+    ),
     "--previous": _flag(
         "previous", "the folder of an earlier map, to keep its ids and see what changed", "MAP"
     ),
+}
+_REGISTER = {
+    "--register": _file("register", "plants to hold the map against: points, polygons or a CSV file"),
+    "--register-field": _flag("register_field", "the field that holds each plant's kWp", "NAME"),
+    "--register-crs": _flag("register_crs", "the coordinate system of a register that names none", "CRS"),
 }
 _EXPORTING = {
     "--int8": _switch("int8", "quantize for speed on a CPU, and calibrate anew; needs --data"),
@@ -148,11 +161,27 @@ _EXPORTING = {
     "--method": _flag("method", "temperature, platt or isotonic"),
 }
 _POLYGONS = {
-    "POLYGONS": _flag("polygons", "a vector file of the arrays' outlines"),
+    "POLYGONS": _flag("polygons", "a vector file of the arrays' outlines, or the folder of a map"),
     "--source-crs": _flag("source_crs", "the coordinate system of a file that names none", "CRS"),
 }
 _MAP = {"MAP": _flag("map", "the folder of a map that vectorize wrote")}
 _REVIEW = {"REVIEW": _flag("review", "the checked review.gpkg, or its folder")}
+_IMAGERY = {
+    "--imagery": _flag(
+        "imagery",
+        "the map's imagery, unless it is in the working folder or beside the map",
+        "IMAGE",
+        nargs="+",
+    )
+}
+_SERVING = {
+    "--port": _flag("port", "the page's port on 127.0.0.1", "N", int),
+    "--no-browser": _switch("browser", "print the page's address, and do not open it", "store_false"),
+}
+_ADAPTING = {
+    "--checkpoint": _flag("checkpoint", "the checkpoint that made the map, if it has moved", "CHECKPOINT"),
+    **{name: _NETWORK[name] for name in ("--device", "--trust-checkpoint")},
+}
 _SAMPLING = {
     "--plots": _flag("plots", "how many in all; a review in OUT is extended to this", "N", int),
     "--seed": _flag("seed", "the seed of the draw", "N", int),
@@ -184,9 +213,29 @@ _COMMANDS = {
     ),
     "vectorize": (
         "turn orthophotos into PV arrays with module counts and kWp",
-        _IMAGE | _OUT | _FINDING | _MEASURING | _LAYERS | _SCALE | _RECORD | _THRESHOLD | _NETWORK,
+        _IMAGE
+        | _OUT
+        | _FINDING
+        | _MEASURING
+        | _LAYERS
+        | _REGISTER
+        | _SCALE
+        | _RECORD
+        | _THRESHOLD
+        | _NETWORK,
     ),
-    "measure": ("give polygons their module counts and kWp", _POLYGONS | _OUT | _MEASURING | _LAYERS),
+    "measure": (
+        "give polygons their module counts and kWp, or a stored map other assumptions and inputs",
+        _POLYGONS | _OUT | _MEASURING | _LAYERS | _REGISTER,
+    ),
+    "check": (
+        "check a sample of a map in the browser, for its true capacity",
+        _MAP | _OUT | _IMAGERY | _SERVING,
+    ),
+    "adapt": (
+        "turn the checked plots of a map into a better model",
+        _MAP | _REVIEW | _OUT | _IMAGERY | _ADAPTING,
+    ),
     "sample": ("draw random plots of a map, to check in QGIS", _MAP | _OUT | _SAMPLING),
     "estimate": (
         "estimate a map's true capacity from its checked plots",

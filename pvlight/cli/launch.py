@@ -24,7 +24,7 @@ from omegaconf import DictConfig
 
 from pvlight.checkpoints.card import BUILTIN
 from pvlight.cli import commands, settings
-from pvlight.errors import IncompleteError, PvlightError, PvlightWarning
+from pvlight.errors import IncompleteError, PvlightError, PvlightWarning, without_secrets
 from pvlight.files import is_onnx
 from pvlight.inference.allocator import keep_freed_memory
 from pvlight.training.config import config_errors, escaped
@@ -42,6 +42,7 @@ def launch(job: str, arguments: Sequence[str] | None = None) -> None:
     def run(cfg: DictConfig) -> Any:
         sys.argv = typed_words  # Lightning starts the other ranks from the command as it was typed.
         if HydraConfig.get().mode == RunMode.MULTIRUN:
+            Path(cfg.out, "multirun.yaml").unlink(missing_ok=True)  # Hydra lists this machine's paths in it.
             cfg.out = escaped(str(Path(cfg.out, str(HydraConfig.get().job.num))))
         with _plain_errors():  # Without this, Hydra would add a line of its own.
             return _run(job, cfg)
@@ -73,7 +74,7 @@ def _tune_garbage_collector() -> None:
 def _predicts_with_torch(job: str, cfg: DictConfig) -> bool:
     if job in ("calibrate", "evaluate", "vectorize"):
         return cfg.checkpoint not in (None, BUILTIN) and not is_onnx(str(cfg.checkpoint))
-    return job in ("train", "demo")
+    return job in ("train", "adapt", "demo")
 
 
 @contextmanager
@@ -145,4 +146,5 @@ def _plain_errors() -> Iterator[None]:
 
 
 def _one_line(message: object) -> str:
-    return " ".join(line.strip() for line in str(message).splitlines() if line.strip())
+    lines = without_secrets(str(message)).splitlines()
+    return " ".join(line.strip() for line in lines if line.strip())

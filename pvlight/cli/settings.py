@@ -27,6 +27,8 @@ FUNCTIONS = {
     "export": ["export"],
     "vectorize": ["vectorize", "load_model"],
     "measure": ["measure", "PVMap.write"],
+    "check": ["check"],
+    "adapt": ["adapt"],
     "sample": ["draw_sample"],
     "estimate": ["estimate", "PVMap.write"],
 }
