@@ -72,12 +72,18 @@ class Sheet:
 
 @dataclass(frozen=True)
 class Mosaic:
-    """Sheets on a common grid. ``first`` is the header of one sheet, with which all others agree."""
+    """Sheets on a common grid.
+
+    Attributes:
+        first: The header of one sheet, with which all others agree.
+        source_crs: The coordinate system that the user named for them.
+    """
 
     georeference: Georeference
     sheets: list[Sheet]
     first: Raster
     unreadable: Faults
+    source_crs: str | None = None
 
 
 def list_sheets(
@@ -136,9 +142,9 @@ def assemble(
         )
     sheets = []
     for raster, (row, column) in zip(rasters, corners.tolist(), strict=True):
-        sheets += _sheets(raster, row, column)
+        sheets += sheets_of(raster, row, column)
     first = replace(first, synthetic=all(one.synthetic for one in rasters))
-    return Mosaic(grid.cropped(window_at(top, left, (height, width))), sheets, first, unreadable)
+    return Mosaic(grid.cropped(window_at(top, left, (height, width))), sheets, first, unreadable, source_crs)
 
 
 def paste(
@@ -271,7 +277,7 @@ def _refuse(rasters: Sequence[Raster], fault: str, cure: str) -> None:
         raise InputError(f"{len(rasters)} of the sheets {fault}: {names}. {cure}.")
 
 
-def _sheets(raster: Raster, top: int, left: int) -> list[Sheet]:
+def sheets_of(raster: Raster, top: int, left: int) -> list[Sheet]:
     """Return the sheets of a raster whose first pixel lies at ``top`` and ``left`` in the mosaic."""
     path = absolute(raster.path)
     sheets = []

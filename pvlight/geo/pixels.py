@@ -44,7 +44,7 @@ TRANSPARENT = -(2**24)
 """The code of a transparent pixel. The code of the colour 0xRRGGBB is ``TRANSPARENT - 0xRRGGBB``."""
 
 # Nodata is filled with ImageNet's mean colour, because a network would take black for a dark object.
-_NODATA_RGB = np.array([124, 116, 104], dtype=np.uint8)[:, None, None]
+NODATA_RGB = np.array([124, 116, 104], dtype=np.uint8)[:, None, None]
 _SAMPLED_SHEETS = 8
 # The side of the source window that is read at once, and the rows that are held as floats at once.
 _READ_PX, _STRIP_PX = 4096, 256
@@ -229,7 +229,7 @@ def _to_bytes(values: NDArray, valid: NDArray[np.bool_], ends: Sequence[float]) 
 
 
 def _fill_nodata(rgb: NDArray[np.uint8], valid: NDArray[np.bool_]) -> Pixels:
-    np.copyto(rgb, _NODATA_RGB, where=~valid)
+    np.copyto(rgb, NODATA_RGB, where=~valid)
     return rgb, valid
 
 

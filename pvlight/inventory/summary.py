@@ -63,6 +63,7 @@ class Prediction(TypedDict):
 class Provenance(Prediction):
     """How the outlines came about."""
 
+    imagery: NotRequired[dict[str, Any] | None]
     complete: bool
     unreadable: list[str]
     aoi: str | None

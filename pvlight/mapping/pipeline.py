@@ -33,7 +33,8 @@ from pvlight.inventory.report import card_arrays
 from pvlight.inventory.summary import Provenance
 from pvlight.inventory.zones import Zones
 from pvlight.mapping.blocks import Block, Extent, in_squares
-from pvlight.mapping.sources import Notes, Reading, check_one_pv_value
+from pvlight.mapping.imagery import imagery_record
+from pvlight.mapping.sources import NetworkSource, Notes, Reading, check_one_pv_value
 from pvlight.mapping.store import Store
 from pvlight.mapping.worker import Advance, BlockResult, Plan, map_blocks
 
@@ -183,7 +184,10 @@ class FinishedBlocks:
         return found.iloc[np.lexsort([bottom, right, left, top.round()])]
 
     def provenance(self, min_existence: float | None) -> Provenance:
+        source = self.plan.source
+        is_imagery = isinstance(source, NetworkSource)
         return {
+            "imagery": imagery_record(self.extent.mosaic, source.colours) if is_imagery else None,
             "complete": not self.faults,
             "unreadable": sorted(self.faults),
             "aoi": self.extent.aoi_name,
