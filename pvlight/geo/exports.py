@@ -27,6 +27,7 @@ from pyproj import CRS
 from pvlight.errors import InputError, warn_each
 from pvlight.geo.ground import datum_cautions
 from pvlight.geo.locations import ogr_name
+from pvlight.geo.vector_files import read_frame
 
 
 def write_feature_collection(path: Path, features: GeoDataFrame, members: Mapping[str, Any]) -> None:
@@ -34,7 +35,7 @@ def write_feature_collection(path: Path, features: GeoDataFrame, members: Mappin
 
     For EPSG:4326 it follows RFC 7946. Any other system is named in the ``crs`` member, which QGIS reads.
     """
-    options: dict[str, Any] = {}
+    options: dict[str, Any] = {"AUTODETECT_JSON_STRINGS": "NO"}  # Or the name [1] would become a list.
     if members:  # For an empty object GDAL would write a stray comma.
         options["FOREIGN_MEMBERS_COLLECTION"] = json.dumps(members)
     if features.crs.to_epsg() == 4326:
@@ -82,7 +83,7 @@ def read_layer(path: Path, name: str) -> tuple[GeoDataFrame, dict[str, str]]:
                 f"{path} has no layer {name}, only {', '.join(names) or 'tables'}. Keep the layers' names."
             )
         metadata = pyogrio.read_info(file, names[name])["layer_metadata"]
-        return pyogrio.read_dataframe(file, names[name], force_2d=True, on_invalid="fix"), metadata or {}
+        return read_frame(file, names[name]).reset_index(drop=True), metadata or {}
     except (DataLayerError, DataSourceError) as error:
         raise InputError(f"{path} is damaged or not a GeoPackage ({error}).") from error
 
@@ -98,6 +99,16 @@ def converted(shapes: GeoDataFrame | GeoSeries, crs: CRS, what: str, cure: str) 
     if len(shapes):
         warn_each(datum_cautions(shapes.crs, crs, shapes.total_bounds[:2], what, cure))
     return shapes.to_crs(crs)
+
+
+def position_fields(points: GeoSeries, is_placed: bool, what: str) -> DataFrame:
+    """Return the points' ``x``, ``y``, ``longitude`` and ``latitude``, which a warning calls ``what``."""
+    short = GeoSeries(rounded(points.to_numpy(), points.crs), points.index)
+    fields = DataFrame({"x": short.x, "y": short.y, "longitude": np.nan, "latitude": np.nan})
+    if not is_placed:
+        return fields
+    degrees = converted(points.dropna(), CRS.from_epsg(4326), what, "use its x and y")
+    return fields.assign(longitude=degrees.x.round(7), latitude=degrees.y.round(7))  # That is about 1 cm.
 
 
 def _style_row(layer: str, style: str) -> dict[str, Any]:

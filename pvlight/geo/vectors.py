@@ -1,36 +1,31 @@
 """Polygons from any vector source: reading them, placing them on a raster's grid, and clipping them.
 
-A source is a file as QGIS names it (``path``, ``path|layername=NAME`` or ``path|subset=CONDITION``), a
-GeoDataFrame, a GeoSeries or a shapely geometry.
+A source is a file as `vector_files` names it, a GeoDataFrame, a GeoSeries or a shapely geometry.
 """
 
 import logging
 import os
 import re
 from collections.abc import Sequence
-from pathlib import Path
 from typing import TypeAlias
 
 import numpy as np
-import pyogrio
 import shapely
 from geopandas import GeoDataFrame, GeoSeries
 from numpy.typing import NDArray
-from pandas import Series, factorize, isna
-from pyogrio.errors import DataLayerError, DataSourceError
+from pandas import DataFrame, Series, factorize
 from shapely import Geometry, MultiPolygon
 
 from pvlight.errors import InputError, listed, warn, warn_each
-from pvlight.files import PathLike
+from pvlight.files import PathLike, name_of
 from pvlight.geo.georeference import CRS, DEFAULT_CRS, Georeference, parse_crs
-from pvlight.geo.locations import Location, location_of, ogr_name
+from pvlight.geo.vector_files import MAX_FEATURES, NO_SOLIDS, as_text, read_file
 
 log = logging.getLogger(__name__)
 
 Vectors: TypeAlias = PathLike | GeoDataFrame | GeoSeries | Geometry
 Polygons = NDArray[np.object_]
 
-MAX_FEATURES = 2_000_000
 # An edge right through pixel centres would leave it to rounding which side they fall on.
 TIE_BREAK_PX = np.array([np.pi, np.e]) * 1e-4
 # Rounding leaves gaps between parcels that adjoin, which would cut shapes apart. Up to twice this are closed.
@@ -61,16 +56,41 @@ def read_named(
     That area is at the grid's scale, so it is only rough for a polygon that reaches far beyond the grid.
     """
     features = _read_for(grid, source, all_fields=True)
+    names = as_text(named_field(features, flag, field, source_name(source)))
+    near, areas = _on_grid(features, source_name(source), grid)
+    return near, names.fillna("").tolist(), areas
+
+
+def read_near(source: Vectors, flag: str, field: str, grid: Georeference) -> tuple[Polygons, DataFrame]:
+    """Return the polygons that lie on ``grid``, in its pixels, and their fields as text.
+
+    The fields include ``field``. They are indexed by the number of the polygon's feature, counted from 0.
+    """
+    features = _read_for(grid, source, all_fields=True)
+    named_field(features, flag, field, source_name(source))
+    near, _ = _on_grid(features, source_name(source), grid)
+    is_near = shapely.area(near) > 0
+    return near[is_near], text_fields(features[is_near])
+
+
+def named_field(features: GeoDataFrame, flag: str, field: str, name: str) -> Series:
+    """Return the ``field`` that the user named with ``flag``."""
     fields = features.columns.drop(features.geometry.name)
     if field not in fields:
-        names = ", ".join(map(str, fields)) or "none"
-        raise InputError(f"{flag} must name a field of {source_name(source)}, which has: {names}.")
+        raise InputError(
+            f"{flag} must name a field of {name}, which has: {', '.join(map(str, fields)) or 'none'}."
+        )
     if features[field].dtype.kind == "f" and features[field].abs().max() > 2**53:
         raise InputError(
             f"The numbers in {field} are too long to tell apart in a field with gaps. Save them as text."
         )
-    near, areas = _on_grid(features, source_name(source), grid)
-    return near, [_text(value) for value in features[field]], areas
+    return features[field]
+
+
+def text_fields(features: GeoDataFrame) -> DataFrame:
+    """Return all fields but the geometry, as text."""
+    fields = features.drop(columns=features.geometry.name)
+    return DataFrame({str(name): as_text(column) for name, column in fields.items()}, index=features.index)
 
 
 def read_labels(source: Vectors, grid: Georeference, no_classes: Sequence[str] = ()) -> Polygons:
@@ -110,9 +130,32 @@ def read_features(source: Vectors, crs: CRS | None, name: str) -> GeoDataFrame:
     return parts[~parts.index.duplicated()].set_geometry(shapes, crs=parts.crs).reset_index(drop=True)
 
 
+def read_source(source: Vectors, own: CRS | None, all_fields: bool) -> GeoDataFrame:
+    """Return the features, indexed from 0, in the system that they state. A bare geometry is in ``own``."""
+    name = source_name(source)
+    if isinstance(source, str | os.PathLike):
+        features = read_file(os.fspath(source), all_fields)
+    elif isinstance(source, Geometry):
+        features = GeoDataFrame(geometry=[source], crs=own)
+    elif isinstance(source, GeoSeries):
+        features = GeoDataFrame(geometry=source)
+    elif isinstance(source, GeoDataFrame):
+        features = source
+    elif isinstance(source, DataFrame):
+        features = GeoDataFrame(source, geometry=np.full(len(source), None))
+    else:
+        raise InputError(f"Give shapes as a path, a GeoDataFrame or a shapely geometry, not as {name}.")
+    if len(features) > MAX_FEATURES:
+        raise InputError(f"{name} has over {MAX_FEATURES:,} features, the limit. Cut it to the imagery.")
+    # A GeoPackage without a system names an "Undefined Cartesian SRS" or an "Undefined geographic SRS".
+    is_stated = features.crs and not features.crs.name.startswith("Undefined")
+    crs = parse_crs(features.crs, f"What {name} names") if is_stated else None
+    return features.reset_index(drop=True).set_crs(crs, allow_override=True)
+
+
 def source_name(source: Vectors) -> str:
-    """Return what messages call the source: its path, or else its type."""
-    return os.fspath(source) if isinstance(source, str | os.PathLike) else f"the {type(source).__name__}"
+    """Return what messages call the source: its file's name, or else its type."""
+    return name_of(source) if isinstance(source, str | os.PathLike) else f"the {type(source).__name__}"
 
 
 def clipped(shapes: Polygons, area: Geometry) -> Polygons:
@@ -145,9 +188,29 @@ def intersections(one: Polygons, other: Polygons) -> Polygons:
     """Intersect two lists of polygons pair by pair, where the same detailed polygon may be in many pairs."""
     is_finer = shapely.get_num_coordinates(one) > shapely.get_num_coordinates(other)
     shapes, areas = np.where(is_finer, other, one), np.where(is_finer, one, other)
-    for members in Series(areas).groupby(np.fromiter(map(id, areas), int)).indices.values():
-        shapes[members] = clipped(shapes[members], areas[members[0]])
+    is_detailed = shapely.get_num_coordinates(areas) > _FEW_VERTICES
+    shapes[~is_detailed] = shapely.intersection(shapes[~is_detailed], areas[~is_detailed])
+    detailed = Series(np.flatnonzero(is_detailed))
+    for _, members in detailed.groupby(np.fromiter(map(id, areas[is_detailed]), int)):
+        shapes[members] = clipped(shapes[members], areas[members.iloc[0]])
     return shapes
+
+
+def near_pairs(one: Polygons, other: Polygons, distance: float) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
+    """Return the positions in ``one`` and ``other`` of the shapes that lie within ``distance`` of each other.
+
+    The more detailed shape of a pair is indexed once, and not walked again for each of its partners.
+    """
+    surroundings = shapely.box(*(shapely.bounds(one) + np.multiply(distance, [-1, -1, 1, 1])).T)
+    ours, theirs = shapely.STRtree(other).query(surroundings)
+    is_finer = shapely.get_num_coordinates(one)[ours] > shapely.get_num_coordinates(other)[theirs]
+    finer, coarser = (
+        np.where(is_finer, one[ours], other[theirs]),
+        np.where(is_finer, other[theirs], one[ours]),
+    )
+    shapely.prepare(finer[shapely.get_num_coordinates(finer) > _FEW_VERTICES])
+    is_near = shapely.dwithin(finer, coarser, distance)
+    return ours[is_near], theirs[is_near]
 
 
 def united(shapes: Polygons) -> Geometry:
@@ -197,106 +260,30 @@ def _on_grid(features: GeoDataFrame, name: str, grid: Georeference) -> tuple[Pol
 
 def _read_polygons(source: Vectors, name: str, own: CRS | None, all_fields: bool = False) -> GeoDataFrame:
     """Return a row for each single polygon, in the system that it states. A bare geometry is in ``own``."""
-    if isinstance(source, str | os.PathLike):
-        features = _read_file(os.fspath(source), all_fields)
-    elif isinstance(source, Geometry):
-        features = GeoDataFrame(geometry=[source], crs=own)
-    elif isinstance(source, GeoSeries):
-        features = GeoDataFrame(geometry=source)
-    elif isinstance(source, GeoDataFrame):
-        features = source
-    else:
-        raise InputError(f"Give polygons as a path, a GeoDataFrame or a shapely geometry, not as {name}.")
-    if len(features) > MAX_FEATURES:
-        raise InputError(f"{name} has over {MAX_FEATURES:,} features, the limit. Cut it to the imagery.")
+    features = read_source(source, own, all_fields)
+    if len(features) and features.geometry.isna().all():
+        raise InputError(
+            f"No feature of {name} has a geometry that can be read. A table needs it as WKT, in a column of "
+            f"that name. {NO_SOLIDS}."
+        )
     _check_shapes(features.geometry.to_numpy(), name)
     # A collection can hold multi-polygons, so it is taken apart twice.
-    parts = features.reset_index(drop=True)[features.geometry.notna().to_numpy()].explode().explode()
+    parts = features[features.geometry.notna()].explode().explode()
     is_polygon = parts.geom_type == "Polygon"
     if not is_polygon.any():
         cause = "Draw areas as polygons, not as lines or points" if len(parts) else "It is empty"
         if parts.is_closed.any():
-            cause = 'It has closed lines, as CAD programs write them. Convert them with "Polygonize" in QGIS'
+            cause = (
+                "It has closed lines, as CAD drawings and CityGML have. Convert them to 2D footprints, with "
+                '"Lines to polygons" in QGIS'
+            )
         raise InputError(f"{name} holds no polygon. {cause}.")
     if not is_polygon.all():
         warn(
             f"{name} also holds {(~is_polygon).sum()} points or lines, which enclose nothing and are "
             "skipped. If they stand for areas, redraw them as polygons."
         )
-    # A GeoPackage without a system names an "Undefined Cartesian SRS" or an "Undefined geographic SRS".
-    is_stated = parts.crs and not parts.crs.name.startswith("Undefined")
-    crs = parse_crs(parts.crs, f"What {name} names") if is_stated else None
-    return parts[is_polygon].set_crs(crs, allow_override=True)
-
-
-def _read_file(source: str, with_fields: bool) -> GeoDataFrame:
-    layer, _, subset = source.partition("|subset=")
-    name, *settings = re.split(r"\|(layername|layerid|geometrytype)=", layer)
-    path = location_of(name)
-    options = dict(zip(settings[::2], settings[1::2], strict=True))
-    if isinstance(path, Path) and not path.exists():
-        raise InputError(f"There is no vector file {path}. Check the path.")
-    try:
-        features = pyogrio.read_dataframe(
-            ogr_name(path),
-            _chosen_layer(path, options),
-            columns=None if with_fields or subset else [],
-            where=subset or None,
-            force_2d=True,
-            fid_as_index=True,
-            on_invalid="fix",
-            datetime_as_string=True,
-        )
-    except InputError:
-        raise
-    except UnicodeDecodeError as error:
-        raise InputError(
-            f"The text in {path} is not in the encoding that it states ({error.encoding}). Save it as UTF-8 "
-            "or, for a shapefile, write the right encoding into its .cpg file, such as 1252."
-        ) from error
-    except (DataLayerError, DataSourceError, ValueError) as error:
-        of_subset = ", and write the subset as FIELD='VALUE'" if subset else ""
-        raise InputError(
-            f"{source} cannot be read as a vector file ({error}). Give polygons in map coordinates as "
-            f"GeoPackage, GeoJSON or Shapefile{of_subset}. `pvlight vectorize --mask` outlines a raster."
-        ) from error
-    if isinstance(path, Path) and path.suffix.lower() in (".geojson", ".json") and not subset:
-        _warn_of_skipped_features(path, len(features))
-    if subset and features.empty:
-        raise InputError(f"No feature of {path} is in the subset {subset!r}. Check its spelling.")
-    # GDAL takes a GeoPackage's key, or a GeoJSON feature's id, as the number of the feature.
-    has_own_ids = "id" not in features.columns.str.lower() and features.index.min() > 0
-    return features.assign(id=features.index) if with_fields and has_own_ids else features
-
-
-def _warn_of_skipped_features(path: Path, read: int) -> None:
-    """Warn of GeoJSON features whose type is misspelt, which GDAL skips in silence."""
-    held = len(re.findall(rb'"geometry"\s*:\s*\{', path.read_bytes()))
-    if held > read:
-        warn(
-            f'{held - read} of the {held} features of {path} are skipped. Each needs "type": "Feature", '
-            "in exactly this spelling."
-        )
-
-
-def _chosen_layer(path: Location, options: dict[str, str]) -> str:
-    """Return the layer that ``options`` name, by its number or in any letter case, or else the only one."""
-    layers = {str(i): name for i, (name, kind) in enumerate(pyogrio.list_layers(ogr_name(path))) if kind}
-    if not layers:
-        raise InputError(f"{path} holds no polygon, only tables. Save the layer with its geometries.")
-    if wanted := options.get("layername"):
-        alike = [name for name in layers.values() if name.lower() == wanted.lower()]
-        chosen = [wanted] if wanted in alike else alike
-    elif "layerid" in options:
-        chosen = [name for number, name in layers.items() if number == options["layerid"]]
-    else:
-        chosen = list(layers.values())
-    if len(chosen) != 1:
-        raise InputError(
-            f"{path} has the layers {', '.join(layers.values())}. Name the one that is meant: "
-            f'"{path}|layername=NAME". If several are meant, merge them first.'
-        )
-    return chosen[0]
+    return parts[is_polygon]
 
 
 def _with_crs(features: GeoDataFrame, name: str, assumed: CRS | None, hint: str = "") -> GeoDataFrame:
@@ -329,7 +316,7 @@ def _check_one_class(labels: GeoDataFrame, source: Vectors) -> None:
     """Warn of the fields that look like classes: those that hold a few different words or integers."""
     found = {}
     for field in labels.columns.drop(labels.geometry.name):
-        values = sorted(set(map(_text, labels[field].tolist())))
+        values = sorted(set(as_text(labels[field]).fillna("")))
         is_measured = labels[field].dtype.kind == "f" and "." in "".join(values)
         is_class = len(values) < len(labels) or re.search("class|label|kind|type|categ", str(field).lower())
         if 1 < len(values) <= _MAX_CLASSES and is_class and not is_measured:
@@ -342,7 +329,7 @@ def _check_one_class(labels: GeoDataFrame, source: Vectors) -> None:
     if isinstance(source, str | os.PathLike):
         # SQL needs quotes around a name such as "class name", and the shell needs those escaped.
         field = fields[0] if str(fields[0]).isidentifier() else f'\\"{fields[0]}\\"'
-        cure = f"""give --labels "{name}|subset={field}='VALUE'\""""
+        cure = f"""give --labels "{os.fspath(source)}|subset={field}='VALUE'\""""
     held = "; ".join(f"{field} ({listed(found[field])})" for field in fields[:5])
     warn(
         f"Every polygon of {name} is taken as a label of the same class, but these fields may name classes: "
@@ -359,10 +346,3 @@ def _pixel_hint(features: GeoDataFrame, grid: Georeference) -> str:
     """Return a sentence for a message, if the coordinates are small enough to be those of pixels."""
     fits = (np.abs(features.total_bounds) <= max(grid.shape) + 1).all()
     return " If they are pixel coordinates, convert them with the image's transform." if fits else ""
-
-
-def _text(value: object) -> str:
-    """Format a zone's name. A column of integers is read as floats if it has gaps."""
-    if isna(value):
-        return ""
-    return str(int(value) if isinstance(value, float) and value.is_integer() else value)

@@ -4,18 +4,17 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-import geopandas
-import numpy as np
 import shapely
 from geopandas import GeoDataFrame, GeoSeries
-from pandas import DataFrame, isna
+from pandas import DataFrame, Series, isna
 
 from pvlight.errors import InputError, warn
 from pvlight.files import read_csv, write_csv
 from pvlight.formats import MAP_ARRAYS
-from pvlight.geo.exports import converted, rounded, write_feature_collection, write_geopackage
+from pvlight.geo.exports import converted, position_fields, write_feature_collection, write_geopackage
 from pvlight.geo.georeference import CRS, grid_over, metric_crs
 from pvlight.geo.locations import ogr_name
+from pvlight.geo.vector_files import as_text, read_frame
 from pvlight.inventory.arrays import EXISTENCE, SIZES
 from pvlight.inventory.summary import Summary
 
@@ -29,6 +28,7 @@ _FIELDS = {
     **dict.fromkeys(["kwp", "mean_probability", EXISTENCE], "float"),
 }
 OWN_FIELDS = ["id", *_FIELDS, "zone"]
+POSITION_TYPES = dict.fromkeys(["x", "y", "longitude", "latitude"], "float")
 
 
 def write_arrays(path: Path, arrays: GeoDataFrame, summary: Summary) -> None:
@@ -45,12 +45,19 @@ def read_arrays(path: Path, crs: str, more_fields: Mapping[str, str]) -> GeoData
     if path.suffix == ".csv":
         arrays = _read_csv(path, crs, more_fields)
     else:
-        arrays = geopandas.read_file(ogr_name(path), layer=0)
+        arrays = read_frame(ogr_name(path), 0).reset_index(drop=True)
     types = {**_FIELDS, **more_fields}
-    if arrays.empty or "id" not in arrays or arrays["id"].dtype.kind == "i":  # A user's own ids may be text.
-        types["id"] = "int64"
     columns = dict.fromkeys(["id", *arrays.columns.drop("geometry"), *types, "geometry"])
-    return arrays.reindex(columns=list(columns)).astype(types)
+    arrays = arrays.reindex(columns=list(columns))
+    ids = arrays["id"].dropna()
+    is_numbered = ids.empty or (ids.dtype.kind in "iuf" and (ids % 1 == 0).all())
+    types["id"] = "int64" if is_numbered else "str"  # A user's own ids may be text.
+    return arrays.assign(**{name: _as_type(arrays[name], kind) for name, kind in types.items()})
+
+
+def read_table(path: Path, types: Mapping[str, str]) -> DataFrame:
+    """Read a CSV file of a map. Columns without one of the ``types`` are users' own, and stay text."""
+    return read_csv(path, dict.fromkeys(read_csv(path, {}).columns, "str") | dict(types))
 
 
 def write_geojson(path: Path, arrays: GeoDataFrame) -> None:
@@ -79,6 +86,13 @@ def known_of(array: Mapping[Any, Any], summary: Summary) -> Iterator[str]:
         yield array["status"]
 
 
+def _as_type(values: Series, kind: str) -> Series:
+    if kind == "str":
+        return as_text(values)
+    # An array that was added in a GIS has gaps in its fields.
+    return values.astype("Int64" if kind == "int64" and values.hasnans else kind)
+
+
 def _write_geopackage(path: Path, arrays: GeoDataFrame, summary: Summary) -> None:
     about = {name: f"{value:g}" for name, value in MAP_ARRAYS.stamp(summary["assumptions"]).items()}
     about["DESCRIPTION"] = (
@@ -92,16 +106,13 @@ def _write_geopackage(path: Path, arrays: GeoDataFrame, summary: Summary) -> Non
 
 
 def _write_csv(path: Path, arrays: GeoDataFrame, summary: Summary) -> None:
-    fields, inside = DataFrame(arrays.drop(columns="geometry")), arrays.representative_point()
-    x, y = shapely.get_coordinates(rounded(inside.to_numpy(), arrays.crs)).T
+    fields = DataFrame(arrays.drop(columns="geometry"))
+    what = "The longitudes and latitudes in the CSV file"
+    inside = position_fields(arrays.representative_point(), summary["placed"], what)
     outlines = arrays.geometry.to_wkt(rounding_precision=-1)
     is_long = outlines.map(len) > _MAX_CELL
-    table = fields.assign(x=x, y=y, crs=arrays.crs.to_string(), WKT=outlines.mask(is_long))
-    table = table.assign(longitude=np.nan, latitude=np.nan)
-    if summary["placed"]:
-        what = "The longitudes and latitudes in the CSV file"
-        degrees = converted(inside, CRS.from_epsg(4326), what, "use its x and y")
-        table = table.assign(longitude=degrees.x.round(7), latitude=degrees.y.round(7))  # That is about 1 cm.
+    table = fields.assign(**inside[["x", "y"]], crs=arrays.crs.to_string(), WKT=outlines.mask(is_long))
+    table = table.assign(**inside[["longitude", "latitude"]])
     if is_long.any():
         warn(
             f"{is_long.sum():,} outline(s) are too long for a spreadsheet's cell. In {path.name} their WKT "
@@ -116,7 +127,13 @@ def _write_csv(path: Path, arrays: GeoDataFrame, summary: Summary) -> None:
 
 
 def _read_csv(path: Path, crs: str, more_fields: Mapping[str, str]) -> GeoDataFrame:
-    table = read_csv(path, {"zone": "str", "WKT": "str", **more_fields})
+    types = {**_FIELDS, "zone": "str", **more_fields}
+    types |= {name: "Int64" for name, kind in types.items() if kind == "int64"}
+    table = read_table(path, types)
+    # A CSV file states no types, so a user's own field is read as numbers only if that changes none of them.
+    for name, inferred in read_csv(path, {}).items():
+        if name not in types and _is_written_as(inferred, table[name]):
+            table[name] = inferred
     parts = table.filter(regex=f"^(WKT$|{_WKT_PART})")
     texts = ["".join(row) for row in parts.astype(object).fillna("").to_numpy()]
     outlines = GeoSeries.from_wkt(texts, on_invalid="ignore")
@@ -124,6 +141,13 @@ def _read_csv(path: Path, crs: str, more_fields: Mapping[str, str]) -> GeoDataFr
         raise InputError(f"A row of {path.name} has no outline. The file may be cut short.")
     table = table.drop(columns=["x", "y", "crs", "longitude", "latitude", *parts], errors="ignore")
     return GeoDataFrame(table, geometry=outlines, crs=crs)
+
+
+def _is_written_as(values: Series, texts: Series) -> bool:
+    is_same = texts.isna() | (texts == as_text(values))
+    if values.name != "id":  # A measurement may be written as 2.0.
+        is_same |= texts == values.astype(str)
+    return bool(is_same.all())
 
 
 def _write_dxf(path: Path, arrays: GeoDataFrame, summary: Summary) -> None:

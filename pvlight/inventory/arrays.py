@@ -1,7 +1,7 @@
 """The table of arrays: its fields, their sizes on the ground, their capacity, their ids and overlaps."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 from operator import itemgetter
@@ -15,7 +15,9 @@ from shapely import Geometry, GeometryType
 
 from pvlight.errors import InputError, check_range, warn
 from pvlight.geo.georeference import Georeference
+from pvlight.geo.vector_files import as_text
 from pvlight.geo.vectors import Polygons
+from pvlight.inventory.searched import SearchedGround
 
 SIZES = ["area_m2", "length_m", "width_m", "orientation_deg"]
 MEASURED = [*SIZES, "modules", "kwp"]
@@ -26,6 +28,7 @@ LAYER_FIELDS = {
     "buildings": {"building": "str"},
     "weather": ROOF_FIELDS | {"kwh_per_year": "float"},  # A yield states the tilt that it rests on.
     "previous": {"status": "str", "added_m2": "float"},
+    "register": {"register_status": "str", "plant": "str"},
 }
 """The fields that each further input gives an array, with their types."""
 GONE_FIELDS = ["id", "area_m2", "modules", "kwp"]
@@ -35,6 +38,10 @@ MODULE_SIZE_M, MODULE_WP, TILT_DEG = (1.722, 1.134), 400.0, 0.0
 
 # Polygons that were snapped together overlap by rounding. Less than this share of one is not worth a warning.
 _SLIVER = 1e-3
+# Up to this many polygons are compared pair by pair.
+_FEW_POLYGONS = 128
+# Ground that is farther than one or two times this from every polygon of a file may lie beyond its extent.
+_NEIGHBOURS_M = 100
 
 
 def layer_fields(sources: Mapping[str, Any]) -> dict[str, str]:
@@ -95,6 +102,8 @@ def _size_on_ground(outline: Geometry, centre: NDArray, step: NDArray) -> tuple[
 
 def numbers_of(ids: Series) -> Series:
     """Return the ids as numbers, with NaN for text and for long codes, which count nothing."""
+    if ids.dtype.kind not in "iuf":  # The id 1e5 is no number.
+        ids = ids.where(ids.astype(str).str.fullmatch(r"\d{1,15}", na=False))
     numbers = to_numeric(ids, errors="coerce").astype(float)
     return numbers.where(numbers.abs() < 1e15)
 
@@ -109,7 +118,28 @@ def complete_ids(ids: Series, highest_used: int = 0) -> Series:
     numbers = Series(np.arange(ids.isna().sum()) + first, ids.index[ids.isna()])
     if ids.dtype.kind in "iuf" and (ids.dropna() % 1 == 0).all():
         return ids.fillna(numbers).astype("int64")
-    return ids.astype(object).fillna(numbers.astype("str")).astype("str")
+    return as_text(ids.astype(object).where(ids.notna(), as_text(numbers)))
+
+
+def with_own_fields(table: DataFrame, own: DataFrame, taken: Iterable[str]) -> DataFrame:
+    """Add a user's ``own`` fields to the rows of ``table``. A taken name gets the suffix ``_given``."""
+    names, used = [], {name.lower() for name in taken}
+    for name in own.columns:
+        while name.lower() in used:
+            name += "_given"
+        names.append(name)
+        used.add(name.lower())
+    return table.join(own.set_axis(names, axis=1))
+
+
+def ground_around(outlines: Polygons, grid: Georeference, margin_m: float) -> SearchedGround:
+    """Return the ground that whoever drew these outlines must have seen: that between neighbours."""
+    pixel_m = grid.pixel_m2**0.5
+    side = _NEIGHBOURS_M / pixel_m
+    cells = np.unique(np.floor(shapely.bounds(outlines) / side) + np.array([-1, -1, 2, 2]), axis=0)
+    near = shapely.union_all(shapely.box(*(cells * side).T))
+    hull = shapely.convex_hull(shapely.geometrycollections(outlines))
+    return SearchedGround(grid, near.intersection(hull.buffer(margin_m / pixel_m)))
 
 
 def polygonal(shapes: Polygons) -> Polygons:
@@ -133,15 +163,38 @@ def repaired(polygons: Polygons, name: str) -> Polygons:
 
 def without_overlaps(polygons: Polygons, name: str) -> Polygons:
     """Cut from each polygon what earlier ones cover, with a warning. One that they cover becomes empty."""
-    later, earlier = shapely.STRtree(polygons).query(polygons, predicate="intersects")
-    pairs = zip(later[earlier < later], earlier[earlier < later], strict=True)
     trimmed = polygons.copy()
-    for own, own_pairs in groupby(pairs, key=itemgetter(0)):
-        rest = polygons[own].difference(shapely.union_all(polygons[[other for _, other in own_pairs]]))
-        trimmed[own] = rest if rest.area > _SLIVER * polygons[own].area else shapely.Polygon()
+    _trim_among(np.arange(len(polygons)), polygons, trimmed)
     if (is_cut := shapely.area(trimmed) < (1 - _SLIVER) * shapely.area(polygons)).any():
         warn(
             f"{is_cut.sum():,} polygon(s) in {name} overlap others. The first is in row "
             f"{is_cut.argmax() + 1} of its table. The area that they share counts once."
         )
     return trimmed
+
+
+def _trim_among(members: NDArray[np.intp], polygons: Polygons, trimmed: Polygons) -> None:
+    """Trim the ``members`` half by half. Polygons that are covered drop out, so copies form few pairs."""
+    members = members[~shapely.is_empty(trimmed[members])]
+    if len(members) <= _FEW_POLYGONS:
+        _trim(members, members, polygons, trimmed)
+        return
+    first, second = np.array_split(members, 2)
+    _trim_among(first, polygons, trimmed)
+    _trim(second, first[~shapely.is_empty(trimmed[first])], polygons, trimmed)
+    _trim_among(second, polygons, trimmed)
+
+
+def _trim(later: NDArray[np.intp], earlier: NDArray[np.intp], polygons: Polygons, trimmed: Polygons) -> None:
+    """Cut from each ``later`` polygon what those of the ``earlier`` cover that come before it."""
+    ours, theirs = shapely.STRtree(polygons[earlier]).query(trimmed[later])
+    ours, theirs = later[ours], earlier[theirs]
+    is_before = theirs < ours
+    ours, theirs = ours[is_before], theirs[is_before]
+    meet = shapely.intersects(trimmed[ours], polygons[theirs])
+    for own, pairs in groupby(zip(ours[meet], theirs[meet], strict=True), key=itemgetter(0)):
+        # A copy is covered by the first few, and the others need not be united.
+        for others in np.split(polygons[[other for _, other in pairs]], [1, 8, 64]):
+            if len(others) and not trimmed[own].is_empty:
+                rest = trimmed[own].difference(shapely.union_all(others))
+                trimmed[own] = rest if rest.area > _SLIVER * polygons[own].area else shapely.Polygon()

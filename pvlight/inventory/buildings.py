@@ -1,20 +1,28 @@
-"""Which buildings each array lies on, and the totals of each building."""
+"""Which buildings each array lies on, and the list of buildings with their totals."""
 
 from dataclasses import dataclass
-from typing import NamedTuple, Self
+from pathlib import Path
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import shapely
 from geopandas import GeoDataFrame, GeoSeries
 from pandas import DataFrame, Series, concat
 
-from pvlight.geo.georeference import Georeference
-from pvlight.geo.vectors import Polygons, Vectors, intersections, read_named
+from pvlight.errors import InputError, listed, warn
+from pvlight.geo.exports import position_fields
+from pvlight.geo.georeference import CRS, Georeference
+from pvlight.geo.vector_files import as_text
+from pvlight.geo.vectors import Polygons, Vectors, intersections, near_pairs, read_near, source_name
+from pvlight.inventory.array_files import POSITION_TYPES, read_table
+from pvlight.inventory.arrays import with_own_fields
 from pvlight.inventory.summary import Findings
 
 BUILDING_TYPES = {"building": "str", "zone": "str"}
-_OFF = "(no building)"
 _SUMS = {"arrays": 4, "area_m2": 4, "modules": 4, "kwp": 6, "kwh_per_year": 2}  # With their decimals.
+_COLUMNS = ["building", "zone", *_SUMS, "register_status", *POSITION_TYPES]
+# A building takes the first of these that one of its arrays has.
+_REGISTER_STATUSES = ["unregistered", "other_size", "matched"]
 # In an orthophoto, a roof leans and overhangs by up to about this far beyond its footprint.
 _LEAN_M = 2
 # No module fits on a narrower strip, so one over a party wall is the lean of the roof, if it is also under
@@ -22,21 +30,29 @@ _LEAN_M = 2
 _NARROWEST_M, _SMALL_SHARE = 1, 0.25
 # A building just outside the map may have its roof inside. A file with none this near is refused.
 _MARGIN_M = 500
+# A house and its sheds lie closer together than this.
+_SCATTERED_M = 100
 
 
 class BuildingTotals(NamedTuple):
-    """Each array's ``main`` building, and a ``table`` of the buildings with PV and of the arrays on none."""
+    """The arrays' field ``building``, and a ``table`` of the buildings with PV and of the arrays on none."""
 
-    main: Series
+    fields: DataFrame
     table: DataFrame
     findings: Findings
+
+    @property
+    def main(self) -> Series:
+        return self.fields["building"]
 
 
 @dataclass(frozen=True, eq=False)
 class Buildings:
-    """The footprints by name, in the pixels of a grid."""
+    """The buildings near a grid, in the order of their names. Their own ``fields`` are text."""
 
-    footprints: GeoSeries
+    names: Series
+    footprints: Polygons
+    fields: DataFrame
     pixel_m: float
 
     @classmethod
@@ -44,50 +60,77 @@ class Buildings:
         pixel_m = grid.pixel_m2**0.5
         margin = int(_MARGIN_M / pixel_m)
         wider = grid.cropped((slice(-margin, grid.shape[0] + margin), slice(-margin, grid.shape[1] + margin)))
-        polygons, names, _ = read_named(source, "--building-field", field, wider)
-        named = Series([name or f"(no name {number})" for number, name in enumerate(names, 1)], dtype="str")
-        return cls(_united(shapely.transform(polygons, lambda xy: xy - margin), named), pixel_m)
+        polygons, fields = read_near(source, "--building-field", field, wider)
+        polygons = shapely.transform(polygons, lambda xy: xy - margin)
+        names = fields[field].where(fields[field].notna(), [f"(no name {row + 1})" for row in fields.index])
+        footprints = _united(polygons, names).sort_index()
+        _check_names(fields[field], footprints, pixel_m, f"The field {field} of {source_name(source)}")
+        if field == "building":
+            fields = fields.drop(columns=field)
+        firsts = fields.set_axis(names.array)[~names.duplicated().to_numpy()].loc[footprints.index]
+        return cls(
+            as_text(Series(footprints.index)), footprints.to_numpy(), firsts.reset_index(drop=True), pixel_m
+        )
 
-    def totals(self, arrays: GeoDataFrame, has_zones: bool, has_yields: bool) -> BuildingTotals:
-        shares = self._shares(arrays.geometry.to_numpy())
+    def to_dict(self) -> dict[str, Any]:
+        table = GeoDataFrame({"building": self.names}, geometry=self.footprints)
+        return {"footprints": table, "fields": self.fields, "pixel_m": self.pixel_m}
+
+    @classmethod
+    def from_dict(cls, stored: dict[str, Any]) -> Self:
+        table = stored["footprints"]
+        return cls(table["building"], table.geometry.to_numpy(), stored["fields"], stored["pixel_m"])
+
+    def totals(self, arrays: GeoDataFrame, grid: Any, crs: Any) -> BuildingTotals:
+        """List the buildings with PV, with the zones, yields and register's statuses that ``arrays`` have."""
+        shares = self.shares(arrays.geometry.to_numpy())
         main = shares.drop_duplicates("array").set_index("array")["building"].reindex(range(len(arrays)))
-        off = np.flatnonzero(main.isna())
-        rows = concat([shares, DataFrame({"array": off, "building": _OFF, "share": 1.0})], ignore_index=True)
+        off, no_building = np.flatnonzero(main.isna()), len(self.names)
+        rows = concat(
+            [shares, DataFrame({"array": off, "building": no_building, "share": 1.0})], ignore_index=True
+        )
         own = arrays.iloc[rows["array"]].assign(arrays=1).set_axis(rows.index)
-        amounts = [name for name in _SUMS if has_yields or name != "kwh_per_year"]
-        parts = own[amounts].mul(rows["share"], axis=0)
+        parts = own[[name for name in _SUMS if name in own]].mul(rows["share"], axis=0)
         table = parts.groupby(rows["building"]).sum().round(_SUMS)
-        if has_zones:
+        on = table.index.drop(no_building, errors="ignore")
+
+        table["building"] = as_text(self.names.reindex(table.index, fill_value=self._name_for_none()))
+        if "zone" in arrays:
             by_zone = parts["area_m2"].groupby([rows["building"], own["zone"]], dropna=False).sum()
             largest = by_zone.sort_values(ascending=False).reset_index().drop_duplicates("building")
-            table.insert(0, "zone", largest.set_index("building")["zone"].drop(_OFF, errors="ignore"))
-        table = table.sort_index(key=lambda names: names == _OFF, kind="stable").reset_index()
-        table = table.astype({name: "str" for name in BUILDING_TYPES if name in table})
+            table["zone"] = as_text(largest.set_index("building")["zone"].loc[on])
+        if "register_status" in arrays:
+            ranks = own["register_status"].map(_REGISTER_STATUSES.index).groupby(rows["building"]).min()
+            table["register_status"] = as_text(ranks.loc[on].map(dict(enumerate(_REGISTER_STATUSES))))
+        if not isinstance(grid, bool):
+            table = table.join(self._positions(on.to_numpy(int), grid, crs))
+        table = table[[name for name in _COLUMNS if name in table]]
+        table = with_own_fields(table, self.fields, taken=_COLUMNS).reset_index(drop=True)
+
         kwp_off = float(arrays["kwp"].iloc[off].sum())
         findings = Findings(
-            buildings=int(shares["building"].nunique()),
+            buildings=len(on),
             kwp_on_buildings=round(float(arrays["kwp"].sum()) - kwp_off, 6),
             kwp_off_buildings=round(kwp_off, 6),
         )
-        return BuildingTotals(main.astype("str"), table, findings)
+        return BuildingTotals(DataFrame({"building": as_text(main.map(self.names))}), table, findings)
 
-    def _shares(self, outlines: Polygons) -> DataFrame:
+    def shares(self, outlines: Polygons) -> DataFrame:
         """Return each ``array``'s ``share`` on each ``building``, the largest first. Its shares add up to 1.
 
         An array is on buildings if half of it lies within the lean of their footprints.
         """
-        footprints, lean = self.footprints.to_numpy(), _LEAN_M / self.pixel_m
-        arrays, near = shapely.STRtree(footprints).query(outlines, "dwithin", lean)
+        footprints, lean = self.footprints, _LEAN_M / self.pixel_m
+        arrays, near = near_pairs(outlines, footprints, lean)
         pieces = intersections(outlines[arrays], footprints[near])
-        pairs = DataFrame(
-            {"array": arrays, "building": self.footprints.index[near], "share": shapely.area(pieces)}
-        )
+        pairs = DataFrame({"array": arrays, "building": near, "share": shapely.area(pieces)})
         largest, half = pairs.groupby("array")["share"].transform("max"), shapely.area(outlines)[arrays] / 2
 
         # The lean matters only for the arrays that have no half on one footprint.
         is_unsure, reached = (largest < half).to_numpy(), pieces.copy()
-        grown = shapely.buffer(footprints[near[is_unsure]], lean, join_style="mitre")
-        reached[is_unsure] = intersections(outlines[arrays[is_unsure]], grown)
+        leaning, of_pair = np.unique(near[is_unsure], return_inverse=True)
+        grown = shapely.buffer(footprints[leaning], lean, join_style="mitre")
+        reached[is_unsure] = intersections(outlines[arrays[is_unsure]], grown[of_pair])
         in_reach = _united(reached[is_unsure], Series(arrays[is_unsure])).area.reindex(arrays).to_numpy()
         is_on = ~is_unsure | (in_reach >= half)
 
@@ -96,11 +139,47 @@ class Buildings:
             shapely.buffer(pieces[is_lean], -0.49 * _NARROWEST_M / self.pixel_m)
         )
         pairs = pairs.assign(reached=shapely.area(reached))[is_on & ~is_lean]
-        pairs = pairs.sort_values(["share", "reached"], ascending=False)
+        pairs = pairs.sort_values(["share", "reached", "building"], ascending=[False, False, True])
         # An array that touches no footprint has one row, for the building that reaches most of it.
         pairs = pairs[(pairs["share"] > 0) | ~pairs["array"].duplicated()].drop(columns="reached")
         return pairs.assign(
             share=(pairs["share"] / pairs.groupby("array")["share"].transform("sum")).fillna(1)
+        )
+
+    def _positions(self, buildings: np.ndarray, grid: Georeference, crs: CRS) -> DataFrame:
+        inside = grid.project(shapely.point_on_surface(self.footprints[buildings]), crs)
+        what = "The buildings' longitudes and latitudes"
+        return position_fields(GeoSeries(inside, buildings, crs=crs), grid.placed, what)
+
+    def _name_for_none(self) -> str:
+        name = "(no building)"
+        while (self.names == name).any():
+            name = f"({name})"
+        return name
+
+
+def read_buildings_table(path: Path) -> DataFrame:
+    return read_table(path, dict.fromkeys(_SUMS, "float") | POSITION_TYPES)
+
+
+def _check_names(names: Series, footprints: GeoSeries, pixel_m: float, what: str) -> None:
+    """Refuse a field that holds kinds of building, such as OpenStreetMap's ``yes``, in place of names."""
+    counts = names[~names.index.duplicated()].value_counts()
+    shared = footprints.loc[counts.index[counts > 1]].to_numpy()
+    parts, owners = shapely.get_parts(shared, return_index=True)
+    largest_part = Series(shapely.minimum_bounding_radius(parts)).groupby(owners).max().to_numpy()
+    gaps_m = 2 * (shapely.minimum_bounding_radius(shared) - largest_part) * pixel_m
+    scattered = counts[counts > 1][gaps_m > _SCATTERED_M]
+    has_one_name = len(counts) == 1 and len(shared) == 1 and (len(parts) > 1 or counts.iloc[0] > 2)
+    if has_one_name or scattered.sum() > counts.sum() / 2:
+        raise InputError(
+            f"{what} names nothing: {counts.iloc[0]:,} footprints are called {counts.index[0]!r}. Give "
+            "--building-field a field that differs from building to building, such as an id."
+        )
+    if len(scattered):
+        warn(
+            f"{what} gives footprints that lie far apart the same name: {listed(scattered.index)}. Each name "
+            "is one row of the list of buildings."
         )
 
 
@@ -108,4 +187,4 @@ def _united(shapes: Polygons, keys: Series) -> GeoSeries:
     """Return the union of the shapes of each key, so that no overlap counts twice."""
     by_key, is_repeated = GeoSeries(shapes, index=keys.array), keys.duplicated(keep=False).to_numpy()
     unions = GeoDataFrame(geometry=by_key[is_repeated]).dissolve(level=0).geometry
-    return concat([by_key[~is_repeated], unions])
+    return concat([by_key[~is_repeated], unions]) if len(unions) else by_key

@@ -13,9 +13,18 @@ from shapely import Geometry
 
 from pvlight.errors import InputError, warn, warn_each
 from pvlight.geo.georeference import Georeference
-from pvlight.geo.vectors import Polygons, clipped, intersections
-from pvlight.inventory.arrays import GONE_FIELDS, complete_ids, highest_number, numbers_of, repaired
+from pvlight.geo.vector_files import as_text
+from pvlight.geo.vectors import Polygons, clipped, intersections, near_pairs
+from pvlight.inventory.arrays import (
+    GONE_FIELDS,
+    complete_ids,
+    ground_around,
+    highest_number,
+    numbers_of,
+    repaired,
+)
 from pvlight.inventory.pvmap import PVMap
+from pvlight.inventory.searched import SearchedGround
 
 STATUSES = ("unchanged", "extended", "new")
 # Between two flights a roof moves by about a metre, as it leans another way. This leaves room beyond that.
@@ -25,6 +34,14 @@ _SHIFT_M = 1.5
 _EDGE_M, _MOST_SHARE, _MODULE_M2 = 0.15, 0.15, 2.5
 # Outlines that are laid centre on centre are the same array if they have at least this IoU.
 _SAME_IOU = 0.6
+# A whole map may lie this far off another, as with old imagery or a rough datum shift.
+_MAX_OFFSET_M = 15
+# This many arrays vote on that offset. Each supports those that are within this distance of its own.
+_VOTERS, _AGREEMENT_M = 500, 0.75
+# Two maps that both have this many arrays on common ground share at least this part of them.
+_MANY, _LEAST_SHARED = 10, 0.2
+# Maps that state no searched ground are of the same place if their arrays come this near.
+_SAME_PLACE_M = 100
 
 # An earlier array was searched for if this share of it lies in valid imagery.
 MIN_SEARCHED = 0.9
@@ -39,6 +56,7 @@ class Changes:
         gone: The earlier arrays that the map lacks.
         new_outside_previous: The number of new arrays that lie where the earlier map did not search.
         highest_id: The highest number that either map, or any before them, has used as an id.
+        shift_m: How far the earlier map as a whole lay off, which was taken out.
         not_searched: The number of earlier arrays that were taken out of ``gone``.
     """
 
@@ -47,6 +65,7 @@ class Changes:
     added_kwp: float
     new_outside_previous: int
     highest_id: int
+    shift_m: float
     not_searched: int = 0
 
     def where_searched(self, is_searched: NDArray[np.bool_]) -> Self:
@@ -64,6 +83,7 @@ class Changes:
             "new_outside_previous": self.new_outside_previous,
             "previous_not_searched": self.not_searched,
             "highest_id": self.highest_id,
+            **({"shift_m": self.shift_m} if self.shift_m > _SHIFT_M else {}),
         }
 
 
@@ -72,9 +92,9 @@ class EarlierMap:
     """The ``arrays`` of an earlier map, and the ground that it ``searched``, if that is known."""
 
     arrays: GeoDataFrame
-    searched: Geometry | None
+    searched: SearchedGround | None
     highest_id: int
-    pixel_m: float
+    grid: Georeference
 
     @classmethod
     def of(cls, pv_map: PVMap, grid: Georeference) -> Self:
@@ -85,53 +105,86 @@ class EarlierMap:
         warn_each(grid.datum_cautions(given.crs, "The earlier map's arrays", "make both maps in one system"))
         outlines = grid.to_pixels(given.geometry.to_numpy(), given.crs)
         if not np.isfinite(shapely.bounds(outlines)).all():
-            raise InputError("The map of --previous lies far from this one. Give a map of the same place.")
+            raise _elsewhere()
         arrays = GeoDataFrame(given[GONE_FIELDS], geometry=repaired(outlines, "--previous"))
-        searched = None
-        if frame:
-            on_map = frame.grid.project(np.array([frame.searched_area]), grid.crs)
-            (searched,) = grid.to_pixels(on_map, grid.crs)
-            shapely.prepare(searched)
+        searched = SearchedGround(frame.grid, frame.searched_area).on(grid) if frame else None
+        ground = np.array([searched.area]) if searched else outlines
+        if (
+            len(ground)
+            and not shapely.dwithin(
+                ground, shapely.box(0, 0, *grid.shape[::-1]), _pixels(_SAME_PLACE_M, grid)
+            ).any()
+        ):
+            raise _elsewhere()
         # The id of an array that went in an earlier round is never given out again.
         highest = max(highest_number(arrays["id"]), pv_map.summary.get("change", {}).get("highest_id", 0))
-        return cls(arrays, searched, highest, grid.pixel_m2**0.5)
+        return cls(arrays, searched, highest, grid)
 
-    def compare(self, arrays: GeoDataFrame, area: Geometry | None, own_ids: Series | None = None) -> Changes:
+    def to_dict(self) -> dict[str, Any]:
+        searched = self.searched.to_dict() if self.searched else None
+        return vars(self) | {"searched": searched, "grid": self.grid.to_dict()}
+
+    @classmethod
+    def from_dict(cls, stored: dict[str, Any]) -> Self:
+        searched = SearchedGround.from_dict(stored["searched"]) if stored["searched"] else None
+        return cls(stored["arrays"], searched, stored["highest_id"], Georeference.from_dict(stored["grid"]))
+
+    def compare(
+        self, arrays: GeoDataFrame, searched: SearchedGround | None, own_ids: Series | None = None
+    ) -> Changes:
         """Compare the ``arrays`` of a map with the earlier ones.
 
         Args:
-            area: The ground that the map covers, if that is known.
+            searched: The ground that the map searched, if that is known.
             own_ids: The ids that new arrays keep, unless an earlier map has used them.
         """
-        new, old = arrays.geometry.to_numpy(), self.arrays.geometry.to_numpy()
-        links = _link(new, old, self.pixel_m)
+        if isinstance(searched, Geometry):
+            searched = SearchedGround(self.grid, searched)
+        pixel_m, new = self.grid.pixel_m2**0.5, arrays.geometry.to_numpy()
+        shift = _common_shift(new, self.arrays.geometry.to_numpy(), pixel_m)
+        old = shapely.transform(self.arrays.geometry.to_numpy(), lambda xy: xy + shift)
+        searched_before = None
+        if self.searched:
+            searched_before = SearchedGround(
+                self.grid, shapely.transform(self.searched.area, lambda xy: xy + shift)
+            )
+        links = _link(new, old, pixel_m)
+        looked_now = searched or ground_around(new, self.grid, _SHIFT_M)
+        looked_before = searched_before or ground_around(old, self.grid, _SHIFT_M)
+        is_old_in_sight = looked_now.covers(old)
+        if links.empty:
+            _check_same_place(looked_now, looked_before, are_known=bool(searched and searched_before))
+        _check_aligned(links, min(is_old_in_sight.sum(), looked_before.covers(new).sum()))
         count, new_groups, old_groups = _linked_groups(links, len(new), len(old))
         is_new = ~np.isin(new_groups, old_groups)
 
         # Each array is judged by its whole group, and at the edge of either map only where both looked.
-        area_now = np.bincount(new_groups, _areas_in(new, self.searched), count)
-        area_before = np.bincount(old_groups, _areas_in(old, area), count)
+        area_now = np.bincount(new_groups, _areas_in(new, searched_before), count)
+        area_before = np.bincount(old_groups, _areas_in(old, searched), count)
         edges = np.bincount(old_groups, shapely.length(old), count)
         growth = (area_now - area_before).astype(float)
-        growth[np.abs(growth) <= _tolerance(area_before, edges, self.pixel_m)] = 0
+        growth[np.abs(growth) <= _tolerance(area_before, edges, pixel_m)] = 0
         whole_areas = np.bincount(new_groups, shapely.area(new), count)
         added_share = np.where(is_new, 1, growth[new_groups] / whole_areas[new_groups])
         status = np.select([is_new, added_share > 0], ["new", "extended"], "unchanged")
         added_m2 = (arrays["area_m2"].to_numpy() * added_share).round(3)
 
         unseen = 0
-        if self.searched is not None:
-            unseen = int(np.sum(~shapely.intersects(self.searched, shapely.centroid(new[is_new]))))
+        if searched_before:
+            unseen = int(np.sum(~searched_before.covers(shapely.centroid(new[is_new]))))
         if unseen:
             warn(f"{unseen:,} of the new arrays lie where the earlier map did not search. They may be old.")
         ids = self._inherited_ids(links, len(new), own_ids)
-        return Changes(
-            fields=DataFrame({"id": ids, "status": Series(status, dtype="str"), "added_m2": added_m2}),
-            gone=self.arrays[~np.isin(old_groups, new_groups)].reset_index(drop=True),
+        is_missing = ~np.isin(old_groups, new_groups)
+        changes = Changes(
+            fields=DataFrame({"id": ids, "status": as_text(Series(status)), "added_m2": added_m2}),
+            gone=self.arrays[is_missing].reset_index(drop=True),
             added_kwp=round(float(arrays["kwp"].to_numpy() @ added_share.clip(min=0)), 3),
             new_outside_previous=unseen,
             highest_id=max(self.highest_id, highest_number(ids)),
+            shift_m=round(float(np.hypot(*shift)) * pixel_m, 2),
         )
+        return changes.where_searched(is_old_in_sight[is_missing])
 
     def _inherited_ids(self, links: DataFrame, count: int, own_ids: Series | None) -> Series:
         """Give each earlier id to the array that overlaps it most, and number the other arrays."""
@@ -144,11 +197,66 @@ class EarlierMap:
 
 
 def mostly_inside(outlines: Polygons, area: Geometry) -> NDArray[np.bool_]:
-    return _areas_in(outlines, area) >= MIN_SEARCHED * shapely.area(outlines)
+    return shapely.area(clipped(outlines, area)) >= MIN_SEARCHED * shapely.area(outlines)
 
 
-def _areas_in(outlines: Polygons, area: Geometry | None) -> NDArray[np.float64]:
-    return shapely.area(outlines if area is None else clipped(outlines, area))
+def _areas_in(outlines: Polygons, ground: SearchedGround | None) -> NDArray[np.float64]:
+    return shapely.area(ground.clip(outlines) if ground else outlines)
+
+
+def _pixels(metres: float, grid: Georeference) -> float:
+    return metres / grid.pixel_m2**0.5
+
+
+def _elsewhere() -> InputError:
+    return InputError(
+        "The map of --previous lies elsewhere, and has no ground in common with this one. Give a map of the "
+        "same place, and check both coordinate systems."
+    )
+
+
+def _check_same_place(now: SearchedGround, before: SearchedGround, are_known: bool) -> None:
+    if now.area.is_empty or before.area.is_empty:
+        return
+    if are_known:
+        meet = now.area.intersection(before.area).area > 0
+    else:
+        meet = shapely.dwithin(now.area, before.area, _pixels(_SAME_PLACE_M, now.grid))
+    if not meet:
+        raise _elsewhere()
+
+
+def _check_aligned(links: DataFrame, on_common_ground: int) -> None:
+    """Refuse maps that lie so far off each other that their arrays meet only by chance."""
+    shared = max(links["new"].nunique(), links["old"].nunique())
+    if on_common_ground >= _MANY and shared < _LEAST_SHARED * on_common_ground:
+        raise InputError(
+            f"This map and that of --previous do not meet: only {shared:,} of {on_common_ground:,} arrays on "
+            f"their common ground are in both. One of them may lie over {_MAX_OFFSET_M} m off. Check both "
+            "coordinate systems, or leave out --previous."
+        )
+
+
+def _common_shift(new: Polygons, old: Polygons, pixel_m: float) -> NDArray[np.float64]:
+    """Return the shift that lays the most ``old`` outlines on ``new`` ones of their size."""
+    voters = new[:: len(new) // _VOTERS + 1]
+    ours, theirs = _centres(voters) * pixel_m, _centres(old) * pixel_m
+    pairs = scipy.spatial.KDTree(ours).sparse_distance_matrix(
+        scipy.spatial.KDTree(theirs), _MAX_OFFSET_M, output_type="ndarray"
+    )
+    areas = np.array([shapely.area(voters)[pairs["i"]], shapely.area(old)[pairs["j"]]])
+    pairs = np.sort(pairs[np.ptp(areas, axis=0) <= 2 * _MOST_SHARE * areas[1]], order="v")
+    if not len(pairs):
+        return np.zeros(2)
+    offsets = ours[pairs["i"]] - theirs[pairs["j"]]
+    votes = scipy.spatial.KDTree(offsets).query_ball_point(offsets, _AGREEMENT_M, return_length=True)
+    from_best = np.hypot(*(offsets - offsets[votes.argmax()]).T)
+    # Rows of modules also fit when they are shifted by a row, so a shift must clearly beat staying in place.
+    for_staying = votes[(pairs["v"] <= _SHIFT_M) & (from_best > _SHIFT_M)].max(initial=0)
+    is_clear = votes.max() > 2 * for_staying and votes.max() >= min(3, max(len(new), len(old)))
+    if not is_clear:
+        return np.zeros(2)
+    return np.median(offsets[from_best <= _SHIFT_M], axis=0) / pixel_m
 
 
 def _linked_groups(links: DataFrame, new: int, old: int) -> tuple[int, NDArray[np.intp], NDArray[np.intp]]:
@@ -167,19 +275,17 @@ def _tolerance(areas: NDArray, edges: NDArray, pixel_m: float) -> NDArray[np.flo
 def _link(new: Polygons, old: Polygons, pixel_m: float) -> DataFrame:
     """Return the pairs of ``new`` and ``old`` outlines that show the same modules, with their overlap."""
     reach = _SHIFT_M / pixel_m
-    pairs = DataFrame(shapely.STRtree(old).query(new, "dwithin", reach).T, columns=["new", "old"])
+    pairs = DataFrame(np.transpose(near_pairs(new, old, reach)), columns=["new", "old"])
     ours, theirs = new[pairs["new"]], old[pairs["old"]]
-    offsets = _centres(ours) - _centres(theirs)
-    areas = shapely.area([ours, theirs])
+    offsets = _centres(new)[pairs["new"]] - _centres(old)[pairs["old"]]
+    areas = np.array([shapely.area(new)[pairs["new"]], shapely.area(old)[pairs["old"]]])
 
     # First come the arrays that only moved. Of several that look alike, as rows do, the usual shift decides.
     is_alike = (np.hypot(*offsets.T) <= reach) & (
-        np.ptp(areas, axis=0) <= _tolerance(areas[1], shapely.length(theirs), pixel_m)
+        np.ptp(areas, axis=0) <= _tolerance(areas[1], shapely.length(old)[pairs["old"]], pixel_m)
     )
     overlap = np.zeros(len(pairs))
-    overlap[is_alike] = shapely.area(
-        shapely.intersection(ours[is_alike], _moved(theirs[is_alike], offsets[is_alike]))
-    )
+    overlap[is_alike] = _overlaps(ours[is_alike], theirs[is_alike], offsets[is_alike])
     is_alike &= overlap >= _SAME_IOU * (areas.sum(axis=0) - overlap)
     is_sure = is_alike & (np.bincount(pairs["new"], is_alike)[pairs["new"]] == 1)
     is_sure &= np.ptp(areas, axis=0) * pixel_m**2 <= _MODULE_M2
@@ -195,14 +301,20 @@ def _link(new: Polygons, old: Polygons, pixel_m: float) -> DataFrame:
     shifts = [
         np.where((is_free[0] & is_free[1])[rest, None], one, usual) for one in (0, usual, towards[rest])
     ]
-    overlap = np.max(
-        [shapely.area(intersections(ours[rest], _moved(theirs[rest], one))) for one in shifts], axis=0
-    )
+    overlap = np.max([_overlaps(ours[rest], theirs[rest], one) for one in shifts], axis=0)
     return concat([moved, pairs.iloc[rest].assign(overlap=overlap)[overlap >= areas.min(axis=0)[rest] / 2]])
 
 
 def _centres(shapes: Polygons) -> NDArray[np.float64]:
     return shapely.get_coordinates(shapely.centroid(shapes))
+
+
+def _overlaps(ours: Polygons, theirs: Polygons, offsets: NDArray[np.float64]) -> NDArray[np.float64]:
+    """Return the area that each pair shares once ``theirs`` is moved by its offset."""
+    # The simpler outline is the one to move, because a detailed one may be in thousands of pairs.
+    is_simpler = shapely.get_num_coordinates(theirs) <= shapely.get_num_coordinates(ours)
+    moved = _moved(np.where(is_simpler, theirs, ours), np.where(is_simpler[:, None], offsets, -offsets))
+    return shapely.area(intersections(moved, np.where(is_simpler, ours, theirs)))
 
 
 def _moved(shapes: Polygons, offsets: NDArray[np.float64]) -> Polygons:
