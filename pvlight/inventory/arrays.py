@@ -33,8 +33,16 @@ LAYER_FIELDS = {
 """The fields that each further input gives an array, with their types."""
 GONE_FIELDS = ["id", "area_m2", "modules", "kwp"]
 
-# The default assumptions: a common module of 108 half cells, lying flat.
-MODULE_SIZE_M, MODULE_WP, TILT_DEG = (1.722, 1.134), 400.0, 0.0
+TILT_DEG = 30.0
+"""The default tilt. It is the median of the 17,365 plants in the French BDAPPV register."""
+MODULE_SIZE_M = (1.722, 1.134)
+"""The default module's size, which is that of the common module of 108 half cells."""
+MODULE_WP = 310.0
+"""The default module's power, which is 159 Wp/m², like the installed stock and unlike a new module's 205.
+
+At the default tilt, that is the median of 1,684 registered plants in Bern's train split, which have up to
+20 kWp and date from before 2023. The median in BDAPPV is 137 Wp/m².
+"""
 
 # Polygons that were snapped together overlap by rounding. Less than this share of one is not worth a warning.
 _SLIVER = 1e-3
