@@ -1,4 +1,4 @@
-"""A typical year's weather from an EPW or a TMY3 file, and the arrays' output in it by pvlib's models.
+"""The arrays' output in a typical year, by pvlib's models.
 
 Running those for each array would take minutes in a large town. So they run on a grid of tilts and azimuths,
 and each roof face is a weighted mean of the four orientations around its own.
@@ -6,123 +6,28 @@ and each roof face is a weighted mean of the four orientations around its own.
 pvlib is an extra and slow to load, so the functions that need it import it.
 """
 
-import io
-import re
-from dataclasses import dataclass
-from importlib.util import find_spec
 from itertools import product
-from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple
 
 import numpy as np
 import scipy
 from numpy.typing import NDArray
-from pandas import DataFrame, DatetimeIndex, Timedelta
+from pandas import DataFrame
 
-from pvlight.errors import InputError, warn
+from pvlight.inventory.weather import Weather, check_pvlib
 
-_MAX_BYTES = 50_000_000
-# The formats mark a missing value by one outside these ranges, such as 9999.
-_RANGES = {
-    "ghi": (-20, 1600),
-    "dni": (-20, 1600),
-    "dhi": (-20, 1600),
-    "temp_air": (-80, 70),
-    "wind_speed": (0, 80),
-}
-# Global irradiance is the diffuse plus the direct on level ground. Half an hour's shift breaks that by 5%.
-_MAX_MISMATCH = 0.05
+# The percentage of plants that face each number of degrees away from the equator. Of the 17,365 plants in the
+# French register BDAPPV, 51% face within 22.5° of south, 37% up to 67.5° off, 11% up to 112.5° off, and 1.5%
+# north. East and west share each figure.
+_FACINGS = {0: 51, -45: 18.5, 45: 18.5, -90: 5.5, 90: 5.5, 180: 1.5}
 # With these steps, a yield is within about 0.1% of that of the exact orientation.
 _TILT_STEP_DEG, _AZIMUTH_STEP_DEG = 2.5, 5
 _AZIMUTHS = 360 // _AZIMUTH_STEP_DEG
+# The grid has a column for each azimuth, and a last one for the mix of facings.
+_MIX, _COLUMNS = _AZIMUTHS, _AZIMUTHS + 1
 # Today's monocrystalline modules lose this share of their power for each degree above 25 °C.
 _TEMPERATURE_COEFFICIENT = -0.0035
 _ZONES_AT_ONCE = 1000
-
-
-@dataclass(frozen=True, eq=False)
-class Weather:
-    """The ``hours`` with daylight: their irradiance, air temperature and wind, and where the sun stood."""
-
-    name: str
-    latitude: float
-    longitude: float
-    hours: DataFrame
-
-    @property
-    def assumed_azimuth_deg(self) -> int:
-        """An array without a known facing is taken to face the equator."""
-        return 180 if self.latitude >= 0 else 0
-
-    @classmethod
-    def read(cls, path: Path) -> Self:
-        if not find_spec("pvlib"):
-            raise InputError(
-                '--weather needs the extra `yield`. In the folder of pvlight, run `pip install ".[yield]"`.'
-            )
-        from pvlib.iotools import read_epw, read_tmy3
-
-        if not path.is_file():
-            raise InputError(f"There is no weather file {path}. Check the path.")
-        if path.stat().st_size > _MAX_BYTES:
-            raise InputError(f"{path} is over the limit of 50 MB. Give an EPW or TMY3 file of one year.")
-        text, is_epw = path.read_text("utf-8-sig", errors="replace"), path.suffix.lower() == ".epw"
-        try:
-            read = read_epw if is_epw else read_tmy3
-            data, place = read(io.StringIO(text.rstrip(", \n")))
-            hours = data[list(_RANGES)].astype(float)
-            readings = _epw_times(data.index, text) if is_epw else [data.index - Timedelta(minutes=30)]
-        except (AttributeError, IndexError, KeyError, OverflowError, TypeError, ValueError) as error:
-            raise InputError(
-                f"{path} cannot be read as {'an EPW' if is_epw else 'a TMY3'} file. Give an EPW file, named "
-                "*.epw, or a TMY3 file, as it was downloaded. From PVGIS, take the EPW."
-            ) from error
-        if len(hours) not in (8760, 8784) or data.index.strftime("%m%d%H").nunique() < 8759:
-            raise InputError(f"{path} has {len(hours):,} rows, not one for each hour. Give a whole year.")
-        for name, (low, high) in _RANGES.items():
-            if len(missing := hours.index[~hours[name].between(low, high)]):
-                raise InputError(
-                    f"{path} lacks {name} in {len(missing):,} hour(s), first on {missing[0]:%d %B}. Give a "
-                    "file without gaps."
-                )
-        hours[["ghi", "dni", "dhi"]] = hours[["ghi", "dni", "dhi"]].clip(lower=0)
-        if not hours["ghi"].any():
-            raise InputError(f"{path} has no irradiance at all. Give a file that has.")
-        hours = min((_with_sun(hours, times, place) for times in readings), key=_mismatch)
-        if not _mismatch(hours) <= _MAX_MISMATCH:
-            warn(
-                f"The irradiance in {path} does not fit the sun's position: global and direct plus diffuse "
-                f"differ by {_mismatch(hours):.0%}. If its time zone or place is wrong, so are the yields of "
-                "east and west roofs."
-            )
-        return cls(path.name, place["latitude"], place["longitude"], hours[hours[["ghi", "dni"]].any(axis=1)])
-
-
-def _epw_times(starts: DatetimeIndex, text: str) -> list[DatetimeIndex]:
-    """Return the ways to read when each row's irradiance holds. pvlib gives the start of each hour."""
-    if not (offset := re.search(r"Irradiance Time Offset \(h\):\s*([-+]?[\d.]+)", text[:5000])):
-        return [starts + Timedelta(minutes=30)]
-    # The offset counts from the hour's end. PVGIS, which writes it, gives UTC whatever zone the header names.
-    local = starts + Timedelta(hours=1 + float(offset[1]))
-    return [local.tz_localize(None).tz_localize("UTC"), local]
-
-
-def _with_sun(hours: DataFrame, times: DatetimeIndex, place: dict[str, Any]) -> DataFrame:
-    import pvlib
-
-    sun = pvlib.solarposition.get_solarposition(
-        times, place["latitude"], place["longitude"], place["altitude"]
-    )
-    return hours.set_axis(times).assign(
-        zenith=sun["apparent_zenith"].to_numpy(),
-        azimuth=sun["azimuth"].to_numpy(),
-        dni_extra=pvlib.irradiance.get_extra_radiation(times).to_numpy(),
-    )
-
-
-def _mismatch(hours: DataFrame) -> float:
-    direct = hours["dni"] * np.cos(np.radians(hours["zenith"])).clip(lower=0)
-    return float((hours["ghi"] - hours["dhi"] - direct).abs().sum() / hours["ghi"].sum())
 
 
 class Output(NamedTuple):
@@ -134,16 +39,27 @@ class Output(NamedTuple):
 
 
 def yearly_output(
-    weather: Weather, faces: DataFrame, zones: NDArray[np.intp], zone_count: int, losses_percent: float
+    weather: Weather,
+    faces: DataFrame,
+    zones: NDArray[np.intp],
+    zone_count: int,
+    losses_percent: float,
+    azimuth_deg: float | None = None,
 ) -> Output:
-    """Return the output of the arrays that have these ``faces``. ``zones`` holds each one's zone number."""
+    """Return the output of the arrays that have these ``faces``.
+
+    Args:
+        zones: Each array's zone number.
+        azimuth_deg: The facing of the faces that have none. By default it is the mix of installed plants.
+    """
+    check_pvlib()
+    azimuths = faces["azimuth_deg"] if azimuth_deg is None else faces["azimuth_deg"].fillna(azimuth_deg)
     rows, along_rows = np.divmod(faces["tilt_deg"].to_numpy() / _TILT_STEP_DEG, 1)
-    columns, along_columns = np.divmod(
-        faces["azimuth_deg"].fillna(weather.assumed_azimuth_deg).to_numpy() / _AZIMUTH_STEP_DEG, 1
-    )
+    columns, along_columns = np.divmod(azimuths.fillna(0).to_numpy() / _AZIMUTH_STEP_DEG, 1)
     nodes, weights = [], []
     for row, column in product((0, 1), repeat=2):
-        nodes.append((rows + row) * _AZIMUTHS + (columns + column) % _AZIMUTHS)
+        own_columns = np.where(azimuths.isna(), _MIX, (columns + column) % _AZIMUTHS)
+        nodes.append((rows + row) * _COLUMNS + own_columns)
         weights.append(
             (along_rows if row else 1 - along_rows) * (along_columns if column else 1 - along_columns)
         )
@@ -151,8 +67,11 @@ def yearly_output(
     arrays = np.tile(faces["array"], 4)
     kwp = np.concatenate(weights) * np.tile(faces["kwp"], 4) * (1 - losses_percent / 100)
     hourly = np.empty((len(used), len(weather.hours)))
-    for number, (row, column) in enumerate(zip(*np.divmod(used, _AZIMUTHS), strict=True)):
-        hourly[number] = _kw_per_kwp(weather.hours, row * _TILT_STEP_DEG, column * _AZIMUTH_STEP_DEG)
+    for number, (row, column) in enumerate(zip(*np.divmod(used, _COLUMNS), strict=True)):
+        if column == _MIX:
+            hourly[number] = _mixed_kw_per_kwp(weather, row * _TILT_STEP_DEG)
+        else:
+            hourly[number] = _kw_per_kwp(weather.hours, row * _TILT_STEP_DEG, column * _AZIMUTH_STEP_DEG)
 
     by_zone = scipy.sparse.csr_array((kwp, (zones[arrays], numbers)), shape=(zone_count, len(used)))
     peaks = [
@@ -161,6 +80,12 @@ def yearly_output(
     ]
     kwh = np.bincount(arrays, kwp * hourly.sum(axis=1)[numbers], len(zones)).astype(float)
     return Output(kwh, np.concatenate(peaks), float((by_zone.sum(axis=0) @ hourly).max()))
+
+
+def _mixed_kw_per_kwp(weather: Weather, tilt_deg: float) -> NDArray[np.float64]:
+    equator_deg = 180 if weather.latitude >= 0 else 0
+    outputs = [_kw_per_kwp(weather.hours, tilt_deg, (equator_deg + off) % 360) for off in _FACINGS]
+    return np.average(outputs, axis=0, weights=list(_FACINGS.values()))
 
 
 def _kw_per_kwp(hours: DataFrame, tilt_deg: float, azimuth_deg: float) -> NDArray[np.float64]:

@@ -37,6 +37,8 @@ _NARROW_M, _NEARLY_AS_MANY = 1.2, 0.75
 # No outline lies off by the width of a wide plane. Any other must meet the first plane, as at a ridge, or be
 # parallel to it, as on stepped terraces. Otherwise it is the ground, a dormer or a chimney.
 _WIDE_M, _MAX_GAP_M, _PARALLEL_DEG = 3, 0.5, 10
+# No array lies on two faces that are this far above each other.
+_FAR_M = 15
 
 
 class Face(NamedTuple):
@@ -45,6 +47,7 @@ class Face(NamedTuple):
     share: float
     tilt_deg: float
     azimuth_deg: float
+    is_assumed: bool = False
 
 
 class _Fit(NamedTuple):
@@ -53,9 +56,28 @@ class _Fit(NamedTuple):
     noise_m: float
 
 
+def without_voids(points: Points, far_m: float) -> Points:
+    """Return the points that have a height.
+
+    A void that the file does not declare repeats one value, which lies over ``far_m`` from the others.
+    """
+    points = points[~np.isnan(points[:, 2])]
+    if not len(points) or np.ptp(points[:, 2]) <= far_m:
+        return points
+    values, counts = np.unique(points[:, 2], return_counts=True)
+    commonest = values[counts.argmax()]
+    others = points[points[:, 2] != commonest]
+    return others if abs(np.median(others[:, 2]) - commonest) > far_m else points
+
+
+def roof_points(heights: Heights) -> Points:
+    """Return the points under an array that may lie on its roof. No roof is at a height of exactly 0."""
+    return without_voids(heights.points[heights.points[:, 2] != 0], _FAR_M)
+
+
 def fit_faces(heights: Heights) -> list[Face] | str:
     """Return the faces, the largest first, or else ``FEW_PIXELS`` or ``POOR_FIT``."""
-    points = heights.points[~np.isnan(heights.points[:, 2])]
+    points = roof_points(heights)
     if len(points) < _MIN_POINTS:
         return FEW_PIXELS
     design, up = np.column_stack([points[:, :2], np.ones(len(points))]), points[:, 2]
@@ -141,7 +163,8 @@ def _is_face(fit: _Fit, main: _Fit, points: Points, spacing_m: float) -> bool:
     if width < _NARROW_M and len(own) < _NEARLY_AS_MANY * main.members.sum():
         return False
     if width >= _WIDE_M:
-        return True
+        main_up = points[main.members, 2]
+        return bool(max(main_up.min() - own[:, 2].max(), own[:, 2].min() - main_up.max()) < _FAR_M)
     normals = [np.append(one.plane[:2], -1) / math.hypot(1, *one.plane[:2]) for one in (fit, main)]
     if normals[0] @ normals[1] > math.cos(math.radians(_PARALLEL_DEG)):
         return True

@@ -2,30 +2,40 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from itertools import islice
 
 import numpy as np
 import scipy
 import shapely
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 from pandas import DataFrame, Series
 
-from pvlight.geo.surface import Heights, SurfaceModel
+from pvlight.errors import InputError, warn
+from pvlight.geo.surface import UNITS, Heights, SurfaceModel
 from pvlight.geo.vectors import Polygons
 from pvlight.inventory.arrays import ROOF_FIELDS
-from pvlight.inventory.planes import FEW_PIXELS, POOR_FIT, Face, fit_faces
+from pvlight.inventory.planes import FEW_PIXELS, POOR_FIT, Face, fit_faces, roof_points, without_voids
 from pvlight.inventory.summary import Findings
 
 FLAT = "flat"
 
 # On a flatter roof the modules stand on racks, whose tilt the roof does not show.
 _FLAT_DEG = 5
-# Within this distance of an array, a surface model nearly always shows a wall: a step this high in a metre.
-_SURROUNDINGS_M, _WALL_M = 15, 1.5
-_SAMPLED_ARRAYS = 40
-# Heights in feet that are taken as metres make a roof of 25° steeper than this.
-_UNUSUAL_DEG = 55
+# Within the first distance of an array, a surface model nearly always shows a wall. On a hall it takes the
+# second. A wall is a step this high in a metre.
+_SURROUNDINGS_M, _HALL_M, _WALL_M = 15, 60, 1.5
+# A model that shows a wall near less than this share of the sampled arrays has no buildings.
+_SAMPLED_ARRAYS, _MIN_WALLED = 40, 0.2
+# The ground around a house is this percentile of the heights. A value that is this far off is a void.
+_GROUND_PERCENTILE, _VOID_M = 20, 80
+# A usual roof's height above the ground and its slope, each with the spread of its logarithm. The height is
+# that of a house of two storeys. The slope is the median of the 17,365 plants in the French register BDAPPV.
+_USUAL_HEIGHT_M, _HEIGHT_SPREAD = 7, 0.4
+_USUAL_SLOPE, _SLOPE_SPREAD = math.tan(math.radians(30)), 0.5
+# Few pitched roofs are higher than this, whatever their slope.
+_MAX_HEIGHT_M = 25
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,17 +43,27 @@ class Roof:
     """What one array lies on.
 
     Attributes:
-        faces: Its faces, the largest first. One without an azimuth has the assumed tilt.
-        tilt_deg: The one tilt that gives the array the area of all its faces.
-        azimuth_deg: Where its largest pitched face looks, or NaN if it has none.
-        why_assumed: ``FLAT``, ``FEW_PIXELS`` or ``POOR_FIT``, if it has no pitched face.
+        faces: Its faces, the largest first. The azimuth of one whose facing is unknown is NaN.
+        pitched_faces: How many of them the surface model shows.
+        why_assumed: ``FLAT``, ``FEW_PIXELS`` or ``POOR_FIT``, if it shows none.
     """
 
     faces: list[Face]
-    tilt_deg: float
-    azimuth_deg: float = math.nan
     pitched_faces: int = 0
     why_assumed: str | None = None
+
+    @property
+    def tilt_deg(self) -> float:
+        """The one tilt that gives the array the area of all its faces."""
+        if len(self.faces) == 1 and self.faces[0].is_assumed:
+            return self.faces[0].tilt_deg
+        return round(_tilt_of(sum(map(_sloping_share, self.faces))), 2)
+
+    @property
+    def azimuth_deg(self) -> float:
+        """Where its largest pitched face looks, or NaN if it has none."""
+        known = [face.azimuth_deg for face in self.faces if not math.isnan(face.azimuth_deg)]
+        return round(known[0], 2) % 360 if known else math.nan
 
 
 Roofs = NDArray[np.object_]
@@ -51,10 +71,29 @@ Roofs = NDArray[np.object_]
 
 
 def fit_roofs(outlines: Polygons, surface: SurfaceModel | None, assumed_deg: float) -> Roofs:
+    """Return the roof under each outline, and refuse heights that cannot be those of roofs."""
     roofs = np.full(len(outlines), _assumed_roof(assumed_deg, FEW_PIXELS))
-    if surface:
-        for number, heights in surface.heights(outlines):
-            roofs[number] = _fit_roof(heights, assumed_deg)
+    if not surface or not len(outlines):
+        return roofs
+    sample = outlines[_sampled(np.arange(len(outlines)))]
+    near = _surroundings(surface, sample, _SURROUNDINGS_M)
+    _check_fine_enough(near)
+    if not _shows_buildings(near) and not _shows_buildings(_surroundings(surface, sample, _HALL_M)):
+        warn(
+            "The surface model shows no buildings around the arrays, so they all take --tilt. If it is a "
+            "terrain model (DTM), give the surface model (DSM) instead."
+        )
+        return np.full(len(outlines), _assumed_roof(assumed_deg, POOR_FIT))
+    for number, heights in surface.heights(outlines):
+        roofs[number] = _fit_roof(heights, assumed_deg)
+    if surface.is_unit_assumed:
+        _check_metres(surface, outlines, roofs)
+    unknown = np.mean([roof.why_assumed in (FEW_PIXELS, POOR_FIT) for roof in roofs])
+    if unknown > 0.5:
+        warn(
+            f"The surface model gives no plane for {unknown:.0%} of the arrays, so they take --tilt. It must "
+            "cover them with pixels of 0.5 m or finer, show their roofs, and have the right unit of height."
+        )
     return roofs
 
 
@@ -65,13 +104,68 @@ def _fit_roof(heights: Heights, assumed_deg: float) -> Roof:
     pitched = [face for face in fitted if face.tilt_deg >= _FLAT_DEG]
     if not pitched:
         return _assumed_roof(assumed_deg, FLAT)
-    faces = [face if face in pitched else Face(face.share, assumed_deg, math.nan) for face in fitted]
-    tilt_deg = math.degrees(math.acos(min(1, 1 / sum(map(_sloping_share, faces)))))
-    return Roof(faces, round(tilt_deg, 2), round(pitched[0].azimuth_deg, 2) % 360, len(pitched))
+    faces = [face if face in pitched else _assumed_face(face.share, assumed_deg) for face in fitted]
+    return Roof(faces, len(pitched))
+
+
+def _assumed_face(share: float, tilt_deg: float) -> Face:
+    return Face(share, tilt_deg, math.nan, is_assumed=True)
 
 
 def _assumed_roof(tilt_deg: float, why: str) -> Roof:
-    return Roof([Face(1, tilt_deg, math.nan)], tilt_deg, why_assumed=why)
+    return Roof([_assumed_face(1, tilt_deg)], why_assumed=why)
+
+
+def usual_roof(roofs: Roofs, areas_m2: NDArray[np.float64], assumed_deg: float) -> Roof:
+    """Return a roof of unknown facing that holds as many modules in a square metre as these do on average."""
+    measured = [
+        (area * face.share, area * _sloping_share(face))
+        for roof, area in zip(roofs, areas_m2, strict=True)
+        for face in roof.faces
+        if not face.is_assumed
+    ]
+    if not measured:
+        return _assumed_roof(assumed_deg, FEW_PIXELS)
+    level_m2, sloping_m2 = np.sum(measured, axis=0).tolist()
+    share = min(1, level_m2 / float(np.sum(areas_m2)))
+    faces = [Face(share, _tilt_of(sloping_m2 / level_m2), math.nan), _assumed_face(1 - share, assumed_deg)]
+    return Roof(faces, why_assumed=FEW_PIXELS)
+
+
+def roofs_to_dict(roofs: Roofs) -> dict[str, NDArray]:
+    faces = [face for roof in roofs for face in roof.faces]
+    return {
+        "faces": np.array(faces, float).reshape(-1, len(Face._fields)),
+        "face_counts": np.array([len(roof.faces) for roof in roofs], int),
+        "pitched_faces": np.array([roof.pitched_faces for roof in roofs], int),
+        "why_assumed": np.array([roof.why_assumed or "" for roof in roofs], str),
+    }
+
+
+def roofs_from_dict(stored: Mapping[str, NDArray], assumed_deg: float) -> Roofs:
+    """Return stored roofs. The faces whose tilt was assumed now take ``assumed_deg``."""
+    faces = (
+        _assumed_face(share, assumed_deg) if is_assumed else Face(share, tilt_deg, azimuth_deg)
+        for share, tilt_deg, azimuth_deg, is_assumed in stored["faces"].tolist()
+    )
+    columns = (stored[name].tolist() for name in ("face_counts", "pitched_faces", "why_assumed"))
+    rows = zip(*columns, strict=True)
+    roofs = [Roof(list(islice(faces, count)), pitched, why or None) for count, pitched, why in rows]
+    return np.array(roofs, object)
+
+
+def roofs_from_fields(table: DataFrame, assumed_deg: float) -> Roofs:
+    """Return the roofs that the ``ROOF_FIELDS`` of arrays describe. Those tell of one face only."""
+    roofs = np.full(len(table), _assumed_roof(assumed_deg, FEW_PIXELS))
+    if ROOF_FIELDS.keys() <= set(table):
+        for number, row in enumerate(table[list(ROOF_FIELDS)].to_dict("records")):
+            if row["tilt_source"] == "dsm":
+                roofs[number] = Roof([Face(1, row["tilt_deg"], row["azimuth_deg"])], row["roof_faces"])
+    return roofs
+
+
+def _tilt_of(sloping_share: float) -> float:
+    return math.degrees(math.acos(min(1, 1 / sloping_share)))
 
 
 def _sloping_share(face: Face) -> float:
@@ -90,7 +184,7 @@ def roof_fields(roofs: Roofs) -> DataFrame:
     return DataFrame(rows, columns=list(ROOF_FIELDS)).astype(ROOF_FIELDS)
 
 
-def face_table(roofs: Roofs, kwp: Series) -> DataFrame:
+def face_table(roofs: Roofs, kwp: ArrayLike) -> DataFrame:
     """Return a row for each face: the position of its ``array``, its tilt, its azimuth and its ``kwp``."""
     rows = [
         (number, _sloping_share(face), face.tilt_deg, face.azimuth_deg)
@@ -100,7 +194,7 @@ def face_table(roofs: Roofs, kwp: Series) -> DataFrame:
     faces = DataFrame(rows, columns=["array", "area", "tilt_deg", "azimuth_deg"], dtype=float)
     faces["array"] = faces["array"].astype(int)
     shares = faces["area"] / faces.groupby("array")["area"].transform("sum")
-    return faces.assign(kwp=shares * kwp.to_numpy()[faces["array"]])
+    return faces.assign(kwp=shares * np.asarray(kwp)[faces["array"]])
 
 
 def roof_findings(roofs: Roofs, kwp: Series) -> Findings:
@@ -113,42 +207,81 @@ def roof_findings(roofs: Roofs, kwp: Series) -> Findings:
 
 
 def surface_cautions(surface: SurfaceModel, outlines: Polygons, roofs: Roofs) -> Iterator[str]:
-    """Yield the signs that the raster is not a surface model of these roofs."""
-    if not len(outlines):
-        return
-    sample = outlines[np.unique(np.linspace(0, len(outlines) - 1, _SAMPLED_ARRAYS).astype(int))]
+    yield from ()
+
+
+def _sampled(numbers: NDArray[np.intp]) -> NDArray[np.intp]:
+    return numbers[:: max(1, math.ceil(len(numbers) / _SAMPLED_ARRAYS))]
+
+
+def _surroundings(surface: SurfaceModel, outlines: Polygons, radius_m: float) -> dict[int, Heights]:
+    """Return the heights around each outline that has some, by its number."""
     # A point on the outline lies nearer to the roof's edge than the middle of a large array does.
-    corners = shapely.get_point(shapely.get_exterior_ring(shapely.get_geometry(sample, 0)), 0)
-    around = shapely.buffer(corners, _SURROUNDINGS_M / surface.grid.pixel_m2**0.5)
-    surroundings = [heights for _, heights in surface.heights(around)]
-    walls = [one for heights in surroundings if (one := _shows_a_wall(heights)) is not None]
-    if walls and not any((heights.points[:, 2] % 1 > 0).any() for heights in surroundings):
-        yield "The surface model's heights are whole metres, so pitched roofs look flat. Give finer ones."
-    tilts = [roof.tilt_deg for roof in roofs if roof.pitched_faces]
-    if tilts and (usual := np.median(tilts)) > _UNUSUAL_DEG:
-        yield (
-            f"The roofs' median tilt is {usual:.0f}°, which is unusually steep. If the heights are in feet, "
-            "give --dsm-unit ft."
-        )
-    if walls and np.mean(walls) < 0.2:
-        yield (
-            "The surface model shows no buildings around the arrays. If it is a terrain model (DTM), the "
-            "tilts are those of the ground: give the surface model (DSM) instead."
-        )
-    unknown = np.mean([roof.why_assumed in (FEW_PIXELS, POOR_FIT) for roof in roofs])
-    if unknown > 0.5:
-        yield (
-            f"The surface model gives no plane for {unknown:.0%} of the arrays, so they take --tilt. It must "
-            "cover them with pixels of 0.5 m or finer, show their roofs, and have the right unit of height."
-        )
+    corners = shapely.get_point(shapely.get_exterior_ring(shapely.get_geometry(outlines, 0)), 0)
+    circles = shapely.buffer(corners, radius_m / surface.grid.pixel_m2**0.5)
+    return {
+        number: Heights(points, heights.spacing_m)
+        for number, heights in surface.heights(circles)
+        if len(points := without_voids(heights.points, _VOID_M)) > 1
+    }
 
 
-def _shows_a_wall(heights: Heights) -> bool | None:
-    """Return whether neighbouring pixels differ by a wall's height, or None if there are too few to tell."""
-    points = heights.points[~np.isnan(heights.points[:, 2])]
-    if len(points) < 2:
-        return None
-    step_m = max(1, heights.spacing_m)
+def _shows_buildings(surroundings: Mapping[int, Heights]) -> bool:
+    """Return whether enough of the places have a wall. A model that covers none of them has no fault."""
+    return sum(map(_shows_a_wall, surroundings.values())) >= _MIN_WALLED * len(surroundings)
+
+
+def _shows_a_wall(heights: Heights) -> bool:
+    points, step_m = heights.points, max(1, heights.spacing_m)
     tree = scipy.spatial.KDTree(points[:, :2])
     _, neighbours = tree.query([points[:, :2] + step for step in np.eye(2) * step_m])
     return bool(np.abs(points[neighbours, 2] - points[:, 2]).max() > _WALL_M * step_m)
+
+
+def _check_fine_enough(surroundings: Mapping[int, Heights]) -> None:
+    """Refuse heights that rise in steps of whole metres. Level roofs alone show no such steps."""
+    levels = [np.unique(heights.points[:, 2]) for heights in surroundings.values()]
+    if all((one % 1 == 0).all() for one in levels) and any(1 in np.diff(one) for one in levels):
+        raise InputError(
+            "The surface model's heights are whole metres, too coarse for tilts. Give finer ones, or "
+            "--dsm-unit if they are in another unit."
+        )
+
+
+def _check_metres(surface: SurfaceModel, outlines: Polygons, roofs: Roofs) -> None:
+    """Refuse heights whose roofs are more like usual ones if they are read as feet."""
+    # A flat roof is flat in any unit.
+    sample = outlines[_sampled(np.flatnonzero([one.why_assumed not in (FLAT, FEW_PIXELS) for one in roofs]))]
+    surroundings = _surroundings(surface, sample, _SURROUNDINGS_M)
+    above_ground = [
+        np.median(roof_points(heights)[:, 2]) - _ground_level(surroundings[number])
+        for number, heights in surface.heights(sample)
+        if number in surroundings
+    ]
+    if not above_ground:
+        return
+    # The middle of a hall shows no ground, and then only the slope can tell.
+    height_m = max(float(np.median(above_ground)), _USUAL_HEIGHT_M)
+    tilts = [roof.tilt_deg for roof in roofs if roof.pitched_faces]
+    slope = math.tan(math.radians(np.median(tilts))) if tilts else _USUAL_SLOPE
+    foot = UNITS["ft"]
+    if height_m > _MAX_HEIGHT_M or _oddness(height_m * foot, slope * foot) < _oddness(height_m, slope):
+        steep = f" and {np.median(tilts):.0f}° steep" if tilts else ""
+        raise InputError(
+            "The surface model states no unit, and in metres its roofs would be "
+            f"{np.median(above_ground):.0f} m high{steep}. Give --dsm-unit ft if the heights are in feet, or "
+            "--dsm-unit m if the roofs are really so."
+        )
+
+
+def _ground_level(around: Heights) -> float:
+    up = around.points[:, 2]
+    # In a model of heights above the ground, most of them are 0. In any other, 0 is a void.
+    return float(np.percentile(up if np.mean(up == 0) > 0.5 else up[up != 0], _GROUND_PERCENTILE))
+
+
+def _oddness(height_m: float, slope: float) -> float:
+    """Return how far a roof is from the usual one, in standard deviations."""
+    return math.hypot(
+        math.log(height_m / _USUAL_HEIGHT_M) / _HEIGHT_SPREAD, math.log(slope / _USUAL_SLOPE) / _SLOPE_SPREAD
+    )
