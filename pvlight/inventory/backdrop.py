@@ -1,6 +1,6 @@
 """The imagery that a map keeps for its pictures, so that it can be drawn later, and without the sheets.
 
-It is a reduced picture, or panel, of each cluster of sheets, and close-ups of the arrays in the report.
+It is a reduced picture, or panel, of each cluster of sheets, and close-ups of many arrays.
 """
 
 import io
@@ -39,14 +39,32 @@ Bounds = tuple[int, int, int, int]
 
 
 class Patch(NamedTuple):
-    """A picture of the ground inside ``bounds``, at any resolution."""
+    """A picture of the ground inside ``bounds``, at any resolution. It is kept as a JPEG file."""
 
     bounds: Bounds
-    picture: Image.Image
+    jpeg: bytes
+
+    @classmethod
+    def of(cls, bounds: Bounds, picture: Image.Image, quality: int = 80) -> Self:
+        file = io.BytesIO()
+        picture.save(file, "jpeg", quality=quality)
+        return cls(bounds, file.getvalue())
+
+    @property
+    def picture(self) -> Image.Image:
+        return Image.open(io.BytesIO(self.jpeg), formats=["JPEG"])
+
+    @property
+    def sharpness(self) -> float:
+        """The picture's pixels for each pixel of the grid."""
+        left, _, right, _ = self.bounds
+        return self.picture.width / (right - left)
 
 
 @dataclass(frozen=True)
 class Backdrop:
+    """The ``close_ups`` are in the order of their importance."""
+
     panels: list[Patch]
     close_ups: list[Patch]
 
@@ -55,25 +73,24 @@ class Backdrop:
         """Return plain panels around ``shapes``, for a map without imagery."""
         pixel_m, ground = grid.pixel_m2**0.5, Image.new("RGB", (1, 1), _BLANK_COLOUR)
         around = shapely.box(*(shapely.bounds(shapes) + np.repeat([-1, 1], 2) * _BLANK_MARGIN_M / pixel_m).T)
-        return cls([Patch(bounds_of(window), ground) for window in cluster_windows(around, pixel_m)], [])
+        return cls([Patch.of(bounds_of(window), ground) for window in cluster_windows(around, pixel_m)], [])
 
     def save(self, path: Path) -> None:
         patches = [*self.panels, *self.close_ups]
         index = {"panels": len(self.panels), "bounds": [bounds for bounds, _ in patches]}
         with ZipFile(path, "w") as archive:  # ZipInfo gives a fixed date, so that runs write the same bytes.
             archive.writestr(ZipInfo("index.json"), json.dumps(formats.BACKDROP.stamp(index)))
-            for number, (_, picture) in enumerate(patches):
-                with archive.open(ZipInfo(f"{number}.jpg"), "w") as file:
-                    picture.save(file, "jpeg", quality=80)
+            for number, patch in enumerate(patches):
+                archive.writestr(ZipInfo(f"{number}.jpg"), patch.jpeg)
 
     @classmethod
     def load(cls, path: Path) -> Self:
         with ZipFile(path) as archive:
             index = formats.BACKDROP.migrate(json.loads(archive.read("index.json")))
-            patches = []
-            for number, bounds in enumerate(index["bounds"]):
-                picture = Image.open(io.BytesIO(archive.read(f"{number}.jpg")), formats=["JPEG"])
-                patches.append(Patch(tuple(bounds), picture))
+            patches = [
+                Patch(tuple(bounds), archive.read(f"{number}.jpg"))
+                for number, bounds in enumerate(index["bounds"])
+            ]
         return cls(patches[: index["panels"]], patches[index["panels"] :])
 
 
@@ -139,7 +156,7 @@ def assemble_panels(blocks: Iterable[tuple[Window, bytes]], panels: Sequence[Win
                 height, width = shape_of(place)
                 thumbnail = Image.frombytes("RGB", (width, height), stream.read(3 * width * height))
                 picture.paste(thumbnail, bounds_of(place))
-    return [Patch(bounds_of(panel), picture) for panel, picture in zip(panels, pictures, strict=True)]
+    return [Patch.of(bounds_of(panel), picture) for panel, picture in zip(panels, pictures, strict=True)]
 
 
 def _place(part: Window, panel: Window, panels: int) -> Window:

@@ -1,22 +1,33 @@
-"""A map's pictures: the overlay of the outlines on the imagery, and a card for a single array.
+"""A map's pictures: the overlay of the outlines on the imagery, a card for a single array, and close-ups.
 
 Pillow draws them, because matplotlib is slow to import.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 import shapely
+from geopandas import GeoDataFrame
 from numpy.typing import NDArray
 from PIL import Image, ImageDraw, ImageFont, ImageOps
 from shapely import Geometry
 
-from pvlight.inventory.backdrop import Bounds, Patch
+from pvlight.geo.georeference import Georeference
+from pvlight.geo.windows import Window, common, window_at
+from pvlight.inventory.arrays import EXISTENCE
+from pvlight.inventory.backdrop import Bounds, Patch, as_picture
 
+CARDS = 8
+"""The report shows this many cards under each heading."""
 _CARD_PX = 280
 # A card is this many times as wide as its array, and at least wide enough to show the roof around it.
 _CARD_ROOM, _MIN_CARD_M = 1.3, 20
+# A map keeps close-ups of at most this many arrays, and reads at most this many pixels again for them.
+_MAX_CLOSE_UPS, _MAX_READ_PIXELS = 1000, 100_000_000
+# A wider close-up is not read, as its panel shows it well. Any other is reduced to the second side, and to
+# the resolution at which single modules still show.
+_MAX_READ_PX, _CLOSE_UP_PX, _CLOSE_UP_GSD = 2048, 400, 0.12
 _PAGE_PX = 2400
 # Low probabilities are magenta and high ones yellow. They differ in lightness, and from roofs and plants.
 _SHADES = np.array([(255, 0, 230), (255, 138, 115), (255, 230, 0)])
@@ -149,6 +160,56 @@ def shrunk(picture: Image.Image, side: int) -> Image.Image:
     return ImageOps.contain(picture, (side, side)) if max(picture.size) > side else picture.copy()
 
 
+def card_arrays(arrays: GeoDataFrame) -> dict[str, GeoDataFrame]:
+    """Choose the arrays to show: the largest, and those with the most capacity that may be false."""
+    largest = arrays.nlargest(CARDS, "area_m2")
+    # Another tool's probability raster has only the pixels' probabilities to go by.
+    doubt = 1 - arrays[EXISTENCE].fillna(arrays["mean_probability"])
+    if "reviewed" in arrays:
+        doubt = doubt.mask(arrays["reviewed"].eq(True), 0)
+    at_risk = (doubt * arrays["area_m2"] ** 0.5)[doubt > 0].drop(largest.index, errors="ignore")
+    doubtful = arrays.loc[at_risk.nlargest(CARDS).index]
+    return {"The largest arrays": largest, "The most doubtful of the other arrays": doubtful}
+
+
+def close_ups(
+    arrays: GeoDataFrame,
+    panels: Sequence[Patch],
+    grid: Georeference,
+    read: Callable[[Window], tuple[NDArray, NDArray[np.bool_]]],
+    places: Iterable[Geometry] = (),
+) -> list[Patch]:
+    """Read the imagery again around the ``places``, the arrays on cards, and then the largest arrays.
+
+    Which arrays a register will single out is not known yet, but the largest findings are large arrays.
+
+    Args:
+        read: A function that returns the values of a window of ``grid``, and which of them are valid.
+    """
+    pixel_m = grid.pixel_m2**0.5
+    sharpness = min(1, pixel_m / _CLOSE_UP_GSD)
+    if min(panel.sharpness for panel in panels) > 0.8 * sharpness:
+        return []
+    on_cards = [*places, *(shape for chosen in card_arrays(arrays).values() for shape in chosen.geometry)]
+    shapes = [*on_cards, *arrays.nlargest(_MAX_CLOSE_UPS, "area_m2").geometry]
+    patches, pixels = [], 0
+    for number, bounds in enumerate(dict.fromkeys(card_bounds(shape, pixel_m) for shape in shapes)):
+        left, top, right, bottom = bounds
+        window = common((slice(top, bottom), slice(left, right)), window_at(0, 0, grid.shape))
+        if not window or right - left > _MAX_READ_PX:
+            continue
+        values, valid = read(window)
+        picture = Image.new("RGB", (right - left, bottom - top), "white")
+        picture.paste(as_picture(values, valid), (window[1].start - left, window[0].start - top))
+        side = min(_CLOSE_UP_PX, math.ceil(picture.width * sharpness))
+        patches.append(Patch.of(bounds, shrunk(picture, side)))
+        pixels += valid.size
+        # A mask shows nothing that the outlines do not.
+        if number >= len(on_cards) and (pixels > _MAX_READ_PIXELS or values.ndim == 2):
+            break
+    return patches
+
+
 def card_picture(outline: Geometry, patches: Sequence[Patch], step: NDArray[np.float64]) -> Image.Image:
     """Draw an outline over the sharpest of the ``patches`` that hold it, with north up.
 
@@ -161,7 +222,7 @@ def card_picture(outline: Geometry, patches: Sequence[Patch], step: NDArray[np.f
     card = Image.new("RGB", (2 * _CARD_PX, 2 * _CARD_PX), "white")
     to_card = np.diag([1, -1]) @ step * card.width / (side * pixel_m)
     if patch := _sharpest(patches, outline):
-        (left, top, right, bottom), picture = patch
+        (left, top, right, bottom), picture = patch.bounds, patch.picture
         scale = np.diag([picture.width / (right - left), picture.height / (bottom - top)])
         linear = scale @ np.linalg.inv(to_card)
         shift = scale @ (centre - (left, top)) - linear @ (_CARD_PX, _CARD_PX)
@@ -192,8 +253,7 @@ def _sharpest(patches: Sequence[Patch], outline: Geometry) -> Patch | None:
     """Choose among the patches that the outline lies in. One that holds all of it comes first."""
 
     def merit(patch: Patch) -> tuple[bool, float]:
-        left, _, right, _ = patch.bounds
-        return shapely.box(*patch.bounds).covers(outline), round(patch.picture.width / (right - left), 2)
+        return shapely.box(*patch.bounds).covers(outline), round(patch.sharpness, 2)
 
     inside = outline.representative_point()
     return max((one for one in patches if shapely.box(*one.bounds).contains(inside)), key=merit, default=None)

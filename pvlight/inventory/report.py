@@ -20,8 +20,9 @@ from pvlight.geo.georeference import CRS, Georeference
 from pvlight.inventory.array_files import known_of
 from pvlight.inventory.arrays import EXISTENCE
 from pvlight.inventory.backdrop import Backdrop, Patch
-from pvlight.inventory.pictures import card_picture, contact_sheet, overlay, shrunk
+from pvlight.inventory.pictures import card_arrays, card_picture, contact_sheet, overlay, shrunk
 from pvlight.inventory.summary import OUTSIDE_THE_INTERVAL, SampleFigures, Summary
+from pvlight.inventory.zones import Zones
 from pvlight.pages import Table, render, rough
 
 # These limits keep the report small.
@@ -51,6 +52,9 @@ def draw_map(
     summary: Summary,
     grid: Georeference,
     backdrop: Backdrop,
+    *,
+    zone_shapes: Zones | None = None,
+    register: DataFrame | None = None,
 ) -> Drawing:
     """Draw a map's tables over its ``backdrop``, which lies on ``grid``."""
     outlines = grid.to_pixels(arrays.geometry.to_numpy(), arrays.crs)
@@ -90,16 +94,6 @@ def totals_text(summary: Summary) -> str:
     """Return what a terminal shows of a map."""
     sentences = [*_trust(summary), *_findings(summary), *_assumptions(summary)]
     return "\n".join([str(_totals_table(summary)), "", *sentences])
-
-
-def card_arrays(arrays: GeoDataFrame) -> dict[str, GeoDataFrame]:
-    """Choose the arrays to show: the largest, and those with the most capacity that may be false."""
-    largest = arrays.nlargest(_CARDS, "area_m2")
-    # Another tool's probability raster has only the pixels' probabilities to go by.
-    doubt = 1 - arrays[EXISTENCE].fillna(arrays["mean_probability"])
-    at_risk = (doubt * arrays["area_m2"] ** 0.5)[doubt > 0].drop(largest.index, errors="ignore")
-    doubtful = arrays.loc[at_risk.nlargest(_CARDS).index]
-    return {"The largest arrays": largest, "The most doubtful of the other arrays": doubtful}
 
 
 def rough_kwp(value: float, interval: Sequence[float] | None) -> tuple[str, str | None]:

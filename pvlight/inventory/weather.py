@@ -155,8 +155,9 @@ def _fitted_minutes(hours: DataFrame, sun: _Sun, stated: list[float], name: str)
         minutes = by_sum if abs(by_sum - by_sky) <= _SAME_MINUTES else by_sky
         late = _difference(minutes, nearest)
         warn(
-            f"The irradiance in {name} fits the sun {abs(late):.0f} minutes {'later' if late > 0 else 'earlier'} "
-            "than its times and its time zone say. The yields use the times that fit."
+            f"The irradiance in {name} fits the sun {abs(late):.0f} minutes "
+            f"{'later' if late > 0 else 'earlier'} than its times and its time zone say. The yields use the "
+            "times that fit."
         )
     if summer_time.any():
         warn(f"The times in {name} jump by an hour, as in summer time. The yields use the times that fit.")
@@ -227,8 +228,8 @@ def _with_direct_light_that_fits(
     if mismatch <= _MAX_MISMATCH:
         return hours
     warn(
-        f"The columns of {name} disagree: global irradiance and the sum of its parts differ by {mismatch:.0%}. "
-        "The yields use the global and the diffuse irradiance, and compute the direct from them."
+        f"The columns of {name} disagree: global irradiance and the sum of its parts differ by "
+        f"{mismatch:.0%}. The yields use the global and the diffuse irradiance, and compute the direct from them."
     )
     # With the sun under 3°, the division would magnify any error.
     direct = (hours["ghi"] - hours["dhi"]) / cosines.clip(min=0.05)

@@ -1,7 +1,7 @@
 """Mapping the blocks that are not yet done, here or on a cluster, and putting their results together."""
 
 import logging
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Iterable, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from functools import cached_property
@@ -13,7 +13,6 @@ import numpy as np
 import shapely
 from geopandas import GeoDataFrame
 from numpy.typing import NDArray
-from PIL import Image
 from shapely import Geometry
 from tqdm import tqdm
 
@@ -25,11 +24,10 @@ from pvlight.geo.raster import burn
 from pvlight.geo.vectors import Polygons, clipped
 from pvlight.geo.windows import Window, box_of, common, window_at, within
 from pvlight.inventory.arrays import EXISTENCE
-from pvlight.inventory.backdrop import Backdrop, Bounds, Patch, as_picture, assemble_panels
+from pvlight.inventory.backdrop import Backdrop, assemble_panels
 from pvlight.inventory.changes import MIN_SEARCHED, mostly_inside
 from pvlight.inventory.frame import SamplingFrame, in_whole_plots
-from pvlight.inventory.pictures import card_bounds
-from pvlight.inventory.report import card_arrays
+from pvlight.inventory.pictures import close_ups
 from pvlight.inventory.summary import Provenance
 from pvlight.inventory.zones import Zones
 from pvlight.mapping.blocks import Block, Extent, in_squares
@@ -43,8 +41,8 @@ log = logging.getLogger(__name__)
 MAX_ARRAYS = 5_000_000
 # Blocks share their tiles within squares of this side. One row of a square's overlaps is in memory.
 _SQUARE = 32
-# At most this much imagery is read again for one array, and its close-up is reduced to the second side.
-_MAX_READ_PX, _CLOSE_UP_PX = 2048, 400
+# At most this much imagery is read again for one array.
+_MAX_READ_PX = 2048
 
 
 @dataclass(frozen=True)
@@ -201,14 +199,16 @@ class FinishedBlocks:
         sums = map(self.store.plot_sums, self.store.blocks)
         return SamplingFrame.of(sums, self.extent.grid, self.footprint, zones)
 
-    def backdrop(self, arrays: GeoDataFrame) -> Backdrop:
-        """Return the panels, and close-ups of those ``arrays`` that the report shows."""
+    def backdrop(self, arrays: GeoDataFrame, places: Iterable[Geometry] = ()) -> Backdrop:
+        """Return the panels, and close-ups of the ``places`` and of the ``arrays`` that matter most."""
+
+        def read(window: Window) -> tuple[NDArray, NDArray[np.bool_]]:
+            reading = self._read(window)
+            return reading.values, reading.valid
+
         thumbnails = ((block.core, self.store.picture(block)) for block in self.store.blocks)
-        shown = [outline for chosen in card_arrays(arrays).values() for outline in chosen.geometry]
-        close_ups = [
-            self._close_up(card_bounds(outline, self.extent.grid.pixel_m2**0.5)) for outline in shown
-        ]
-        return Backdrop(assemble_panels(thumbnails, self.plan.panels), [one for one in close_ups if one])
+        panels = assemble_panels(thumbnails, self.plan.panels)
+        return Backdrop(panels, close_ups(arrays, panels, self.extent.grid, read, places))
 
     def has_imagery(self, outlines: Polygons) -> NDArray[np.bool_]:
         """Return which outlines lie in valid imagery. It is read again only where a plot has some nodata."""
@@ -228,20 +228,6 @@ class FinishedBlocks:
         window = self.extent.window
         parts = [(self.store.probabilities(block), within(block.core, window)) for block in self.store.blocks]
         write_cog(path, parts, self.extent.grid.cropped(window), self.plan.source.threshold)
-
-    def _close_up(self, bounds: Bounds) -> Patch | None:
-        """Read the imagery in ``bounds`` again. Large bounds get none, as their panel shows them well."""
-        left, top, right, bottom = bounds
-        window = self._on_grid((slice(top, bottom), slice(left, right)))
-        if not window or right - left > _MAX_READ_PX:
-            return None
-        reading = self._read(window)
-        picture = Image.new("RGB", (right - left, bottom - top), "white")
-        picture.paste(
-            as_picture(reading.values, reading.valid), (window[1].start - left, window[0].start - top)
-        )
-        picture.thumbnail((_CLOSE_UP_PX, _CLOSE_UP_PX))
-        return Patch(bounds, picture)
 
     def _on_grid(self, window: Window) -> Window | None:
         return common(window, window_at(0, 0, self.extent.grid.shape))
