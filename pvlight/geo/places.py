@@ -1,0 +1,168 @@
+"""Places from any source: points, polygons, or the rows of a table with their coordinates in two columns."""
+
+import re
+from collections.abc import Iterable
+
+import numpy as np
+import shapely
+from geopandas import GeoDataFrame
+from numpy.typing import NDArray
+from pandas import Series, to_numeric
+
+from pvlight.errors import InputError, listed, warn, warn_each
+from pvlight.geo.georeference import CRS, Georeference, parse_crs
+from pvlight.geo.vector_files import as_text
+
+# The words by which registers head their coordinates, in English, German, French and Italian.
+_DEGREES = "lon|long|lng|longitude|longitudine|l(ä|ae|a)ngengrad", "lat|latitude|latitudine|breitengrad"
+_MAP_UNITS = (
+    "x|xcoord|e|east|easting|ost|ostwert|rechtswert|gkode",
+    "y|ycoord|n|north|northing|nord|nordwert|hochwert|gkodn",
+)
+# For each decimal mark, the numbers that are written with it. The other mark may set thousands apart.
+_NUMBERS = {
+    ".": r"[+-]?(([1-9]\d{0,2}(,\d{3})+|\d+)(\.\d*)?|\.\d+)([eE][+-]?\d+)?",
+    ",": r"[+-]?(([1-9]\d{0,2}(\.\d{3})+|\d+)(,\d*)?|,\d+)([eE][+-]?\d+)?",
+}
+# Places of which none comes this near to a grid are in another coordinate system than they are said to be.
+_FAR_M = 5000
+
+
+def numbers_in(columns: Iterable[Series], name: str) -> list[Series]:
+    """Read columns of one table as numbers, with a decimal point or comma. A cell without a digit is a gap.
+
+    Where a column leaves its mark open, as 1.200 and 9,840 do, the others decide.
+    """
+    columns = list(columns)
+    texts = [_digits(column) for column in columns]
+    marks = [_possible_marks(text, name) for text in texts]
+    common = set(_NUMBERS).intersection(*marks)
+    numbers = []
+    for column, text, own in zip(columns, texts, marks, strict=True):
+        possible = (own & common) or own
+        with_comma = text[text.str.contains(",", regex=False)]
+        if len(possible) > 1 and len(with_comma):
+            raise InputError(
+                f"{column.name} in {name} has {with_comma.iloc[0]}, whose comma may mark decimals or "
+                "thousands. Save the numbers with a decimal point, and with no mark for thousands."
+            )
+        if column.dtype.kind in "iuf":
+            numbers.append(column.astype(float))
+        else:
+            thousands, decimal = ",." if "." in possible else ".,"
+            plain = text.str.replace(thousands, "", regex=False).str.replace(decimal, ".", regex=False)
+            numbers.append(to_numeric(plain).astype(float).reindex(column.index))
+    return numbers
+
+
+def coordinate_columns(features: GeoDataFrame, name: str) -> list[str]:
+    """Return the names of the two columns that place a table's rows, or none if it has shapes."""
+    if features.geometry.notna().any():
+        return []
+    fields = features.columns.drop(features.geometry.name)
+    for words in (_DEGREES, _MAP_UNITS):
+        x, y = (_headed(fields, one) for one in words)
+        if len(x) == len(y) == 1 and x != y:
+            return [*x, *y]
+    raise InputError(
+        f"{name} has no shapes, and it is unclear which of its columns hold the coordinates: "
+        f"{listed(fields.astype(str))}. Name the two longitude and latitude, or x and y, in its first row."
+    )
+
+
+def place(
+    features: GeoDataFrame,
+    coordinates: list[Series],
+    grid: Georeference,
+    crs: CRS | None,
+    name: str,
+    flag: str,
+) -> NDArray[np.object_]:
+    """Return each feature's point or polygon in the pixels of ``grid``, or None if it has no position.
+
+    A shape that has no place in the grid's system is empty.
+
+    Args:
+        coordinates: The numbers in the `coordinate_columns`.
+        crs: The system of features that name none, which the user gives with ``flag``.
+    """
+    if not grid.placed:
+        raise InputError(
+            f"The image has no position, so it is unclear where {name} lies on it. Give --origin."
+        )
+    shapes = features.geometry.to_numpy()
+    if coordinates:
+        shapes = shapely.points(*(one.to_numpy() for one in coordinates))
+    bounds = shapely.bounds(shapes)
+    # Exports write 0, 0 for an address that was not found.
+    has_position = np.isfinite(bounds).all(axis=1) & (bounds != 0).any(axis=1)
+    if not has_position.any():
+        raise InputError(f"No entry of {name} has a position. Give points, polygons or coordinates.")
+    shapes = shapely.force_2d(shapes[has_position])
+    is_in_degrees = np.mean((np.abs(bounds[has_position]) <= 180).all(axis=1)) > 0.5
+    crs = features.crs or crs or _assumed_crs(features, is_in_degrees, grid, name, flag)
+    warn_each(grid.datum_cautions(crs, f"The entries of {name}", "give them in the image's system"))
+
+    pixels = np.full(len(features), None)
+    pixels[has_position] = _on_grid(shapes, crs, grid)
+    if not _is_near(pixels, grid):
+        swapped = _on_grid(shapely.transform(shapes, np.fliplr), crs, grid)
+        cure = f"It was read as {crs.name}. Name its coordinate system with {flag}, or in the file"
+        if _is_near(swapped, grid):
+            cure = "Its two coordinates are swapped: x, or the longitude, is the one that grows eastwards"
+        raise InputError(f"All entries of {name} lie outside the map, and far from it. {cure}.")
+    return pixels
+
+
+def _digits(column: Series) -> Series:
+    """Return the cells that are text with a digit, without the spaces and apostrophes that group digits."""
+    if column.dtype.kind in "iuf":
+        return Series([], dtype="str", name=column.name)
+    text = as_text(column).dropna()
+    return text[text.str.contains(r"\d")].str.replace(r"[\s'\u2019]", "", regex=True).str.replace("−", "-")
+
+
+def _possible_marks(text: Series, name: str) -> set[str]:
+    fits = {mark: text.str.fullmatch(pattern).astype(bool) for mark, pattern in _NUMBERS.items()}
+    marks = {mark for mark, own in fits.items() if own.all()}
+    if not marks:
+        row = max(fits.values(), key=Series.sum).idxmin()
+        raise InputError(
+            f"{text.name} in {name} must hold plain numbers with one kind of decimal mark, but entry "
+            f"{row + 1} has {text[row][:40]!r}. Correct it."
+        )
+    return marks
+
+
+def _headed(fields: Iterable[str], words: str) -> list[str]:
+    """Return the fields whose name is one of the ``words`` or, if there are none, contains one."""
+    whole = [field for field in fields if re.fullmatch(words, str(field).strip().lower())]
+    pattern = rf"(?<![^\W\d_])({words})(?![^\W\d_])"
+    return whole or [field for field in fields if re.search(pattern, str(field).lower())]
+
+
+def _assumed_crs(
+    features: GeoDataFrame, is_in_degrees: bool, grid: Georeference, name: str, flag: str
+) -> CRS:
+    for field in features.columns:
+        if str(field).lower() in ("crs", "epsg") and as_text(features[field]).nunique() == 1:
+            return parse_crs(as_text(features[field]).dropna().iloc[0], f"The column {field} of {name}")
+    if is_in_degrees:
+        return CRS.from_epsg(4326)
+    if grid.crs.is_geographic:
+        raise InputError(f"{name} names no coordinate system. Give it with {flag}, such as EPSG:25833.")
+    warn(f"{name} names no coordinate system and is taken to be in the map's. {flag} sets another.")
+    return grid.crs
+
+
+def _on_grid(shapes: NDArray[np.object_], crs: CRS, grid: Georeference) -> NDArray[np.object_]:
+    """Convert polygons to valid ones in pixels, and all other shapes to a point."""
+    pixels = grid.to_pixels(shapes, crs)
+    pixels[~np.isfinite(shapely.bounds(pixels)).all(axis=1)] = shapely.Point()
+    pixels = shapely.make_valid(pixels, method="structure")
+    return np.where(shapely.area(pixels) > 0, pixels, shapely.centroid(pixels))
+
+
+def _is_near(pixels: NDArray[np.object_], grid: Georeference) -> bool:
+    frame = shapely.box(0, 0, *grid.shape[::-1])
+    return bool((shapely.distance(pixels, frame) <= _FAR_M / grid.pixel_m2**0.5).any())
