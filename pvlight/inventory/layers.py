@@ -1,91 +1,92 @@
-"""The further inputs of a map: a surface model, footprints, weather and an earlier map."""
+"""The further inputs of a map: zones, a surface model, footprints, weather, an earlier map and a register.
+
+A map keeps what it read of each, and their names. Only a surface model is too large for that, so the map
+keeps the roofs that were fitted to it.
+"""
 
 import os
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
 
-from pvlight.errors import InputError, check_range, warn
-from pvlight.files import PathLike, check_path
-from pvlight.formats import known_fields
+from pvlight.errors import InputError, check_range, issued_warnings, library_call, warn
+from pvlight.files import PathLike, check_path, name_of
 from pvlight.geo.georeference import Georeference
-from pvlight.geo.locations import absolute, location_of
+from pvlight.geo.locations import location_of
 from pvlight.geo.surface import SurfaceModel
 from pvlight.geo.vectors import Vectors
 from pvlight.inventory.buildings import Buildings
 from pvlight.inventory.changes import EarlierMap
-from pvlight.inventory.energy import Weather
 from pvlight.inventory.map_files import SUMMARY
 from pvlight.inventory.pvmap import PVMap, read_map
+from pvlight.inventory.weather import Weather
+from pvlight.inventory.zones import Zones, read_zones
 
 LOSSES_PERCENT = 14.0
 """The default losses in cables, inverter, soiling and ageing. It is the usual figure of PVWatts and PVGIS."""
+INPUTS = ("zones", "dsm", "buildings", "weather", "previous", "register")
+TOTALS = "totals"
+"""The subject of the warnings that are given anew whenever a map is measured."""
+_IN_MEMORY = "(in memory)"
+# Each of these settings describes one input's file.
+_ABOUT = {
+    "zone_field": "zones",
+    "dsm_unit": "dsm",
+    "dsm_crs": "dsm",
+    "building_field": "buildings",
+    "register_field": "register",
+    "register_crs": "register",
+}
 # Farther than this, the climate is often another.
 _FAR_KM = 100
-_FILES = ("dsm", "buildings", "weather", "previous")
-_IN_MEMORY = "(in memory)"
 
 
 @dataclass(frozen=True, eq=False)
 class LayerSources:
-    """The further inputs as the user gave them. The names are those of the keyword arguments."""
+    """The further inputs as the user gave them, by the names of the keyword arguments. None is not given."""
 
+    zones: Vectors | None = None
+    zone_field: str | None = None
     dsm: PathLike | Sequence[PathLike] | None = None
     dsm_unit: str | None = None
+    dsm_crs: str | None = None
     buildings: Vectors | None = None
     building_field: str | None = None
     weather: PathLike | None = None
-    losses_percent: float = LOSSES_PERCENT
+    losses_percent: float | None = None
+    azimuth_deg: float | None = None
     previous: PVMap | PathLike | None = None
+    register: Vectors | None = None
+    register_field: str | None = None
+    register_crs: str | None = None
 
     def __post_init__(self) -> None:
+        check_range("--azimuth", self.azimuth_deg, 0, 360)
         check_range("--losses", self.losses_percent, 0, 60)
-        if 0 < self.losses_percent < 1:
+        if self.losses_percent and self.losses_percent < 1:
             raise InputError(
                 f"--losses is in percent. If {self.losses_percent:g} is a share, "
                 f"give {100 * self.losses_percent:g}."
             )
-        for flag, is_set, needed in (
-            ("--dsm-unit", self.dsm_unit, "dsm"),
-            ("--building-field", self.building_field, "buildings"),
-            ("--losses", self.losses_percent != LOSSES_PERCENT, "weather"),
-        ):
-            if is_set and getattr(self, needed) is None:
-                raise InputError(f"{flag} needs --{needed} FILE.")
 
     @classmethod
-    def of_map(cls, pv_map: PVMap, given: Mapping[str, Any]) -> Self:
-        """Return a map's own sources, or in their place those ``given`` that are not None."""
-        given = {name: value for name, value in given.items() if value is not None}
-        own = known_fields(cls, pv_map.summary.get("layers", {})) | pv_map.layers_in_memory
-        if "dsm" in given:  # The unit belongs to the old file.
-            own["dsm_unit"] = None
-        for name in _FILES:
-            if name not in given:
-                _check_still_there(name, own.get(name))
-        return cls(**(own | given))
+    def among(cls, arguments: Mapping[str, Any]) -> Self:
+        """Pick the sources from the keyword ``arguments`` of a public function."""
+        return cls(**{name: arguments.get(name) for name in cls.__dataclass_fields__})
+
+    def given(self) -> list[str]:
+        return [name for name in INPUTS if getattr(self, name) is not None]
 
     def files(self) -> list[object]:
         """Return the inputs that a map must not replace."""
-        earlier = [Path(self.previous, SUMMARY)] if isinstance(self.previous, str | os.PathLike) else []
-        return [*self.dsm_paths(), self.buildings, self.weather, *earlier]
-
-    def to_dict(self) -> dict[str, Any] | None:
-        """Return the settings from which ``estimate`` reads the same files again, if there are any."""
-        if all(getattr(self, name) is None for name in _FILES):
-            return None
-        return vars(self) | {
-            "dsm": [_stored_name(path) for path in self.dsm_paths()] or None,
-            "buildings": _stored_name(self.buildings),
-            "weather": _stored_name(self.weather),
-            "previous": _stored_name(self.previous),
-        }
-
-    def in_memory(self) -> dict[str, Any]:
-        """Return the sources that have no file to read again."""
-        sources = {"buildings": self.buildings, "previous": self.previous}
-        return {name: source for name, source in sources.items() if _stored_name(source) == _IN_MEMORY}
+        files = [self.zones, *self.dsm_paths(), self.buildings, self.weather, self.register]
+        if isinstance(self.previous, PVMap):
+            return [*files, *self.previous.own_files()]
+        if isinstance(self.previous, str | os.PathLike):
+            return [*files, Path(self.previous, SUMMARY)]
+        return files
 
     def dsm_paths(self) -> list[Any]:
         if self.dsm is None:
@@ -98,44 +99,113 @@ class LayerSources:
 
 @dataclass(frozen=True)
 class Layers:
-    """The further inputs, read and laid over one grid."""
+    """The further inputs, read and laid over one grid.
 
-    sources: LayerSources
+    Attributes:
+        names: The name of each input and the settings that go with it, as the summary's ``layers`` has them.
+        cautions: The warnings that each input has given. They no longer hold once it is replaced.
+        surface: It may be None although ``names`` has a surface model, if that is not at hand.
+    """
+
+    names: dict[str, Any] = field(default_factory=dict)
+    cautions: dict[str, list[str]] = field(default_factory=dict)
+    zones: Zones | None = None
     surface: SurfaceModel | None = None
     buildings: Buildings | None = None
     weather: Weather | None = None
     earlier: EarlierMap | None = None
+    register: Any = None
+
+    @property
+    def losses_percent(self) -> float:
+        return self.names.get("losses_percent", LOSSES_PERCENT)
+
+    @property
+    def azimuth_deg(self) -> float | None:
+        """The facing of arrays whose own is unknown, or None for a mix of facings."""
+        return self.names.get("azimuth_deg")
+
+    def has(self, name: str) -> bool:
+        return self.names.get(name) is not None
+
+    def updated(self, sources: LayerSources, grid: Georeference) -> Self:
+        """Read the sources that are given, in place of these layers' own. A mistake shows at once."""
+        cautions = self.cautions | {name: [] for name in sources.given()}
+        layers = replace(self, names=self._names_with(sources), cautions=cautions)
+        for name in sources.given():
+            with layers.noting(name):
+                layers = replace(layers, **_read(name, sources, layers.names, grid))
+        return layers
+
+    @contextmanager
+    def noting(self, subject: str) -> Iterator[None]:
+        """Add the block's warnings to the ``cautions`` of this input, or of the ``TOTALS``."""
+        with library_call():
+            yield
+            self.cautions[subject] = [*self.cautions.get(subject, []), *issued_warnings()]
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "cautions": self.cautions,
+            "zones": self.zones and self.zones.to_dict(),
+            "buildings": self.buildings and self.buildings.to_dict(),
+            "weather": self.weather and self.weather.to_dict(),
+            "earlier": self.earlier and self.earlier.to_dict(),
+            "register": self.register and self.register.to_dict(),
+        }
 
     @classmethod
-    def open(cls, sources: LayerSources, grid: Georeference) -> Self:
-        """Read and check the sources, so that a mistake shows before a long run."""
-        surface = buildings = weather = earlier = None
+    def from_dict(cls, stored: dict[str, Any], names: dict[str, Any]) -> Self:
+        return cls(
+            names,
+            stored["cautions"],
+            zones=stored["zones"] and Zones.from_dict(stored["zones"]),
+            buildings=stored["buildings"] and Buildings.from_dict(stored["buildings"]),
+            weather=stored["weather"] and Weather.from_dict(stored["weather"]),
+            earlier=stored["earlier"] and EarlierMap.from_dict(stored["earlier"]),
+        )
+
+    def _names_with(self, sources: LayerSources) -> dict[str, Any]:
+        names = dict.fromkeys(vars(sources)) | {"losses_percent": LOSSES_PERCENT} | self.names
+        names |= {name: source_label(getattr(sources, name)) for name in sources.given()}
         if sources.dsm is not None:
+            names["dsm"] = [name_of(path) for path in sources.dsm_paths()]
+        for setting, needed in _ABOUT.items():
+            value, is_new = getattr(sources, setting), needed in sources.given()
+            if value and not is_new:
+                raise InputError(f"--{setting.replace('_', '-')} needs --{needed} FILE.")
+            # Another edition of a file has the same fields, but its unit and system are not known.
+            if value or (is_new and not setting.endswith("_field")):
+                names[setting] = value and str(value)
+        for setting in ("losses_percent", "azimuth_deg"):
+            if (value := getattr(sources, setting)) not in (None, names[setting]):
+                if names["weather"] is None:
+                    raise InputError(f"--{setting.partition('_')[0]} needs --weather FILE.")
+                names[setting] = float(value)
+        return names
+
+
+def source_label(source: object) -> str:
+    """Return what a summary calls an input."""
+    return name_of(source) if isinstance(source, str | os.PathLike) else _IN_MEMORY
+
+
+def _read(name: str, sources: LayerSources, names: dict[str, Any], grid: Georeference) -> dict[str, Any]:
+    """Read one input, and return it as the field of `Layers` that it belongs in."""
+    source = getattr(sources, name)
+    match name:
+        case "zones":
+            return {"zones": read_zones(source, names["zone_field"], grid)}
+        case "dsm":
             paths = [location_of(one) for one in sources.dsm_paths()]
-            surface = SurfaceModel.open(paths, sources.dsm_unit, grid)
-        if sources.buildings is not None:
-            buildings = Buildings.read(sources.buildings, sources.building_field or "", grid)
-        if sources.weather is not None:
-            weather = _read_weather(sources.weather, grid)
-        if (previous := sources.previous) is not None:
-            earlier = EarlierMap.of(previous if isinstance(previous, PVMap) else read_map(previous), grid)
-        return cls(sources, surface, buildings, weather, earlier)
-
-
-def _stored_name(source: object) -> str | None:
-    if source is None:
-        return None
-    return str(absolute(location_of(source))) if isinstance(source, str | os.PathLike) else _IN_MEMORY
-
-
-def _check_still_there(flag: str, stored: object) -> None:
-    for name in stored if isinstance(stored, list) else [stored]:
-        if isinstance(name, str):
-            file = location_of(name.partition("|")[0])  # A layer's name may follow the file's.
-            if isinstance(file, Path) and not file.exists():
-                raise InputError(
-                    f"The map was made with --{flag} {name}, which is not there now. Give --{flag} again."
-                )
+            return {"surface": SurfaceModel.open(paths, sources.dsm_unit, grid, sources.dsm_crs)}
+        case "buildings":
+            return {"buildings": Buildings.read(source, names["building_field"] or "", grid)}
+        case "weather":
+            return {"weather": _read_weather(source, grid)}
+        case "previous":
+            return {"earlier": EarlierMap.of(source if isinstance(source, PVMap) else read_map(source), grid)}
+    raise InputError("--register is not supported.")
 
 
 def _read_weather(path: PathLike, grid: Georeference) -> Weather:

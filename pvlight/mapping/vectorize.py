@@ -1,8 +1,10 @@
 """From imagery to a map of PV arrays."""
 
+import atexit
 import math
+import os
+import shutil
 import tempfile
-import weakref
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
@@ -11,8 +13,17 @@ from typing import Any, Literal, overload
 
 from pvlight.checkpoints.card import BUILTIN
 from pvlight.data.masks import stated_reading
-from pvlight.errors import InputError, check_choice, check_range, library_call, warn_each
-from pvlight.files import PathLike
+from pvlight.errors import (
+    IncompleteError,
+    InputError,
+    check_choice,
+    check_range,
+    library_call,
+    listed,
+    warn_each,
+)
+from pvlight.files import PathLike, name_of
+from pvlight.folders import check_out
 from pvlight.geo.cog import MAX_COG_PIXELS
 from pvlight.geo.georeference import output_crs
 from pvlight.geo.mosaic import assemble, list_sheets
@@ -22,10 +33,9 @@ from pvlight.geo.windows import shape_of
 from pvlight.inference.model import Model, ModelOptions, as_model
 from pvlight.inventory.arrays import MODULE_SIZE_M, MODULE_WP, TILT_DEG, Assumptions
 from pvlight.inventory.layers import LOSSES_PERCENT, Layers, LayerSources
-from pvlight.inventory.map_files import FILE_NAMES, FORMATS, PROBABILITIES, array_file_names, check_out
-from pvlight.inventory.pvmap import PVMap, write_map
+from pvlight.inventory.map_files import FILE_NAMES, FORMATS, PROBABILITIES, array_file_names
+from pvlight.inventory.pvmap import PVMap, local_paths, write_map
 from pvlight.inventory.survey import Survey
-from pvlight.inventory.zones import read_zones
 from pvlight.mapping.blocks import (
     MAX_BLOCK_SIZE,
     MIN_BLOCK_SIZE,
@@ -71,12 +81,18 @@ def vectorize(
     zone_field: str | None = None,
     dsm: PathLike | Sequence[PathLike] | None = None,
     dsm_unit: str | None = None,
+    dsm_crs: str | None = None,
     buildings: Vectors | None = None,
     building_field: str | None = None,
     weather: PathLike | None = None,
     losses_percent: float = LOSSES_PERCENT,
+    azimuth_deg: float | None = None,
     previous: PVMap | PathLike | None = None,
+    register: Vectors | None = None,
+    register_field: str | None = None,
+    register_crs: str | None = None,
     crs: str | None = None,
+    title: str | None = None,
     probabilities: bool = False,
     out: PathLike | None = None,
     formats: Sequence[str] = FORMATS,
@@ -113,14 +129,22 @@ def vectorize(
         dsm: A surface model, as a raster, a folder of sheets or a list of these. It gives each array on a
             pitched roof its own tilt and facing, and the others take `tilt_deg`.
         dsm_unit: The unit of its heights, if it states none or a wrong one: `m`, `dm`, `cm`, `mm` or `ft`.
+        dsm_crs: The coordinate system of a surface model that names none, such as XYZ text.
         buildings: Footprints to total the arrays by, given like `aoi`.
         building_field: The field that names the buildings.
         weather: An EPW or TMY3 file, which gives each array its yield. It needs the extra `yield`.
         losses_percent: The losses from the modules to the grid.
+        azimuth_deg: The facing of arrays whose own is unknown, clockwise from north. By default their yield
+            is that of a mix of facings.
         previous: An earlier map of the place, or its folder. Arrays keep its ids, and get a `status`.
+        register: Plants to hold the map against: points, polygons, or a table with columns of coordinates.
+        register_field: The field that holds each plant's kWp.
+        register_crs: The coordinate system of a register that names none.
         crs: The coordinate system of the result. By default it is the image's own if its areas are true,
             and otherwise the local UTM zone.
-        probabilities: Also keep the calibrated probabilities, as a Cloud Optimized GeoTIFF.
+        title: The report's title.
+        probabilities: Also keep the calibrated probabilities, as a Cloud Optimized GeoTIFF. Without `out`,
+            it is a temporary file, which lasts until Python ends.
         out: A folder to write the map to. Finished blocks are saved there too, so that the same call goes on
             after an interruption. Without it, write the result with `PVMap.write`.
         formats: The formats of the arrays in `out`, as for `PVMap.write`.
@@ -132,11 +156,13 @@ def vectorize(
 
     Returns:
         The map, whose total is unchecked until `draw_sample` and `estimate` give it an interval.
-        If some sheets could not be read, a warning names them and `summary["complete"]` is False.
+
+    Raises:
+        IncompleteError: Part of the imagery could not be read. Its `pv_map` is the map of the rest.
 
     Examples:
         >>> import pvlight
-        >>> pvlight.vectorize("ortho.tif", "best.ckpt", tilt_deg=30, precision=32)
+        >>> pvlight.vectorize("ortho.tif", "best.ckpt", tilt_deg=30, module_wp=400, precision=32)
         PVMap(5 arrays, 29.2 kWp)
     """
     # Refuse mistakes before the work starts.
@@ -146,7 +172,7 @@ def vectorize(
     check_range("--min-existence", min_existence, 0, 1)
     array_file_names(formats)
     assumptions = Assumptions.of(module_size_m, module_wp, tilt_deg, min_area_m2)
-    further = LayerSources(dsm, dsm_unit, buildings, building_field, weather, losses_percent, previous)
+    further = LayerSources.among(locals())
     runner = Runner(workers, scheduler)
     options = ModelOptions().updated(**model_options)
     mask_reading = stated_reading(positive_values, mask_threshold)
@@ -154,10 +180,14 @@ def vectorize(
         check_unused(options, checkpoint=model, value_range=value_range, min_existence=min_existence)
     elif mask_reading:
         raise InputError("--positive-values and --mask-threshold describe a mask. Add --mask.")
+    model_file = _file_of(model)
 
     # Open the imagery, and the source of its probabilities.
-    sheets = list_sheets(image_paths(image), map(Path, FILE_NAMES))
-    check_out(out, [*sheets, aoi, zones, *further.files()])
+    images = image_paths(image)
+    sheets = list_sheets(images, map(Path, FILE_NAMES))
+    inputs = local_paths([*images, *sheets, model_file, aoi, *further.files()])
+    if out:
+        check_out(out, FILE_NAMES, inputs)
     mosaic = assemble(sheets, gsd, origin, source_crs)
     warn_each(f"{fault} The other sheets are mapped." for fault in mosaic.unreadable.values())
     result_crs = output_crs(mosaic.georeference, crs)
@@ -179,9 +209,7 @@ def vectorize(
     if probabilities and math.prod(shape_of(extent.window)) > MAX_COG_PIXELS:
         raise InputError(f"--probabilities has a limit of {MAX_COG_PIXELS:,} pixels. Map the area in parts.")
     grid, pixel_m2 = extent.grid, extent.grid.pixel_m2
-    survey = Survey(
-        grid, result_crs, assumptions, read_zones(zones, zone_field, grid), Layers.open(further, grid)
-    )
+    layers = Layers().updated(further, grid)
     outliner = Outliner(
         source.threshold, min_area_m2 / pixel_m2, outline, grid.upright_step(), min_hole_m2 / pixel_m2
     )
@@ -195,25 +223,48 @@ def vectorize(
         folder = Path(out or cleanup.enter_context(tempfile.TemporaryDirectory(prefix="pvlight-")))
         with open_store(folder, blocks, plan.identity()) as store:
             finished = finish_blocks(store, plan, extent, runner)
-            pv_map = _put_together(finished, survey, min_existence)
+            provenance = finished.provenance(min_existence)
+            provenance |= {"title": title, "model": model_file and name_of(model_file), "polygons": None}
+            pv_map = _put_together(
+                finished, Survey(grid, result_crs, assumptions, layers, provenance, inputs)
+            )
             if probabilities:
-                raster = (store.folder if out else folder) / PROBABILITIES
+                raster = (store.folder if out else _lasting_folder()) / PROBABILITIES
                 finished.write_probabilities(raster)
                 pv_map = replace(pv_map, probabilities=raster)
             if out:
-                pv_map = write_map(pv_map, folder, formats, scratch=store.folder)
+                pv_map = write_map(pv_map, folder, formats)
             if pv_map.summary["complete"]:
                 store.discard()
-        if probabilities:  # A temporary folder must last as long as the map whose raster it holds.
-            weakref.finalize(pv_map, cleanup.pop_all().close)
+    if not pv_map.summary["complete"]:
+        again = "the same command maps what is missing" if out else "map it again"
+        raise IncompleteError(
+            f"The result is incomplete: {listed(pv_map.summary['unreadable'])} could not be read. Mend what "
+            f"the warnings name, and {again}.",
+            pv_map,
+        )
     return pv_map
 
 
-def _put_together(finished: FinishedBlocks, survey: Survey, min_existence: float | None) -> PVMap:
-    provenance = finished.provenance(min_existence)
-    arrays, dropped = survey.select(survey.measure(finished.outlines()), min_existence)
-    changes = survey.compare(arrays, dropped, finished.footprint)
-    if changes:
-        changes = changes.where_searched(finished.has_imagery(changes.gone.geometry.to_numpy()))
-    backdrop, frame = finished.backdrop(arrays.table), finished.frame(survey.zones)
-    return survey.to_map(arrays, provenance, backdrop, frame, changes)
+def _file_of(model: Model | PathLike | None) -> PathLike | None:
+    """Return the file of a model of the user's own."""
+    if isinstance(model, Model):
+        return model.file and model.file[0]
+    return model if isinstance(model, str | os.PathLike) and model != BUILTIN else None
+
+
+def _lasting_folder() -> Path:
+    """Return a temporary folder that outlasts the map, because a caller may keep only the raster's path."""
+    folder = Path(tempfile.mkdtemp(prefix="pvlight-"))
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    return folder
+
+
+def _put_together(finished: FinishedBlocks, survey: Survey) -> PVMap:
+    arrays, dropped = survey.select(survey.measure(finished.outlines()), survey.provenance["min_existence"])
+    frame, register = finished.frame(None), survey.layers.register
+    if buildings := survey.layers.buildings:
+        frame = frame.with_buildings(buildings.footprints)
+    places = register.likely_unseen(arrays.outlines, frame.ground) if register else ()
+    backdrop = finished.backdrop(arrays.table, places)
+    return replace(survey.without(dropped), frame=frame, backdrop=backdrop).to_map(arrays)
