@@ -1,6 +1,6 @@
 """Which zone each array is in, and the totals of each zone."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import groupby
 from typing import Any, Self
@@ -14,13 +14,16 @@ from shapely import Geometry
 from pvlight.errors import InputError, warn
 from pvlight.geo.georeference import Georeference
 from pvlight.geo.vectors import Vectors, clipped, intersections, read_named
-from pvlight.inventory.summary import Capacity
+from pvlight.inventory.searched import SearchedGround
+from pvlight.inventory.summary import UNCHECKED
+
 
 _OUTSIDE, _UNNAMED = "(no zone)", "(no name)"
 ZONE_TYPES = {
     "zone": "str",
     "arrays": "Int64",
     "modules": "Int64",
+    "modules_expected": "Int64",
     "kwp_interval": "str",
     "no_interval_because": "str",
 }
@@ -83,33 +86,43 @@ class Zones:
         """Return the number of each zone in ``names``. No zone at all is the number after the last."""
         return Index(self.names).get_indexer(names) % (len(self.names) + 1)
 
-    def totals(self, arrays: DataFrame, mapped: Geometry | None, estimates: Sequence[Capacity]) -> DataFrame:
+    def areas_within(self, area: Geometry) -> NDArray[np.float64]:
+        return np.bincount(self.owners, shapely.area(clipped(self.polygons, area))).astype(float)
+
+    def totals(
+        self, arrays: DataFrame, ground: SearchedGround | None, estimates: DataFrame | None
+    ) -> DataFrame:
         """Return a row for each zone, and one for the arrays outside all zones if there are any.
 
         Args:
-            mapped: The ground that was searched, if that is known.
-            estimates: One for each zone, and a last for what lies in none.
+            ground: The ground that was searched, if that is known.
+            estimates: What a check says: a row for each zone, and a last for what lies in none.
         """
         outside = len(self.names)
-        mapped_areas = np.full(outside, np.nan)
-        if mapped is not None:
-            mapped_areas = np.bincount(self.owners, shapely.area(clipped(self.polygons, mapped)))
+        mapped_areas = self.areas_within(ground.area) if ground else np.full(outside, np.nan)
         amounts = arrays.assign(arrays=1)[["arrays", "area_m2", "modules", "kwp"]]
         sums = amounts.groupby(self.numbers(arrays["zone"])).sum()
         table = sums.reindex(range(outside + 1), fill_value=0).round({"area_m2": 3, "kwp": 6})
         table.insert(0, "zone", [*self.names, _OUTSIDE])
         table["mapped_share"] = np.append(np.minimum(mapped_areas / self.areas, 1).round(3), np.nan)
-        table["kwp_expected"] = np.array([one.expected for one in estimates], float)
-        table["kwp_interval"] = [str(one.interval) if one.interval else None for one in estimates]
-        table[["kwp_low", "kwp_high"]] = np.array([one.interval or (None, None) for one in estimates], float)
-        table["no_interval_because"] = [one.no_interval_because for one in estimates]
+        if estimates is None:
+            estimates = without_estimates(outside + 1, UNCHECKED["no_interval_because"])
+        table = table.join(estimates)
         has_outside = table["arrays"][outside] > 0 or table["kwp_expected"][outside] > 0
-        table = table.astype(ZONE_TYPES)
+        table = table.astype(
+            {name: kind for name, kind in ZONE_TYPES.items() if kind == "Int64" and name in table}
+        )
         # Nothing is known of a zone that was not mapped, so it is empty and not 0.
         unmapped = np.flatnonzero(mapped_areas == 0)
-        table.loc[unmapped, table.columns.drop(["zone", "mapped_share"])] = None
+        table.loc[unmapped, table.columns.drop(["zone", "mapped_share"])] = np.nan
         table.loc[unmapped, "no_interval_because"] = "the zone was not mapped"
         return table if has_outside else table[:outside]
+
+
+def without_estimates(rows: int, because: str | None) -> DataFrame:
+    """Return the columns of the estimates that every table of zones has, empty."""
+    table = DataFrame(np.nan, range(rows), ["kwp_expected", "kwp_interval", "kwp_low", "kwp_high"])
+    return table.assign(kwp_interval=Series(np.nan, table.index, dtype="str"), no_interval_because=because)
 
 
 def _grouped(positions: Iterable[int], keys: NDArray[np.intp]) -> Iterator[tuple[int, list[int]]]:

@@ -28,6 +28,7 @@ from pvlight.inventory.backdrop import Backdrop, assemble_panels
 from pvlight.inventory.changes import MIN_SEARCHED, mostly_inside
 from pvlight.inventory.frame import SamplingFrame, in_whole_plots
 from pvlight.inventory.pictures import close_ups
+from pvlight.inventory.searched import SearchedGround
 from pvlight.inventory.summary import Provenance
 from pvlight.inventory.zones import Zones
 from pvlight.mapping.blocks import Block, Extent, in_squares
@@ -197,7 +198,7 @@ class FinishedBlocks:
 
     def frame(self, zones: Zones | None) -> SamplingFrame:
         sums = map(self.store.plot_sums, self.store.blocks)
-        return SamplingFrame.of(sums, self.extent.grid, self.footprint, zones)
+        return SamplingFrame.of(sums, SearchedGround(self.extent.grid, self.footprint), zones)
 
     def backdrop(self, arrays: GeoDataFrame, places: Iterable[Geometry] = ()) -> Backdrop:
         """Return the panels, and close-ups of the ``places`` and of the ``arrays`` that matter most."""

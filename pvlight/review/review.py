@@ -1,44 +1,50 @@
-"""The plots of a map that a person checks: drawing them, their GeoPackage, and verifying the sample.
+"""A review: the plots and squares that a person checks, drawing them, their GeoPackage, and verifying them.
 
-Plots are drawn by priority sampling, so that the first k plots are a valid sample for every k.
-
-Each plot gets the rank u / weight, with u uniform on (0, 1], and plots are taken from the lowest rank up.
-If the first plot that was not taken has the rank r, each plot's inclusion probability counts as
-min(1, r × weight). Weighting by its inverse gives unbiased totals and variances (Duffield, Lund and Thorup,
-"Priority sampling for estimation of arbitrary subset sums", Journal of the ACM 54(6), 2007).
-
-A review counts only if it is the sample that was drawn, because any other would bias the estimate.
+A review counts only if it is the sample that was drawn, because any other would bias the estimate. So each of
+its plots names the map, the seed and the size of the sample, from which all can be drawn again.
 """
 
+import math
+import re
 from dataclasses import dataclass
-from itertools import count
 from pathlib import Path
-from typing import Self
+from typing import NamedTuple
 
 import numpy as np
+import pyogrio
 import shapely
 from geopandas import GeoDataFrame
 from numpy.typing import NDArray
-from pandas import concat, to_numeric
+from pandas import Series, concat, to_numeric
 
 from pvlight import formats
 from pvlight.errors import InputError, check_range, library_call, listed, warn
-from pvlight.files import PathLike, atomic_outputs, check_path
+from pvlight.files import PathLike, check_path
+from pvlight.folders import reading, result_folder
 from pvlight.geo.exports import read_layer, write_geopackage
-from pvlight.geo.vectors import Polygons
-from pvlight.inventory.arrays import EXISTENCE, polygonal
+from pvlight.geo.locations import ogr_name
+from pvlight.geo.vectors import Polygons, read_features
+from pvlight.inventory.arrays import EXISTENCE, repaired, without_overlaps
+from pvlight.inventory.expected import cut_by
 from pvlight.inventory.frame import SamplingFrame
 from pvlight.inventory.pvmap import PVMap, read_map
+from pvlight.inventory.statistics import SQUARES_PER_PLOT
+from pvlight.review.design import PLOT, SQUARE, Design
 
 FILE = "review.gpkg"
 INSTRUCTIONS = (
-    "Go through the plots in the order of their numbers, and skip none. Inside each plot, make the layer "
-    "arrays cover all PV and nothing else. Then tick the plot's field checked."
+    "Check every plot and square. Inside each, make the layer arrays cover all PV and nothing else. Then tick "
+    "its field checked."
 )
 MAX_PLOTS = 100_000
 # Saving in another coordinate system moves a corner by far less, and dragging a plot by far more.
 _MOVED_M = 0.05
 _YES, _NO = ["true", "1", "1.0", "yes", "t", "y", "x"], ["false", "0", "0.0", "no", "f", "n", ""]
+# An earlier release named only the map and the seed.
+_SAMPLE_NAME = re.compile(r"(\w+)-(\d{1,10})(?:-(\d{1,6})-(\d{1,6}))?")
+# SQLite's header has this at bytes 18 and 19 while a file's changes go to its log, as they do in QGIS.
+_LOGGED = b"\x02\x02"
+_ARRAYS = "the review's layer of arrays"
 
 
 @dataclass(eq=False, repr=False)
@@ -48,16 +54,17 @@ class Review:
     Write it to correct it in QGIS, or change or replace its two GeoDataFrames in a script.
 
     Attributes:
-        plots: The plots. `plot` is the order to check them in, the boolean `checked` says that this was done,
-            and `sample` names the map and the seed.
+        plots: All the ground to check, none of it twice. `kind` is `plot` for 20 m in which the map saw PV, and
+            `square` for up to 100 m in which it saw none. `plot` is the order to check them in, the boolean
+            `checked` says that this was done, and `sample` names the map, the seed and the size.
         arrays: The outlines of the PV in the plots. Only what lies inside a checked plot counts.
 
     Examples:
         >>> import pvlight
-        >>> review = pvlight.draw_sample(pvlight.vectorize("ortho.tif", "best.ckpt"), plots=10)
+        >>> review = pvlight.draw_sample(pvlight.vectorize("ortho.tif", "best.ckpt"), plots=3)
         >>> review.plots["checked"] = True
         >>> review
-        Review(10 plots, 10 checked, ... arrays)
+        Review(3 plots, 1 squares, 4 checked, ... arrays)
     """
 
     plots: GeoDataFrame
@@ -73,98 +80,128 @@ class Review:
             out: The folder, which is made if needed, or else the path of the GeoPackage.
         """
         path = review_path(out)
-        if path.with_name(f"{path.name}-wal").exists():
-            raise InputError(f"{path} is open in another program. Save your edits there, and close it.")
         about = {"format": str(formats.REVIEW.number), "DESCRIPTION": INSTRUCTIONS}
-        with atomic_outputs(path.parent) as stage:
+        with result_folder(path.parent, "review", keep=True) as stage:
             layers = {"plots": (self.plots, "plots"), "arrays": (self.arrays, "arrays")}
             write_geopackage(stage / path.name, layers, about, "MultiPolygon")
-            if path.exists():
-                names = (path.with_suffix(f".{number}.gpkg") for number in count(1))
-                kept = next(name for name in names if not name.exists())
-                warn(f"{path} is written anew. The earlier file is kept whole, as {kept.name}.")
-                path.rename(kept)
         return path
 
     def __repr__(self) -> str:
-        checked = int((self.plots["checked"] == 1).sum())
-        return f"Review({len(self.plots):,} plots, {checked:,} checked, {len(self.arrays):,} arrays)"
+        squares = int((self.plots["kind"] == SQUARE).sum()) if "kind" in self.plots else 0
+        size = f"{len(self.plots) - squares:,} plots" + (f", {squares:,} squares" if squares else "")
+        return f"Review({size}, {(self.plots['checked'] == 1).sum():,} checked, {len(self.arrays):,} arrays)"
 
 
-@dataclass(frozen=True)
-class Draw:
-    """The indices of the ``plots`` that were drawn, in their order, and the ``rank`` of the next one."""
+class Sample(NamedTuple):
+    """All that decides which ground a review holds. ``sizes`` is how much of each kind was asked for."""
 
-    plots: NDArray[np.intp]
-    rank: float
+    design: Design
     seed: int
+    sizes: dict[str, int]
 
-    @classmethod
-    def of(cls, weights: NDArray[np.float64], count: int, seed: int) -> Self:
-        # NumPy keeps a bit generator's raw stream the same in all versions, but not its distributions.
-        ranks = (np.random.PCG64(seed).random_raw(len(weights)) + 1.0) / 2.0**64 / weights
-        lowest = np.argpartition(ranks, min(count, len(ranks) - 1))[: count + 1]
-        order = lowest[np.argsort(ranks[lowest])]
-        next_rank = float(ranks[order[count]]) if count < len(ranks) else np.inf
-        return cls(order[:count], next_rank, seed)
+    @property
+    def name(self) -> str:
+        sizes = self.sizes.values() if SQUARE in self.sizes else []
+        return "-".join(map(str, [self.design.name, self.seed, *sizes]))
+
+    def count(self, kind: str) -> int:
+        return min(self.sizes[kind], len(self.design.units[kind]))
+
+    def polygons(self, kind: str) -> Polygons:
+        drawn, _ = self.design.draw(kind, self.sizes[kind], self.seed)
+        return self.design.polygons(kind, drawn)
 
 
 @library_call()
 def draw_sample(
-    pv_map: PVMap | PathLike, plots: int = 100, seed: int = 0, *, extend: Review | PathLike | None = None
+    pv_map: PVMap | PathLike,
+    plots: int = 100,
+    seed: int = 0,
+    *,
+    squares: int | None = None,
+    extend: Review | PathLike | None = None,
 ) -> Review:
-    """Draw random plots of 20 m from all the ground that was searched, for a person to check.
+    """Draw a random sample of all the ground that was searched, for a person to check.
 
-    Plots where the map is in doubt are drawn more often. The first k plots are a valid sample for any k, so
-    the check may stop early, and a larger sample with the same seed begins with the same plots.
+    Plots of 20 m are drawn where the map saw PV, more often where it is in doubt. Squares of 100 m are drawn
+    from the rest, to be scanned for missed arrays, more often near found arrays and buildings. The size is
+    fixed here: `estimate` gives an estimate only once all of them are checked.
 
     Args:
         pv_map: A map that `vectorize` made, or its folder.
         plots: How many plots to draw. A map with fewer gives all of them.
         seed: The seed of the draw.
+        squares: How many squares to draw. By default there are 4 for every 10 of `plots`.
         extend: An earlier review of this map, or its path. Its plots, corrections and seed are kept, and
-            further plots are added until there are `plots` in all.
+            further ones are added until there are `plots` in all. A finished review must at least double.
 
     Examples:
         >>> import pvlight
-        >>> review = pvlight.draw_sample(pvlight.vectorize("ortho.tif", "best.ckpt"), plots=3)
-        >>> review.plots[["plot", "checked"]]
-           plot  checked
-        0     1    False
-        1     2    False
-        2     3    False
+        >>> review = pvlight.draw_sample(pvlight.vectorize("ortho.tif", "best.ckpt"), plots=2)
+        >>> review.plots[["plot", "kind", "checked"]]
+           plot    kind  checked
+        0     1    plot    False
+        1     2    plot    False
+        2     3  square    False
     """
     check_range("--plots", plots, 1, MAX_PLOTS)
+    check_range("--squares", squares, 1, MAX_PLOTS)
     check_range("--seed", seed, 0, 2**32 - 1)
-    if plots % 1 or seed % 1:
-        raise InputError("--plots and --seed must be whole numbers.")
+    if plots % 1 or seed % 1 or (squares or 0) % 1:
+        raise InputError("--plots, --squares and --seed must be whole numbers.")
+    sizes = {PLOT: int(plots), SQUARE: int(squares or math.ceil(plots * SQUARES_PER_PLOT))}
     pv_map, frame = sampled_map(pv_map)
-    earlier = None if extend is None else as_review(extend)
-    kept = 0
-    if earlier:
-        own_seed = _verified_seed(earlier.plots, frame)
-        if seed not in (0, own_seed):
-            raise InputError(
-                f"The review has the seed {own_seed}. Leave out --seed, or choose another folder."
-            )
-        seed, kept = own_seed, len(earlier.plots)
-    if kept >= min(plots, len(frame.cells)):
+    if extend is None:
+        return _review_of(Sample(_design_of(pv_map, frame), int(seed), sizes), pv_map, earlier=None)
+
+    review = as_review(extend)
+    earlier = verify(review, pv_map)
+    if seed not in (0, earlier.seed):
         raise InputError(
-            f"The review already has {kept:,} of the map's {len(frame.cells):,} plots. To draw more, give "
-            "the new total as --plots. For a new sample, choose another folder."
+            f"The review has the seed {earlier.seed}. Leave out --seed, or choose another folder."
         )
-    draw, crs = Draw.of(frame.weights, int(plots), int(seed)), pv_map.arrays.crs
-    polygons = frame.grid.project(polygonal(frame.polygons(draw.plots[kept:])), crs)
-    fields = {
-        "plot": np.arange(kept, len(draw.plots)) + 1,
-        "checked": False,
-        "sample": f"{frame.name}-{draw.seed}",
-    }
-    new_plots = GeoDataFrame(fields, geometry=polygons, crs=crs)
-    new_arrays = _arrays_in(new_plots, pv_map.arrays)
-    if not earlier:
-        return Review(new_plots, new_arrays)
-    return Review(_appended(earlier.plots, new_plots), _appended(earlier.arrays, new_arrays))
+    sample = earlier._replace(sizes={kind: max(size, sizes[kind]) for kind, size in earlier.sizes.items()})
+    _check_extension(earlier, sample, review.plots["checked"].all())
+    more = _review_of(sample, pv_map, earlier)
+    all_plots = _appended(review.plots, more.plots).assign(sample=sample.name)
+    return Review(all_plots, _appended(review.arrays, more.arrays))
+
+
+def _design_of(pv_map: PVMap, frame: SamplingFrame) -> Design:
+    if frame.has_pv is not None:
+        return Design.of(frame, frame.has_pv)
+    outlines = frame.grid.to_pixels(pv_map.arrays.geometry.to_numpy(), pv_map.arrays.crs)
+    return Design.of(frame, frame.areas_in_cells(outlines) >= 0.5)  # That much covers a pixel's middle.
+
+
+def _review_of(sample: Sample, pv_map: PVMap, earlier: Sample | None) -> Review:
+    """Return a review of the ground that ``sample`` has beyond the ``earlier`` one."""
+    kept = {kind: earlier.count(kind) if earlier else 0 for kind in sample.sizes}
+    shapes = {kind: sample.polygons(kind)[count:] for kind, count in kept.items()}
+    kinds = [kind for kind, polygons in shapes.items() for _ in polygons]
+    numbers = np.arange(len(kinds)) + sum(kept.values()) + 1
+    polygons = sample.design.frame.grid.project(np.concatenate(list(shapes.values())), pv_map.arrays.crs)
+    fields = {"plot": numbers, "kind": kinds, "checked": False, "sample": sample.name}
+    plots = GeoDataFrame(fields, geometry=polygons, crs=pv_map.arrays.crs)
+    return Review(plots, _arrays_in(plots, pv_map.arrays))
+
+
+def _check_extension(earlier: Sample, larger: Sample, is_finished: bool) -> None:
+    """Refuse small steps after an estimate. One could stop at the step whose interval happens to be narrow."""
+    has = " and ".join(f"{earlier.count(kind):,} {kind}s" for kind in earlier.sizes)
+    if all(larger.count(kind) == earlier.count(kind) for kind in earlier.sizes):
+        raise InputError(
+            f"The review already has {has}. To draw more, if the map has more, give the new total as --plots. "
+            "For a new sample, choose another folder."
+        )
+    doubled = earlier._replace(sizes={kind: 2 * size for kind, size in earlier.sizes.items()})
+    too_few = [kind for kind in earlier.sizes if larger.count(kind) < doubled.count(kind)]
+    if is_finished and too_few and SQUARE in earlier.sizes:
+        flags = " ".join(f"--{kind}s {size}" for kind, size in doubled.sizes.items())
+        raise InputError(
+            f"The review's {has} are all checked. Adding a few at a time until the interval looks narrow would "
+            f"bias the estimate, so the sample must at least double: give {flags}."
+        )
 
 
 def _arrays_in(plots: GeoDataFrame, arrays: GeoDataFrame) -> GeoDataFrame:
@@ -179,13 +216,6 @@ def _arrays_in(plots: GeoDataFrame, arrays: GeoDataFrame) -> GeoDataFrame:
 
 def _appended(earlier: GeoDataFrame, more: GeoDataFrame) -> GeoDataFrame:
     return concat([earlier, more.to_crs(earlier.crs)], ignore_index=True)
-
-
-def cut_by(plots: Polygons, shapes: Polygons) -> GeoDataFrame:
-    """Return the piece of each ``shape`` in each ``plot`` that it overlaps."""
-    shape, plot = shapely.STRtree(plots).query(shapes, predicate="intersects")
-    pieces = polygonal(shapely.intersection(plots[plot], shapes[shape]))
-    return GeoDataFrame({"plot": plot, "shape": shape}, geometry=pieces)[shapely.area(pieces) > 0]
 
 
 def sampled_map(pv_map: PVMap | PathLike) -> tuple[PVMap, SamplingFrame]:
@@ -213,82 +243,159 @@ def review_path(place: PathLike) -> Path:
 
 
 def as_review(review: Review | PathLike) -> Review:
-    """Return the review, read from its file or folder if it is a path. Field names are in lower case."""
+    """Return the review, read from its file or folder if it is a path.
+
+    Its field names are in lower case, and its plots are in their order and have `kind` and a boolean `checked`.
+    """
     if not isinstance(review, Review):
         check_path("The review", review, "a Review")
-        if not (path := review_path(review)).is_file():
-            raise InputError(f"There is no review {path}. Draw one with `pvlight sample MAP OUT`.")
-        (plots, about), (arrays, _) = read_layer(path, "plots"), read_layer(path, "arrays")
-        formats.REVIEW.migrate({"format": int(about.get("format", 1))})
-        review = Review(plots, arrays)
+        review = _read(review_path(review))
     if not all(isinstance(one, GeoDataFrame) for one in (review.plots, review.arrays)):
         raise InputError("A review's plots and arrays must be GeoDataFrames.")
-    return Review(_in_lower_case(review.plots), _in_lower_case(review.arrays))
+    plots = _in_lower_case(review.plots)
+    if missing := [name for name in ("plot", "checked", "sample") if name not in plots]:
+        raise InputError(
+            f"The review's plots have no field {missing[0]}. Keep the fields that they came with."
+        )
+    plots = plots.assign(
+        plot=to_numeric(plots["plot"], errors="coerce"),
+        kind=plots.get("kind", PLOT),
+        checked=ticks(plots["checked"]),
+    )
+    return Review(plots.sort_values("plot", ignore_index=True), _in_lower_case(review.arrays))
+
+
+def ticks(values: Series) -> NDArray[np.bool_]:
+    """Return which values of the field `checked` say yes, in whichever way a program saved them."""
+    words = values.astype(str).str.strip().str.lower().where(values.notna(), "")
+    if len(odd := words[~words.isin(_YES + _NO)]):
+        raise InputError(f"A plot's field checked holds {odd.iloc[0]!r}. It must be true or false.")
+    return words.isin(_YES).to_numpy()
+
+
+def _read(path: Path) -> Review:
+    with reading(path.parent):
+        if not path.is_file():
+            raise InputError(f"There is no review {path}. Draw one with `pvlight sample MAP OUT`.")
+        _check_not_copied_while_open(path)
+        (plots, about), (arrays, _) = read_layer(path, "plots"), read_layer(path, "arrays")
+        formats.REVIEW.migrate({"format": int(about.get("format", 1))})
+        for name, shapes in pyogrio.list_layers(ogr_name(path)):
+            if shapes and name.lower() not in ("plots", "arrays"):
+                _check_other_layer(name, read_layer(path, name.lower())[0], plots)
+    return Review(plots, arrays)
+
+
+def _check_not_copied_while_open(path: Path) -> None:
+    with path.open("rb") as file:
+        header = file.read(20)
+    if header.startswith(b"SQLite") and header[18:] == _LOGGED and not Path(f"{path}-wal").exists():
+        raise InputError(
+            f"{path} was copied while it was open, without {path.name}-wal, which holds its latest edits. Close "
+            "the original in QGIS, and copy it again. If this file is whole, take it as it is with "
+            f'`sqlite3 {path.name} "PRAGMA journal_mode=DELETE"`.'
+        )
+
+
+def _check_other_layer(name: str, layer: GeoDataFrame, plots: GeoDataFrame) -> None:
+    """Refuse polygons in the plots that are not in the layer arrays, since they may be missed arrays."""
+    if layer.crs and plots.crs:
+        layer = layer.to_crs(plots.crs)
+    shapes = layer.geometry.to_numpy()
+    inside = shapes[np.unique(plots.sindex.query(shapes, "intersects")[0])]
+    if shapely.area(inside).any():
+        raise InputError(
+            f"The review has a further layer, {name}, with {len(inside):,} polygon(s) in the plots. Only the "
+            "layer arrays counts. Move those that are PV there, and then remove the layer from the file."
+        )
+    if len(inside):
+        warn(f"The review's layer {name} does not count. Any PV that it marks must be outlined in arrays.")
 
 
 def _in_lower_case(layer: GeoDataFrame) -> GeoDataFrame:
     return layer.rename(columns=lambda name: str(name).lower()).set_geometry(layer.geometry.name.lower())
 
 
-def checked_draw(plots: GeoDataFrame, frame: SamplingFrame) -> Draw:
-    """Return the draw of the plots that are checked, and refuse a sample that was changed or has a gap."""
-    seed = _verified_seed(plots, frame)
-    ticks = _in_order(plots)["checked"].astype(object).fillna("").astype(str).str.strip().str.lower()
-    if len(odd := ticks[~ticks.isin(_YES + _NO)]):
-        raise InputError(f"A plot's field checked holds {odd.iloc[0]!r}. It must be true or false.")
-    is_checked = ticks.isin(_YES).to_numpy()
-    if not is_checked.any():
-        raise InputError(
-            "No plot is checked. Correct the arrays in each plot, tick its field checked, and save."
-        )
-    last = np.flatnonzero(is_checked)[-1]
-    if len(skipped := np.flatnonzero(~is_checked[:last]) + 1):
-        raise InputError(
-            f"Plot {listed(skipped)} was skipped, but later plots are checked. That biases the estimate. "
-            f"Check it as well as you can, or untick every plot after {skipped[0]}."
-        )
-    return Draw.of(frame.weights, int(is_checked.sum()), seed)
-
-
-def _in_order(plots: GeoDataFrame) -> GeoDataFrame:
-    return plots.sort_values("plot", key=to_numeric)
-
-
-def _verified_seed(plots: GeoDataFrame, frame: SamplingFrame) -> int:
-    """Return the seed that the plots were drawn with, and refuse plots that it does not give."""
-    if missing := [name for name in ("plot", "checked", "sample") if name not in plots]:
-        raise InputError(
-            f"The review's plots have no field {missing[0]}. Keep the fields that they came with."
-        )
+def verify(review: Review, pv_map: PVMap) -> Sample:
+    """Return the sample of a review from `as_review`, and refuse plots that are not as they were drawn."""
+    plots, frame = review.plots, sampled_map(pv_map)[1]
     if plots.crs is None or plots.empty:
         raise InputError("The review has no plots, or they name no coordinate system. Draw a new sample.")
-    numbers = to_numeric(plots["plot"], errors="coerce")
-    if numbers.isna().any() or plots["sample"].isna().any() or numbers.duplicated().any():
+    if plots[["plot", "sample"]].isna().any(axis=None) or plots["plot"].duplicated().any():
         raise InputError(
             "A plot was added, copied or split, and only those that were drawn can count. Undo that. If it "
             "is the outline of an array, draw it in the layer arrays."
         )
-    names = plots["sample"].astype(str).unique()
-    map_name, _, seed = names[0].partition("-")
-    if len(names) > 1 or map_name != frame.name or not seed.isdecimal():
+    sample = _named_sample(plots, pv_map, frame)
+    if deleted := set(range(1, sum(map(sample.count, sample.sizes)) + 1)) - set(plots["plot"]):
         raise InputError(
-            "The review was drawn from another map, or mixes several samples. Give the map that it was drawn "
-            "from. A map that was made again with other settings needs a new sample."
+            f"Plot {listed(deleted)} was deleted, which would bias the estimate. Restore it: the size of a "
+            "sample is fixed when it is drawn."
         )
-    if deleted := set(range(1, len(plots) + 1)) - set(numbers):
-        raise InputError(
-            f"Plot {min(deleted)} was deleted, which would bias the estimate. Restore it. To stop early, "
-            "leave the last plots unchecked instead."
-        )
-    drawn = frame.polygons(Draw.of(frame.weights, len(plots), int(seed)).plots)
-    shapes = shapely.make_valid(frame.grid.to_pixels(_in_order(plots).geometry.to_numpy(), plots.crs))
+    if plots["kind"].value_counts().to_dict() != {
+        k: sample.count(k) for k in sample.sizes if sample.count(k)
+    }:
+        raise InputError("The plots' field kind was changed or removed, or a plot was added. Undo that.")
+    drawn = _in_order(sample, plots)
+    shapes = shapely.make_valid(frame.grid.to_pixels(plots.geometry.to_numpy(), plots.crs))
     # The area between two outlines, over their length, is their mean distance.
-    between = shapely.area(shapely.symmetric_difference(drawn, shapes[: len(drawn)]))
+    between = shapely.area(shapely.symmetric_difference(drawn, shapes))
     distances_m = between / shapely.length(drawn) * frame.grid.pixel_m2**0.5
     is_in_place = distances_m < _MOVED_M / 2  # This is false for a plot that has lost its shape, too.
     if len(moved := np.flatnonzero(~is_in_place) + 1):
         raise InputError(
             f"Plot {listed(moved)} was moved or reshaped, which would bias the estimate. Undo that, or copy "
-            f"the plot from a new sample with --seed {seed}. Correct only the layer arrays."
+            f"the plot from a new sample with --seed {sample.seed}. Correct only the layer arrays."
         )
-    return int(seed)
+    return sample
+
+
+def _named_sample(plots: GeoDataFrame, pv_map: PVMap, frame: SamplingFrame) -> Sample:
+    names = plots["sample"].astype(str).unique()
+    if len(names) == 1 and (parts := _SAMPLE_NAME.fullmatch(names[0])):
+        map_name, seed, plot_count, square_count = parts.groups()
+        if plot_count:
+            sizes = {PLOT: int(plot_count), SQUARE: int(square_count)}
+            sample = Sample(_design_of(pv_map, frame), int(seed), sizes)
+        else:
+            sample = Sample(Design.without_squares(frame), int(seed), {PLOT: len(plots)})
+        if sample.design.name == map_name:
+            return sample
+    raise InputError(
+        "The review was drawn from another map, or mixes several samples. Give the map that it was drawn "
+        "from. A map that was made again with other settings needs a new sample."
+    )
+
+
+def _in_order(sample: Sample, plots: GeoDataFrame) -> Polygons:
+    """Return the shape that was drawn for each of the review's plots, in the map's pixels."""
+    shapes = np.empty(len(plots), object)
+    for kind in sample.sizes:
+        shapes[(plots["kind"] == kind).to_numpy()] = sample.polygons(kind)
+    return shapes
+
+
+def checked_ground(pv_map: PVMap, review: Review | PathLike) -> tuple[Polygons, Polygons]:
+    """Return the checked plots and squares of a review, and the PV in them, in the pixels of the map's grid."""
+    review = as_review(review)
+    return checked_shapes(review, verify(review, pv_map))
+
+
+def checked_shapes(review: Review, sample: Sample) -> tuple[Polygons, Polygons]:
+    """As `checked_ground`, for a review that is verified. The outlines are valid, and do not overlap."""
+    ground, plots = sample.design.frame.ground, _in_order(sample, review.plots)
+    checked = plots[review.plots["checked"].to_numpy()]
+    if not len(checked):
+        raise InputError(
+            "No plot is checked. Correct the arrays in each plot, tick its field checked, and save."
+        )
+    if not (review.arrays.geometry.notna() & ~review.arrays.is_empty).any():
+        return checked, np.array([], dtype=object)
+    features = read_features(review.arrays, review.plots.crs, _ARRAYS)
+    outlines = repaired(ground.grid.to_pixels(features.geometry.to_numpy(), features.crs), _ARRAYS)
+    inside = np.unique(shapely.STRtree(plots).query(outlines, "dwithin", distance=1)[0])
+    if outside := len(outlines) - len(inside):
+        if not len(inside) and not shapely.intersects(ground.area, outlines).any():
+            raise InputError("The review's arrays all lie outside the map. Check their coordinate system.")
+        warn(f"{outside:,} of the review's arrays lie outside every plot, and do not count.")
+    return checked, cut_by(checked, without_overlaps(outlines, _ARRAYS)).geometry.to_numpy()
