@@ -21,6 +21,7 @@ from pvlight.inventory.buildings import Buildings
 from pvlight.inventory.changes import EarlierMap
 from pvlight.inventory.map_files import SUMMARY
 from pvlight.inventory.pvmap import PVMap, read_map
+from pvlight.inventory.register import Register
 from pvlight.inventory.weather import Weather
 from pvlight.inventory.zones import Zones, read_zones
 
@@ -114,7 +115,7 @@ class Layers:
     buildings: Buildings | None = None
     weather: Weather | None = None
     earlier: EarlierMap | None = None
-    register: Any = None
+    register: Register | None = None
 
     @property
     def losses_percent(self) -> float:
@@ -163,6 +164,7 @@ class Layers:
             buildings=stored["buildings"] and Buildings.from_dict(stored["buildings"]),
             weather=stored["weather"] and Weather.from_dict(stored["weather"]),
             earlier=stored["earlier"] and EarlierMap.from_dict(stored["earlier"]),
+            register=stored["register"] and Register.from_dict(stored["register"]),
         )
 
     def _names_with(self, sources: LayerSources) -> dict[str, Any]:
@@ -205,7 +207,7 @@ def _read(name: str, sources: LayerSources, names: dict[str, Any], grid: Georefe
             return {"weather": _read_weather(source, grid)}
         case "previous":
             return {"earlier": EarlierMap.of(source if isinstance(source, PVMap) else read_map(source), grid)}
-    raise InputError("--register is not supported.")
+    return {"register": Register.read(source, names["register_field"] or "", grid, sources.register_crs)}
 
 
 def _read_weather(path: PathLike, grid: Georeference) -> Weather:

@@ -48,6 +48,7 @@ from pvlight.inventory.map_files import (
     ZONES,
     array_file_names,
 )
+from pvlight.inventory.register import read_register_table
 from pvlight.inventory.report import Drawing, draw_map, totals_text
 from pvlight.inventory.summary import Summary, layer_paths, read_summary, without_paths
 from pvlight.inventory.survey_file import load_values, save_values
@@ -243,6 +244,7 @@ def _read_files(folder: Path, array_files: Sequence[str]) -> PVMap:
         grid=Georeference.from_dict(survey["grid"]) if survey else _grid_of(frame, arrays, summary),
         buildings=read_buildings_table(present[BUILDINGS]) if BUILDINGS in present else None,
         gone=_read_gone(present[GONE], summary) if GONE in present else None,
+        register=read_register_table(present[REGISTER]) if REGISTER in present else None,
         probabilities=present.get(PROBABILITIES),
         frame=frame,
         survey=survey,
