@@ -1,4 +1,4 @@
-"""Holding a map against a register of plants: what is in both, what differs in size, and what only one has."""
+"""Holding a map against a register of plants: what both have, what differs in size, and what one lacks."""
 
 from dataclasses import dataclass, replace
 from pathlib import Path
