@@ -73,7 +73,9 @@ def terraces() -> None:
     for pv_share, odd_share in ((0.2, 0), (0.5, 0), (1, 0), (0.2, 0.05), (0.5, 0.05)):
         one = town(2000, pv_share, seed=100, odd_share=odd_share)
         shares = [
-            one.right_share(pvlight.measure(one.arrays, register=one.plants, register_field="kwp", **more).register)
+            one.right_share(
+                pvlight.measure(one.arrays, register=one.plants, register_field="kwp", **more).register
+            )
             for more in ({}, {"buildings": one.houses, "building_field": "name"})
         ]
         rows.append([pv_share, 4 * odd_share, *shares, one.nearest_share()])

@@ -62,7 +62,9 @@ def cost(case: object, count: int) -> tuple[float, float]:
     case(20)  # This loads what is imported late.
     seconds, kilobytes = time.process_time(), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     case(count)
-    return time.process_time() - seconds, (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - kilobytes) / 1024
+    return time.process_time() - seconds, (
+        resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - kilobytes
+    ) / 1024
 
 
 if __name__ == "__main__":

@@ -32,6 +32,7 @@ _TABLE_OPTIONS = {
     "@GEOM_POSSIBLE_NAMES": "WKT,geometry,geom,the_geom",
     "@KEEP_GEOM_COLUMNS": "NO",
 }
+_SEQUENCES = (".geojsonl", ".geojsons")
 
 
 def read_file(source: str, with_fields: bool) -> GeoDataFrame:
@@ -45,9 +46,11 @@ def read_file(source: str, with_fields: bool) -> GeoDataFrame:
         raise InputError(f"{path} is a Parquet file, which is not read. Save it as a GeoPackage.")
     with _explained(source, subset), _text_kept():
         layer = _chosen_layer(path, dict(zip(settings[::2], settings[1::2], strict=True)))
+        geojson = _geojson_text(path)
+        is_sequence = bool(geojson) and name.lower().endswith(_SEQUENCES)
         features = read_frame(
-            ogr_name(path),
-            layer,
+            _as_collection(geojson) if is_sequence else ogr_name(path),
+            0 if is_sequence else layer,
             columns=None if with_fields or subset else [],
             where=subset or None,
             max_features=MAX_FEATURES + 1,
@@ -56,7 +59,6 @@ def read_file(source: str, with_fields: bool) -> GeoDataFrame:
             raise InputError(f"No feature of {path} is in the subset {subset!r}. Check its spelling.")
         if name_of(name).lower().endswith((".csv", ".tsv", ".xlsx", ".ods")):
             return features[features.notna().any(axis=1)]  # Spreadsheets leave empty rows.
-        geojson = _geojson_text(path)
         if not subset:
             _warn_of_skipped_features(geojson, len(features), name_of(name))
         if with_fields and _numbers_are_ids(features, path, layer, geojson):
@@ -64,7 +66,7 @@ def read_file(source: str, with_fields: bool) -> GeoDataFrame:
     return features
 
 
-def read_frame(name: str, layer: str | int, **options: Any) -> GeoDataFrame:
+def read_frame(name: str | bytes, layer: str | int, **options: Any) -> GeoDataFrame:
     """Read a layer in 2D, indexed by GDAL's numbers of its features. A date or a list is read as text."""
     # `read_dataframe` would parse a field that mixes numbers and text as JSON, and make "1.10" a number.
     with _text_kept():
@@ -72,8 +74,8 @@ def read_frame(name: str, layer: str | int, **options: Any) -> GeoDataFrame:
             name, layer, force_2d=True, return_fids=True, datetime_as_string=True, **_TABLE_OPTIONS, **options
         )
     fields = DataFrame(dict(zip(about["fields"], columns, strict=True)), index=numbers)
-    for field, kind in zip(about["fields"], about["dtypes"], strict=True):
-        if kind.startswith("list"):
+    for field, kind in zip(about["fields"], about["ogr_types"], strict=True):
+        if kind.endswith(("List", "Time")):
             fields[field] = as_text(fields[field])
     if shapes is None:
         shapes = np.full(len(numbers), None)
@@ -154,8 +156,14 @@ def _chosen_layer(path: Location, options: dict[str, str]) -> str:
 
 
 def _geojson_text(path: Location) -> bytes:
-    is_geojson = isinstance(path, Path) and path.suffix.lower() in (".geojson", ".json", ".geojsonl")
+    is_geojson = isinstance(path, Path) and path.suffix.lower() in (".geojson", ".json", *_SEQUENCES)
     return Path(path).read_bytes() if is_geojson else b""
+
+
+def _as_collection(sequence: bytes) -> bytes:
+    """Join features that have a line each. In that form, GDAL cannot be kept from retyping dates."""
+    features = [line.strip(b"\x1e") for line in sequence.splitlines() if line.strip()]
+    return b'{"type": "FeatureCollection", "features": [' + b",".join(features) + b"]}"
 
 
 def _warn_of_skipped_features(geojson: bytes, read: int, name: str) -> None:

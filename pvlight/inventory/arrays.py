@@ -129,15 +129,20 @@ def complete_ids(ids: Series, highest_used: int = 0) -> Series:
     return as_text(ids.astype(object).where(ids.notna(), as_text(numbers)))
 
 
-def with_own_fields(table: DataFrame, own: DataFrame, taken: Iterable[str]) -> DataFrame:
-    """Add a user's ``own`` fields to the rows of ``table``. A taken name gets the suffix ``_given``."""
-    names, used = [], {name.lower() for name in taken}
-    for name in own.columns:
+def distinct_names(names: Iterable[str], taken: Iterable[str]) -> list[str]:
+    """Add ``_given`` to names until they differ from all others in more than their case, as GDAL needs."""
+    used, distinct = {name.lower() for name in taken}, []
+    for name in names:
         while name.lower() in used:
             name += "_given"
-        names.append(name)
         used.add(name.lower())
-    return table.join(own.set_axis(names, axis=1))
+        distinct.append(name)
+    return distinct
+
+
+def with_own_fields(table: DataFrame, own: DataFrame, taken: Iterable[str]) -> DataFrame:
+    """Add a user's ``own`` fields to the rows of ``table``, under names that are not ``taken``."""
+    return table.join(own.set_axis(distinct_names(own.columns, taken), axis=1))
 
 
 def ground_around(outlines: Polygons, grid: Georeference, margin_m: float) -> SearchedGround:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 import shapely
 from geopandas import GeoDataFrame, GeoSeries
+from numpy.typing import NDArray
 from pandas import DataFrame, Series, concat
 
 from pvlight.errors import InputError, listed, warn
@@ -18,7 +19,6 @@ from pvlight.inventory.array_files import POSITION_TYPES, read_table
 from pvlight.inventory.arrays import with_own_fields
 from pvlight.inventory.summary import Findings
 
-BUILDING_TYPES = {"building": "str", "zone": "str"}
 _SUMS = {"arrays": 4, "area_m2": 4, "modules": 4, "kwp": 6, "kwh_per_year": 2}  # With their decimals.
 _COLUMNS = ["building", "zone", *_SUMS, "register_status", *POSITION_TYPES]
 # A building takes the first of these that one of its arrays has.
@@ -40,10 +40,6 @@ class BuildingTotals(NamedTuple):
     fields: DataFrame
     table: DataFrame
     findings: Findings
-
-    @property
-    def main(self) -> Series:
-        return self.fields["building"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -81,7 +77,13 @@ class Buildings:
         table = stored["footprints"]
         return cls(table["building"], table.geometry.to_numpy(), stored["fields"], stored["pixel_m"])
 
-    def totals(self, arrays: GeoDataFrame, grid: Any, crs: Any) -> BuildingTotals:
+    def near(self, area: shapely.Geometry) -> Self:
+        """Return the buildings that an array in ``area`` may lie on."""
+        kept = np.sort(near_pairs(self.footprints, np.array([area]), 2 * _LEAN_M / self.pixel_m)[0])
+        names, fields = (one.iloc[kept].reset_index(drop=True) for one in (self.names, self.fields))
+        return type(self)(names, self.footprints[kept], fields, self.pixel_m)
+
+    def totals(self, arrays: GeoDataFrame, grid: Georeference, crs: CRS) -> BuildingTotals:
         """List the buildings with PV, with the zones, yields and register's statuses that ``arrays`` have."""
         shares = self.shares(arrays.geometry.to_numpy())
         main = shares.drop_duplicates("array").set_index("array")["building"].reindex(range(len(arrays)))
@@ -102,8 +104,7 @@ class Buildings:
         if "register_status" in arrays:
             ranks = own["register_status"].map(_REGISTER_STATUSES.index).groupby(rows["building"]).min()
             table["register_status"] = as_text(ranks.loc[on].map(dict(enumerate(_REGISTER_STATUSES))))
-        if not isinstance(grid, bool):
-            table = table.join(self._positions(on.to_numpy(int), grid, crs))
+        table = table.join(self._positions(on.to_numpy(int), grid, crs))
         table = table[[name for name in _COLUMNS if name in table]]
         table = with_own_fields(table, self.fields, taken=_COLUMNS).reset_index(drop=True)
 
@@ -146,7 +147,7 @@ class Buildings:
             share=(pairs["share"] / pairs.groupby("array")["share"].transform("sum")).fillna(1)
         )
 
-    def _positions(self, buildings: np.ndarray, grid: Georeference, crs: CRS) -> DataFrame:
+    def _positions(self, buildings: NDArray[np.intp], grid: Georeference, crs: CRS) -> DataFrame:
         inside = grid.project(shapely.point_on_surface(self.footprints[buildings]), crs)
         what = "The buildings' longitudes and latitudes"
         return position_fields(GeoSeries(inside, buildings, crs=crs), grid.placed, what)

@@ -107,14 +107,10 @@ class EarlierMap:
         if not np.isfinite(shapely.bounds(outlines)).all():
             raise _elsewhere()
         arrays = GeoDataFrame(given[GONE_FIELDS], geometry=repaired(outlines, "--previous"))
-        searched = SearchedGround(frame.grid, frame.searched_area).on(grid) if frame else None
+        searched = frame.ground.on(grid) if frame else None
         ground = np.array([searched.area]) if searched else outlines
-        if (
-            len(ground)
-            and not shapely.dwithin(
-                ground, shapely.box(0, 0, *grid.shape[::-1]), _pixels(_SAME_PLACE_M, grid)
-            ).any()
-        ):
+        distances_m = shapely.distance(ground, shapely.box(0, 0, *grid.shape[::-1])) * grid.pixel_m2**0.5
+        if len(ground) and (distances_m > _SAME_PLACE_M).all():
             raise _elsewhere()
         # The id of an array that went in an earlier round is never given out again.
         highest = max(highest_number(arrays["id"]), pv_map.summary.get("change", {}).get("highest_id", 0))
@@ -138,16 +134,10 @@ class EarlierMap:
             searched: The ground that the map searched, if that is known.
             own_ids: The ids that new arrays keep, unless an earlier map has used them.
         """
-        if isinstance(searched, Geometry):
-            searched = SearchedGround(self.grid, searched)
         pixel_m, new = self.grid.pixel_m2**0.5, arrays.geometry.to_numpy()
         shift = _common_shift(new, self.arrays.geometry.to_numpy(), pixel_m)
         old = shapely.transform(self.arrays.geometry.to_numpy(), lambda xy: xy + shift)
-        searched_before = None
-        if self.searched:
-            searched_before = SearchedGround(
-                self.grid, shapely.transform(self.searched.area, lambda xy: xy + shift)
-            )
+        searched_before = _shifted(self.searched, shift) if self.searched else None
         links = _link(new, old, pixel_m)
         looked_now = searched or ground_around(new, self.grid, _SHIFT_M)
         looked_before = searched_before or ground_around(old, self.grid, _SHIFT_M)
@@ -204,8 +194,8 @@ def _areas_in(outlines: Polygons, ground: SearchedGround | None) -> NDArray[np.f
     return shapely.area(ground.clip(outlines) if ground else outlines)
 
 
-def _pixels(metres: float, grid: Georeference) -> float:
-    return metres / grid.pixel_m2**0.5
+def _shifted(ground: SearchedGround, shift: NDArray[np.float64]) -> SearchedGround:
+    return replace(ground, area=shapely.transform(ground.area, lambda xy: xy + shift))
 
 
 def _elsewhere() -> InputError:
@@ -221,7 +211,7 @@ def _check_same_place(now: SearchedGround, before: SearchedGround, are_known: bo
     if are_known:
         meet = now.area.intersection(before.area).area > 0
     else:
-        meet = shapely.dwithin(now.area, before.area, _pixels(_SAME_PLACE_M, now.grid))
+        meet = shapely.dwithin(now.area, before.area, _SAME_PLACE_M / now.grid.pixel_m2**0.5)
     if not meet:
         raise _elsewhere()
 

@@ -44,6 +44,8 @@ _JOINED, _JOINED_GAP_M, _ONE_BUILDING, _SEVERAL_BUILDINGS = 0.7, 5, 3, 0.05
 _WRONG_SIZE, _LOG_SIZE_RANGE = 0.15, 2.5
 # An array that is left over joins a match beside it, if it is under this share of it or improves its fit.
 _FRAGMENT = 0.2
+# One that is farther off joins a site that has under 1 / this of its area, if that makes the sizes agree.
+_TOO_SMALL, _AGREEING = 1.5, 1.25
 _FITS = 3
 
 
@@ -145,9 +147,10 @@ class Candidates:
         np.maximum.at(of_sites, sites["site"].to_numpy(int), numbers[sites["match"].to_numpy(int)])
         np.maximum.at(of_arrays, arrays["array"].to_numpy(int), numbers[arrays["match"].to_numpy(int)])
         wanted_m2 = table["kwp"][is_chosen].to_numpy() / exactness.kwp_per_m2
-        return Matches(of_sites, self._with_leftovers(of_arrays, wanted_m2))
+        of_arrays = self._with_neighbours(of_arrays, wanted_m2)
+        return Matches(of_sites, self._with_outbuildings(of_sites, of_arrays, wanted_m2))
 
-    def _with_leftovers(
+    def _with_neighbours(
         self, of_arrays: NDArray[np.intp], wanted_m2: NDArray[np.float64]
     ) -> NDArray[np.intp]:
         """Let arrays that are in no match join the nearest one that they fit into."""
@@ -159,11 +162,30 @@ class Candidates:
             )
             beside = beside[(of_arrays[beside["array"]] < 0) & (beside["match"] >= 0)]
             held, wanted = held_m2[beside["match"]], wanted_m2[beside["match"]]
-            is_fragment = (beside["gap"] <= _GAPS_M[1]) & (beside["area"] < _FRAGMENT * held)
-            beside = beside.assign(room=np.fmax(wanted**2 / held - held, is_fragment * _FRAGMENT * held))
+            for_fragments = np.where(beside["gap"] <= _GAPS_M[1], _FRAGMENT * held, 0)
+            for_better_fit = np.where(wanted > _AGREEING * held, wanted**2 / held - held, 0)
+            beside = beside.assign(room=np.maximum(for_fragments, for_better_fit))
             beside = beside[beside["area"] < beside["room"]].drop_duplicates("array")
             joining = beside[beside.groupby("match")["area"].cumsum() < beside["room"]]
             of_arrays[joining["array"]] = joining["match"]
+        return of_arrays
+
+    def _with_outbuildings(
+        self, of_sites: NDArray[np.intp], of_arrays: NDArray[np.intp], wanted_m2: NDArray[np.float64]
+    ) -> NDArray[np.intp]:
+        """Give each match that is far too small an array in its reach that is in none, and completes it."""
+        held_m2 = np.bincount(of_arrays + 1, self.areas_m2, len(wanted_m2) + 1)[1:]
+        near = self.links.merge(self.members.drop_duplicates("roof", keep=False))
+        near = near.assign(match=of_sites[near["site"]])
+        near = near[(near["match"] >= 0) & (of_arrays[near["array"]] < 0)]
+        held, wanted = held_m2[near["match"]], wanted_m2[near["match"]]
+        completes = np.abs(np.log((held + near["area_m2"]) / wanted)) < np.log(_AGREEING)
+        near = near[(wanted > _TOO_SMALL * held) & completes].sort_values(
+            "off", ascending=False, kind="stable"
+        )
+        joining = near.drop_duplicates("array").drop_duplicates("match")
+        of_arrays = of_arrays.copy()
+        of_arrays[joining["array"]] = joining["match"]
         return of_arrays
 
 

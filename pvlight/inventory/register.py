@@ -58,6 +58,8 @@ _MAYBE_CENTRE, _SURELY_CENTRE = 3, 10
 _LEAST_KWP, _MOST_KWP_PER_M2 = 0.1, 0.25
 # The plants among and around polygons that come without imagery count as searched for, up to this far out.
 _AROUND_POLYGONS_M = 50
+# The ids of a solar park's tables would not fit in a spreadsheet's cell.
+_MAX_IDS = 500
 
 
 class Comparison(NamedTuple):
@@ -119,7 +121,7 @@ class Register:
         self, outlines: Polygons, searched: SearchedGround, count: int = 50
     ) -> NDArray[np.object_]:
         """Return the points of the largest plants that have no array nearby, which are worth a picture."""
-        entries = self.entries[searched.covers(self._shapes(shapely.Point()))]
+        entries = self.entries[searched.covers(self._shapes)]
         has_array, _ = near_pairs(entries.geometry.to_numpy(), outlines, REACH_M / 4 / self.pixel_m)
         unseen = entries.drop(entries.index[has_array]).nlargest(count, "register_kwp")
         return shapely.point_on_surface(unseen.geometry.to_numpy())
@@ -133,7 +135,7 @@ class Register:
         crs: CRS,
     ) -> Comparison:
         """Match the entries to the ``arrays`` of a map that will be in ``crs``."""
-        arrays, shapes = arrays.reset_index(drop=True), self._shapes(shapely.Point())
+        arrays, shapes = arrays.reset_index(drop=True), self._shapes
         outlines = arrays.geometry.to_numpy()
         assumed = arrays["kwp"].sum() / arrays["area_m2"].sum() if arrays["kwp"].any() else _MOST_KWP_PER_M2
         of_entries, of_arrays, is_at_centre = self._matched(outlines, buildings, grid, assumed)
@@ -166,8 +168,10 @@ class Register:
             fields, with_own_fields(table, self.fields, _COLUMNS), {"register": _figures(table, implied)}
         )
 
-    def _shapes(self, without_position: shapely.Geometry) -> NDArray[np.object_]:
-        return self.entries.geometry.fillna(without_position).to_numpy()
+    @property
+    def _shapes(self) -> NDArray[np.object_]:
+        """The entries' shapes, which are empty where they have no position."""
+        return self.entries.geometry.fillna(shapely.Point()).to_numpy()
 
     def _check_powers(self, grid: Georeference) -> None:
         """Refuse what cannot be kWp, before a long run."""
@@ -194,7 +198,7 @@ class Register:
         self, outlines: Polygons, buildings: Buildings | None, grid: Georeference, kwp_per_m2: float
     ) -> tuple[NDArray[np.intp], NDArray[np.intp], NDArray[np.bool_]]:
         """Return the match of each entry and of each array, or -1, and which entries are at a centre."""
-        shapes, outlines = _in_metres(self._shapes(shapely.Point()), grid), _in_metres(outlines, grid)
+        shapes, outlines = _in_metres(self._shapes, grid), _in_metres(outlines, grid)
         placed = np.flatnonzero(~shapely.is_empty(shapes))
         # Entries with the same position are one site.
         _, firsts, site_of = np.unique(shapely.bounds(shapes[placed]).round(1), True, True, axis=0)
@@ -285,7 +289,7 @@ def _plants(entries: DataFrame, arrays: GeoDataFrame, assumed_kwp_per_m2: float)
             "register_kwp": by_entry["register_kwp"].sum().where(is_known),
             "area_m2": by_array["area_m2"].sum(),
             "largest": by_array["row"].first(),
-            "arrays": (as_text(arrays["id"]) + "; ").groupby(arrays["match"]).sum().str[:-2],
+            "arrays": as_text(arrays["id"]).groupby(arrays["match"]).agg(_joined),
         }
     )
     by_match = arrays.sort_values("match")
@@ -294,16 +298,21 @@ def _plants(entries: DataFrame, arrays: GeoDataFrame, assumed_kwp_per_m2: float)
         if len(plants)
         else None
     )
-    # What was assumed counts as two plants, so that one or two alone cannot vouch for their own size.
-    ratios = (plants["register_kwp"] / plants["area_m2"]).dropna()
-    seen_kwp = plants["area_m2"] * np.median([*ratios, assumed_kwp_per_m2, assumed_kwp_per_m2])
+    is_cut = by_array["is_cut"].any()
+    ratios = (plants["register_kwp"] / plants["area_m2"])[is_known & ~is_cut]
+    # What was assumed counts as three plants, so that a few alone cannot vouch for their own size.
+    seen_kwp = plants["area_m2"] * np.median([*ratios, *[assumed_kwp_per_m2] * 3])
     is_larger = seen_kwp > np.maximum(
         plants["register_kwp"] * _SIZE_FACTOR, plants["register_kwp"] + _SIZE_KWP
     )
     is_smaller = plants["register_kwp"] > np.maximum(seen_kwp * _SIZE_FACTOR, seen_kwp + _SIZE_KWP)
-    is_cut = by_array["is_cut"].any()
     plants["status"] = np.where(is_larger | (is_smaller & ~is_cut), "other_size", "matched")
     return plants.assign(is_sure=is_known & ~is_larger & ~is_smaller)
+
+
+def _joined(ids: Series) -> str:
+    listed = "; ".join(ids.to_numpy()[:_MAX_IDS])
+    return f"{listed}; …" if len(ids) > _MAX_IDS else listed
 
 
 def _unregistered(arrays: GeoDataFrame) -> DataFrame:

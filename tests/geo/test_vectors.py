@@ -21,7 +21,7 @@ from shapely.affinity import translate
 
 from pvlight import InputError, PvlightWarning, tile, vectorize
 from pvlight.geo.vectors import clipped, intersections
-from tests.helpers import UTM, box_mask, photo_of, save_picture, save_raster
+from tests.helpers import FLAT_400, UTM, box_mask, photo_of, save_picture, save_raster
 
 pytestmark = pytest.mark.filterwarnings("error::pvlight.PvlightWarning")
 IN_PIXELS = GeoDataFrame(geometry=[shapely.box(x, 10, x + 20, 40) for x in (10, 80, 150)])
@@ -48,7 +48,7 @@ def test_an_area_of_interest_in_any_crs_cuts_the_arrays_at_its_edge(image, tmp_p
     pyogrio.raw.write(
         tmp_path / name, shapely.to_wkb([area]), [], [], geometry_type="Polygon", crs=f"EPSG:{crs}"
     )
-    (array,) = vectorize(image, mask=True, aoi=tmp_path / name).arrays.itertuples()
+    (array,) = vectorize(image, mask=True, aoi=tmp_path / name, **FLAT_400).arrays.itertuples()
     assert array.geometry.hausdorff_distance(shapely.box(680_002, 5_399_993, 680_006, 5_399_997)) < 0.002
     assert array.modules == 8
 
@@ -83,9 +83,9 @@ def test_an_area_of_interest_in_memory_gives_the_arrays_of_its_file(image, tmp_p
     # AREA itself leaves a square, which has no orientation.
     frame = GeoDataFrame(geometry=[translate(AREA, 1)], crs=25832)
     frame.to_file(tmp_path / "a.gpkg")
-    expected = vectorize(image, mask=True, aoi=tmp_path / "a.gpkg").arrays
+    expected = vectorize(image, mask=True, aoi=tmp_path / "a.gpkg", **FLAT_400).arrays
     assert expected["modules"].tolist() == [10]
-    assert_geodataframe_equal(vectorize(image, mask=True, aoi=as_object(frame)).arrays, expected)
+    assert_geodataframe_equal(vectorize(image, mask=True, aoi=as_object(frame), **FLAT_400).arrays, expected)
 
 
 @pytest.mark.parametrize("crs", [25832, 4326])
@@ -97,7 +97,8 @@ def test_zones_in_a_geodataframe_give_the_totals_of_their_file_and_stay_unchange
     frame.to_file(tmp_path / "a.gpkg", index=False)
     before = frame.copy()
     expected, found = (
-        vectorize(image, mask=True, zones=zones, zone_field="name") for zones in (tmp_path / "a.gpkg", frame)
+        vectorize(image, mask=True, zones=zones, zone_field="name", **FLAT_400)
+        for zones in (tmp_path / "a.gpkg", frame)
     )
     assert found.zones[["zone", "modules"]].to_numpy().tolist() == [["007", 16], ["=Süd", 5]]
     assert_frame_equal(found.zones, expected.zones)

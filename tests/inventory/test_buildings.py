@@ -1,8 +1,9 @@
 import pytest
-from shapely import box
+from shapely import box, contains_xy
 
 import pvlight
 from pvlight import InputError
+from tests.helpers import FLAT_400
 from tests.review.town import area, frame
 
 # The first house is in the file twice.
@@ -10,7 +11,9 @@ HOUSES = frame([area(x, 0, x + 10, 10) for x in (0, 10, 40, 0)], name=["007", "=
 
 
 def totals(*shapes, **options):
-    return pvlight.measure(frame(shapes), buildings=HOUSES.to_crs(4326), building_field="name", **options)
+    return pvlight.measure(
+        frame(shapes), buildings=HOUSES.to_crs(4326), building_field="name", **FLAT_400, **options
+    )
 
 
 @pytest.mark.parametrize(
@@ -70,3 +73,37 @@ def test_mistakes_name_their_flags():
     ]:
         with pytest.raises(InputError, match=message):
             pvlight.measure(HOUSES, **options)
+
+
+@pytest.mark.parametrize(
+    ("names", "spacing_m"),
+    [(["yes"] * 2, 20), (["yes"] * 4, 10), (["house", "yes", "yes", "house", "garage"], 200)],
+)
+def test_a_field_of_kinds_names_no_buildings(names, spacing_m):
+    houses = frame([area(n * spacing_m, 0, n * spacing_m + 10, 10) for n in range(len(names))], kind=names)
+    with pytest.raises(InputError, match=r"The field kind .* names nothing"):
+        pvlight.measure(houses, buildings=houses, building_field="kind")
+
+
+def test_a_building_may_have_the_name_of_the_row_for_no_building():
+    arrays = frame([area(0, 0, 8, 4), area(40, 0, 44, 4)])
+    pv_map = pvlight.measure(arrays, buildings=arrays[:1].assign(name="(no building)"), building_field="name")
+    rows = pv_map.buildings[["building", "area_m2"]].round().to_numpy().tolist()
+    assert rows == [["(no building)", 32], ["((no building))", 16]]
+    assert pv_map.summary["buildings"] == 1
+
+
+@pytest.mark.usefixtures("undrawn")
+def test_the_list_has_the_footprints_own_fields_and_a_position(tmp_path):
+    houses = HOUSES[:2].assign(street=["Mill Lane", None], postcode=["01067", "01069"], kWp=[1, 2])
+    arrays = frame([area(2, 2, 8, 6), area(12, 2, 18, 6), area(90, 2, 96, 6)])
+    pv_map = pvlight.measure(arrays, buildings=houses, building_field="name")
+    pv_map.write(tmp_path)
+    for table in (pv_map.buildings, pvlight.read_map(tmp_path).buildings):
+        assert table[["street", "postcode", "kWp_given"]].fillna("").to_numpy().tolist() == [
+            ["Mill Lane", "01067", "1"],
+            ["", "01069", "2"],
+            ["", "", ""],
+        ]
+        assert contains_xy(houses.geometry, table["x"][:2], table["y"][:2]).all()
+        assert contains_xy(houses.to_crs(4326).geometry, table["longitude"][:2], table["latitude"][:2]).all()

@@ -4,13 +4,16 @@ from shapely import MultiPolygon, affinity
 
 import pvlight
 from pvlight import InputError, PvlightWarning
+from tests.helpers import FLAT_400
 from tests.review.town import area, frame, mapped
 
 pytestmark = pytest.mark.filterwarnings("error::pvlight.PvlightWarning")
 
 
 def compared(before, after, **fields):
-    return pvlight.measure(frame(after), previous=pvlight.measure(frame(before, **fields)))
+    return pvlight.measure(
+        frame(after), previous=pvlight.measure(frame(before, **fields), **FLAT_400), **FLAT_400
+    )
 
 
 @pytest.mark.parametrize("shift", [(0, 0), (1, 0), (0, -1), (-0.7, 0.7)])
@@ -99,13 +102,12 @@ def test_the_id_of_an_array_that_is_gone_is_never_used_again_and_text_ids_are_ke
     assert compared([one], [two, one], id=["PV-a"]).arrays["id"].tolist() == ["1", "PV-a"]
 
 
-def test_an_array_is_gone_only_where_the_new_imagery_shows_its_place(tmp_path):
-    kept, gone, in_nodata, outside = (area(x, 5, x + 4, 9) for x in (5, 25, 50, 450))
+def test_an_array_is_gone_only_where_the_new_map_searched(tmp_path):
+    kept, gone, in_gap, outside = (area(x, 5, x + 4, 9) for x in (5, 25, 50, 450))
     small = area(100, 5, 102, 7)
-    valid = np.ones((800, 800), bool)
-    valid[:, 96:112] = False  # This leaves most of the plots that it crosses.
-    before = pvlight.measure(frame([kept, gone, in_nodata, outside, small]))
-    pv_map = mapped(tmp_path, [kept, small], valid, previous=before, min_area_m2=5)
+    aoi = area(0, 0, 400, 400) - area(48, 0, 56, 400)  # This leaves most of the plots that it crosses.
+    before = pvlight.measure(frame([kept, gone, in_gap, outside, small]))
+    pv_map = mapped(tmp_path, [kept, small], aoi=aoi, previous=before, min_area_m2=5)
     assert pv_map.gone["id"].tolist() == [2]
     assert pv_map.summary["change"]["previous_not_searched"] == 3
 
@@ -121,3 +123,50 @@ def test_arrays_beyond_the_earlier_map_warn_and_the_earlier_map_is_not_replaced(
     ):
         with pytest.raises(InputError, match="replace the input"):
             mistake()
+
+
+def houses(count=30, seed=0):
+    """Arrays of various sizes, about 25 m apart."""
+    rng = np.random.default_rng(seed)
+    corners = np.transpose(np.divmod(np.arange(count), 6)) * 25 + rng.uniform(20, 30, (count, 2))
+    return [area(*corner, *(corner + rng.uniform(3, 7, 2))) for corner in corners]
+
+
+@pytest.mark.parametrize("shift", [(3, 0), (-6, 8)])
+def test_the_shift_of_a_whole_map_is_taken_out(shift):
+    before = houses()
+    after = [affinity.translate(one, *shift) for one in (*before[:14], *before[15:], area(200, 50, 204, 54))]
+    pv_map = compared(before, after)
+    assert pv_map.arrays["id"].tolist() == [*range(1, 15), *range(16, 32)]
+    assert pv_map.arrays["status"].tolist() == [*["unchanged"] * 29, "new"]
+    assert pv_map.gone["id"].tolist() == [15]
+    assert pv_map.summary["change"]["shift_m"] == pytest.approx(np.hypot(*shift), abs=0.01)
+
+
+@pytest.mark.parametrize(("shift_m", "message"), [(37, "do not meet"), (5000, "lies elsewhere")])
+def test_maps_that_do_not_meet_are_refused(shift_m, message):
+    with pytest.raises(InputError, match=message):
+        compared(houses(), [affinity.translate(one, shift_m) for one in houses()])
+
+
+def test_maps_of_adjoining_ground_are_refused(tmp_path):
+    west = mapped(tmp_path, houses(), aoi=area(0, 0, 65, 400))
+    with pytest.raises(InputError, match="no ground in common"):
+        mapped(tmp_path, houses(), aoi=area(65, 0, 400, 400), previous=west)
+
+
+def test_nothing_is_gone_beyond_a_file_of_polygons():
+    before = houses()
+    for after, not_searched in ((before[:18], 12), ([before[0]], 29)):
+        change = compared(before, after).summary["change"]
+        assert (change["gone"]["arrays"], change["previous_not_searched"]) == (0, not_searched)
+    villages = [affinity.translate(one, 1000 * village) for village in range(3) for one in before[:6]]
+    assert compared(villages, villages[:6] + villages[12:]).gone.empty
+
+
+def test_an_array_of_many_parts_is_the_same_as_those_parts():
+    tables = [area(x * 10.5, y * 2.5, x * 10.5 + 10, y * 2.5 + 2) for x in range(10) for y in range(20)]
+    moved = [affinity.translate(one, 0.7, 0.4) for one in tables]
+    for before, after in (([MultiPolygon(tables)], moved), (tables, [MultiPolygon(moved)])):
+        pv_map = compared(before, after)
+        assert (set(pv_map.arrays["status"]), len(pv_map.gone)) == ({"unchanged"}, 0)

@@ -1,0 +1,231 @@
+"""Holding a map against a register: the matches, the statuses, and the files that registers come in."""
+
+import numpy as np
+import pandas
+import pytest
+import shapely
+from pandas.testing import assert_frame_equal
+
+import pvlight
+from benchmarks.terraces import town
+from pvlight import InputError, PvlightWarning
+from tests.helpers import FLAT_400
+from tests.review.town import CRS, NORTH, WEST, area, frame, mapped
+
+pytestmark = [pytest.mark.filterwarnings("error::pvlight.PvlightWarning"), pytest.mark.usefixtures("undrawn")]
+
+
+def point(east, south):
+    return shapely.Point(WEST + east, NORTH - south)
+
+
+def held(arrays, places, kwp, **options):
+    """The map of ``arrays`` against a register. At its assumptions, 5 m² have about 1 kWp."""
+    register = frame(places, kwp=kwp)
+    return pvlight.measure(frame(arrays), register=register, register_field="kwp", **FLAT_400, **options)
+
+
+def findings(pv_map):
+    return pv_map.register[["status", "arrays"]].fillna("").to_numpy().tolist()
+
+
+def test_each_entry_and_each_unregistered_array_has_its_status_and_the_matches_value_the_rest(tmp_path):
+    arrays = [area(x, 50, x + 10, 54) for x in range(20, 380, 60)]
+    places = [*(point(x + 5, 60) for x in range(20, 320, 60)), point(200, 200), point(600, 50), None]
+    register = frame(places, kwp=[6, 6, 6, 6, 18, 7, 8, 9], ID=["007", "1e5", *"cdefgh"], status=["on"] * 8)
+    pv_map = mapped(tmp_path, arrays, register=register, register_field="kwp", out=tmp_path / "map")
+    table = pv_map.register
+    assert table["status"].tolist() == [
+        *["matched"] * 4,
+        "other_size",
+        "not_seen",
+        *["not_searched"] * 2,
+        "unregistered",
+    ]
+    assert table["difference_kwp"].tolist() == pytest.approx(
+        [0, 0, 0, 0, -12, -7, np.nan, np.nan, 6], abs=0.01, nan_ok=True
+    )
+    assert table.loc[0, ["plant", "array", "distance_m", "status_given"]].tolist() == ["007", "1", 6, "on"]
+    assert table.loc[5, ["x", "y"]].tolist() == pytest.approx([WEST + 200, NORTH - 200], abs=1e-3)
+    assert pv_map.arrays["register_status"].tolist() == [*["matched"] * 4, "other_size", "unregistered"]
+    counts = {"matched": 4, "other_size": 1, "not_seen": 1, "not_searched": 2, "unregistered": 1}
+    sums = {"registered_kwp": 49, "unregistered_kwp": 6, "not_seen_kwp": 7, "other_size_kwp": -12}
+    assert pv_map.summary["register"] == counts | sums | {
+        "wp_per_m2": 150,
+        "without_position": 1,
+        "at_centre": 0,
+    }
+
+    stored = pvlight.read_map(tmp_path / "map")
+    assert_frame_equal(stored.register, table, check_dtype=False)
+    assert stored.arrays["plant"].tolist()[:2] == ["007", "1e5"]
+    assert_frame_equal(pvlight.measure(stored).register, table)
+
+
+def test_a_point_nearer_to_the_neighbours_array_leaves_it_to_the_neighbour():
+    arrays = [area(0, 0, 5, 6), area(12, 0, 17, 6)]
+    assert findings(held(arrays, [point(11, 3), point(25, 3)], [6, 6])) == [
+        ["matched", "1"],
+        ["matched", "2"],
+    ]
+
+
+def test_size_decides_between_two_arrays_in_reach():
+    arrays = [area(0, 0, 5, 3), area(12, 0, 18, 8)]
+    assert findings(held(arrays, [point(6, 3)], [9.6])) == [["matched", "2"], ["unregistered", "1"]]
+
+
+def test_the_building_decides_between_arrays_of_one_size():
+    # Each point is in its own house, at the far end from its array.
+    houses = frame([area(x, 0, x + 12, 8) for x in range(0, 72, 12)], name=list("abcdef"))
+    arrays, places = (
+        [area(x + 1, 1, x + 5, 7) for x in range(0, 72, 12)],
+        [point(x + 10.5, 4) for x in range(0, 60, 12)],
+    )
+    assert findings(held(arrays, places, [4.9] * 5))[-1] != ["unregistered", "6"]
+    pv_map = held(arrays, places, [4.9] * 5, buildings=houses, building_field="name")
+    assert pv_map.register["building"].tolist() == list("abcdef")
+    assert pv_map.buildings["register_status"].tolist() == [*["matched"] * 5, "unregistered"]
+
+
+@pytest.mark.parametrize(
+    "arrays",
+    [
+        [area(0, 0, 8, 4), area(0, 6, 7, 10)],
+        [area(0, 0, 8, 4), area(22, 0, 29, 4)],
+        [area(0, 0, 11, 5), area(11.5, 0, 13, 2), area(0, 5.5, 1.5, 7)],
+        [area(0, 3 * row, 60, 3 * row + 2) for row in range(40)],
+    ],
+    ids=["two faces", "house and barn", "fragments", "rows in a field"],
+)
+def test_a_plant_may_be_several_arrays(arrays):
+    table = held(arrays, [point(10, 2)], [shapely.area(arrays).sum() / 5]).register
+    assert table["status"].tolist() == ["matched"]
+    assert len(table["arrays"][0].split("; ")) == len(arrays)
+
+
+@pytest.mark.parametrize("offsets", [(0, 0, 0), (0, 9), (-6, 4, 8)])
+def test_a_roof_may_hold_several_plants(offsets):
+    kwp = np.arange(len(offsets)) + 4.0
+    table = held([area(0, 0, kwp.sum(), 5)], [point(5 + x, 7) for x in offsets], kwp).register
+    assert set(table["status"]) == {"matched"}
+    assert table["area_m2"].tolist() == pytest.approx(5 * kwp, abs=0.01)
+
+
+def test_a_large_building_reaches_its_far_arrays():
+    hall, arrays = frame([area(0, 0, 200, 40)], name=["hall"]), [area(90, 5, 120, 35), area(160, 5, 190, 35)]
+    assert findings(held(arrays, [point(2, 20)], [360], buildings=hall, building_field="name")) == [
+        ["matched", "1; 2"]
+    ]
+
+
+def test_a_polygon_takes_the_arrays_on_it_and_not_the_one_beside_it():
+    arrays = [area(1, 1, 7, 5), area(30, 1, 35, 5), area(41, 1, 52, 5)]
+    assert findings(held(arrays, [area(0, 0, 40, 10)], [9])) == [["matched", "1; 2"], ["unregistered", "3"]]
+
+
+@pytest.mark.parametrize("count", [4, 30])
+def test_entries_at_a_towns_centre_are_counted_and_take_no_array(count):
+    pv_map = held(
+        [area(0, 0, 6, 5), area(14, 0, 20, 5)], [point(-8, 2), *[point(10, 2)] * count], [6] * (1 + count)
+    )
+    assert findings(pv_map) == [["matched", "1"], *[["not_searched", ""]] * count, ["unregistered", "2"]]
+    assert pv_map.summary["register"]["at_centre"] == count
+
+
+def test_an_entry_without_a_power_is_matched_by_its_place_and_implies_nothing():
+    pv_map = held([area(0, 0, 6, 5), area(100, 0, 106, 5)], [point(3, 2), point(103, 2)], [None, 30])
+    assert findings(pv_map) == [["matched", "1"], ["other_size", "2"]]
+    assert pv_map.summary["register"]["wp_per_m2"] is None
+
+
+def test_an_array_that_the_maps_edge_cuts_is_not_too_small(tmp_path):
+    register = frame([point(395, 52), point(105, 52)], kwp=[20, 20])
+    arrays = [area(390, 50, 400, 54), area(100, 50, 110, 54)]
+    table = mapped(tmp_path, arrays, register=register, register_field="kwp").register
+    assert table["status"].tolist() == ["matched", "other_size"]
+
+
+def test_a_map_without_arrays_sees_no_plant(tmp_path):
+    register = frame([point(50, 50)], kwp=[5])
+    assert findings(mapped(tmp_path, [], register=register, register_field="kwp")) == [["not_seen", ""]]
+
+
+@pytest.mark.parametrize(
+    ("side_m", "count", "power", "unit"),
+    [(5, 3, 5000, "W"), (5, 12, 5000, "W"), (5, 3, 0.005, "MW"), (100, 2, 2, "MW")],
+)
+def test_a_power_in_another_unit_is_refused_by_name(side_m, count, power, unit):
+    starts = np.arange(count) * 8 * side_m
+    with pytest.raises(InputError, match=f"field kwp .* in {unit}, where kWp"):
+        held([area(x, 0, x + side_m, side_m) for x in starts], [point(x, 0) for x in starts], [power] * count)
+
+
+def test_nine_in_ten_matches_are_right_among_terraced_houses():
+    terraces = town(300, pv_share=0.4, seed=0, odd_share=0.02)
+    table = pvlight.measure(terraces.arrays, register=terraces.plants, register_field="kwp").register
+    assert terraces.right_share(table) > 0.9
+    assert terraces.nearest_share() < 0.75
+
+
+ARRAYS = frame([area(0, 0, 8, 6), area(100, 0, 180, 80), area(250, 0, 255, 5)])
+# In degrees, these are 4 m east and south of the first two arrays' top left corners.
+CLEAN = (
+    "name,longitude,latitude,kWp\nMühle,11.447752,48.726972,9.8\n007,11.449111,48.726943,1250.5\nnone,,,3\n"
+)
+
+
+def from_text(tmp_path, text, **options):
+    (path := tmp_path / "register.csv").write_bytes(text if isinstance(text, bytes) else text.encode())
+    return pvlight.measure(ARRAYS, register=path, register_field="kWp", **options).register
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        CLEAN,
+        "\ufeff"
+        + CLEAN.replace(",", ";").replace(".", ",").replace("1250", "1.250").replace("\n", "\r\n;;;\r\n\r\n"),
+        CLEAN.replace(",", "\t").replace("9.8", "9,8").replace("1250.5", "1 250,5"),
+        CLEAN.replace("1250.5", '"1,250.5"').replace(",,,", ",0,0,"),
+        CLEAN.replace("longitude,latitude", "Koordinate: Längengrad (WGS84),Koordinate: Breitengrad (WGS84)"),
+        CLEAN.replace("longitude,latitude", "POINT_X,POINT_Y").replace(",,,", ",n/a,n/a,"),
+    ],
+    ids=["clean", "German Excel", "tabs and mixed marks", "thousands and zeros", "long headers", "x and y"],
+)
+def test_a_table_as_people_save_it_gives_the_same_result(tmp_path, text):
+    table = from_text(tmp_path, text)
+    assert table[["status", "plant", "name", "register_kwp"]].fillna(0).to_numpy().tolist() == [
+        ["matched", "1", "Mühle", 9.8],
+        ["matched", "2", "007", 1250.5],
+        ["not_searched", "3", "none", 3],
+        ["unregistered", 0, 0, 0],
+    ]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (CLEAN.replace("9.8", "9.8 kW"), "entry 1 has '9.8kW'"),
+        (CLEAN.replace("kWp", "power"), "--register-field must name .* power"),
+        (CLEAN.replace("longitude", "where"), "which of its columns hold the coordinates"),
+        (CLEAN.replace("longitude,latitude", "latitude,longitude"), "swapped"),
+        (CLEAN.encode("cp1252"), "Save it as UTF-8"),
+        ('x,y,kWp,crs\n680004,5399996,"1,200",25832\n', "decimals or thousands"),
+        ("x,y,kWp,crs\n680004,5399996,9,25833\n", "outside the map.*--register-crs"),
+        ("x,y,kWp\n,,9\n", "No entry .* has a position"),
+        ("x,y,kWp\n", "has no entry"),
+    ],
+)
+def test_a_table_that_is_unclear_is_refused_with_the_cause(tmp_path, text, message):
+    with pytest.raises(InputError, match=message):
+        from_text(tmp_path, text)
+
+
+def test_coordinates_in_metres_are_in_the_maps_system_unless_another_is_named(tmp_path):
+    with pytest.warns(PvlightWarning, match="taken to be in the map's"):
+        assert from_text(tmp_path, "x;y;kWp\n680004;5399996;9,8\n")["status"][0] == "matched"
+    east = frame([point(4, 4)]).to_crs(25833).geometry
+    table = pandas.DataFrame({"Rechtswert": east.x, "Hochwert": east.y, "kWp": 9.8})
+    pv_map = pvlight.measure(ARRAYS, register=table, register_field="kWp", register_crs="EPSG:25833", crs=CRS)
+    assert pv_map.register.loc[0, ["status", "x"]].tolist() == ["matched", pytest.approx(WEST + 4, abs=0.01)]
