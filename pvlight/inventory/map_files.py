@@ -7,7 +7,7 @@ from pvlight.inventory.array_files import ARRAY_FORMATS
 
 SUMMARY, OVERLAY, ZONES, PROBABILITIES = "summary.json", "overlay.png", "zones.csv", "probabilities.tif"
 REPORT, FRAME, BACKDROP, SURVEY = "report.html", "sampling.npz", "backdrop.zip", "survey.zip"
-BUILDINGS, GONE, REGISTER = "buildings.csv", "gone.geojson", "register.csv"
+BUILDINGS, GONE, REGISTER, DRAWING = "buildings.csv", "gone.geojson", "register.csv", "arrays.dxf"
 OPTIONAL_FILES = [REPORT, OVERLAY, ZONES, BUILDINGS, REGISTER, GONE, PROBABILITIES, FRAME, BACKDROP, SURVEY]
 FILE_NAMES = [*(f"arrays.{name}" for name in ARRAY_FORMATS), SUMMARY, *OPTIONAL_FILES]
 READABLE = ["arrays.gpkg", "arrays.geojson", "arrays.csv"]

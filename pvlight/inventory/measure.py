@@ -16,7 +16,6 @@ from pvlight.files import PathLike
 from pvlight.geo.georeference import grid_over, output_crs, parse_crs
 from pvlight.geo.vectors import Vectors, read_features, source_name
 from pvlight.inventory.arrays import (
-    EXISTENCE,
     LAYER_FIELDS,
     MEASURED,
     MODULE_SIZE_M,
@@ -40,9 +39,8 @@ from pvlight.inventory.stored import (
     without_added_fields,
 )
 from pvlight.inventory.summary import Provenance, without_network
-from pvlight.inventory.survey import Arrays, Survey, added_fields
+from pvlight.inventory.survey import PROBABILITY_FIELDS, Arrays, Survey, added_fields
 
-_PROBABILITIES = ["mean_probability", EXISTENCE]
 # The columns that a CSV file and a GeoPackage add.
 _FILE_COLUMNS = ["x", "y", "crs", "wkt", "longitude", "latitude", "fid", "geom", "geometry"]
 _DEFAULTS = Assumptions.of(MODULE_SIZE_M, MODULE_WP, TILT_DEG, min_area_m2=0)
@@ -216,7 +214,8 @@ def _survey_of_polygons(
 def _measure_again(pv_map: PVMap, survey: Survey) -> tuple[Survey, Arrays, Check | None]:
     """Return a map's survey, its arrays before any check, and that check, as far as they still hold."""
     is_edited, stored = pv_map.unedited_rows() is None, pv_map.survey or {}
-    if pv_map.summary["sample"] and (is_edited or "check" not in stored):
+    has_check = "check" in stored and survey.frame is not None
+    if pv_map.summary["sample"] and (is_edited or not has_check):
         why = "its arrays were edited since" if is_edited else "the map holds no copy of it"
         warn(
             f"The outlines keep the corrections of the map's check, but its estimate is lost, because {why}. "
@@ -230,7 +229,7 @@ def _measure_again(pv_map: PVMap, survey: Survey) -> tuple[Survey, Arrays, Check
     if survey.assumptions.min_area_m2 < own_m2:
         warn(f"The map kept no array under {own_m2:g} m², so that minimum stays. For less, make it anew.")
         survey = replace(survey, assumptions=replace(survey.assumptions, min_area_m2=own_m2))
-    check = Check.from_dict(stored["check"]["evidence"]) if "check" in stored else None
+    check = Check.from_dict(stored["check"]["evidence"]) if has_check else None
     return survey, unchecked_arrays(pv_map, survey), check
 
 
@@ -259,14 +258,14 @@ def _measure_features(features: GeoDataFrame, name: str, survey: Survey) -> Arra
 
 
 def _is_from_a_map(features: GeoDataFrame) -> bool:
-    return {*MEASURED, *_PROBABILITIES} <= set(features.columns)
+    return {*MEASURED, *PROBABILITY_FIELDS} <= set(features.columns)
 
 
 def _own_fields(features: GeoDataFrame, layers: Layers) -> dict[str, Series]:
     """Return the fields to keep. One whose name the map needs gets the suffix ``_given``."""
     given = {str(name): column for name, column in features.drop(columns=features.geometry.name).items()}
-    taken = {*MEASURED, *_PROBABILITIES, *_FILE_COLUMNS, *added_fields(layers)}
-    probabilities = figures_of(features if _is_from_a_map(features) else features[[]], _PROBABILITIES)
+    taken = {*MEASURED, *PROBABILITY_FIELDS, *_FILE_COLUMNS, *added_fields(layers)}
+    probabilities = figures_of(features if _is_from_a_map(features) else features[[]], PROBABILITY_FIELDS)
     if _is_from_a_map(features):  # Its measurements are made anew, and all else of it is kept.
         if "tilt_source" in given:  # The new capacities would contradict these.
             taken |= LAYER_FIELDS["weather"].keys()

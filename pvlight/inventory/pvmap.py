@@ -6,10 +6,11 @@ import json
 import os
 import shutil
 import zlib
-from collections.abc import Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import cached_property
-from itertools import chain
+from itertools import chain, product
 from pathlib import Path
 from typing import Any
 from zipfile import BadZipFile
@@ -33,6 +34,7 @@ from pvlight.inventory.frame import SamplingFrame
 from pvlight.inventory.map_files import (
     BACKDROP,
     BUILDINGS,
+    DRAWING,
     FILE_NAMES,
     FORMATS,
     FRAME,
@@ -172,24 +174,28 @@ class PVMap:
         """Return the files that a result which is made from this map must not replace."""
         return [folder / SUMMARY for folder in self.folders]
 
-    def find_input(self, name: str) -> Path | None:
-        """Return a file or a folder that may be the input of this name. The caller must verify it.
+    def find_inputs(self, name: str) -> Iterator[Path]:
+        """Yield the files or folders that may be the input of this name. The caller must verify them.
 
-        It is looked for among the inputs of a map that was just made, and then beside the map and in the
+        They are looked for among the inputs of a map that was just made, and then beside the map and in the
         working folder, down to their subfolders.
         """
-        if name in self._inputs_by_name:
-            return self._inputs_by_name[name]
+        yield from filter(Path.exists, self._inputs_by_name.get(name, []))
         if name in ("", "..") or name != Path(name).name:
-            return None
-        places = [*(folder.parent for folder in self.folders), Path.cwd()]
-        patterns = [glob.escape(name), f"*/{glob.escape(name)}"]
-        found = (sorted(place.glob(pattern)) for pattern in patterns for place in places)
-        return next(chain.from_iterable(found), None)
+            return
+        places = dict.fromkeys([*(folder.parent for folder in self.folders), Path.cwd()])
+        for pattern, place in product([glob.escape(name), f"*/{glob.escape(name)}"], places):
+            yield from sorted(place.glob(pattern))
+
+    def find_input(self, name: str) -> Path | None:
+        return next(self.find_inputs(name), None)
 
     @cached_property
-    def _inputs_by_name(self) -> dict[str, Path]:
-        return {path.name: path for path in self.inputs if path.exists()}
+    def _inputs_by_name(self) -> dict[str, list[Path]]:
+        by_name = defaultdict(list)
+        for path in dict.fromkeys(self.inputs):
+            by_name[path.name].append(path)
+        return by_name
 
 
 def local_paths(sources: Iterable[object]) -> tuple[Path, ...]:
@@ -248,22 +254,23 @@ def _read_files(folder: Path, array_files: Sequence[str]) -> PVMap:
         probabilities=present.get(PROBABILITIES),
         frame=frame,
         survey=survey,
-        backdrop=Backdrop.load(present[BACKDROP]) if BACKDROP in present else None,
+        backdrop=Backdrop.load(present[BACKDROP]) if BACKDROP in present and (survey or frame) else None,
         stored_drawing=Drawing(
             overlay=present[OVERLAY].read_bytes() if OVERLAY in present else None,
-            report=present[REPORT].read_text(encoding="utf-8") if REPORT in present else None,
+            report=present[REPORT].read_text("utf-8", errors="replace") if REPORT in present else None,
         ),
         inputs=local_paths(filter(os.path.isabs, chain(*layer_paths(summary).values()))),
         folders=[folder],
     )
-
+    if DRAWING in present and edited_files(folder, _KIND, [DRAWING, SUMMARY]) == [DRAWING]:
+        warn(f"{folder / DRAWING} was changed, but a drawing is not read, so its edits do not count.")
     versions = {first: pv_map}
     for name in edited_files(folder, _KIND, others):
         versions[name] = replace(pv_map, arrays=_read_arrays(present[name], summary))
     if not (edited := [name for name, one in versions.items() if one.unedited_rows() is None]):
         return pv_map
     unread = f" The edits in {' and '.join(edited[1:])} are not read." if edited[1:] else ""
-    warn(f"{folder / edited[0]} was edited after the map was made.{unread}")
+    warn(f"{folder / edited[0]} was edited, so the totals in its folder are outdated.{unread}")
     return versions[edited[0]]
 
 
@@ -293,8 +300,10 @@ def _grid_of(frame: SamplingFrame | None, arrays: GeoDataFrame, summary: Summary
 
 
 @library_call()
-def write_map(pv_map: PVMap, out: Path, formats: Sequence[str] | str) -> PVMap:
-    """Write the files, and return the map as it was written."""
+def write_map(
+    pv_map: PVMap, out: Path, formats: Sequence[str] | str, new_raster: Path | None = None
+) -> PVMap:
+    """Write the files, and return the map as it was written. A ``new_raster`` of probabilities is moved."""
     names = array_file_names(formats)
     check_out(out, FILE_NAMES, pv_map.inputs)
     pv_map.check_unedited()
@@ -303,17 +312,19 @@ def write_map(pv_map: PVMap, out: Path, formats: Sequence[str] | str) -> PVMap:
     with result_folder(out, _KIND, stale=FILE_NAMES) as stage:
         for name in names:
             write_arrays(stage / name, pv_map.arrays, summary)
-        if "arrays.dxf" in names:
+        if DRAWING in names:
             summary["dxf_crs"] = drawing_crs(pv_map.arrays, summary).to_string()
         _write_tables(pv_map, stage)
         if file_warnings := issued_warnings():  # They hold for these formats alone, and not for the map.
             summary["file_warnings"] = file_warnings
             pv_map = _redrawn(pv_map, summary)
         _write_pictures(pv_map, stage)
+        if new_raster:
+            shutil.move(new_raster, stage / PROBABILITIES)
         summary["files"] = [*names, SUMMARY, *(name for name in OPTIONAL_FILES if (stage / name).exists())]
         write_json(stage / SUMMARY, summary)
     pv_map.folders.append(out.absolute())
-    raster = pv_map.probabilities and out.absolute() / PROBABILITIES
+    raster = out.absolute() / PROBABILITIES if PROBABILITIES in summary["files"] else None
     return replace(pv_map, summary=summary, probabilities=raster, stored_drawing=pv_map._drawing)
 
 

@@ -1,6 +1,6 @@
 """Taking up a stored map again, for `estimate` and `measure`, without any input that it was made from."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -68,25 +68,31 @@ def with_own_surface(survey: Survey, pv_map: PVMap) -> Survey:
     known, names = survey.known, survey.layers.names
     if known is None or survey.layers.surface:
         return survey
-    if not (found := _found(layer_paths(pv_map.summary)["dsm"], pv_map)):
-        return survey
-    own = LayerSources(dsm=found, dsm_unit=names["dsm_unit"], dsm_crs=names["dsm_crs"])
-    with suppress(InputError):  # The file of that name is now something else.
-        surface = Layers().updated(own, survey.grid).surface
-        if _are_alike(fit_roofs(known.outlines, surface, survey.assumptions.tilt_deg), known.roofs):
-            return replace(survey, layers=replace(survey.layers, surface=surface))
+    is_found = False
+    for found in _whereabouts(layer_paths(pv_map.summary)["dsm"], pv_map):
+        is_found, own = True, LayerSources(dsm=found, dsm_unit=names["dsm_unit"], dsm_crs=names["dsm_crs"])
+        with suppress(InputError):  # The file of that name is something else.
+            surface = Layers().updated(own, survey.grid).surface
+            if _are_alike(fit_roofs(known.outlines, surface, survey.assumptions.tilt_deg), known.roofs):
+                return replace(survey, layers=replace(survey.layers, surface=surface))
     with survey.layers.noting("dsm"):
-        warn(
-            f"{listed(names['dsm'])} has changed since the map was made, so the arrays keep the roofs that "
-            "were measured then. Give --dsm to use the new heights."
-        )
+        if is_found:
+            warn(
+                f"{listed(names['dsm'])} has changed since the map was made, or is another surface model of "
+                "that name. The arrays keep the roofs that were measured then. Give --dsm for new heights."
+            )
+        if not pv_map.survey and survey.layers.weather and (pv_map.arrays["roof_faces"] > 1).any():
+            warn(
+                "The map holds only the largest face of each roof, so the yields of arrays on several faces "
+                "are rough. Give --dsm again."
+            )
     return survey
 
 
 def unchecked_arrays(pv_map: PVMap, survey: Survey) -> Arrays:
     """Return the arrays of an unedited map as they were before any check, measured by ``survey``."""
     stored, roofs = pv_map.survey or {}, None if survey.known is None else survey.known.roofs
-    if check := stored.get("check"):
+    if (check := stored.get("check")) and survey.frame:
         table, roofs = check["table"], roofs_from_dict(check["roofs"], survey.assumptions.tilt_deg)
     else:
         fields = pv_map.arrays.iloc[pv_map.unedited_rows()].reset_index(drop=True)
@@ -147,27 +153,30 @@ def _read_again(pv_map: PVMap, summary: Summary, given: LayerSources) -> tuple[L
     names = summary.get("layers", {}) | {"register": None, "zones": None}
     if weather := summary.get("weather"):
         names["azimuth_deg"] = weather["assumed_azimuth_deg"]
-    for name, paths in layer_paths(pv_map.summary).items():
-        if name == "dsm" or name in given.given():
-            continue
-        if found := _found(paths, pv_map):
-            warn(f"The map holds no copy of --{name}, so {name_of(paths[0])} is read as it is now.")
+    zones, wanted = pv_map.zone_shapes, layer_paths(pv_map.summary)
+    wanted.pop("dsm", None)
+    if pv_map.zones is not None and not zones:
+        wanted["zones"] = []
+    if pv_map.register is not None:
+        wanted["register"] = []
+    for name in (one for one in wanted if one not in given.given()):
+        if found := next(_whereabouts(wanted[name], pv_map), None):
+            warn(f"The map holds no copy of its --{name}, so {name_of(found[0])} is read as it is now.")
             given = replace(given, **{name: found[0]})
         else:
-            warn(f"The map holds no copy of --{name} {name_of(paths[0])}, which is left out. Give it again.")
+            warn(f"The map holds no copy of its --{name}, so that is left out. Give --{name} again.")
             names[name] = None
-    return Layers(names, zones=pv_map.zone_shapes), given
+    return Layers(names, zones=zones), given
 
 
-def _found(paths: list[str], pv_map: PVMap) -> list[Any]:
-    """Return where all these inputs are now, or nothing. Only earlier releases stored URLs."""
-    found: list[Any] = []
-    for path in paths:
+def _whereabouts(paths: list[str], pv_map: PVMap) -> Iterator[tuple[Any, ...]]:
+    """Yield each guess at where all these inputs are now."""
+    return zip(*(_candidates(path, pv_map) for path in paths), strict=False)
+
+
+def _candidates(path: str, pv_map: PVMap) -> Iterator[str]:
+    if isinstance(location_of(path), str):  # Only earlier releases stored URLs.
+        yield path
+    else:
         name, bar, layer = name_of(path).partition("|")
-        if isinstance(location_of(path), str):
-            found.append(path)
-        elif place := pv_map.find_input(name):
-            found.append(f"{place}{bar}{layer}")
-        else:
-            return []
-    return found
+        yield from (f"{place}{bar}{layer}" for place in pv_map.find_inputs(name))

@@ -49,6 +49,7 @@ from pvlight.inventory.summary import UNCHECKED, Estimates, Findings, Provenance
 from pvlight.inventory.weather import Weather
 from pvlight.inventory.zones import Zones
 
+PROBABILITY_FIELDS = ["mean_probability", EXISTENCE]
 WHEN_MADE = "When the map was made: "
 
 
@@ -310,7 +311,7 @@ class Survey:
             "roofs": roofs_to_dict(arrays.roofs) if self.layers.has("dsm") else None,
             "dropped": self.dropped,
             "marks": marks_of(on_map, self.grid),
-            "figures": figures_of(on_map, [*MEASURED, *numbers]),
+            "figures": figures_of(on_map, [*MEASURED, *PROBABILITY_FIELDS, *numbers]),
         }
         if checked:
             roofs = roofs_to_dict(checked.mapped.roofs)

@@ -228,12 +228,13 @@ def vectorize(
             pv_map = _put_together(
                 finished, Survey(grid, result_crs, assumptions, layers, provenance, inputs)
             )
+            raster = None
             if probabilities:
                 raster = (store.folder if out else _lasting_folder()) / PROBABILITIES
                 finished.write_probabilities(raster)
-                pv_map = replace(pv_map, probabilities=raster)
-            if out:
-                pv_map = write_map(pv_map, folder, formats)
+            pv_map = (
+                write_map(pv_map, folder, formats, raster) if out else replace(pv_map, probabilities=raster)
+            )
             if pv_map.summary["complete"]:
                 store.discard()
     if not pv_map.summary["complete"]:

@@ -14,7 +14,7 @@ from PIL import Image
 from rasterio import Affine
 
 from pvlight import InputError, PvlightWarning, vectorize
-from tests.helpers import UTM, box_mask, read_arrays, read_json, save_picture, save_raster
+from tests.helpers import FLAT_400, UTM, box_mask, read_arrays, read_json, save_picture, save_raster
 
 without_pictures = pytest.mark.usefixtures("undrawn")
 EVERYTHING = {"formats": ["geojson", "gpkg", "dxf", "csv"], "probabilities": True}
@@ -31,7 +31,9 @@ def out(tmp_path):
 @pytest.fixture
 def from_mask(tmp_path, out):
     def run(values, profile=None, **options):
-        vectorize(save_raster(tmp_path / "a.tif", values, **profile or {}), mask=True, out=out, **options)
+        vectorize(
+            save_raster(tmp_path / "a.tif", values, **profile or {}), mask=True, out=out, **FLAT_400 | options
+        )
         return read_json(out / "summary.json")
 
     return run
@@ -117,7 +119,7 @@ def test_no_pv_gives_valid_empty_files_and_a_summary_of_zeros(from_mask, out):
 def test_a_second_run_writes_the_same_bytes_and_names_what_it_leaves_behind(from_mask, out):
     from_mask(SKYLIGHT, formats=["geojson", "csv"])
     first = (out / "arrays.geojson").read_bytes()
-    with pytest.warns(PvlightWarning, match=r"also holds arrays\.csv"):
+    with pytest.warns(PvlightWarning, match=r"arrays\.csv as arrays\.1\.csv"):
         from_mask(SKYLIGHT)
     assert (out / "arrays.geojson").read_bytes() == first
 
@@ -148,7 +150,7 @@ def test_a_full_disk_or_ctrl_c_leaves_the_earlier_results_whole(from_mask, out, 
         raise fault
 
     from_mask(box_mask())
-    before = {path.name: path.read_bytes() for path in out.iterdir()}
+    before = {path.name: path.read_bytes() for path in out.glob("[!.]*")}
     monkeypatch.setattr(Path, "write_bytes", fail_at_the_overlay)
     with pytest.raises(type(fault)) as stop:
         from_mask(SKYLIGHT, **EVERYTHING)

@@ -11,7 +11,7 @@ from pyproj import Geod
 
 import pvlight
 from pvlight import InputError, PvlightWarning
-from tests.helpers import RELEASED, read_json
+from tests.helpers import FLAT_400, FLAT_400_FLAGS, RELEASED, read_json
 from tests.review.town import CRS, area, frame
 
 ROOFS = [area(0, 0, 8, 4), shapely.MultiPolygon([area(20, 0, 22, 4), area(30, 0, 33, 4)])]
@@ -40,7 +40,7 @@ def test_measuring_a_maps_own_arrays_gives_that_map_and_its_zones():
 @pytest.mark.parametrize("kind", ["gpkg", "geojson", "csv"])
 def test_ids_and_fields_are_kept_and_a_field_that_the_map_needs_is_renamed(command_line, tmp_path, kind):
     frame(ROOFS, ID=["b-7", "=a"], Straße=["Ost", None], KWP=[9.9, 1.5]).to_file(tmp_path / "a.gpkg")
-    command_line("measure", tmp_path / "a.gpkg", tmp_path / "out", "--format", f"{kind},dxf")
+    command_line("measure", tmp_path / "a.gpkg", tmp_path / "out", "--format", f"{kind},dxf", *FLAT_400_FLAGS)
     arrays = pvlight.read_map(tmp_path / "out").arrays
     assert arrays[["id", "kwp", "KWP_given"]].to_numpy().tolist() == [["b-7", 6.4, 9.9], ["=a", 4.0, 1.5]]
     assert arrays["Straße"].fillna("").tolist() == ["Ost", ""]
@@ -53,7 +53,9 @@ def test_a_features_own_number_is_its_id_and_a_new_polygon_gets_the_next(tmp_pat
     for feature, number in zip(collection["features"], (40, 12), strict=True):
         feature["id"] = number
     (tmp_path / "a.geojson").write_text(json.dumps(collection))
-    assert pvlight.measure(tmp_path / "a.geojson").arrays.set_index("id")["modules"].to_dict() == {
+    assert pvlight.measure(tmp_path / "a.geojson", **FLAT_400).arrays.set_index("id")[
+        "modules"
+    ].to_dict() == {
         40: 16,
         12: 10,
     }
@@ -70,16 +72,15 @@ def test_overlapping_polygons_count_once():
 def test_polygons_without_a_system_need_one_to_be_named():
     with pytest.raises(InputError, match="--source-crs"):
         pvlight.measure(ROOFS[0])
-    assert (
-        pvlight.measure(frame(ROOFS).set_crs(None, allow_override=True), source_crs=CRS).summary["modules"]
-        == 26
-    )
+    assert pvlight.measure(frame(ROOFS).set_crs(None, allow_override=True), source_crs=CRS).summary[
+        "area_m2"
+    ] == pytest.approx(52, abs=0.01)
 
 
 def test_fields_whose_names_clash_are_all_kept_and_integers_with_gaps_stay_integers(tmp_path):
     fields = {"kwp": [1, 2], "kwp_given": [3, 4], "Name": ["a", "b"], "name": ["c", "d"], "house": [7, None]}
     roofs = shapely.box([680_000, 680_020], 5_400_000, [680_008, 680_028], 5_400_004)
-    pvlight.measure(geopandas.GeoDataFrame(fields, geometry=roofs, crs=25832)).write(
+    pvlight.measure(geopandas.GeoDataFrame(fields, geometry=roofs, crs=25832), **FLAT_400).write(
         tmp_path, ["gpkg", "csv"]
     )
     first = pvlight.read_map(tmp_path).arrays.iloc[0]

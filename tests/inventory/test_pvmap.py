@@ -1,16 +1,21 @@
 """Writing a map, reading it back, and showing it in a notebook."""
 
+import gc
 import html
 import json
+import shutil
+from pathlib import Path
+from unittest.mock import patch
 from xml.etree import ElementTree
 
 import pytest
+import rasterio
 import shapely
 from geopandas import GeoDataFrame
 from geopandas.testing import assert_geodataframe_equal
 from pandas.testing import assert_frame_equal
 
-from pvlight import InputError, PvlightWarning, estimate, read_map, vectorize
+from pvlight import IncompleteError, InputError, PvlightWarning, estimate, measure, read_map, vectorize
 from tests.helpers import RELEASED, box_mask, read_json, save_raster
 
 # Four arrays side by side, the first with a skylight. The last lies in no zone.
@@ -50,7 +55,7 @@ def test_the_maps_hold_what_is_hard_to_read_back(maps):
 def test_a_written_map_reads_back_the_same(maps, tmp_path, name, kind):
     pv_map = maps[name]
     written = pv_map.write(tmp_path, [kind])
-    assert sorted(written) == sorted(tmp_path.iterdir())
+    assert sorted(written) == sorted(tmp_path.glob("[!.]*"))
     back = read_map(tmp_path)
     assert_geodataframe_equal(back.arrays, pv_map.arrays)
     assert_frame_equal(
@@ -71,41 +76,81 @@ def test_a_written_map_reads_back_the_same(maps, tmp_path, name, kind):
 def test_a_map_can_be_written_over_the_folder_that_it_was_read_from(maps, tmp_path):
     before = {path: path.read_bytes() for path in maps["zoned"].write(tmp_path, ["geojson", "csv"])}
     assert read_map(tmp_path).write(tmp_path, ["geojson", "csv"]) == list(before)
-    changed = {path.name for path in before if path.read_bytes() != before[path]}
-    assert changed <= {"backdrop.zip"}  # Its JPEG pictures are encoded again.
+    assert {path: path.read_bytes() for path in tmp_path.glob("[!.]*")} == before
 
 
-def test_files_of_an_earlier_run_are_not_read(maps, tmp_path):
+def test_files_of_an_earlier_run_do_not_stay_beside_a_new_summary(maps, tmp_path):
     maps["zoned"].write(tmp_path, ["gpkg"])
-    with pytest.warns(PvlightWarning, match="also holds"):
-        maps["empty"].write(tmp_path, ["csv"])
+    with pytest.warns(PvlightWarning, match="zones.csv as zones.1.csv"):
+        written = maps["empty"].write(tmp_path, ["csv"])
+    others = {path.name for path in tmp_path.glob("[!.]*") if path not in written}
+    assert others == {"arrays.1.gpkg", "zones.1.csv", "probabilities.1.tif"}
     back = read_map(tmp_path)
     assert (len(back.arrays), back.zones, back.probabilities) == (0, None, None)
 
 
-def test_warnings_about_the_files_reach_the_summary_and_the_report_of_their_folder_alone(maps, tmp_path):
-    first, second = tmp_path / "first", tmp_path / "second"
-    maps["zoned"].write(first, ["geojson", "csv"])
-    maps["zoned"].arrays[:3].to_file(first / "arrays.geojson")
-    with pytest.warns(PvlightWarning) as caught:
-        pv_map = vectorize(save_raster(tmp_path / "a.tif", MASK), mask=True, out=first)
-    issued = [str(one.message) for one in caught if one.category is PvlightWarning]
-    assert "kept as arrays.edited-1" in issued[0]
-    assert "also holds arrays.csv" in issued[1]
-    stored = read_map(first)
-    assert stored.summary["file_warnings"] == pv_map.summary["file_warnings"] == issued
-    assert all(message in html.unescape(stored.report) for message in issued)
-
-    pv_map.write(second)
-    assert "file_warnings" not in read_map(second).summary
-    assert "also holds" not in read_map(second).report
+@pytest.mark.parametrize("name", ["report.html", "summary.json", "overlay.png", "arrays.geojson"])
+@pytest.mark.parametrize("is_in_a_map", [False, True])
+def test_a_users_own_file_or_edit_is_kept(maps, tmp_path, name, is_in_a_map):
+    if is_in_a_map:
+        maps["plain"].write(tmp_path)
+    (tmp_path / name).write_text("My own work")
+    with pytest.warns(PvlightWarning, match=f"{name} as"):
+        maps["plain"].write(tmp_path)
+    assert (tmp_path / name.replace(".", ".edited-1.")).read_text() == "My own work"
+    assert read_map(tmp_path).report == maps["plain"].report
 
 
-def test_an_edited_file_of_arrays_warns_that_the_totals_are_outdated(maps, tmp_path):
-    maps["plain"].write(tmp_path)
-    maps["plain"].arrays[:3].to_file(tmp_path / "arrays.geojson")
-    with pytest.warns(PvlightWarning, match="has 3 arrays"):
-        read_map(tmp_path)
+@pytest.mark.parametrize("moves", range(0, 14, 3))
+@pytest.mark.filterwarnings("ignore::pvlight.PvlightWarning")
+def test_a_map_that_was_stopped_among_its_moves_is_read_whole_and_an_edit_is_kept(maps, tmp_path, moves):
+    maps["empty"].write(folder := tmp_path / "map", "csv")
+    with (folder / "arrays.csv").open("a") as file:
+        file.write("MY EDIT")
+    replace, done = Path.replace, []
+
+    def copy_the_folder_as_a_kill_leaves_it(source, target):
+        if len(done) == moves:
+            shutil.copytree(folder, tmp_path / "killed")
+        done.append(target)
+        return replace(source, target)
+
+    with patch.object(Path, "replace", copy_the_folder_as_a_kill_leaves_it):
+        maps["plain"].write(folder, "csv")
+    back = read_map(tmp_path / "killed")
+    assert (len(back.arrays), back.summary["arrays"], back.report) == (4, 4, maps["plain"].report)
+    assert (tmp_path / "killed/arrays.edited-1.csv").read_text().endswith("MY EDIT")
+
+
+def test_a_warning_about_one_format_reaches_the_summary_and_the_report_of_its_folder_alone(tmp_path):
+    detailed = shapely.Point(680_000, 5_400_000).buffer(50, quad_segs=500)
+    with pytest.warns(PvlightWarning, match="too long for a spreadsheet"):
+        measure(detailed, source_crs="EPSG:25832").write(tmp_path / "first", "csv")
+    stored = read_map(tmp_path / "first")
+    assert "too long for a spreadsheet" in stored.summary["file_warnings"][0]
+    assert "too long for a spreadsheet" in stored.report
+
+    stored.write(tmp_path / "second")
+    assert "file_warnings" not in read_map(tmp_path / "second").summary
+    assert "too long for a spreadsheet" not in read_map(tmp_path / "second").report
+
+
+def test_the_probabilities_outlast_their_map(tmp_path):
+    path = vectorize(save_raster(tmp_path / "a.tif", MASK), mask=True, probabilities=True).probabilities
+    gc.collect()
+    with rasterio.open(path) as raster:
+        assert (raster.read(1) == MASK).all()
+
+
+@pytest.mark.parametrize("out", [None, "map"])
+@pytest.mark.filterwarnings("ignore::pvlight.PvlightWarning")
+def test_an_incomplete_map_is_raised_and_not_returned(tmp_path, out):
+    (tmp_path / "b.tif").write_text("This is no image.")
+    sheets = [save_raster(tmp_path / "a.tif", MASK), tmp_path / "b.tif"]
+    with pytest.raises(IncompleteError, match=r"b\.tif could not be read") as stop:
+        vectorize(sheets, mask=True, out=out and tmp_path / out)
+    partial = read_map(tmp_path / out) if out else stop.value.pv_map
+    assert (len(stop.value.pv_map.arrays), partial.summary["unreadable"]) == (4, ["b.tif"])
 
 
 def test_a_folder_without_a_map_is_refused(tmp_path):
@@ -127,7 +172,9 @@ def test_a_later_format_is_refused(maps, tmp_path):
         read_map(tmp_path)
 
 
-@pytest.mark.parametrize("name", ["summary.json", "zones.csv", *(f"arrays.{kind}" for kind in READABLE)])
+@pytest.mark.parametrize(
+    "name", ["summary.json", "zones.csv", "survey.zip", *(f"arrays.{kind}" for kind in READABLE)]
+)
 @pytest.mark.parametrize("kept", [0, 0.6])
 @pytest.mark.filterwarnings("error::pvlight.PvlightWarning")
 def test_a_truncated_file_is_never_read_in_silence(maps, tmp_path, name, kept):
