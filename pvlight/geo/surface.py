@@ -46,6 +46,8 @@ _STRIP_PX = 256
 _LOWER_M = 1.5
 # A run of equal pixels up to this long is one cell of a coarser model that was enlarged.
 _MAX_CELL_M = 2.5
+# Enlarging by a quarter makes a quarter of such runs longer than one pixel. Chance makes far fewer.
+_MIN_REPEATED = 0.15
 
 
 class Heights(NamedTuple):
@@ -315,8 +317,11 @@ def _cell_centres(values: NDArray, longest: float) -> tuple[NDArray[np.float64],
     starts_run[:, 1:] = values[:, 1:] != values[:, :-1]
     starts = np.flatnonzero(starts_run)
     lengths = np.diff(starts, append=values.size)
+    columns = np.arange(values.shape[1])
+    cells = lengths[lengths <= longest]
+    if (cells > 1).sum() <= _MIN_REPEATED * len(cells):
+        return np.broadcast_to(columns + 0.5, values.shape), np.ones(values.shape, bool)
     middles = np.repeat(starts % values.shape[1] + lengths / 2, lengths).reshape(values.shape)
     is_cell = np.repeat(lengths <= longest, lengths).reshape(values.shape)
-    columns = np.arange(values.shape[1])
     centres = np.where(is_cell, middles, columns + 0.5)
     return centres, centres.astype(int) == columns

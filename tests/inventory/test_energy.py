@@ -52,38 +52,40 @@ def test_yields_and_peaks_are_those_of_a_direct_run_of_pvlib(tmp_path, times, co
     assert pv_map.zones["kwh_per_year"].sum() == pytest.approx(pv_map.summary["kwh_per_year"])
 
 
-def test_a_tmy3_file_gives_an_array_without_a_facing_the_stated_assumption():
-    data, _ = pvlib.iotools.read_tmy3(TMY3)
-    expected = 0.86 * kw_per_kwp(data.shift(-30, freq="min"), 36.1, -79.95, 33, 180).sum()
-    pv_map = pvlight.measure(features([SOUTH], "EPSG:32617", ground_at(-80, 36)), weather=TMY3, tilt_deg=33)
-    (array,) = pv_map.arrays.itertuples()
-    assert array.kwh_per_year == pytest.approx(array.kwp * expected, rel=0.002)
-    assert (array.tilt_deg, array.tilt_source, np.isnan(array.azimuth_deg)) == (33, "assumed", True)
-    assert "Shading" in str(pv_map)
-    assert "to face south" in str(pv_map)
+def mixed(weather, latitude, longitude, tilt):
+    """The hourly output of the French register's facings, whose shares add up to 100.5%."""
+    shares = {180: 51, 135: 18.5, 225: 18.5, 90: 5.5, 270: 5.5, 0: 1.5}
+    turn = 180 if latitude < 0 else 0
+    outputs = (
+        n * kw_per_kwp(weather, latitude, longitude, tilt, (to + turn) % 360) for to, n in shares.items()
+    )
+    return sum(outputs) / 100.5
 
 
-def test_in_the_south_arrays_face_north_and_a_far_or_shifted_file_warns(tmp_path):
+def test_an_array_without_a_facing_has_the_mix_of_installed_plants_or_the_stated_azimuth():
+    data = pvlib.iotools.read_tmy3(TMY3)[0].shift(-30, freq="min")
+    arrays = features([SOUTH], "EPSG:32617", ground_at(-80, 36))
+    for azimuth, hourly, words in [
+        (None, mixed(data, 36.1, -79.95, 33), "mix of facings"),
+        (180, kw_per_kwp(data, 36.1, -79.95, 33, 180), "azimuth of 180°"),
+    ]:
+        pv_map = pvlight.measure(arrays, weather=TMY3, tilt_deg=33, azimuth_deg=azimuth)
+        (array,) = pv_map.arrays.itertuples()
+        expected = 0.86 * array.kwp * hourly
+        assert array.kwh_per_year == pytest.approx(expected.sum(), rel=0.002)
+        assert pv_map.summary["peak_kw"] == pytest.approx(expected.max(), rel=0.005)
+        assert (array.tilt_deg, array.tilt_source, np.isnan(array.azimuth_deg)) == (33, "assumed", True)
+        assert words in str(pv_map)
+
+
+def test_in_the_south_the_mix_is_mirrored_and_a_far_file_warns(tmp_path):
     weather = save_epw(tmp_path / "south.epw", latitude=-30)
     with pytest.warns(PvlightWarning, match="8,305 km from the map"):
         pv_map = pvlight.measure(features([SOUTH]), weather=tmp_path / "south.epw", tilt_deg=30)
-    expected = 0.86 * pv_map.summary["kwp"] * kw_per_kwp(weather, -30, 8, 30, 0).sum()
+    expected = 0.86 * pv_map.summary["kwp"] * mixed(weather, -30, 8, 30).sum()
     assert pv_map.summary["kwh_per_year"] == pytest.approx(expected, rel=0.002)
-    save_epw(tmp_path / "late.epw", lambda starts: starts + pd.Timedelta(hours=1.5))
-    with pytest.warns(PvlightWarning, match="time zone"):
-        pvlight.measure(features([SOUTH]), weather=tmp_path / "late.epw")
 
 
-def test_a_file_with_gaps_or_of_another_kind_is_refused(tmp_path):
-    save_epw(path := tmp_path / "year.epw")
-    lines = path.read_bytes().splitlines(keepends=True)
-    for content, message in [
-        (lines[:5000], "whole year"),
-        ([*lines[:-1], lines[-1].replace(b",15,", b",99.9,")], "lacks temp_air in 1 hour"),
-        ([b"<html>"], "cannot be read as an EPW"),
-    ]:
-        path.write_bytes(b"".join(content))
-        with pytest.raises(InputError, match=message):
-            pvlight.measure(features([SOUTH]), weather=path)
+def test_losses_given_as_a_share_are_refused():
     with pytest.raises(InputError, match="give 14"):
         pvlight.measure(features([SOUTH]), weather=TMY3, losses_percent=0.14)

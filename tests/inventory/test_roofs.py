@@ -1,14 +1,20 @@
+import gzip
+
 import geopandas
 import numpy as np
 import pytest
 import rasterio
 import shapely
+from rasterio import Affine
 from rasterio.shutil import copy as copy_raster
+from rasterio.warp import reproject
 from shapely import affinity, box
 
 import pvlight
 from pvlight import InputError, PvlightWarning
-from tests.helpers import save_raster
+from pvlight.inventory.planes import Face
+from pvlight.inventory.roofs import Roof, roofs_from_dict, roofs_to_dict, usual_roof
+from tests.helpers import FLAT_400, save_raster
 from tests.inventory.houses import (
     MODULE_M2,
     NORTH,
@@ -27,7 +33,7 @@ pytestmark = pytest.mark.filterwarnings("error::pvlight.PvlightWarning", "ignore
 
 
 def measured(shapes, dsm, **options):
-    return pvlight.measure(features(shapes), dsm=dsm, **options)
+    return pvlight.measure(features(shapes), dsm=dsm, **FLAT_400 | options)
 
 
 def with_chimney(roof):
@@ -59,7 +65,7 @@ def test_gable_hip_and_flat_roofs_have_their_true_tilt_and_azimuth(tmp_path, crs
         east,
         box(-24, -5, -16, -1),
     ]
-    pv_map = pvlight.measure(features(shapes, "EPSG:4326", ground), dsm=dsm, tilt_deg=10)
+    pv_map = pvlight.measure(features(shapes, "EPSG:4326", ground), dsm=dsm, **FLAT_400 | {"tilt_deg": 10})
     arrays = pv_map.arrays
     assert arrays["tilt_deg"].tolist() == pytest.approx([35, 40, 50, 10], abs=0.5)
     assert arrays["azimuth_deg"].tolist() == pytest.approx(
@@ -132,12 +138,139 @@ def test_a_terrain_model_in_the_same_folder_does_not_count(tmp_path):
     assert measured([SOUTH], tmp_path).arrays["tilt_deg"][0] == pytest.approx(35, abs=0.3)
 
 
-def test_unstated_feet_and_whole_metres_warn(tmp_path):
-    with pytest.warns(PvlightWarning, match="--dsm-unit ft"):
-        measured([SOUTH], save_surface(tmp_path / "feet.tif", gable, scale=1 / 0.3048))
-    with pytest.warns(PvlightWarning) as caught:
-        measured([SOUTH], save_surface(tmp_path / "m.tif", lambda x, y: gable(x, y).round(), noise=0))
-    assert "whole metres" in str([one.message for one in caught])
+def house(pitch, ridge_m):
+    return lambda x, y: np.where(gable(x, y) > 0, ridge_m - abs(y) * rise(pitch), 0)
+
+
+def tilt_of(dsm, shape=SOUTH, **options):
+    return measured([shape], dsm, **options).arrays["tilt_deg"][0]
+
+
+@pytest.mark.parametrize(("pitch", "ridge_m"), [(20, 9), (22, 5.5), (7, 9), (55, 14)])
+def test_feet_without_a_unit_are_refused_and_the_same_house_in_metres_is_not(tmp_path, pitch, ridge_m):
+    feet = save_surface(tmp_path / "feet.tif", house(pitch, ridge_m), scale=1 / 0.3048, noise=0.01)
+    with pytest.raises(InputError, match="--dsm-unit ft"):
+        tilt_of(feet)
+    metres = save_surface(tmp_path / "metres.tif", house(pitch, ridge_m))
+    assert [tilt_of(feet, dsm_unit="ft"), tilt_of(metres)] == pytest.approx([pitch] * 2, abs=0.3)
+
+
+def test_a_tower_needs_its_unit_only_if_its_roof_is_pitched(tmp_path):
+    assert tilt_of(save_surface(tmp_path / "flat.tif", house(1, 50)), tilt_deg=12) == 12
+    pitched = save_surface(tmp_path / "pitched.tif", house(30, 50))
+    with pytest.raises(InputError, match="48 m high and 30° steep"):
+        tilt_of(pitched)
+    # The ground beside the tower is wide enough to be a face, but too far below.
+    assert tilt_of(pitched, box(0, -5, 12, -1), dsm_unit="m") == pytest.approx(30, abs=0.3)
+
+
+def vrt_over(sheet):
+    """Like gdalbuildvrt's, it repeats neither the band's unit nor the vertical system."""
+    with rasterio.open(sheet) as file:
+        size = f'rasterXSize="{file.width}" rasterYSize="{file.height}"'
+        transform = ",".join(map(str, file.transform.to_gdal()))
+    (path := sheet.with_name(f"{sheet.name}.vrt")).write_text(
+        f"<VRTDataset {size}><SRS>EPSG:32632</SRS><GeoTransform>{transform}</GeoTransform>"
+        '<VRTRasterBand dataType="Float32" band="1"><SimpleSource>'
+        f'<SourceFilename relativeToVRT="1">{sheet.name}</SourceFilename>'
+        "</SimpleSource></VRTRasterBand></VRTDataset>"
+    )
+    return path
+
+
+def test_a_vrt_has_the_unit_of_its_sheets(tmp_path):
+    in_band = save_surface(tmp_path / "band.tif", gable, scale=1 / 0.3048)
+    with rasterio.open(in_band, "r+") as file:
+        file.units = ["ft"]
+    in_system = save_surface(tmp_path / "crs.tif", gable, scale=1 / 0.3048, stated_crs="EPSG:32632+6360")
+    tilts = [tilt_of(vrt_over(in_band)), tilt_of(vrt_over(vrt_over(in_system)))]
+    assert tilts == pytest.approx([35, 35], abs=0.3)
+
+
+def test_whole_metres_are_refused_also_as_floats(tmp_path):
+    with pytest.raises(InputError, match="whole metres"):
+        tilt_of(save_surface(tmp_path / "m.tif", lambda x, y: house(15, 9)(x, y).round(), noise=0))
+
+
+@pytest.mark.parametrize(
+    ("void", "ground_m", "unit"), [(0, 200, None), (0, 1, None), (-9999, 200, "cm"), (32767, 20, "cm")]
+)
+def test_an_undeclared_void_over_most_of_an_array_is_no_face(tmp_path, void, ground_m, unit):
+    stored = {"scale": 100, "dtype": "int16"} if unit else {}
+    dsm = save_surface(tmp_path / "dsm.tif", lambda x, y: gable(x, y) + ground_m - 200, **stored)
+    with rasterio.open(dsm, "r+") as file:
+        values = file.read(1)
+        values[:, 70 : file.width // 2 + 4] = void
+        file.write(values, 1)
+    assert tilt_of(dsm, dsm_unit=unit) == pytest.approx(35, abs=0.5)
+
+
+@pytest.mark.parametrize(
+    ("crs", "pixel", "noise"), [("EPSG:32632", 0.25, 0), ("EPSG:32632", 0.4, 0.03), ("EPSG:32633", 0.1, 0.03)]
+)
+def test_a_model_enlarged_by_nearest_neighbour_is_fitted_at_its_true_resolution(tmp_path, crs, pixel, noise):
+    def turned(x, y):
+        return house(45, 11)(0.8 * x - 0.6 * y, 0.6 * x + 0.8 * y)
+
+    roof, angle = (turned, -36.87) if noise else (house(45, 11), 0)
+    coarse = save_surface(tmp_path / "coarse.tif", roof, pixel=1, noise=noise)
+    fine = save_surface(tmp_path / "fine.tif", roof, crs, pixel=pixel, side_m=40)
+    with rasterio.open(coarse) as source, rasterio.open(fine, "r+") as target:
+        reproject(rasterio.band(source, 1), rasterio.band(target, 1))
+    (array,) = measured([affinity.rotate(SOUTH, angle, (0, 0))], fine).arrays.itertuples()
+    assert (array.tilt_deg, array.azimuth_deg) == pytest.approx((45, 180 - angle), abs=1.5)
+
+
+def xyz_points(folder):
+    with rasterio.open(save_surface(folder / "dsm.tif", gable, "EPSG:25832", pixel=0.5, side_m=30)) as file:
+        rows, columns = np.indices(file.shape).reshape(2, -1) + 0.5
+        # Survey offices' grids lie on round numbers.
+        corner = Affine(0.5, 0, round(file.bounds.left), 0, -0.5, round(file.bounds.top))
+        return np.column_stack([*(corner * (columns, rows)), file.read(1).ravel()])
+
+
+@pytest.mark.parametrize(
+    ("polygons_crs", "zone", "dsm_crs"), [("EPSG:4326", 0, "EPSG:25832"), ("EPSG:25832", 32, "EPSG:4647")]
+)
+def test_xyz_heights_in_another_system_name_the_flag_that_places_them(tmp_path, polygons_crs, zone, dsm_crs):
+    (sheets := tmp_path / "sheets").mkdir()
+    with gzip.open(sheets / "a.xyz.gz", "wt") as file:
+        np.savetxt(file, np.add(xyz_points(tmp_path), [zone * 1e6, 0, 0]), "%.2f")
+    arrays = features([SOUTH], polygons_crs)
+    with pytest.raises(InputError, match="--dsm-crs"):
+        pvlight.measure(arrays, dsm=sheets)
+    tilts = pvlight.measure(arrays, dsm=sheets, dsm_crs=dsm_crs).arrays["tilt_deg"]
+    assert tilts[0] == pytest.approx(35, abs=0.5)
+
+
+def test_unsorted_xyz_heights_are_refused_with_a_cure_that_works(tmp_path):
+    points = np.random.default_rng(0).permutation(xyz_points(tmp_path))
+    np.savetxt(path := tmp_path / "a.xyz", points, "%.2f")
+    with pytest.raises(InputError, match="row by row. Sort it"):
+        tilt_of(path, dsm_crs="EPSG:25832")
+    np.savetxt(path := tmp_path / "b.xyz", points[np.lexsort([points[:, 0], -points[:, 1]])], "%.2f")
+    assert tilt_of(path, dsm_crs="EPSG:25832") == pytest.approx(35, abs=0.5)
+
+
+def test_a_maps_results_and_an_orthophoto_may_lie_in_the_folder_of_the_heights(tmp_path):
+    save_surface(tmp_path / "dsm.tif", gable)
+    mask = save_surface(
+        tmp_path / "mask.tif", lambda x, y: shapely.contains_xy(SOUTH, x, y) - 200, noise=0, dtype="uint8"
+    )
+    for _ in range(2):
+        pv_map = pvlight.vectorize(mask, mask=True, dsm=tmp_path, probabilities=True)
+        pv_map.write(tmp_path)
+        assert pv_map.arrays["tilt_deg"].tolist() == pytest.approx([35], abs=0.3)
+
+
+def test_stored_roofs_keep_their_measured_faces_and_take_a_new_assumed_tilt():
+    half_flat = Roof([Face(0.5, 60, 90), Face(0.5, 0, np.nan, is_assumed=True)], 1)
+    roofs = np.array([half_flat, Roof([Face(1, 0, np.nan, is_assumed=True)], why_assumed="flat")])
+    roofs = np.append(roofs, usual_roof(roofs, np.array([30, 10]), 0))
+    assert 1 / np.cos(np.radians(roofs[2].tilt_deg)) == pytest.approx((15 * 2 + 25) / 40, rel=1e-3)
+    again = roofs_from_dict(roofs_to_dict(roofs), 60)
+    assert [roof.tilt_deg for roof in again] == [60, 60, 60]
+    assert [roof.azimuth_deg for roof in again] == pytest.approx([90, np.nan, np.nan], nan_ok=True)
 
 
 def test_too_few_pixels_a_poor_fit_and_no_sheet_take_the_assumed_tilt(tmp_path):
@@ -202,12 +335,13 @@ def test_heights_of_an_unclear_unit_are_refused_until_the_flag_or_the_file_state
     assert pvlight.measure(arrays, dsm=dsm).arrays["tilt_deg"][0] == pytest.approx(35, abs=0.3)
 
 
-def test_a_terrain_model_warns_also_on_a_hillside(tmp_path):
+def test_a_terrain_model_gives_no_array_the_slope_of_its_hillside(tmp_path):
     with pytest.warns(PvlightWarning, match="terrain model"):
         pv_map = measured(
             [SOUTH], save_surface(tmp_path / "dtm.tif", lambda x, y: y * rise(25) + np.sin(x / 9))
         )
     assert "terrain model" in pv_map.summary["warnings"][0]
+    assert pv_map.arrays["tilt_deg"].tolist() == [0]
 
 
 def test_a_picture_and_a_model_of_another_place_are_refused(tmp_path):
