@@ -4,12 +4,14 @@ In a page, text is escaped and pictures are embedded.
 """
 
 import base64
+import hashlib
 import html
 import io
 import math
 import re
 from collections.abc import Callable, Sequence
 from functools import cache
+from importlib.resources import files
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
@@ -51,8 +53,24 @@ def _templates() -> Environment:
     # Optimizing a template takes longer than rendering it once.
     loader = PackageLoader("pvlight", "templates")
     templates = Environment(loader=loader, autoescape=True, undefined=StrictUndefined, optimized=False)
-    templates.filters |= {"embedded": _embedded, "rough": rough, "code": _code}
+    templates.filters |= {
+        "embedded": embedded,
+        "rough": rough,
+        "code": _code,
+        "source": _source,
+        "sha256": _sha256,
+    }
     return templates
+
+
+def _source(name: str) -> Markup:
+    """Return a script or a style sheet that lies beside the templates."""
+    return Markup(files("pvlight.templates").joinpath(name).read_text("utf-8"))
+
+
+def _sha256(script: str) -> str:
+    """Return the name by which a Content-Security-Policy lets this one inline script run."""
+    return f"sha256-{base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()}"
 
 
 def _code(sentence: str) -> Markup:
@@ -66,7 +84,7 @@ def framed(page: str) -> str:
     return f'<iframe title="Report" srcdoc="{html.escape(page)}" style="{style}"></iframe>'
 
 
-def _embedded(picture: "Figure | Image.Image", kind: str = "png") -> str:
+def embedded(picture: "Figure | Image.Image", kind: str = "png") -> str:
     """Return a data URL. Charts are vectors, so that they print sharply."""
     buffer = io.BytesIO()
     if isinstance(picture, Image.Image):

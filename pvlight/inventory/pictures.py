@@ -23,6 +23,8 @@ CARDS = 8
 _CARD_PX = 280
 # A card is this many times as wide as its array, and at least wide enough to show the roof around it.
 _CARD_ROOM, _MIN_CARD_M = 1.3, 20
+# A point is shown as a circle of this radius, which is how far an address may lie from its roof.
+_AROUND_POINT_M = 15
 # A map keeps close-ups of at most this many arrays, and reads at most this many pixels again for them.
 _MAX_CLOSE_UPS, _MAX_READ_PIXELS = 1000, 100_000_000
 # A wider close-up is not read, as its panel shows it well. Any other is reduced to the second side, and to
@@ -217,6 +219,7 @@ def card_picture(outline: Geometry, patches: Sequence[Patch], step: NDArray[np.f
         step: The 2 × 2 matrix from a step in pixels to metres east and north.
     """
     pixel_m = abs(np.linalg.det(step)) ** 0.5
+    outline = _as_area(outline, pixel_m)
     centre, side = _card_square(outline, pixel_m)
     # The card is drawn at twice its size and then reduced, which smooths the outline.
     card = Image.new("RGB", (2 * _CARD_PX, 2 * _CARD_PX), "white")
@@ -228,7 +231,7 @@ def card_picture(outline: Geometry, patches: Sequence[Patch], step: NDArray[np.f
         shift = scale @ (centre - (left, top)) - linear @ (_CARD_PX, _CARD_PX)
         card = _warped(picture, card.size, linear, shift, zoom=2)
     draw = ImageDraw.Draw(card)
-    for colour, width in (("black", 5), ("#FFE600", 3)):
+    for colour, width in (("black", 7), ("#FFE600", 4)):
         for ring in shapely.get_rings(shapely.get_parts(outline)):
             corners = (shapely.get_coordinates(ring) - centre) @ to_card.T + _CARD_PX
             draw.line(corners.ravel().tolist(), colour, width, "curve")
@@ -237,10 +240,14 @@ def card_picture(outline: Geometry, patches: Sequence[Patch], step: NDArray[np.f
 
 def card_bounds(outline: Geometry, pixel_m: float) -> Bounds:
     """Return the square of imagery that the card of an outline shows."""
-    centre, side = _card_square(outline, pixel_m)
+    centre, side = _card_square(_as_area(outline, pixel_m), pixel_m)
     left, top = np.floor(centre - side / 2).astype(int).tolist()
     whole_side = math.ceil(side) + 1
     return left, top, left + whole_side, top + whole_side
+
+
+def _as_area(shape: Geometry, pixel_m: float) -> Geometry:
+    return shape if shape.area else shape.buffer(_AROUND_POINT_M / pixel_m)
 
 
 def _card_square(outline: Geometry, pixel_m: float) -> tuple[NDArray[np.float64], float]:
@@ -252,11 +259,14 @@ def _card_square(outline: Geometry, pixel_m: float) -> tuple[NDArray[np.float64]
 def _sharpest(patches: Sequence[Patch], outline: Geometry) -> Patch | None:
     """Choose among the patches that the outline lies in. One that holds all of it comes first."""
 
-    def merit(patch: Patch) -> tuple[bool, float]:
-        return shapely.box(*patch.bounds).covers(outline), round(patch.sharpness, 2)
-
-    inside = outline.representative_point()
-    return max((one for one in patches if shapely.box(*one.bounds).contains(inside)), key=merit, default=None)
+    boxes, inside = (
+        shapely.box(*np.transpose([one.bounds for one in patches])),
+        outline.representative_point(),
+    )
+    holds_all = shapely.covers(boxes, outline)
+    numbers = np.flatnonzero(shapely.contains(boxes, inside)).tolist()
+    best = max(numbers, key=lambda one: (holds_all[one], round(patches[one].sharpness, 2)), default=None)
+    return None if best is None else patches[best]
 
 
 def _warped(

@@ -1,34 +1,47 @@
-"""A map for people to read: its totals in words, its overlay, and its report.
+"""A map for people to read: its overlay, and its report.
 
-The report is one HTML file that needs no network and stays under 10 MB.
+The report is one HTML file that needs no network and stays under 10 MB. Its text, tables and cards have fixed
+limits, and the map that zooms gets the room that they leave.
 """
 
 import io
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from datetime import date
 from importlib.metadata import version
 from typing import Any, NamedTuple
 
 import numpy as np
 import shapely
 from geopandas import GeoDataFrame
-from pandas import DataFrame, isna
+from pandas import DataFrame, Series, isna
 from PIL import Image
 
 from pvlight.geo.georeference import CRS, Georeference
+from pvlight.geo.vector_files import as_text
+from pvlight.inventory import totals
 from pvlight.inventory.array_files import known_of
 from pvlight.inventory.arrays import EXISTENCE
 from pvlight.inventory.backdrop import Backdrop, Patch
-from pvlight.inventory.pictures import card_arrays, card_picture, contact_sheet, overlay, shrunk
-from pvlight.inventory.summary import OUTSIDE_THE_INTERVAL, SampleFigures, Summary
+from pvlight.inventory.pictures import CARDS, card_arrays, card_picture, contact_sheet, overlay, shrunk
+from pvlight.inventory.summary import Summary
+from pvlight.inventory.totals import ESTIMATES, is_checked, rough_count, rough_kwp
+from pvlight.inventory.totals import totals_text as totals_text
 from pvlight.inventory.zones import Zones
-from pvlight.pages import Table, render, rough
+from pvlight.inventory.zoom_map import page_matrix, zoom_map
+from pvlight.pages import Table, embedded, render, rough
 
-# These limits keep the report small.
-_CARDS, _MAX_ZONES, _MAX_BUILDINGS, _MAX_NAME = 8, 200, 20, 200
-# All panels together have at most this many pixels, which is about 4 MB even for pure noise.
-_PANEL_PIXELS, _MAX_PANEL_PX = 6_000_000, 1800
+# This leaves a margin under 10 MB for the map's legend and notes.
+_MAX_BYTES = 9_900_000
+_MAX_ZONES, _MAX_BUILDINGS, _MAX_NAME = 200, 20, 80
+# The still pictures of all panels have at most this many pixels, which is under 2 MB even for pure noise.
+_PANEL_PIXELS = 2_000_000
+_FINDINGS = {
+    "unregistered": "arrays that are not in the register",
+    "not_seen": "plants that were not seen",
+    "other_size": "plants of another size",
+}
 
 
 class Drawing(NamedTuple):
@@ -38,11 +51,13 @@ class Drawing(NamedTuple):
     report: str | None
 
 
-class _Card(NamedTuple):
-    array: Mapping[Any, Any]
-    known: list[str]
-    place: str | None
-    picture: Image.Image
+class _Figure(NamedTuple):
+    """A picture as a data URL, its caption, and its ``bounds`` on the map that zooms."""
+
+    picture: str
+    bounds: list[int]
+    title: str = ""
+    lines: tuple[str, ...] = ()
 
 
 def draw_map(
@@ -56,198 +71,121 @@ def draw_map(
     zone_shapes: Zones | None = None,
     register: DataFrame | None = None,
 ) -> Drawing:
-    """Draw a map's tables over its ``backdrop``, which lies on ``grid``."""
+    """Draw a map's tables over its ``backdrop``, which lies on ``grid`` as the ``zone_shapes`` do."""
+    plants = None if register is None else _findings_in_pixels(register, arrays.crs, grid)
     outlines = grid.to_pixels(arrays.geometry.to_numpy(), arrays.crs)
     arrays = GeoDataFrame(arrays.drop(columns="geometry"), geometry=outlines)
     panels = [_panel(arrays, summary, grid, patch, len(backdrop.panels) == 1) for patch in backdrop.panels]
-    panel_side = min(_MAX_PANEL_PX, math.isqrt(_PANEL_PIXELS // len(panels)))
     png = io.BytesIO()
     with ThreadPoolExecutor(1) as other_core:
         saved = other_core.submit(contact_sheet(panels).save, png, "png", compress_level=1)
-        cards = {
-            title: [_card(array, summary, grid, backdrop) for array in chosen.to_dict("records")]
-            for title, chosen in card_arrays(arrays).items()
+        cards, side = _Cards(arrays, summary, grid, backdrop), math.isqrt(_PANEL_PIXELS // len(panels))
+        values = {
+            **_text(summary, grid),
+            "outlines": _outlines_table(arrays, summary),
+            "zones": None if zones is None else _zones_table(zones, summary),
+            "zone_notes": [] if zones is None else list(_zone_notes(zones, summary)),
+            "buildings": None if buildings is None else _buildings_table(buildings),
+            "panels": [
+                _Figure(embedded(shrunk(panel, side), "jpeg"), _page_bounds(shapely.box(*patch.bounds), grid))
+                for panel, patch in zip(panels, backdrop.panels, strict=True)
+            ],
+            "array_cards": cards.of_arrays(),
+            "finding_cards": {} if plants is None else cards.of_findings(plants),
         }
+        room = _MAX_BYTES - len(render("map.html", **values, map=None).encode(errors="replace"))
+        unseen = None if plants is None else plants[plants["status"] == "not_seen"]
         page = render(
-            "map.html",
-            summary=summary,
-            version=version("pvlight"),
-            is_checked=_is_checked(summary),
-            headline=_headline(summary),
-            trust=_trust(summary),
-            warnings=[*summary["warnings"], *summary.get("file_warnings", [])],
-            assumptions=_assumptions(summary),
-            findings=list(_findings(summary)),
-            totals=_totals_table(summary),
-            zones=None if zones is None else _zones_table(zones, _is_checked(summary)),
-            zone_count=0 if zones is None else len(zones),
-            zone_reasons=_zone_reasons(zones) if _is_checked(summary) else [],
-            buildings=None if buildings is None else _buildings_table(buildings),
-            panels=[shrunk(panel, panel_side) for panel in panels],
-            cards=cards,
+            "map.html", **values, map=zoom_map(arrays, unseen, zone_shapes, summary, grid, backdrop, room)
         )
         saved.result()
     return Drawing(png.getvalue(), page)
 
 
-def totals_text(summary: Summary) -> str:
-    """Return what a terminal shows of a map."""
-    sentences = [*_trust(summary), *_findings(summary), *_assumptions(summary)]
-    return "\n".join([str(_totals_table(summary)), "", *sentences])
+def _text(summary: Summary, grid: Georeference) -> dict[str, Any]:
+    """Return what the report says from the summary alone."""
+    day = date.fromisoformat(summary.get("date") or date.today().isoformat())
+    return {
+        "summary": summary,
+        "title": summary.get("title") or _default_title(grid),
+        "date": day,
+        "version": version("pvlight"),
+        "headline": totals.headline(summary),
+        "estimate": totals.estimate_table(summary) if is_checked(summary) else None,
+        "trust": list(totals.trust(summary)),
+        "warnings": totals.warnings_of(summary),
+        "about_outlines": list(totals.about_outlines(summary)),
+        "about_register": list(totals.about_register(summary)),
+        "assumptions": list(totals.assumptions(summary)),
+    }
 
 
-def rough_kwp(value: float, interval: Sequence[float] | None) -> tuple[str, str | None]:
-    """Format a capacity and its interval to two digits of the interval's width, and to three at most.
-
-    The ends are rounded outwards, so that the interval never reads narrower than it is.
-    """
-    if not interval:
-        return rough(value), None
-    low, high = interval
-    scale = max(high - low, high / 10)
-    return rough(value, 2, scale), f"{rough(low, 2, scale, math.floor)} to {rough(high, 2, scale, math.ceil)}"
+def _default_title(grid: Georeference) -> str:
+    if not grid.placed:
+        return "Rooftop PV capacity"
+    longitude, latitude = grid.centre_degrees
+    north, east = "N" if latitude >= 0 else "S", "E" if longitude >= 0 else "W"
+    return f"Rooftop PV around {abs(latitude):.2f}° {north}, {abs(longitude):.2f}° {east}"
 
 
-def _is_checked(summary: Summary) -> bool:
-    return summary["interval_method"] == "sample"
+def _outlines_table(arrays: GeoDataFrame, summary: Summary) -> Table:
+    whole = totals.outlines_table(summary)
+    if not summary["sample"]:
+        return whole
+    is_reviewed, rows = arrays["reviewed"].eq(True), []
+    for name, part in (("checked by a person", arrays[is_reviewed]), ("not looked at", arrays[~is_reviewed])):
+        area_m2, modules, kwp = part[["area_m2", "modules", "kwp"]].sum()
+        rows.append([name, f"{len(part):,}", rough(area_m2), rough_count(modules), rough(kwp)])
+    return Table(["outlines", *whole.headers], [*rows, ["all", *whole.rows[0]]])
 
 
-def _headline(summary: Summary) -> str:
-    """Return the one figure to quote, with its interval if a sample gives one."""
-    if not _is_checked(summary):
-        return f"{rough(summary['kwp'])} kWp"
-    expected, interval = rough_kwp(summary["kwp_expected"] or 0, summary["kwp_interval"])
-    return f"{expected} kWp (90% interval: {interval})"
-
-
-def _trust(summary: Summary) -> Iterator[str]:
-    """Yield the capacity, and how far it can be trusted."""
-    if not summary["complete"]:
-        yield f"The map is incomplete: {len(summary['unreadable']):,} sheet(s) could not be read."
-    if summary["sample"] and _is_checked(summary):
-        yield from _checked_total(summary, summary["sample"])
+def _zones_table(zones: DataFrame, summary: Summary) -> Table:
+    """Return the zones' estimates if the map has some, and otherwise their outlines. The rows add up."""
+    if is_checked(summary):
+        columns = {"kWp": "kwp_expected", "90% interval": "kwp_low", **ESTIMATES}
     else:
-        yield from _unchecked_total(summary)
-    if summary["method"] and (because := summary["no_existence_because"]):
-        yield f"Existence probabilities are not available, because {because}."
+        columns = {"arrays": "arrays", "kWp": "kwp", "kWh a year": "kwh_per_year", "peak kW": "peak_kw"}
+    columns = {
+        header: name for header, name in columns.items() if name in zones and zones[name].notna().any()
+    }
+    sums = [name for name in columns.values() if name != "kwp_low" and not name.startswith("peak")]
+    decimals = 1 if summary["kwp"] < 1000 else 0
+
+    def cells(zone: Mapping[Any, Any]) -> Iterator[str]:
+        for header, name in columns.items():
+            if isna(value := zone.get(name)):
+                yield ""
+            elif name == "kwp_low":
+                yield rough_kwp(zone["kwp_expected"], (value, zone["kwp_high"]))[1] or ""
+            else:
+                yield f"{value:,.{decimals if header in ('kWp', 'peak kW') else 0}f}"
+
+    shown = zones if len(zones) <= _MAX_ZONES else zones.nlargest(_MAX_ZONES, columns.get("kWp", "kwp"))
+    rows = [
+        [zone["zone"][:_MAX_NAME], _mapped_share(zone), *cells(zone)] for zone in shown.to_dict("records")
+    ]
+    if len(others := zones.drop(shown.index)):
+        rows.append([f"the other {len(others):,} zones", "", *cells(others[sums].sum().to_dict())])
+    whole = zones[sums].sum().to_dict() | {
+        name: summary.get(name) for name in ("peak_kw", "peak_kw_expected")
+    }
+    return Table(["zone", "mapped", *columns], [*rows, ["all zones", "", *cells(whole)]])
 
 
-def _unchecked_total(summary: Summary) -> Iterator[str]:
-    total = f"The outlines add up to {_headline(summary)}. This total is unchecked"
-    if summary["sample"]:
-        yield f"{total}, because {summary['no_interval_because']}."
-        yield "Check more plots, and run `pvlight estimate` again. `pvlight sample` draws further ones."
-    elif summary["gsd"] is None:
-        yield f"{total}: the polygons are taken as they were given."
-        yield "For an interval, map the imagery, then run `pvlight sample` and `pvlight estimate`."
-    else:
-        yield f"{total}: false and missed arrays can put it far off."
-        yield (
-            "To check it, draw plots with `pvlight sample MAP OUT`, correct them, and run "
-            "`pvlight estimate`, which gives the capacity with an interval."
-        )
-    if summary["interval_method"] == "calibration":
-        yield "Do not quote its stored interval: that comes from the calibration alone, and often misses."
+def _mapped_share(zone: Mapping[Any, Any]) -> str:
+    if isna(zone["arrays"]):
+        return "not mapped"
+    return "" if isna(zone["mapped_share"]) else f"{zone['mapped_share']:.0%}"
 
 
-def _checked_total(summary: Summary, sample: SampleFigures) -> Iterator[str]:
-    yield f"From {sample['plots']:,} checked plots, the capacity is estimated at {_headline(summary)}."
-    yield (
-        f"Before the check, the map had {rough(sample['mapped_kwp'])} kWp. The outlines now add up to "
-        f"{rough(summary['kwp'])} kWp, but they are corrected only inside the checked plots."
-    )
-    if sample["precision"] is not None and sample["recall"] is not None:
-        yield (
-            f"About {sample['precision']:.0%} of the area that the map had outlined is PV (precision), and "
-            f"about {sample['recall']:.0%} of the PV was outlined (recall)."
-        )
-    if more := sample["more_plots_to_halve"]:
-        yield f"About {more:,} more plots would halve the interval."
-
-
-def _findings(summary: Summary) -> Iterator[str]:
-    """Yield what the footprints, the weather and the earlier map say about the outlines."""
-    if "buildings" in summary:
-        on, off = rough(summary["kwp_on_buildings"]), rough(summary["kwp_off_buildings"])
-        yield f"Of the outlines, {on} kWp are on {summary['buildings']:,} buildings, and {off} kWp on none."
+def _zone_notes(zones: DataFrame, summary: Summary) -> Iterator[str]:
+    if len(zones) > _MAX_ZONES:
+        yield f"These are the {_MAX_ZONES} largest of {len(zones):,} zones. The file zones.csv has them all."
     if "weather" in summary:
-        kwh, peak = rough(summary["kwh_per_year"]), rough(summary["peak_kw"])
-        yield f"The outlined arrays yield {kwh} kWh in a typical year, and {peak} kW in their best hour."
-    if change := summary.get("change"):
-        yield (
-            f"Since the earlier map, {change['new']['arrays']:,} arrays are new and "
-            f"{change['extended']['arrays']:,} are extended, which adds {rough(change['added_kwp'])} kWp. "
-            f"{change['unchanged']['arrays']:,} are unchanged, and {change['gone']['arrays']:,} with "
-            f"{rough(change['gone']['kwp'])} kWp are gone."
-        )
-        if shrunk := change["shrunk"]:
-            yield f"{shrunk:,} of the unchanged arrays are clearly smaller: their added_m2 is negative."
-        if unsearched := change["previous_not_searched"]:
-            yield f"{unsearched:,} earlier arrays were not searched for, and do not count as gone."
-
-
-def _assumptions(summary: Summary) -> Iterator[str]:
-    assumed, tilt = summary["assumptions"], summary["assumptions"]["tilt_deg"]
-    module = "{module_length_m:g} × {module_width_m:g} m and {module_wp:g} Wp".format(**assumed)
-    if "assumed_tilt_share" not in summary:
-        yield f"The counts assume modules of {module}, at a tilt of {tilt:g}°."
-        if not tilt:
-            yield "On roofs of 35°, that makes the capacity 18% too low. Give --dsm, or the usual --tilt."
-    elif share := summary["assumed_tilt_share"]:
-        why = summary["assumed_tilt_arrays"]
-        yield (
-            f"The counts assume modules of {module}. The tilts come from the surface model, but {share:.1%} "
-            f"of the capacity rests on an assumed tilt of {tilt:g}°: {why['flat']:,} arrays are on flat "
-            f"roofs, {why['few_pixels']:,} have too few heights, and {why['poor_fit']:,} fit no plane."
-        )
-    else:
-        yield f"The counts assume modules of {module}. Every tilt comes from the surface model."
-    if weather := summary.get("weather"):
-        facing = "south" if weather["assumed_azimuth_deg"] else "north"
-        yield (
-            f"The yields are for the weather in {weather['file']}, with losses of "
-            f"{weather['losses_percent']:g}%. Shading, snow and the inverters' limits are left out. An array "
-            f"without a known facing is taken to face {facing}."
-        )
-    if _is_checked(summary):
-        yield OUTSIDE_THE_INTERVAL
-    unfiltered = ", but not out of the interval" if _is_checked(summary) else ""
-    if assumed["min_area_m2"]:
-        yield f"Arrays under {assumed['min_area_m2']:g} m² are left out of the outlines{unfiltered}."
-    if summary["min_existence"]:
-        doubtful = f"Arrays with an existence probability under {summary['min_existence']:g}"
-        yield f"{doubtful} are left out of the outlines{unfiltered}."
-
-
-def _totals_table(summary: Summary) -> Table:
-    modules = summary["modules"]
-    row = f"{summary['arrays']:,}", rough(summary["area_m2"]), rough(modules, scale=max(modules, 100))
-    return Table(["arrays", "area (m²)", "modules", "kWp"], [[*row, rough(summary["kwp"])]], text_columns=0)
-
-
-def _zones_table(zones: DataFrame, is_checked: bool) -> Table:
-    yields = {"kWh a year": "kwh_per_year", "peak kW": "peak_kw"} if "peak_kw" in zones else {}
-    estimates = ["kWp expected", "90% interval"] if is_checked else []
-    headers = ["zone", "mapped", "arrays", "kWp outlined", *estimates, *yields]
-    shown = zones if len(zones) <= _MAX_ZONES else zones.nlargest(_MAX_ZONES, "kwp")
-    rows = []
-    for zone in shown.to_dict("records"):
-        name = zone["zone"][:_MAX_NAME]
-        if isna(zone["arrays"]):
-            rows.append([name, "not mapped", *[""] * (len(headers) - 2)])
-            continue
-        share = "" if isna(zone["mapped_share"]) else f"{zone['mapped_share']:.0%}"
-        row = [name, share, f"{zone['arrays']:,}", rough(zone["kwp"])]
-        if is_checked:
-            interval = None if isna(zone["kwp_low"]) else (zone["kwp_low"], zone["kwp_high"])
-            expected, ends = rough_kwp(zone["kwp_expected"], interval)
-            row += [expected, ends or ""]
-        rows.append([*row, *(rough(zone[column]) for column in yields.values())])
-    return Table(headers, rows)
-
-
-def _zone_reasons(zones: DataFrame | None) -> list[str]:
-    return [] if zones is None else list(zones["no_interval_because"].dropna().unique())
+        yield "The zones peak in different hours, so their peaks do not add up."
+    if is_checked(summary):
+        for reason in zones["no_interval_because"].dropna().unique()[:5]:
+            yield f"A zone has no interval if {reason}."
 
 
 def _buildings_table(buildings: DataFrame) -> Table:
@@ -263,9 +201,8 @@ def _panel(
     arrays: GeoDataFrame, summary: Summary, grid: Georeference, patch: Patch, is_whole_map: bool
 ) -> Image.Image:
     if is_whole_map:
-        caption = f"{len(arrays):,} arrays, {_headline(summary)}"
-        if not _is_checked(summary):
-            caption += ", unchecked"
+        state = "estimated at " if is_checked(summary) else "unchecked: "
+        caption = f"{len(arrays):,} outlines, {state}{totals.headline(summary)}"
     else:
         area = shapely.box(*patch.bounds)
         arrays, place = arrays[arrays.intersects(area)], _place(grid, area) or "One part"
@@ -278,10 +215,81 @@ def _panel(
     return overlay(patch, arrays.geometry.to_numpy(), shades, grid.upright_step(), caption, inches)
 
 
-def _card(array: Mapping[Any, Any], summary: Summary, grid: Georeference, backdrop: Backdrop) -> _Card:
-    outline = array["geometry"]
-    picture = card_picture(outline, [*backdrop.panels, *backdrop.close_ups], grid.upright_step())
-    return _Card(array, list(known_of(array, summary)), _place(grid, outline), picture)
+def _findings_in_pixels(register: DataFrame, crs: CRS, grid: Georeference) -> GeoDataFrame:
+    """Return the rows that are findings, the largest first. The register's own fields may be private."""
+    fields = ["status", "plant", "array", "arrays", "register_kwp", "seen_kwp", "difference_kwp"]
+    findings = register[register["status"].isin(_FINDINGS)]
+    findings = findings.sort_values("difference_kwp", key=Series.abs, ascending=False, kind="stable")
+    points = shapely.points(findings[["x", "y"]].to_numpy(float))
+    return GeoDataFrame(findings[fields], geometry=grid.to_pixels(points, crs))
+
+
+class _Cards:
+    """Close-ups with captions. The ``arrays`` are in the pixels of ``grid``."""
+
+    def __init__(
+        self, arrays: GeoDataFrame, summary: Summary, grid: Georeference, backdrop: Backdrop
+    ) -> None:
+        self._arrays, self._summary, self._grid = arrays, summary, grid
+        self._patches = [*backdrop.panels, *backdrop.close_ups]
+
+    def of_arrays(self) -> dict[str, list[_Figure]]:
+        return {
+            title: [self._of_array(array) for array in chosen.to_dict("records")]
+            for title, chosen in card_arrays(self._arrays).items()
+        }
+
+    def of_findings(self, findings: GeoDataFrame) -> dict[str, list[_Figure]]:
+        ids, cards = as_text(self._arrays["id"]), {}
+        for status, what in _FINDINGS.items():
+            cards[f"The largest {what}"] = [
+                self._of_finding(finding, self._arrays[ids.isin(_ids_of(finding))])
+                for finding in findings[findings["status"] == status].head(CARDS).to_dict("records")
+            ]
+        return cards
+
+    def _of_array(self, array: Mapping[Any, Any]) -> _Figure:
+        lines = [f"{rough(array['kwp'], 2)} kWp, {rough(array['area_m2'], 2)} m²"]
+        is_reviewed = bool(self._summary["sample"] and array["reviewed"])
+        if self._summary["sample"]:
+            lines.append("Checked by a person" if is_reviewed else "Not looked at")
+        if array[EXISTENCE] >= 0 and not is_reviewed:
+            lines.append(f"Existence probability {min(array[EXISTENCE], 0.99):.0%}")
+        lines += [fact[:1].upper() + fact[1:] for fact in known_of(array, self._summary)]
+        return self._card(array["geometry"], f"Array {array['id']}", lines)
+
+    def _of_finding(self, finding: Mapping[Any, Any], arrays: GeoDataFrame) -> _Figure:
+        title = (
+            f"Array {finding['array']}"
+            if finding["status"] == "unregistered"
+            else f"Plant {finding['plant']}"
+        )
+        lines = []
+        if not isna(finding["register_kwp"]):
+            lines.append(f"Registered: {rough(finding['register_kwp'])} kWp")
+        if len(arrays):
+            lines.append(f"Seen: about {rough(finding['seen_kwp'], 2)} kWp")
+        is_seen_by_a_person = self._summary["sample"] and len(arrays) and arrays["reviewed"].all()
+        lines.append("Checked by a person" if is_seen_by_a_person else "A lead, not a fact")
+        shape = shapely.GeometryCollection(list(shapely.get_parts(arrays.geometry.to_numpy())))
+        return self._card(shape if len(arrays) else finding["geometry"], title, lines)
+
+    def _card(self, shape: shapely.Geometry, title: str, lines: list[str]) -> _Figure:
+        picture = card_picture(shape, self._patches, self._grid.upright_step())
+        if place := _place(self._grid, shape):
+            lines = [*lines, place]
+        return _Figure(
+            embedded(picture, "jpeg"), _page_bounds(shape, self._grid), title[:_MAX_NAME], tuple(lines)
+        )
+
+
+def _ids_of(finding: Mapping[Any, Any]) -> list[str]:
+    return [] if isna(finding["array"]) else [finding["array"], *finding["arrays"].split("; ")]
+
+
+def _page_bounds(shape: shapely.Geometry, grid: Georeference) -> list[int]:
+    matrix = page_matrix(grid)
+    return [round(one) for one in shapely.transform(shape, lambda xy: xy @ matrix.T).bounds]
 
 
 def _place(grid: Georeference, shape: shapely.Geometry) -> str | None:

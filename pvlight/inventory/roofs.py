@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import islice
 
@@ -27,7 +27,7 @@ _FLAT_DEG = 5
 # second. A wall is a step this high in a metre.
 _SURROUNDINGS_M, _HALL_M, _WALL_M = 15, 60, 1.5
 # A model that shows a wall near less than this share of the sampled arrays has no buildings.
-_SAMPLED_ARRAYS, _MIN_WALLED = 40, 0.2
+_SAMPLED_ARRAYS, _MIN_WALLED = 60, 0.2
 # The ground around a house is this percentile of the heights. A value that is this far off is a void.
 _GROUND_PERCENTILE, _VOID_M = 20, 80
 # A usual roof's height above the ground and its slope, each with the spread of its logarithm. The height is
@@ -70,30 +70,18 @@ Roofs = NDArray[np.object_]
 """A `Roof` for each array."""
 
 
-def fit_roofs(outlines: Polygons, surface: SurfaceModel | None, assumed_deg: float) -> Roofs:
-    """Return the roof under each outline, and refuse heights that cannot be those of roofs."""
+def fit_roofs(
+    outlines: Polygons, surface: SurfaceModel | None, assumed_deg: float, whole_map: Polygons | None = None
+) -> Roofs:
+    """Return the roof under each outline, and refuse heights that cannot be those of roofs.
+
+    Args:
+        whole_map: If the outlines are only a few of a map's, all of those. The heights are judged by them.
+    """
     roofs = np.full(len(outlines), _assumed_roof(assumed_deg, FEW_PIXELS))
-    if not surface or not len(outlines):
-        return roofs
-    sample = outlines[_sampled(np.arange(len(outlines)))]
-    near = _surroundings(surface, sample, _SURROUNDINGS_M)
-    _check_fine_enough(near)
-    if not _shows_buildings(near) and not _shows_buildings(_surroundings(surface, sample, _HALL_M)):
-        warn(
-            "The surface model shows no buildings around the arrays, so they all take --tilt. If it is a "
-            "terrain model (DTM), give the surface model (DSM) instead."
-        )
-        return np.full(len(outlines), _assumed_roof(assumed_deg, POOR_FIT))
-    for number, heights in surface.heights(outlines):
-        roofs[number] = _fit_roof(heights, assumed_deg)
-    if surface.is_unit_assumed:
-        _check_metres(surface, outlines, roofs)
-    unknown = np.mean([roof.why_assumed in (FEW_PIXELS, POOR_FIT) for roof in roofs])
-    if unknown > 0.5:
-        warn(
-            f"The surface model gives no plane for {unknown:.0%} of the arrays, so they take --tilt. It must "
-            "cover them with pixels of 0.5 m or finer, show their roofs, and have the right unit of height."
-        )
+    if surface and len(outlines) and _shows_roofs(surface, outlines if whole_map is None else whole_map):
+        for number, heights in surface.heights(outlines):
+            roofs[number] = _fit_roof(heights, assumed_deg)
     return roofs
 
 
@@ -206,12 +194,29 @@ def roof_findings(roofs: Roofs, kwp: Series) -> Findings:
     )
 
 
-def surface_cautions(surface: SurfaceModel, outlines: Polygons, roofs: Roofs) -> Iterator[str]:
-    yield from ()
-
-
-def _sampled(numbers: NDArray[np.intp]) -> NDArray[np.intp]:
-    return numbers[:: max(1, math.ceil(len(numbers) / _SAMPLED_ARRAYS))]
+def _shows_roofs(surface: SurfaceModel, outlines: Polygons) -> bool:
+    """Return whether a sample of the arrays has buildings around it, and refuse impossible heights."""
+    sample = outlines[:: max(1, math.ceil(len(outlines) / _SAMPLED_ARRAYS))]
+    near = _surroundings(surface, sample, _SURROUNDINGS_M)
+    _check_fine_enough(near)
+    if not _shows_buildings(near) and not _shows_buildings(_surroundings(surface, sample, _HALL_M)):
+        warn(
+            "The surface model shows no buildings around the arrays, so they all take --tilt. If it is a "
+            "terrain model (DTM), give the surface model (DSM) instead."
+        )
+        return False
+    under = dict(surface.heights(sample))
+    roofs = {number: _fit_roof(heights, 0) for number, heights in under.items()}
+    if surface.is_unit_assumed:
+        _check_metres(roofs, under, near)
+    with_plane = sum(roof.why_assumed in (None, FLAT) for roof in roofs.values())
+    if with_plane < len(sample) / 2:
+        warn(
+            f"The surface model gives no plane for {1 - with_plane / len(sample):.0%} of the sampled arrays, "
+            "so they take --tilt. It must cover them with pixels of 0.5 m or finer, show their roofs, and "
+            "have the right unit of height."
+        )
+    return True
 
 
 def _surroundings(surface: SurfaceModel, outlines: Polygons, radius_m: float) -> dict[int, Heights]:
@@ -248,21 +253,21 @@ def _check_fine_enough(surroundings: Mapping[int, Heights]) -> None:
         )
 
 
-def _check_metres(surface: SurfaceModel, outlines: Polygons, roofs: Roofs) -> None:
+def _check_metres(
+    roofs: Mapping[int, Roof], under: Mapping[int, Heights], near: Mapping[int, Heights]
+) -> None:
     """Refuse heights whose roofs are more like usual ones if they are read as feet."""
     # A flat roof is flat in any unit.
-    sample = outlines[_sampled(np.flatnonzero([one.why_assumed not in (FLAT, FEW_PIXELS) for one in roofs]))]
-    surroundings = _surroundings(surface, sample, _SURROUNDINGS_M)
     above_ground = [
-        np.median(roof_points(heights)[:, 2]) - _ground_level(surroundings[number])
-        for number, heights in surface.heights(sample)
-        if number in surroundings
+        np.median(roof_points(under[number])[:, 2]) - _ground_level(near[number])
+        for number, roof in roofs.items()
+        if roof.why_assumed not in (FLAT, FEW_PIXELS) and number in near
     ]
     if not above_ground:
         return
     # The middle of a hall shows no ground, and then only the slope can tell.
     height_m = max(float(np.median(above_ground)), _USUAL_HEIGHT_M)
-    tilts = [roof.tilt_deg for roof in roofs if roof.pitched_faces]
+    tilts = [roof.tilt_deg for roof in roofs.values() if roof.pitched_faces]
     slope = math.tan(math.radians(np.median(tilts))) if tilts else _USUAL_SLOPE
     foot = UNITS["ft"]
     if height_m > _MAX_HEIGHT_M or _oddness(height_m * foot, slope * foot) < _oddness(height_m, slope):

@@ -49,8 +49,6 @@ class Weather:
     longitude: float
     hours: DataFrame
 
-    assumed_azimuth_deg = None
-
     @classmethod
     def read(cls, path: Path) -> Self:
         check_pvlib()
@@ -229,7 +227,7 @@ def _with_direct_light_that_fits(
         return hours
     warn(
         f"The columns of {name} disagree: global irradiance and the sum of its parts differ by "
-        f"{mismatch:.0%}. The yields use the global and the diffuse irradiance, and compute the direct from them."
+        f"{mismatch:.0%}. The yields use the global and the diffuse irradiance, and compute the direct one."
     )
     # With the sun under 3°, the division would magnify any error.
     direct = (hours["ghi"] - hours["dhi"]) / cosines.clip(min=0.05)

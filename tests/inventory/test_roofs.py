@@ -246,7 +246,7 @@ def test_xyz_heights_in_another_system_name_the_flag_that_places_them(tmp_path, 
 def test_unsorted_xyz_heights_are_refused_with_a_cure_that_works(tmp_path):
     points = np.random.default_rng(0).permutation(xyz_points(tmp_path))
     np.savetxt(path := tmp_path / "a.xyz", points, "%.2f")
-    with pytest.raises(InputError, match="row by row. Sort it"):
+    with pytest.raises(InputError, match=r"row by row\. Sort it"):
         tilt_of(path, dsm_crs="EPSG:25832")
     np.savetxt(path := tmp_path / "b.xyz", points[np.lexsort([points[:, 0], -points[:, 1]])], "%.2f")
     assert tilt_of(path, dsm_crs="EPSG:25832") == pytest.approx(35, abs=0.5)
@@ -353,7 +353,7 @@ def test_a_picture_and_a_model_of_another_place_are_refused(tmp_path):
 
 def test_measuring_a_map_again_without_its_surface_model_leaves_no_stale_tilt(tmp_path):
     arrays = measured([SOUTH], save_surface(tmp_path / "dsm.tif", gable)).arrays
-    with pytest.warns(PvlightWarning, match="give --dsm"):
+    with pytest.warns(PvlightWarning, match="had their own tilts"):
         assert list(pvlight.measure(arrays).arrays) == list(pvlight.measure(features([SOUTH])).arrays)
     own = pvlight.measure(features([SOUTH], tilt_deg=[12]), dsm=tmp_path / "dsm.tif").arrays
     assert (own["tilt_deg_given"][0], round(own["tilt_deg"][0])) == (12, 35)
