@@ -1,9 +1,11 @@
 import os
+import shutil
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import torch
+from playwright.sync_api import sync_playwright
 
 from pvlight.cli import main
 from pvlight.data.synthetic import write_tiles
@@ -31,6 +33,15 @@ def real_data():
     if not folder or not Path(folder).is_dir():
         pytest.skip("PVLIGHT_DATA names no folder of real data")
     return Path(folder)
+
+
+@pytest.fixture(scope="module")
+def browser():
+    chromium = os.environ.get("PVLIGHT_CHROMIUM") or shutil.which("chromium") or shutil.which("google-chrome")
+    if not chromium:
+        pytest.skip("chromium is not on PATH, and PVLIGHT_CHROMIUM is not set")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=chromium, args=["--disable-quic"])
 
 
 @pytest.fixture
