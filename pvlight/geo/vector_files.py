@@ -42,6 +42,8 @@ def read_file(source: str, with_fields: bool) -> GeoDataFrame:
     path = location_of(name)
     if isinstance(path, Path) and not path.exists():
         raise InputError(f"There is no vector file {path}. Check the path.")
+    if isinstance(path, Path) and path.is_file() and not path.stat().st_size:
+        raise InputError(f"{path} is empty. Save it again.")
     if name_of(name).lower().endswith("parquet"):
         raise InputError(f"{path} is a Parquet file, which is not read. Save it as a GeoPackage.")
     with _explained(source, subset), _text_kept():
@@ -58,7 +60,7 @@ def read_file(source: str, with_fields: bool) -> GeoDataFrame:
         if subset and features.empty:
             raise InputError(f"No feature of {path} is in the subset {subset!r}. Check its spelling.")
         if name_of(name).lower().endswith((".csv", ".tsv", ".xlsx", ".ods")):
-            return features[features.notna().any(axis=1)]  # Spreadsheets leave empty rows.
+            return _without_empty_rows(features)
         if not subset:
             _warn_of_skipped_features(geojson, len(features), name_of(name))
         if with_fields and _numbers_are_ids(features, path, layer, geojson):
@@ -153,6 +155,11 @@ def _chosen_layer(path: Location, options: dict[str, str]) -> str:
             f'"{path}|layername=NAME". If several are meant, merge them first.'
         )
     return chosen[0]
+
+
+def _without_empty_rows(table: GeoDataFrame) -> GeoDataFrame:
+    cells = DataFrame(table).drop(columns="geometry").replace(r"^\s*$", None, regex=True)
+    return table[cells.notna().any(axis=1) | table.geometry.notna()]
 
 
 def _geojson_text(path: Location) -> bytes:

@@ -77,9 +77,9 @@ def named_field(features: GeoDataFrame, flag: str, field: str, name: str) -> Ser
     """Return the ``field`` that the user named with ``flag``."""
     fields = features.columns.drop(features.geometry.name)
     if field not in fields:
-        raise InputError(
-            f"{flag} must name a field of {name}, which has: {', '.join(map(str, fields)) or 'none'}."
-        )
+        names = ", ".join(map(str, fields)) or "none"
+        hint = " A table's first row must be its header." if features.geometry.isna().all() else ""
+        raise InputError(f"{flag} must name a field of {name}, which has: {names}.{hint}")
     if features[field].dtype.kind == "f" and features[field].abs().max() > 2**53:
         raise InputError(
             f"The numbers in {field} are too long to tell apart in a field with gaps. Save them as text."

@@ -185,7 +185,10 @@ def from_text(tmp_path, text, **options):
     [
         CLEAN,
         "\ufeff"
-        + CLEAN.replace(",", ";").replace(".", ",").replace("1250", "1.250").replace("\n", "\r\n;;;\r\n\r\n"),
+        + CLEAN.replace(",", ";")
+        .replace(".", ",")
+        .replace("1250", "1.250")
+        .replace("\n", "\r\n;;;\r\n  \r\n\r\n"),
         CLEAN.replace(",", "\t").replace("9.8", "9,8").replace("1250.5", "1 250,5"),
         CLEAN.replace("1250.5", '"1,250.5"').replace(",,,", ",0,0,"),
         CLEAN.replace("longitude,latitude", "Koordinate: Längengrad (WGS84),Koordinate: Breitengrad (WGS84)"),
@@ -208,6 +211,7 @@ def test_a_table_as_people_save_it_gives_the_same_result(tmp_path, text):
     [
         (CLEAN.replace("9.8", "9.8 kW"), "entry 1 has '9.8kW'"),
         (CLEAN.replace("kWp", "power"), "--register-field must name .* power"),
+        ("Plants of 2024,,,\n" + CLEAN, "first row must be its header"),
         (CLEAN.replace("longitude", "where"), "which of its columns hold the coordinates"),
         (CLEAN.replace("longitude,latitude", "latitude,longitude"), "swapped"),
         (CLEAN.encode("cp1252"), "Save it as UTF-8"),
