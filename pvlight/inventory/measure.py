@@ -23,6 +23,7 @@ from pvlight.inventory.arrays import (
     TILT_DEG,
     Assumptions,
     complete_ids,
+    distinct_names,
     repaired,
     without_overlaps,
 )
@@ -32,7 +33,6 @@ from pvlight.inventory.layers import Layers, LayerSources, source_label
 from pvlight.inventory.map_files import READABLE, SUMMARY
 from pvlight.inventory.pvmap import PVMap, local_paths, open_map, read_map
 from pvlight.inventory.stored import (
-    distinct_names,
     open_survey,
     unchecked_arrays,
     with_own_surface,
@@ -242,7 +242,7 @@ def _measure_edited(pv_map: PVMap, survey: Survey) -> tuple[Survey, Arrays]:
     if outside := int((~survey.frame.ground.covers(arrays.outlines)).sum()):
         warn(
             f"{outside:,} array(s) now lie outside the ground that was searched, so the new map cannot be "
-            "sampled, and does not say how much of each zone was mapped."
+            "sampled. The map kept no zones or footprints there: give them again."
         )
         return replace(survey, frame=None), arrays
     return replace(survey, frame=survey.frame.renewed(arrays.outlines)), arrays

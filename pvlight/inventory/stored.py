@@ -1,6 +1,6 @@
 """Taking up a stored map again, for `estimate` and `measure`, without any input that it was made from."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -13,7 +13,7 @@ from pvlight.files import name_of
 from pvlight.geo.georeference import CRS
 from pvlight.geo.locations import location_of
 from pvlight.geo.vectors import Polygons
-from pvlight.inventory.arrays import Assumptions, layer_fields
+from pvlight.inventory.arrays import Assumptions, distinct_names, layer_fields
 from pvlight.inventory.layers import TOTALS, Layers, LayerSources
 from pvlight.inventory.pvmap import PVMap, local_paths
 from pvlight.inventory.roofs import Roofs, fit_roofs, roof_fields, roofs_from_dict, roofs_from_fields
@@ -111,17 +111,6 @@ def without_added_fields(table: GeoDataFrame, pv_map: PVMap) -> GeoDataFrame:
     return table.drop(columns=[*zone, *layer_fields(pv_map.summary.get("layers", {}))], errors="ignore")
 
 
-def distinct_names(names: Iterable[str], taken: Iterable[str]) -> list[str]:
-    """Add ``_given`` to names until they differ from all others in more than their case, as GDAL needs."""
-    used, distinct = set(taken), []
-    for name in names:
-        while name.lower() in used:
-            name += "_given"
-        used.add(name.lower())
-        distinct.append(name)
-    return distinct
-
-
 def _known_arrays(pv_map: PVMap, tilt_deg: float) -> Arrays:
     if stored := pv_map.survey:
         return Arrays(GeoDataFrame(geometry=stored["outlines"]), roofs_from_dict(stored["roofs"], tilt_deg))
@@ -145,7 +134,7 @@ def _differs(name: str, pv_map: PVMap, survey: Survey, arrays: Arrays) -> bool:
         return survey.known is not None and not _are_alike(arrays.roofs, survey.known.roofs)
     key = "earlier" if name == "previous" else name
     own = pv_map.survey and pv_map.survey["layers"][key]
-    return bool(own) and not same_values(own, getattr(survey.layers, key).to_dict())
+    return bool(own) and not same_values(own, survey.stored_layers()[key])
 
 
 def _read_again(pv_map: PVMap, summary: Summary, given: LayerSources) -> tuple[Layers, LayerSources]:

@@ -195,6 +195,13 @@ class Survey:
             inputs=self.inputs,
         )
 
+    def stored_layers(self) -> dict[str, Any]:
+        """Return the layers as a map keeps them. Footprints far from the searched ground are of no use."""
+        layers = self.layers
+        if layers.buildings and self.ground:
+            layers = replace(layers, buildings=layers.buildings.near(self.ground.area))
+        return layers.to_dict()
+
     @property
     def _states_tilts(self) -> bool:
         return self.layers.has("dsm") or self.layers.has("weather")
@@ -306,7 +313,7 @@ class Survey:
         numbers = [name for name, kind in added_fields(self.layers).items() if kind != "str"]
         stored = {
             "grid": self.grid.to_dict(),
-            "layers": self.layers.to_dict(),
+            "layers": self.stored_layers(),
             "outlines": arrays.outlines,
             "roofs": roofs_to_dict(arrays.roofs) if self.layers.has("dsm") else None,
             "dropped": self.dropped,

@@ -125,6 +125,17 @@ def test_a_map_and_all_that_is_made_from_it_name_their_inputs_without_folders(pr
     assert "twice.gpkg overlap" in measured.report
 
 
+def test_a_map_keeps_no_footprint_far_from_its_area_and_no_copy_of_a_users_field(project, tmp_path):
+    houses = features([TRUTH[0], TRUTH[-1]], name=["Near", "Far"], owner=["Miller", "Secret"])
+    mapped(
+        project, aoi=street.box(0, 0, 20, 20), buildings=houses, building_field="name", out=tmp_path / "map"
+    )
+    assert (b"Miller" in contents(tmp_path / "map"), b"Secret" in contents(tmp_path / "map")) == (True, False)
+    pvlight.measure(houses).write(tmp_path / "measured")
+    (tmp_path / "measured/arrays.geojson").unlink()
+    assert b"Secret" not in contents(tmp_path / "measured")
+
+
 def test_an_earlier_releases_paths_and_secrets_reach_no_new_file(tmp_path, monkeypatch):
     monkeypatch.undo()
     old = shutil.copytree(VILLAGE / "map", tmp_path / "old")
