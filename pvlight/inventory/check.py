@@ -4,7 +4,7 @@ A `Check` holds no assumption, so the same one gives the totals under any tilt, 
 are in the pixels of the map's grid.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
@@ -31,7 +31,7 @@ class Check:
     """The checked part of a review.
 
     Attributes:
-        plots, squares: The checked ground, in the order of the draw. An earlier release's review has no squares.
+        plots, squares: The checked ground, in the order of the draw. Earlier releases drew no squares.
         drawn: The outlines of all PV on that ground.
         strata: How likely each plot and each square was to be drawn.
         no_estimate_because: Why this is not yet a whole sample, if it is not. Then there are no strata.
@@ -53,7 +53,7 @@ class Check:
 
     @classmethod
     def from_dict(cls, stored: dict[str, Any]) -> Self:
-        return cls(**stored | {"strata": [Stratum.from_dict(one) for one in stored["strata"]]})
+        return replace(cls(**stored), strata=[Stratum.from_dict(one) for one in stored["strata"]])
 
 
 def checked_map(survey: Survey, mapped: Arrays, check: Check) -> PVMap:

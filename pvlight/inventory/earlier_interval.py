@@ -4,7 +4,7 @@ Such a review has no squares, and sees too little of the ground without outlines
 So its interval rests on a prior that the map misses little.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from scipy.special import stdtrit
@@ -19,9 +19,18 @@ _TAIL = -np.log((1 - LEVEL) / 2)  # An exponential distribution exceeds this man
 
 @dataclass(frozen=True, eq=False)
 class EarlierEvidence(Evidence):
-    """The evidence of plots alone. Of what is checked, ``missed`` is in arrays that the map does not touch."""
+    """The evidence of plots alone. ``missed`` is what they hold in arrays that the map does not touch."""
 
     missed: float
+
+    def more_plots_to_halve(self) -> int | None:
+        larger = plots = self.strata[0]
+        if not (width := sum(self.margins([plots]))):
+            return None
+        while sum(self.margins([larger])) > width / 2:
+            larger = replace(larger, rank=1.05 * larger.rank)
+        more = plots.expected_size(larger.rank) - plots.expected_size(plots.rank)
+        return min(max(1, round(float(f"{more:.2g}"))), int(plots.counts.sum()) - len(plots))
 
     def margins(self, strata: list[Stratum]) -> tuple[float, float]:
         drawn, inclusion = self.strata[0].inclusion, strata[0].inclusion

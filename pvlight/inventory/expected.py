@@ -4,8 +4,6 @@ Capacity, area and yield are each estimated as `statistics` describes. The modul
 and the peak is that of the corrected outlines, scaled to each zone's capacity.
 """
 
-import math
-
 import numpy as np
 import shapely
 from geopandas import GeoDataFrame
@@ -13,20 +11,20 @@ from numpy.typing import NDArray
 from pandas import DataFrame, Series
 
 from pvlight.errors import warn
-from pvlight.geo.vectors import Polygons, intersections, united
 from pvlight.geo.vector_files import as_text
+from pvlight.geo.vectors import Polygons, intersections, united
 from pvlight.inventory.arrays import polygonal
 from pvlight.inventory.earlier_interval import EarlierEvidence, median_inclusion
 from pvlight.inventory.energy import Output, yearly_output
 from pvlight.inventory.roofs import Roofs, face_table, tilts_of
-from pvlight.inventory.statistics import MIN_PLOTS, SQUARES_PER_PLOT, Evidence, Floats, Stratum, fit_slopes
+from pvlight.inventory.statistics import MIN_PLOTS, Evidence, Floats, Stratum, fit_slopes
 from pvlight.inventory.summary import Estimates, SampleFigures
 from pvlight.inventory.survey import Arrays, Survey
 from pvlight.inventory.zones import without_estimates
 
 # A house's array. It stands in for the size of missed arrays if neither the map nor the review has any.
 _USUAL_ARRAY_M2 = 30
-# A model that was trained on the map's own imagery reaches more than this in both precision and recall.
+# A map is poor if over a fifth of its outlines' area is false, or over a fifth of the PV is not outlined.
 _POOR_SHARE = 0.8
 
 
@@ -88,7 +86,7 @@ class Comparison:
         sample = sample | {
             "precision": precision,
             "recall": recall,
-            "more_plots_to_halve": _to_halve(capacity),
+            "more_plots_to_halve": capacity.more_plots_to_halve(),
         }
         findings = Estimates(
             kwp_expected=round(capacity.estimate(), 2),
@@ -221,7 +219,7 @@ class Comparison:
             intervals = {zone: [value, value] for zone, value in enumerate(kwp.tolist())}
         else:
             intervals = {}
-            for zone in np.flatnonzero(has_own):
+            for zone in np.flatnonzero(has_own).tolist():
                 low, high = self._evidence("kwp", np.array([zone])).interval()
                 intervals[zone] = [
                     round(float(end), 2) for end in (min(low, kwp[zone]), max(high, kwp[zone]))
@@ -235,17 +233,6 @@ class Comparison:
 
 def _with_area(rates: DataFrame, area_m2: Floats) -> DataFrame:
     return rates.assign(area_m2=area_m2, kwp=area_m2 * rates["kwp_per_m2"], kwh=area_m2 * rates["kwh_per_m2"])
-
-
-def _to_halve(capacity: Evidence) -> int | None:
-    """Return about how many more plots, with their share of squares, would halve the interval."""
-    if not any(capacity.margins(capacity.strata)):
-        return None
-    plots, *squares = capacity.strata
-    size = max([len(plots), *(len(one) / SQUARES_PER_PLOT for one in squares)])
-    whole = max([plots.counts.sum(), *(one.counts.sum() / SQUARES_PER_PLOT for one in squares)])
-    more = size * (capacity.factor_to_halve() - 1)
-    return math.ceil(min(float(f"{more:.2g}"), whole - size))
 
 
 def _split(total: float, shares: Floats) -> Floats:

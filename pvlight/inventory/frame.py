@@ -94,7 +94,7 @@ class SamplingFrame:
     edit: str = ""
 
     @classmethod
-    def of(cls, blocks: Iterable[NDArray[Any]], ground: SearchedGround, zones: Zones | None) -> Self:
+    def of(cls, blocks: Iterable[NDArray[Any]], ground: SearchedGround, zones: Zones | None = None) -> Self:
         """Add up the blocks' ``PLOT_SUMS``, and weigh the cells."""
         sums = np.concatenate([_inside(one, ground) for one in blocks])
         cells, owners = np.unique(sums["cell"], return_inverse=True)

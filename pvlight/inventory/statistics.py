@@ -12,6 +12,7 @@ distribution, whose upper end allows for one more error than the sample met (Fay
 Medicine 16(7), 1997). The margins of these sums add in squares.
 """
 
+import math
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Self
@@ -52,7 +53,7 @@ class Stratum:
 
     @classmethod
     def from_dict(cls, stored: dict[str, Any]) -> Self:
-        return cls(**stored | {"rank": stored["rank"] or np.inf})
+        return replace(cls(**stored), rank=stored["rank"] or np.inf)
 
     @property
     def is_whole(self) -> bool:
@@ -113,12 +114,17 @@ class Evidence:
         below, above = self.margins(self.strata)
         return float(max(self.estimate() - below, self.checked.sum())), self.estimate() + above
 
-    def factor_to_halve(self) -> float:
-        """Return how many times as large a sample would have half the interval, or would be all the ground."""
-        width, factor = sum(self.margins(self.strata)), 1.0
+    def more_plots_to_halve(self) -> int | None:
+        """Return about how many more plots, with their share of squares, would halve the interval."""
+        if not (width := sum(self.margins(self.strata))):
+            return None
+        factor = 2.0  # No smaller extension of a finished review is allowed.
         while sum(self.margins([one.enlarged(factor) for one in self.strata])) > width / 2:
             factor *= 1.05
-        return factor
+        plots, squares = self.strata
+        size = max(len(plots), len(squares) / SQUARES_PER_PLOT)
+        whole = max(plots.counts.sum(), squares.counts.sum() / SQUARES_PER_PLOT)
+        return math.ceil(min(size * (factor - 1), whole - size))
 
     def margins(self, strata: list[Stratum]) -> tuple[float, float]:
         """Return how far the interval reaches below and above the estimate, for these or enlarged strata."""
@@ -162,7 +168,7 @@ def _inclusion(strata: list[Stratum]) -> Floats:
 
 
 def _gamma_margins(total: float, variance: float, one_more: float) -> tuple[float, float]:
-    """Return how much smaller and how much larger than its estimate ``total`` a sum of rare amounts may be."""
+    """Return how far a sum of rare amounts may lie below and above its estimate ``total``."""
     lowest = _gamma_quantile((1 - LEVEL) / 2, total, variance)
     highest = _gamma_quantile((1 + LEVEL) / 2, total + one_more, variance + one_more**2)
     return total - lowest, highest - total

@@ -13,10 +13,10 @@ from shapely import Geometry
 
 from pvlight.errors import InputError, warn
 from pvlight.geo.georeference import Georeference
+from pvlight.geo.vector_files import as_text
 from pvlight.geo.vectors import Vectors, clipped, intersections, read_named
 from pvlight.inventory.searched import SearchedGround
 from pvlight.inventory.summary import UNCHECKED
-
 
 _OUTSIDE, _UNNAMED = "(no zone)", "(no name)"
 ZONE_TYPES = {
@@ -122,7 +122,7 @@ class Zones:
 def without_estimates(rows: int, because: str | None) -> DataFrame:
     """Return the columns of the estimates that every table of zones has, empty."""
     table = DataFrame(np.nan, range(rows), ["kwp_expected", "kwp_interval", "kwp_low", "kwp_high"])
-    return table.assign(kwp_interval=Series(np.nan, table.index, dtype="str"), no_interval_because=because)
+    return table.assign(kwp_interval=as_text(table["kwp_interval"]), no_interval_because=because)
 
 
 def _grouped(positions: Iterable[int], keys: NDArray[np.intp]) -> Iterator[tuple[int, list[int]]]:

@@ -50,7 +50,7 @@ class Units:
         return len(self.weights)
 
     def draw(self, count: int, seed: int | list[int]) -> tuple[NDArray[np.intp], Stratum]:
-        """Return the numbers of up to ``count`` units in the order of their ranks, and how likely each was."""
+        """Return the numbers of the ``count`` units of lowest rank, and how likely each was to be drawn."""
         # NumPy keeps a bit generator's raw stream the same in all versions, but not its distributions.
         ranks = (np.random.PCG64(seed).random_raw(len(self)) + 1.0) / 2.0**64 / self.weights
         order = np.argsort(ranks)

@@ -6,6 +6,8 @@ its plots names the map, the seed and the size of the sample, from which all can
 
 import math
 import re
+import sqlite3
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -33,8 +35,8 @@ from pvlight.review.design import PLOT, SQUARE, Design
 
 FILE = "review.gpkg"
 INSTRUCTIONS = (
-    "Check every plot and square. Inside each, make the layer arrays cover all PV and nothing else. Then tick "
-    "its field checked."
+    "Check every plot and square. Inside each, make the layer arrays cover all PV and nothing else. Then "
+    "tick its field checked."
 )
 MAX_PLOTS = 100_000
 # Saving in another coordinate system moves a corner by far less, and dragging a plot by far more.
@@ -54,9 +56,9 @@ class Review:
     Write it to correct it in QGIS, or change or replace its two GeoDataFrames in a script.
 
     Attributes:
-        plots: All the ground to check, none of it twice. `kind` is `plot` for 20 m in which the map saw PV, and
-            `square` for up to 100 m in which it saw none. `plot` is the order to check them in, the boolean
-            `checked` says that this was done, and `sample` names the map, the seed and the size.
+        plots: All the ground to check, none of it twice. `kind` is `plot` for 20 m in which the map saw PV,
+            and `square` for up to 100 m in which it saw none. `plot` is the order to check them in, the
+            boolean `checked` says that this was done, and `sample` names the map, the seed and the size.
         arrays: The outlines of the PV in the plots. Only what lies inside a checked plot counts.
 
     Examples:
@@ -82,6 +84,7 @@ class Review:
         path = review_path(out)
         about = {"format": str(formats.REVIEW.number), "DESCRIPTION": INSTRUCTIONS}
         with result_folder(path.parent, "review", keep=True) as stage:
+            _undo_interrupted_edit(path)  # Or its journal would be applied to the new file.
             layers = {"plots": (self.plots, "plots"), "arrays": (self.arrays, "arrays")}
             write_geopackage(stage / path.name, layers, about, "MultiPolygon")
         return path
@@ -187,20 +190,20 @@ def _review_of(sample: Sample, pv_map: PVMap, earlier: Sample | None) -> Review:
 
 
 def _check_extension(earlier: Sample, larger: Sample, is_finished: bool) -> None:
-    """Refuse small steps after an estimate. One could stop at the step whose interval happens to be narrow."""
+    """Refuse small steps after an estimate, since one could stop wherever the interval is narrow."""
     has = " and ".join(f"{earlier.count(kind):,} {kind}s" for kind in earlier.sizes)
     if all(larger.count(kind) == earlier.count(kind) for kind in earlier.sizes):
         raise InputError(
-            f"The review already has {has}. To draw more, if the map has more, give the new total as --plots. "
-            "For a new sample, choose another folder."
+            f"The review already has {has}. To draw more, if the map has more, give the new total as "
+            "--plots. For a new sample, choose another folder."
         )
     doubled = earlier._replace(sizes={kind: 2 * size for kind, size in earlier.sizes.items()})
     too_few = [kind for kind in earlier.sizes if larger.count(kind) < doubled.count(kind)]
     if is_finished and too_few and SQUARE in earlier.sizes:
         flags = " ".join(f"--{kind}s {size}" for kind, size in doubled.sizes.items())
         raise InputError(
-            f"The review's {has} are all checked. Adding a few at a time until the interval looks narrow would "
-            f"bias the estimate, so the sample must at least double: give {flags}."
+            f"The review's {has} are all checked. Adding a few at a time until the interval looks narrow "
+            f"would bias the estimate, so the sample must at least double: give {flags}."
         )
 
 
@@ -245,7 +248,7 @@ def review_path(place: PathLike) -> Path:
 def as_review(review: Review | PathLike) -> Review:
     """Return the review, read from its file or folder if it is a path.
 
-    Its field names are in lower case, and its plots are in their order and have `kind` and a boolean `checked`.
+    Its field names are in lower case. Its plots are in their order, and have `kind` and a boolean `checked`.
     """
     if not isinstance(review, Review):
         check_path("The review", review, "a Review")
@@ -278,6 +281,7 @@ def _read(path: Path) -> Review:
         if not path.is_file():
             raise InputError(f"There is no review {path}. Draw one with `pvlight sample MAP OUT`.")
         _check_not_copied_while_open(path)
+        _undo_interrupted_edit(path)
         (plots, about), (arrays, _) = read_layer(path, "plots"), read_layer(path, "arrays")
         formats.REVIEW.migrate({"format": int(about.get("format", 1))})
         for name, shapes in pyogrio.list_layers(ogr_name(path)):
@@ -291,10 +295,17 @@ def _check_not_copied_while_open(path: Path) -> None:
         header = file.read(20)
     if header.startswith(b"SQLite") and header[18:] == _LOGGED and not Path(f"{path}-wal").exists():
         raise InputError(
-            f"{path} was copied while it was open, without {path.name}-wal, which holds its latest edits. Close "
-            "the original in QGIS, and copy it again. If this file is whole, take it as it is with "
-            f'`sqlite3 {path.name} "PRAGMA journal_mode=DELETE"`.'
+            f"{path} was copied while it was open, without {path.name}-wal, which holds its latest edits. "
+            "Close the original in QGIS, and copy it again. If you are sure that this file is whole, run the "
+            "SQL `PRAGMA journal_mode=DELETE` on it, as with sqlite3."
         )
+
+
+def _undo_interrupted_edit(path: Path) -> None:
+    """Let SQLite roll back what a killed program had begun to write. GDAL reads without the right to."""
+    if path.is_file() and Path(f"{path}-journal").exists():
+        with suppress(sqlite3.Error), closing(sqlite3.connect(path)) as database:  # GDAL names any damage.
+            database.execute("SELECT count(*) FROM sqlite_master")
 
 
 def _check_other_layer(name: str, layer: GeoDataFrame, plots: GeoDataFrame) -> None:
@@ -345,7 +356,7 @@ def verify(review: Review, pv_map: PVMap) -> Sample:
     if len(moved := np.flatnonzero(~is_in_place) + 1):
         raise InputError(
             f"Plot {listed(moved)} was moved or reshaped, which would bias the estimate. Undo that, or copy "
-            f"the plot from a new sample with --seed {sample.seed}. Correct only the layer arrays."
+            f"the plot from a new sample of the same size with --seed {sample.seed}. Correct only the arrays."
         )
     return sample
 
@@ -376,7 +387,7 @@ def _in_order(sample: Sample, plots: GeoDataFrame) -> Polygons:
 
 
 def checked_ground(pv_map: PVMap, review: Review | PathLike) -> tuple[Polygons, Polygons]:
-    """Return the checked plots and squares of a review, and the PV in them, in the pixels of the map's grid."""
+    """Return a review's checked plots and squares, and the PV in them, in the pixels of the map's grid."""
     review = as_review(review)
     return checked_shapes(review, verify(review, pv_map))
 

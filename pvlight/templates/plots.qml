@@ -2,7 +2,8 @@
   <renderer-v2 type="RuleRenderer">
     <rules>
       <rule symbol="0" label="Checked" filter="checked"/>
-      <rule symbol="1" label="To check" filter="ELSE"/>
+      <rule symbol="2" label="Square to scan for missed arrays" filter="NOT checked AND kind = 'square'"/>
+      <rule symbol="1" label="Plot to check" filter="ELSE"/>
     </rules>
     <symbols>
       <symbol type="fill" name="0">
@@ -23,6 +24,15 @@
           </Option>
         </layer>
       </symbol>
+      <symbol type="fill" name="2">
+        <layer class="SimpleFill">
+          <Option type="Map">
+            <Option name="color" value="0,220,255,25" type="QString"/>
+            <Option name="outline_color" value="0,220,255,255" type="QString"/>
+            <Option name="outline_width" value="0.8" type="QString"/>
+          </Option>
+        </layer>
+      </symbol>
     </symbols>
   </renderer-v2>
   <labeling type="simple">
@@ -36,6 +46,7 @@
   </labeling>
   <editable>
     <field name="plot" editable="0"/>
+    <field name="kind" editable="0"/>
     <field name="sample" editable="0"/>
   </editable>
   <previewExpression>"plot"</previewExpression>

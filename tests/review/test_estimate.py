@@ -1,17 +1,33 @@
 import hashlib
+import shutil
+import sqlite3
+from contextlib import closing
 
 import numpy as np
 import pandas
+import pyogrio
 import pytest
 import shapely
 from geopandas.testing import assert_geodataframe_equal
+from rasterio import Affine
 
 import pvlight
 from pvlight import InputError, PvlightWarning
-from pvlight.review.review import Draw
-from pvlight.review.statistics import Evidence
-from tests.helpers import read_json
-from tests.review.town import FALSE, FOUND, KWP_PER_M2, MISSED, TRUE_KWP, TRUTH, area, checked, frame, mapped
+from pvlight.review.review import as_review, verify
+from tests.helpers import FLAT_400, read_json, save_raster
+from tests.review.town import (
+    FALSE,
+    FOUND,
+    GRID,
+    KWP_PER_M2,
+    MISSED,
+    TRUE_KWP,
+    TRUTH,
+    area,
+    checked,
+    frame,
+    mapped,
+)
 
 
 @pytest.fixture(scope="module")
@@ -36,7 +52,10 @@ def test_checking_every_plot_gives_the_truth_exactly(pv_map):
     assert [summary["kwp_expected"], *summary["kwp_interval"]] == pytest.approx([TRUE_KWP] * 3, abs=0.03)
     assert sample["precision"] == pytest.approx(len(FOUND) / (len(FOUND) + len(FALSE)), abs=2e-3)
     assert sample["recall"] == pytest.approx(len(FOUND) / (len(FOUND) + len(MISSED)), abs=2e-3)
-    assert sample["more_plots_to_halve"] is None
+    assert summary["area_m2_expected"] == pytest.approx(TRUTH.area.sum(), rel=1e-3)
+    assert summary["modules_expected"] == round(TRUE_KWP / 0.4)
+    assert (sample["more_plots_to_halve"], summary["poor_map"]) == (None, False)
+    assert result.arrays["reviewed"].all()
     # An array that the plots' edges cut is one array again, and keeps its id.
     assert summary["arrays"] == len(TRUTH)
     assert result.arrays.union_all().symmetric_difference(TRUTH.union_all()).area < 0.01 * len(TRUTH)
@@ -46,14 +65,17 @@ def test_checking_every_plot_gives_the_truth_exactly(pv_map):
     assert result.zones["kwp_expected"][0] == pytest.approx(large, abs=0.03)
 
 
-def test_with_only_missed_arrays_the_estimate_is_the_maps_total_plus_their_weighted_area(pv_map, review):
-    draw = Draw.of(pv_map.frame.weights, 60, 0)
-    inclusion = np.minimum(1, draw.rank * pv_map.frame.weights[draw.plots])
+def test_with_only_missed_arrays_the_estimate_is_the_maps_total_plus_their_weighted_area(pv_map):
+    review = pvlight.draw_sample(pv_map, 60, squares=8)
+    sample = verify(as_review(review), pv_map)
+    strata = [sample.design.draw(kind, size, 0)[1] for kind, size in sample.sizes.items()]
+    inclusion = np.concatenate([one.inclusion for one in strata])
     added = review.plots.intersection(shapely.union_all(MISSED)).area
     summary = pvlight.estimate(pv_map, checked(review, frame([*pv_map.arrays.geometry, *MISSED]))).summary
-    assert added.any()
-    total = (pv_map.arrays.area.sum() + (added / inclusion).sum()) * KWP_PER_M2
-    assert summary["kwp_expected"] == pytest.approx(total, rel=1e-3)
+    assert (added * (1 - inclusion)).any()
+    total_m2 = pv_map.arrays.area.sum() + (added / inclusion).sum()
+    assert summary["area_m2_expected"] == pytest.approx(total_m2, rel=1e-3)
+    assert summary["kwp_expected"] == pytest.approx(total_m2 * KWP_PER_M2, rel=1e-3)
 
 
 def test_sixty_plots_give_an_interval_that_holds_the_truth(expected):
@@ -61,50 +83,27 @@ def test_sixty_plots_give_an_interval_that_holds_the_truth(expected):
     assert (expected["interval_method"], expected["headline"]) == ("sample", "kwp_expected")
 
 
-def population(rng, missed_share, false_share):
-    """Mapped and true capacities of 3,000 plots, a tenth of them with PV, and the plots' weights."""
-    true = rng.lognormal(1.5, 0.8, 3000) * (rng.random(3000) < 0.1)
-    found = true * rng.lognormal(0, 0.15, 3000) * (rng.random(3000) > missed_share)
-    found += (true == 0) * (rng.random(3000) < false_share / 9) * rng.lognormal(1.5, 0.8, 3000)
-    return found, true, 0.8 * np.sqrt(found) / np.sqrt(found).sum() + 0.2 / 3000
-
-
-def evidence(found, true, weights, count, seed):
-    draw = Draw.of(weights, count, seed)
-    mapped, checked = found[draw.plots], true[draw.plots]
-    plots = pandas.DataFrame({"mapped": mapped, "checked": checked, "missed": checked * (mapped == 0)})
-    return Evidence(found.sum(), plots.assign(weight=weights[draw.plots]), draw.rank, np.median(weights), 4.5)
-
-
-@pytest.mark.parametrize("count", [30, 100])
-@pytest.mark.parametrize(("missed", "false"), [(0, 0), (0.05, 0), (0, 0.03), (0.05, 2)])
-def test_nine_intervals_in_ten_hold_the_truth_however_the_map_errs(missed, false, count):
-    found, true, weights = population(np.random.default_rng(0), missed, false)
-    draws = [evidence(found, true, weights, count, seed) for seed in range(300)]
-    low, high = np.transpose([one.interval() for one in draws])
-    estimates = [one.estimate() for one in draws]
-    assert np.mean(estimates) == pytest.approx(true.sum(), rel=0.01, abs=3 * np.std(estimates) / 300**0.5)
-    assert np.mean((low <= true.sum()) & (true.sum() <= high)) >= 0.87
-    assert np.median(high - low) < (0.3 if false < 1 else 2) * true.sum()
-
-
-def test_the_plots_that_it_asks_for_about_halve_the_interval():
-    found, true, weights = population(np.random.default_rng(1), 0, 1)
-    ratios = []
-    for seed in range(60):
-        first = evidence(found, true, weights, 50, seed)
-        second = evidence(found, true, weights, 50 + first.more_plots_to_halve(weights), seed)
-        ratios.append(np.ptp(second.interval()) / np.ptp(first.interval()))
-    assert np.median(ratios) == pytest.approx(0.5, abs=0.07)
-
-
-def test_a_map_that_found_nothing_leaves_room_for_what_no_plot_met(tmp_path):
-    blind = mapped(tmp_path, arrays=[])
-    review = pvlight.draw_sample(blind, 20)
-    summary = pvlight.estimate(blind, checked(review, frame([]))).summary
-    # If 1 plot in 7 had an array, 20 plots would meet none in 5% of draws. That makes 57 arrays.
+def test_a_map_that_found_nothing_leaves_room_for_what_no_square_met(tmp_path):
+    mask = save_raster(tmp_path / "mask.tif", np.zeros((1000, 1000), "uint8"), GRID * Affine.scale(2))
+    blind = pvlight.vectorize(mask, mask=True, **FLAT_400)
+    summary = pvlight.estimate(blind, checked(pvlight.draw_sample(blind, 50), frame([]))).summary
+    # A fifth of the ground is checked. It meets none of 13 scattered arrays in 5% of draws.
     assert summary["kwp_expected"] == summary["kwp_interval"][0] == 0
-    assert summary["kwp_interval"][1] > 40 * 20 * KWP_PER_M2
+    assert summary["kwp_interval"][1] == pytest.approx(13 * 30 * KWP_PER_M2, rel=0.4)
+
+
+def test_an_array_is_reviewed_only_if_all_of_it_was_seen(tmp_path):
+    small, long, missed = area(5, 5, 11, 9), area(100, 105, 400, 109), area(25, 305, 395, 309)
+    pv_map = mapped(tmp_path, [small, long])
+    review = pvlight.draw_sample(pv_map, 10, squares=8)
+    review = checked(review, frame([small, long, missed]))
+    ground = review.plots.union_all()
+    assert [ground.contains(one) for one in (small, long, missed)] == [True, False, False]
+    with pytest.warns(PvlightWarning, match="no estimate"):
+        arrays = pvlight.estimate(pv_map, review).arrays
+    # What was drawn of the missed array lies wholly on checked ground, but ends at its edge.
+    assert arrays.intersects(missed).any()
+    assert arrays["reviewed"].tolist() == arrays.intersects(small).tolist()
 
 
 def test_an_untouched_review_changes_no_array(pv_map):
@@ -115,22 +114,46 @@ def test_an_untouched_review_changes_no_array(pv_map):
     assert result.summary["kwp_expected"] == pytest.approx(pv_map.summary["area_m2"] * KWP_PER_M2, abs=0.02)
 
 
-def test_stopping_early_is_a_smaller_sample_and_too_few_plots_give_no_interval(pv_map, expected):
-    assert pvlight.estimate(pv_map, checked(pvlight.draw_sample(pv_map, 100), plots=60)).summary == expected
-    too_early = pvlight.estimate(pv_map, checked(pvlight.draw_sample(pv_map, 100), plots=5))
-    assert "unchecked, because only 5 plots" in str(too_early)
-    few = too_early.summary
-    assert (few["kwp_interval"], few["interval_method"], few["headline"]) == (None, None, "kwp")
-    assert "only 5 plots" in few["no_interval_because"]
+@pytest.mark.parametrize(
+    ("size", "ticked", "because"),
+    [(100, 1, "only 1 of the review's 116"), (100, 115, "only 115 of"), (19, 27, "only 19 plots")],
+)
+def test_an_unfinished_or_a_tiny_review_gives_its_corrections_and_no_estimate_anywhere(
+    pv_map, size, ticked, because
+):
+    with pytest.warns(PvlightWarning, match=because):
+        result = pvlight.estimate(pv_map, checked(pvlight.draw_sample(pv_map, size), plots=ticked))
+    summary = result.summary
+    assert {value for name, value in summary.items() if name.endswith("_expected")} == {None}
+    assert (summary["kwp_interval"], summary["interval_method"], summary["headline"]) == (None, None, "kwp")
+    assert because in summary["no_interval_because"]
+    assert result.zones.filter(regex="_expected|kwp_low|kwp_high").isna().all(axis=None)
+    assert "estimated at" not in str(result)
+    assert ticked == 1 or summary["arrays"] != pv_map.summary["arrays"]
 
 
 def test_only_a_zone_with_enough_plots_has_an_interval_and_the_zones_add_up(pv_map, review, expected):
-    large, small, far, *outside = pvlight.estimate(pv_map, review).zones.to_dict("records")
+    zones = pvlight.estimate(pv_map, review).zones
+    large, small, far, *_ = zones.to_dict("records")
     assert large["kwp_low"] < TRUTH.within(area(0, 0, 400, 373)).sum() * 24 * KWP_PER_M2 < large["kwp_high"]
     assert pandas.isna([small["kwp_low"], far["kwp"], far["kwp_expected"]]).all()
     assert "checked plots" in small["no_interval_because"]
-    total = sum(one["kwp_expected"] for one in (large, small, *outside))
-    assert total == pytest.approx(expected["kwp_expected"], abs=0.03)
+    for name in ("kwp_expected", "area_m2_expected", "modules_expected"):
+        assert zones[name].sum() == pytest.approx(expected[name], abs=1e-6)
+
+
+@pytest.mark.parametrize("side", [200, 50])
+def test_zones_of_any_size_add_up_and_none_has_less_than_was_seen_in_it(tmp_path, side):
+    corners = [(x, y) for x in range(0, 400, side) for y in range(0, 400, side)]
+    zones = frame([area(x, y, x + side, y + side) for x, y in corners], name=[f"{x}/{y}" for x, y in corners])
+    pv_map = mapped(tmp_path, zones=zones, zone_field="name")
+    review = checked(pvlight.draw_sample(pv_map, 100), TRUTH[::4])  # Most of the map is false.
+    result = pvlight.estimate(pv_map, review)
+    assert result.summary["poor_map"]
+    for name in ("kwp_expected", "area_m2_expected", "modules_expected"):
+        assert result.zones[name].sum() == pytest.approx(result.summary[name], abs=1e-6)
+    seen = result.arrays.query("reviewed").groupby("zone")["area_m2"].sum()
+    assert (result.zones.set_index("zone")["area_m2_expected"][seen.index] > seen - 0.2).all()
 
 
 def as_saved_elsewhere(review):
@@ -190,6 +213,9 @@ def moved(plots):
     [
         (lambda plots: plots.assign(checked=plots["plot"] != 7), "Plot 7 was skipped"),
         (lambda plots: plots[plots["plot"] != 7], "Plot 7 was deleted"),
+        (lambda plots: plots[:50], "Plot 51, 52.* was deleted"),
+        (lambda plots: plots[plots["kind"] == "plot"], "Plot 61, 62.* was deleted"),
+        (lambda plots: plots.assign(kind="plot"), "kind was changed"),
         (moved, "Plot 9 was moved"),
         (
             lambda plots: plots.set_geometry(plots.geometry.where(plots["plot"] != 2, None)),
@@ -218,20 +244,16 @@ def test_the_command_gives_the_librarys_result_and_changes_neither_the_review_no
     command_line, refused, town, review, expected, tmp_path
 ):
     path = review.write(tmp_path / "review")
-    before = {
-        one: hashlib.sha256(one.read_bytes()).digest() for one in (*town.iterdir(), *path.parent.iterdir())
-    }
+    files = [*town.glob("[!.]*"), path]
+    before = [hashlib.sha256(one.read_bytes()).digest() for one in files]
     printed = command_line("estimate", town, path.parent, tmp_path / "out")
     assert (
         read_json(tmp_path / "out/summary.json").items()
         >= {k: v for k, v in expected.items() if k != "files"}.items()
     )
-    assert "From 60 checked plots" in printed
-    assert "Checked by a random sample" in (tmp_path / "out/report.html").read_text()
+    assert "60 checked plots" in printed
     assert "replace the input" in refused("estimate", town, path, town)
-    assert {
-        one: hashlib.sha256(one.read_bytes()).digest() for one in (*town.iterdir(), *path.parent.iterdir())
-    } == before
+    assert [hashlib.sha256(one.read_bytes()).digest() for one in files] == before
 
 
 @pytest.mark.parametrize(("rows", "message"), [(None, "No outline .* was changed"), (0, "hold no array")])
@@ -247,3 +269,51 @@ def test_swapped_arguments_are_refused(pv_map):
     for arguments in ((review, pv_map), (pv_map, review.plots)):
         with pytest.raises(pvlight.InputError, match="must be a path"):
             pvlight.estimate(*arguments)
+
+
+@pytest.mark.parametrize("crs", [25832, 4326])
+def test_missed_arrays_in_a_third_layer_are_named(pv_map, review, tmp_path, crs):
+    path = checked(review, frame(FOUND)).write(tmp_path)
+    pyogrio.write_dataframe(frame(MISSED).to_crs(crs), path, "Übersehen")
+    with pytest.raises(InputError, match=r"further layer, Übersehen, with \d+ polygon"):
+        pvlight.estimate(pv_map, path)
+
+
+def test_a_further_layer_elsewhere_does_not_matter_and_marks_in_the_plots_are_named(
+    pv_map, review, expected, tmp_path
+):
+    path = review.write(tmp_path)
+    pyogrio.write_dataframe(frame([area(900, 0, 950, 50)]), path, "next town")
+    pyogrio.write_dataframe(frame([MISSED[0].centroid]), path, "pins")
+    with pytest.warns(PvlightWarning, match="layer pins does not count"):
+        assert pvlight.estimate(pv_map, path).summary["kwp_interval"] == expected["kwp_interval"]
+
+
+@pytest.mark.parametrize("edit", ["UPDATE layer_styles SET owner = 'me'", "DELETE FROM arrays WHERE fid < 9"])
+def test_a_review_that_was_copied_without_its_log_is_refused_and_the_open_one_is_read_whole(
+    pv_map, review, tmp_path, edit
+):
+    path = review.write(tmp_path / "open")
+    with closing(sqlite3.connect(path, isolation_level=None)) as qgis:
+        qgis.execute("PRAGMA journal_mode=WAL")
+        qgis.execute(edit)
+        copy = shutil.copy(path, tmp_path)
+        assert len(as_review(path).arrays) == qgis.execute("SELECT count(*) FROM arrays").fetchone()[0]
+    with pytest.raises(InputError, match=r"without review\.gpkg-wal"):
+        pvlight.estimate(pv_map, copy)
+    with closing(sqlite3.connect(copy)) as cure:
+        cure.execute("PRAGMA journal_mode=DELETE")
+    assert len(as_review(copy).arrays) == len(review.arrays)
+
+
+def test_a_checked_map_that_is_measured_again_gives_the_estimate_of_a_map_made_that_way(
+    pv_map, review, tmp_path
+):
+    options = {"tilt_deg": 45, "zones": frame([area(0, 0, 150, 400)], name=["007"]), "zone_field": "name"}
+    pvlight.estimate(pv_map, review).write(tmp_path / "checked")
+    again = pvlight.measure(tmp_path / "checked", **options)
+    direct = pvlight.estimate(mapped(tmp_path, **options), review)
+    for name in ("kwp_expected", "kwp_interval", "area_m2_expected", "sample"):
+        assert again.summary[name] == direct.summary[name]
+    pandas.testing.assert_frame_equal(again.zones, direct.zones)
+    assert again.zones["zone"].tolist() == ["007", "(no zone)"]

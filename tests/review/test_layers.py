@@ -8,7 +8,7 @@ import pytest
 from pandas.testing import assert_frame_equal
 
 import pvlight
-from tests.helpers import save_raster
+from tests.helpers import FLAT_400, save_raster
 from tests.inventory.weather_files import save_epw
 from tests.review.town import FALSE, FOUND, GRID, MISSED, TRUE_KWP, TRUTH, area, checked, frame, mapped
 
@@ -35,6 +35,7 @@ def folder(tmp_path_factory):
         zones=frame([area(0, 0, 200, 400), area(900, 0, 950, 50)], name=["west", "far"]),
         zone_field="name",
         dsm=folder / "dsm.tif",
+        dsm_unit="m",
         buildings=folder / "houses.gpkg",
         building_field="name",
         weather=folder / "year.epw",
@@ -72,6 +73,7 @@ def test_the_estimate_counts_every_array_at_its_own_tilt_and_brings_all_tables_u
     after = pvlight.estimate(folder / "map", checked(pvlight.draw_sample(before, plots=400)))
     assert after.summary["kwp_expected"] == pytest.approx(TILTED_KWP, rel=0.01)
     assert after.zones["kwp_expected"].sum() == pytest.approx(TILTED_KWP, rel=0.01)
+    assert after.summary["kwh_expected"] == pytest.approx(after.summary["kwh_per_year"], rel=0.02)
     assert list(after.arrays) == [*before.arrays.columns.drop("geometry"), "reviewed", "geometry"]
     assert after.buildings["kwp"].sum() == pytest.approx(after.summary["kwp"])
     assert (before.summary["kwp_off_buildings"] > 0, after.summary["kwp_off_buildings"]) == (True, 0)
@@ -84,25 +86,19 @@ def test_the_estimate_counts_every_array_at_its_own_tilt_and_brings_all_tables_u
     assert TRUE_KWP * 1.2 < low < TILTED_KWP < high
 
 
-def test_the_estimate_asks_for_a_file_that_has_moved_and_keeps_what_was_given_in_memory(
-    folder, tmp_path, refused, command_line
-):
-    dsm = shutil.copy(folder / "dsm.tif", tmp_path)
-    pv_map = mapped(
-        tmp_path,
-        dsm=dsm,
-        dsm_unit="ft",
-        buildings=TRUTH.assign(name="all"),
-        building_field="name",
-        out=tmp_path / "map",
-    )
-    review = checked(pvlight.draw_sample(pv_map, plots=20))
-    assert pvlight.estimate(pv_map, review).buildings["building"][0] == "all"
-    (tmp_path / "dsm.tif").unlink()
-    command = ["estimate", tmp_path / "map", review.write(tmp_path), tmp_path / "out"]
-    assert "Give --dsm again" in refused(*command)
-    assert "Give --buildings again" in refused(*command, "--dsm", folder / "dsm.tif")
-    assert "Every tilt comes from" in command_line(
-        *command, "--dsm", folder / "dsm.tif", "--buildings", folder / "houses.gpkg"
-    )
-    assert pvlight.read_map(tmp_path / "out").summary["layers"]["dsm_unit"] is None
+def test_the_yield_and_the_peak_of_a_mostly_false_map_are_corrected_and_the_zones_add_up(folder):
+    # Only the steep west of the town has PV, and yields less for each kWp than the flat east.
+    pv_map, truth = pvlight.read_map(folder / "map"), TRUTH[TRUE_TILTS == 60][::2]
+    true = pvlight.measure(
+        truth, dsm=folder / "dsm.tif", dsm_unit="m", weather=folder / "year.epw", **FLAT_400
+    ).summary
+    result = pvlight.estimate(pv_map, checked(pvlight.draw_sample(pv_map), truth))
+    summary = result.summary
+    assert summary["kwp"] > 1.5 * true["kwp"]
+    assert summary["kwp_interval"][0] < true["kwp"] < summary["kwp_interval"][1]
+    error = summary["kwp_expected"] / true["kwp"]
+    for name, measured in {"area_m2": "area_m2", "kwh": "kwh_per_year", "peak_kw": "peak_kw"}.items():
+        assert summary[f"{name}_expected"] == pytest.approx(error * true[measured], rel=0.08)
+    assert result.zones["kwh_expected"].sum() == pytest.approx(summary["kwh_expected"])
+    peaks = result.zones["peak_kw_expected"]
+    assert peaks.max() - 0.01 <= summary["peak_kw_expected"] <= peaks.sum() + 0.01

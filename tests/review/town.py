@@ -7,7 +7,7 @@ from rasterio import Affine
 from rasterio.features import rasterize
 
 import pvlight
-from tests.helpers import save_raster
+from tests.helpers import FLAT_400, save_raster
 
 WEST, NORTH, CRS = 680_000, 5_400_000, "EPSG:25832"
 GRID = Affine(0.5, 0, WEST, 0, -0.5, NORTH)
@@ -40,7 +40,8 @@ def mapped(folder, arrays=(*FOUND, *FALSE), valid=None, **options):
         if arrays
         else np.zeros((800, 800), "uint8")
     )
-    return pvlight.vectorize(save_raster(folder / "mask.tif", mask, GRID, valid=valid), mask=True, **options)
+    path = save_raster(folder / "mask.tif", mask, GRID, valid=valid)
+    return pvlight.vectorize(path, mask=True, **FLAT_400 | options)
 
 
 def checked(review, truth=TRUTH, plots=None):
