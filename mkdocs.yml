@@ -13,9 +13,12 @@ nav:
       - vectorize.md
       - model-card.md
       - roofs.md
+      - register.md
+      - measure.md
       - scale.md
   - Check a map:
       - checking.md
+      - estimate.md
       - your-own-data.md
   - Calibrate a network:
       - callback.md

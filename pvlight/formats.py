@@ -57,7 +57,8 @@ SAMPLING_FRAME = Format("map's sampling frame")
 BACKDROP = Format("map's backdrop")
 SURVEY = Format("map's survey")
 ADAPTATION = Format("adaptation's summary")
-REVIEW = Format("review")
+# Format 2 adds squares, which an earlier release must not take for plots. Format 1 reads as it is.
+REVIEW = Format("review", (dict,))
 
 
 def known_fields(kind: type, stored: Mapping[str, Any]) -> Content:

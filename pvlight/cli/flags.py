@@ -183,7 +183,8 @@ _ADAPTING = {
     **{name: _NETWORK[name] for name in ("--device", "--trust-checkpoint")},
 }
 _SAMPLING = {
-    "--plots": _flag("plots", "how many in all; a review in OUT is extended to this", "N", int),
+    "--plots": _flag("plots", "how many plots of 20 m; a review in OUT is extended to this", "N", int),
+    "--squares": _flag("squares", "how many squares of 100 m; by default 4 for every 10 plots", "N", int),
     "--seed": _flag("seed", "the seed of the draw", "N", int),
 }
 _SCALE = {
@@ -236,7 +237,7 @@ _COMMANDS = {
         "turn the checked plots of a map into a better model",
         _MAP | _REVIEW | _OUT | _IMAGERY | _ADAPTING,
     ),
-    "sample": ("draw random plots of a map, to check in QGIS", _MAP | _OUT | _SAMPLING),
+    "sample": ("draw a sample of a map, to check in QGIS or a script", _MAP | _OUT | _SAMPLING),
     "estimate": (
         "estimate a map's true capacity from its checked plots",
         _MAP | _REVIEW | _OUT | {"--format": _MEASURING["--format"]} | _LAYERS,

@@ -32,6 +32,7 @@ FROM_THE_CALIBRATION = {"kwp_expected", "kwp_interval", "no_interval_because"}
 
 def test_the_checkpoint_maps_to_the_stored_arrays(command_line, tmp_path):
     flags = ["--precision", 32, "--zones", FILES / "zones.geojson", "--zone-field", "name", "--probabilities"]
+    flags += ["--tilt", 0, "--module-wp", 400]  # These are the upgrade step.
     command_line("vectorize", FILES / "scene.tif", tmp_path, "--checkpoint", FILES / "run/best.ckpt", *flags)
     now, then = (geopandas.read_file(folder / "arrays.geojson") for folder in (tmp_path, FILES / "map"))
     assert len(now) == len(then) == 5
