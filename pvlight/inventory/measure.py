@@ -8,11 +8,13 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+import shapely
 from geopandas import GeoDataFrame
 from pandas import Series
 
 from pvlight.errors import InputError, library_call, warn, warn_each
 from pvlight.files import PathLike
+from pvlight.folders import HIDDEN
 from pvlight.geo.georeference import grid_over, output_crs, parse_crs
 from pvlight.geo.vectors import Vectors, read_features, source_name
 from pvlight.inventory.arrays import (
@@ -29,7 +31,7 @@ from pvlight.inventory.arrays import (
 )
 from pvlight.inventory.check import Check, checked_map
 from pvlight.inventory.edits import figures_of
-from pvlight.inventory.layers import Layers, LayerSources, source_label
+from pvlight.inventory.layers import INPUTS, Layers, LayerSources, source_label
 from pvlight.inventory.map_files import READABLE, SUMMARY
 from pvlight.inventory.pvmap import PVMap, local_paths, open_map, read_map
 from pvlight.inventory.stored import (
@@ -132,6 +134,9 @@ def measure(
     )
     if pv_map is None:
         survey, features = _survey_of_polygons(polygons, source_crs, sources, assumptions)
+    elif _has_outgrown_its_grid(pv_map):
+        survey, features = _survey_of_arrays(pv_map, sources, assumptions)
+        pv_map = None
     else:
         survey, features = open_survey(pv_map, sources, assumptions), pv_map.arrays
     if source_crs and not parse_crs(source_crs, "--source-crs").equals(features.crs, ignore_axis_order=True):
@@ -149,8 +154,8 @@ def measure(
     check = None
     if pv_map is None:
         arrays = _measure_features(features, source_name(polygons), survey)
-        if tilt_deg is None and module_wp is None and dsm is None:
-            _check_assumptions(features, arrays)
+        if own is _DEFAULTS:
+            _check_assumptions(features, arrays, tilt_deg is None and dsm is None, module_wp is None)
     else:
         survey, arrays, check = _measure_again(pv_map, survey)
     arrays, dropped = survey.select(arrays)
@@ -169,10 +174,11 @@ def _as_map(source: object) -> PVMap | None:
         return source
     if file := _array_file(source):
         return open_map(file.parent, [file.name])
-    # A folder may also hold shapefiles, or be a file geodatabase.
-    if isinstance(source, str | os.PathLike) and os.path.lexists(Path(source, SUMMARY)):
-        return read_map(source)
-    return None
+    if not isinstance(source, str | os.PathLike):
+        return None
+    # A folder may also hold shapefiles. A map whose writing was stopped may still lack its summary.
+    is_map = any(os.path.lexists(Path(source, name)) for name in (SUMMARY, HIDDEN))
+    return read_map(source) if is_map else None
 
 
 def _array_file(source: object) -> Path | None:
@@ -211,6 +217,32 @@ def _survey_of_polygons(
     return Survey(grid, output_crs(grid, None), assumptions, layers, provenance, inputs), features
 
 
+def _has_outgrown_its_grid(pv_map: PVMap) -> bool:
+    """Return whether an array was added or moved beyond the ground of which the map kept its layers."""
+    grid, arrays = pv_map.grid, pv_map.arrays
+    centres = shapely.get_coordinates(
+        shapely.centroid(grid.to_pixels(arrays.geometry.to_numpy(), arrays.crs))
+    )
+    return bool(((centres < 0) | (centres > grid.shape[::-1])).any())
+
+
+def _survey_of_arrays(
+    pv_map: PVMap, sources: LayerSources, assumptions: Assumptions
+) -> tuple[Survey, GeoDataFrame]:
+    """Take a map's arrays as polygons from elsewhere."""
+    names = pv_map.summary.get("layers", {}) | {"zones": pv_map.zones}
+    lost = [f"--{name}" for name in INPUTS if names.get(name) is not None and name not in sources.given()]
+    if lost or pv_map.frame:
+        warn(
+            "Some arrays now lie beyond the map, so only its assumptions are kept, and the result cannot be "
+            "sampled." + (f" Give {', '.join(lost)} again." if lost else "")
+        )
+    survey, features = _survey_of_polygons(
+        without_added_fields(pv_map.arrays, pv_map), None, sources, assumptions
+    )
+    return replace(survey, inputs=(*survey.inputs, *pv_map.inputs, *pv_map.own_files())), features
+
+
 def _measure_again(pv_map: PVMap, survey: Survey) -> tuple[Survey, Arrays, Check | None]:
     """Return a map's survey, its arrays before any check, and that check, as far as they still hold."""
     is_edited, stored = pv_map.unedited_rows() is None, pv_map.survey or {}
@@ -242,7 +274,8 @@ def _measure_edited(pv_map: PVMap, survey: Survey) -> tuple[Survey, Arrays]:
     if outside := int((~survey.frame.ground.covers(arrays.outlines)).sum()):
         warn(
             f"{outside:,} array(s) now lie outside the ground that was searched, so the new map cannot be "
-            "sampled. The map kept no zones or footprints there: give them again."
+            "sampled."
+            + (" It kept no footprints there: give --buildings again." if survey.layers.buildings else "")
         )
         return replace(survey, frame=None), arrays
     return replace(survey, frame=survey.frame.renewed(arrays.outlines)), arrays
@@ -291,14 +324,20 @@ def _without_ids(arrays: Arrays, keep_as_given: bool) -> Arrays:
     return Arrays(table, arrays.roofs)
 
 
-def _check_assumptions(features: GeoDataFrame, arrays: Arrays) -> None:
-    """Warn if arrays that were copied out of a map rested on other assumptions than the default ones."""
+def _check_assumptions(
+    features: GeoDataFrame, arrays: Arrays, is_tilt_open: bool, is_power_open: bool
+) -> None:
+    """Warn if arrays that were copied out of a map rested on other assumptions than the defaults in use."""
     if not _is_from_a_map(features):
         return
-    stated = figures_of(features, ["area_m2", "kwp"]).dropna().sum()
-    now = arrays.table[["area_m2", "kwp"]].sum()
-    if not np.isclose(stated["kwp"] * now["area_m2"], now["kwp"] * stated["area_m2"], _SAME_SHARE):
+    before, now = (
+        figures_of(one, ["area_m2", "modules", "kwp"]).dropna().sum() for one in (features, arrays.table)
+    )
+    changes = now / before
+    has_other_tilt = is_tilt_open and abs(changes["modules"] / changes["area_m2"] - 1) > _SAME_SHARE
+    has_other_power = is_power_open and abs(changes["kwp"] / changes["modules"] - 1) > _SAME_SHARE
+    if has_other_tilt or has_other_power:
         warn(
-            f"These arrays come from a map that gave them {stated['kwp']:,.1f} kWp under assumptions of its "
-            f"own, and now take the default tilt and module. {_GIVE_THE_MAP}"
+            f"These arrays come from a map that gave them {before['kwp']:,.1f} kWp under assumptions of its "
+            f"own, and now take default ones. {_GIVE_THE_MAP}"
         )

@@ -51,9 +51,10 @@ from pvlight.inventory.map_files import (
     array_file_names,
 )
 from pvlight.inventory.register import read_register_table
-from pvlight.inventory.report import Drawing, draw_map, totals_text
+from pvlight.inventory.report import Drawing, draw_map
 from pvlight.inventory.summary import Summary, layer_paths, read_summary, without_paths
 from pvlight.inventory.survey_file import load_values, save_values
+from pvlight.inventory.totals import totals_text
 from pvlight.inventory.zones import ZONE_TYPES, Zones
 from pvlight.pages import framed
 
@@ -270,7 +271,7 @@ def _read_files(folder: Path, array_files: Sequence[str]) -> PVMap:
     if not (edited := [name for name, one in versions.items() if one.unedited_rows() is None]):
         return pv_map
     unread = f" The edits in {' and '.join(edited[1:])} are not read." if edited[1:] else ""
-    warn(f"{folder / edited[0]} was edited, so the totals in its folder are outdated.{unread}")
+    warn(f"{folder / edited[0]} was edited after it was written.{unread}")
     return versions[edited[0]]
 
 

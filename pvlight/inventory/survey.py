@@ -139,8 +139,9 @@ class Survey:
     def roofs_under(self, outlines: Polygons) -> Roofs:
         if self.known is not None and not self.layers.surface:
             return self._known_roofs(outlines, self.known)
+        whole_map = None if self.known is None else self.known.outlines
         with self.layers.noting("dsm"):
-            return fit_roofs(outlines, self.layers.surface, self.assumptions.tilt_deg)
+            return fit_roofs(outlines, self.layers.surface, self.assumptions.tilt_deg, whole_map)
 
     def count_modules(self, table: GeoDataFrame, roofs: Roofs) -> Arrays:
         """Give arrays that have their sizes their zones, and the modules and the capacity on ``roofs``."""

@@ -224,17 +224,18 @@ def vectorize(
         with open_store(folder, blocks, plan.identity()) as store:
             finished = finish_blocks(store, plan, extent, runner)
             provenance = finished.provenance(min_existence)
-            provenance |= {"title": title, "model": model_file and name_of(model_file), "polygons": None}
-            pv_map = _put_together(
-                finished, Survey(grid, result_crs, assumptions, layers, provenance, inputs)
-            )
+            model_name = name_of(model_file) if model_file and not provenance["builtin_model"] else None
+            provenance |= {"title": title, "model": model_name, "polygons": None}
+            survey = Survey(grid, result_crs, assumptions, layers, provenance, inputs)
+            pv_map = _put_together(finished, survey)
             raster = None
             if probabilities:
                 raster = (store.folder if out else _lasting_folder()) / PROBABILITIES
                 finished.write_probabilities(raster)
-            pv_map = (
-                write_map(pv_map, folder, formats, raster) if out else replace(pv_map, probabilities=raster)
-            )
+            if out:
+                pv_map = write_map(pv_map, folder, formats, raster)
+            else:
+                pv_map = replace(pv_map, probabilities=raster)
             if pv_map.summary["complete"]:
                 store.discard()
     if not pv_map.summary["complete"]:
@@ -248,10 +249,9 @@ def vectorize(
 
 
 def _file_of(model: Model | PathLike | None) -> PathLike | None:
-    """Return the file of a model of the user's own."""
     if isinstance(model, Model):
-        return model.file and model.file[0]
-    return model if isinstance(model, str | os.PathLike) and model != BUILTIN else None
+        return model.file[0] if model.file else None
+    return model if isinstance(model, str | os.PathLike) else None
 
 
 def _lasting_folder() -> Path:

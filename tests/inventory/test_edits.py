@@ -3,7 +3,6 @@
 import geopandas
 import pandas
 import pytest
-import shapely
 
 import pvlight
 from pvlight import InputError, PvlightWarning
@@ -103,11 +102,22 @@ def test_measure_takes_edited_arrays_and_gives_a_map_that_needs_a_new_sample(pv_
         assert pvlight.estimate(again, review_of(again)).summary["area_m2"] == pytest.approx(384, rel=0.001)
 
 
-def test_an_array_that_was_drawn_beyond_the_searched_ground_counts_and_ends_the_sampling(street_files):
-    pv_map = mapped(street_files, zones=street.ZONES, zone_field="name")
-    pv_map.arrays.loc[0, "geometry"] = shapely.affinity.translate(TRUTH[0], -100)
+def test_an_array_that_was_moved_off_the_searched_ground_counts_and_ends_the_sampling(street_files):
+    pv_map = mapped(street_files, aoi=street.box(0, 0, 40, 60), zones=street.ZONES, zone_field="name")
+    pv_map.arrays.loc[0, "geometry"] = TRUTH[-1]
     with pytest.warns(PvlightWarning, match="1 array.* outside the ground"):
         again = pvlight.measure(pv_map)
-    assert again.zones["arrays"].tolist() == [5, 5, 1]
+    assert again.zones["arrays"].tolist() == [5, 1]
     with pytest.raises(InputError, match="ground that was searched"):
         pvlight.draw_sample(again)
+
+
+def test_an_array_beyond_the_map_is_not_put_in_the_zones_that_the_map_had_cut_to_its_extent():
+    pv_map = pvlight.measure(
+        street.features(TRUTH[:2]), tilt_deg=60, module_wp=400, zones=street.ZONES, zone_field="name"
+    )
+    pv_map.arrays.loc[0, "geometry"] = TRUTH[-1]
+    with pytest.warns(PvlightWarning, match="Give --zones again"):
+        assert pvlight.measure(pv_map).zones is None
+    again = pvlight.measure(pv_map, zones=street.ZONES, zone_field="name")
+    assert again.zones["kwp"].tolist() == [kwp_at(60)] * 2

@@ -94,8 +94,9 @@ def test_a_maps_file_of_arrays_keeps_the_maps_assumptions(street_files, tmp_path
 
 def test_arrays_that_were_taken_out_of_their_map_say_that_they_lose_its_assumptions(street_files):
     arrays = mapped(street_files, tilt_deg=35, module_wp=450).arrays
-    with pytest.warns(PvlightWarning, match="gave them 99.0 kWp .* map's folder"):
-        pvlight.measure(arrays)
+    for given in ({}, {"tilt_deg": 35}, {"module_wp": 450}):
+        with pytest.warns(PvlightWarning, match="gave them 99.0 kWp .* map's folder"):
+            pvlight.measure(arrays, **given)
     assert pvlight.measure(arrays, tilt_deg=0, module_wp=400).summary["kwp"] == pytest.approx(11 * 6.4)
 
 

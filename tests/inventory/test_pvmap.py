@@ -117,6 +117,7 @@ def test_a_map_that_was_stopped_among_its_moves_is_read_whole_and_an_edit_is_kep
 
     with patch.object(Path, "replace", copy_the_folder_as_a_kill_leaves_it):
         maps["plain"].write(folder, "csv")
+    assert len(measure(tmp_path / "killed").arrays) == 4
     back = read_map(tmp_path / "killed")
     assert (len(back.arrays), back.summary["arrays"], back.report) == (4, 4, maps["plain"].report)
     assert (tmp_path / "killed/arrays.edited-1.csv").read_text().endswith("MY EDIT")
