@@ -69,6 +69,7 @@ const actions = {
   zoomIn: { can: hasPlot, act: () => view.zoom(ZOOM_STEP, editor.pointer) },
   zoomOut: { can: hasPlot, act: () => view.zoom(1 / ZOOM_STEP, editor.pointer) },
   fit: { can: hasPlot, act: () => view.fit() },
+  estimate: { can: () => !isEstimating, act: () => move(() => review.goTo(review.firstUnchecked)) },
   guide: { can: () => true, act: () => byId("guide").showModal() },
   quit: { can: () => isStarted, act: quit },
 };
@@ -110,8 +111,13 @@ async function estimate() {
       await review.refresh();
       await review.goTo(review.firstUnchecked);
     }
+  } catch (error) {
+    if (!(error.status >= 500)) throw error;
+    // Estimating takes too long to try again and again.
+    showReport(null, `There is no estimate: ${error.message}`);
   } finally {
     isEstimating = false;
+    render();
   }
 }
 
@@ -176,6 +182,7 @@ function render() {
   byId("trouble").hidden = !trouble;
   byId("checking").hidden = !isStarted || review.number === null;
   byId("result").hidden = !isStarted || review.number !== null;
+  if (!review.plot) delete view.element.dataset.plot;
   view.element.ariaBusy = runningCount > 0 || !review.plot;
   for (const button of buttons) {
     const { can, isOn } = actions[button.dataset.action];
@@ -201,7 +208,7 @@ function renderPlot() {
   const place = `${countIn(review.plots.slice(0, review.number))} of ${countIn(review.plots)}`;
   setText("place", `${kind === "square" ? "Square" : "Plot"} ${place}${checked ? ", checked" : ""}`);
   setText("hint", hint(kind));
-  view.element.dataset.plot = review.number;
+  Object.assign(view.element.dataset, { plot: review.number, kind });
   view.show(review.plot);
   editor.draw();
 }
