@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from pvlight.calibration.record import CalibrationRecord
 from pvlight.checkpoints.card import ModelCard
 from pvlight.checkpoints.onnx_file import INPUT, LOGITS, OnnxFile, graph_fingerprint
-from pvlight.errors import InputError, NotCalibratedError
+from pvlight.errors import InputError, NotCalibratedError, warn
 from pvlight.files import PathLike
 from pvlight.inference.network import AUTO, Backend, StoredNetwork
 
@@ -44,6 +44,8 @@ class OnnxBackend:
                 f"The device {device} is not available to ONNX Runtime here. Use --device "
                 f"{' or '.join(installed)}. For cuda, install onnxruntime-gpu in place of onnxruntime."
             )
+        if wanted in ("cuda", "tensorrt"):
+            onnxruntime.preload_dlls()  # pip puts CUDA's libraries where the system does not look for them.
         options = onnxruntime.SessionOptions()
         options.log_severity_level = 4
         # Cores that each run a whole view are faster than cores that share every layer. Each view that is
@@ -68,6 +70,8 @@ class OnnxBackend:
             raise InputError(
                 f"ONNX Runtime cannot start on {wanted}. Check its drivers, or use --device cpu."
             )
+        if self.device != wanted:
+            warn(f"The device {wanted} is passed over: ONNX Runtime cannot start on it. Check its drivers.")
         self.drift: str | None = None
 
     def upload(self, values: NDArray[Any]) -> NDArray[np.float32]:

@@ -41,7 +41,7 @@ class TorchBackend:
     drift: str | None = None
 
     def __init__(self, network: nn.Module, device: str, precision: str) -> None:
-        place = choose_device(device)
+        place = choose_device(device, network)
         self._dtype = choose_dtype(precision, place)
         self.device, self.precision = place.type, str(self._dtype).removeprefix("torch.")
         self.batch_pixels = _BATCH_PIXELS[self.device]

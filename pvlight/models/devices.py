@@ -1,22 +1,62 @@
 """Where, and in what precision, the network runs."""
 
-import torch
+import re
 
-from pvlight.errors import InputError, check_choice
+import torch
+from torch import nn
+
+from pvlight.errors import InputError, check_choice, warn
 
 PRECISIONS = {"auto": torch.float32, "32": torch.float32, "bf16": torch.bfloat16, "16": torch.float16}
 
 
-def choose_device(name: str) -> torch.device:
-    """Return the named device. ``auto`` is the first of CUDA, MPS and the CPU that is present."""
+def choose_device(name: str, network: nn.Module | None = None) -> torch.device:
+    """Return the named device. ``auto`` is the first of CUDA, MPS and the CPU that can run ``network``."""
     present = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
     check_choice("--device", name, ["auto", *present])
     available = [kind for kind in present if present[kind]]
-    if name == "auto":
-        return torch.device(available[0])
-    if name not in available:
+    if name not in ("auto", *available):
         raise InputError(f"The device {name} is not available here. Use --device {' or '.join(available)}.")
-    return torch.device(name)
+    for kind in available if name == "auto" else [name]:
+        obstacle = _obstacle(kind, network)
+        if obstacle is None:
+            break
+        if name != "auto":
+            raise InputError(f"The device {kind} cannot be used: {obstacle}, or use --device cpu.")
+        warn(f"The device {kind} is passed over: {obstacle}.")
+    return torch.device(kind)
+
+
+def _obstacle(kind: str, network: nn.Module | None) -> str | None:
+    """Return why a device that is present would fail at the network's first step, and the cure."""
+    if kind == "cuda":
+        return _missing_kernels()
+    if kind == "mps" and network is not None and any(map(_pools_to_a_grid, network.modules())):
+        return (
+            "MPS cannot pool to a grid that does not divide its input, as PSPNet and UPerNet do. "
+            "To use it, train another architecture"
+        )
+    return None
+
+
+def _missing_kernels() -> str | None:
+    """Apply CUDA's rule: a binary (sm) serves the later GPUs of its generation, and PTX all later ones."""
+    builds = re.findall(r"(sm|compute)_(\d+)(\d)", " ".join(torch.cuda.get_arch_list()))
+    if not builds:  # ROCm names its GPUs in another way.
+        return None
+    major, minor = torch.cuda.get_device_capability()
+    for form, built_major, built_minor in builds:
+        is_not_newer = (int(built_major), int(built_minor)) <= (major, minor)
+        if is_not_newer and (form == "compute" or int(built_major) == major):
+            return None
+    return (
+        f"torch {torch.__version__} has no kernels for this GPU, whose compute capability is "
+        f"{major}.{minor}. To use it, install a build from pytorch.org that has them"
+    )
+
+
+def _pools_to_a_grid(layer: nn.Module) -> bool:
+    return isinstance(layer, nn.AdaptiveAvgPool2d) and layer.output_size not in (1, (1, 1))
 
 
 def count_gpus(name: str) -> int:

@@ -2,18 +2,21 @@ import multiprocessing
 import pickle
 import subprocess
 import sys
+import warnings
 from base64 import b64decode, b64encode
 from dataclasses import replace
 
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 
 import pvlight
 from pvlight import InputError, PvlightWarning
-from tests.helpers import RELEASED, TINY_CHECKPOINT, TINY_ONNX, read_json
+from tests.helpers import FLAT_400_FLAGS, RELEASED, TINY_CHECKPOINT, TINY_ONNX, read_json
 
 SCENE = RELEASED / "scene.tif"
+PROVIDERS = ["CUDAExecutionProvider", "CPUExecutionProvider"]
 pytestmark = pytest.mark.filterwarnings("ignore::pvlight.PvlightWarning")
 
 
@@ -32,7 +35,7 @@ def test_the_exported_model_gives_the_checkpoints_arrays(monkeypatch, tta, threa
 
 def test_the_command_loads_no_torch_and_nothing_else_that_is_slow_also_with_dask(tmp_path):
     script = "import sys; from pvlight.cli import main; main(); print(*sys.modules)"
-    command = ["vectorize", SCENE, tmp_path, "--checkpoint", TINY_ONNX, "--workers", "1"]
+    command = ["vectorize", SCENE, tmp_path, "--checkpoint", TINY_ONNX, "--workers", "1", *FLAT_400_FLAGS]
     modules = subprocess.run(
         [sys.executable, "-c", script, *command], capture_output=True, text=True, check=True
     )
@@ -139,3 +142,25 @@ def test_evaluate_scores_the_precision_that_vectorize_uses(roofs, monkeypatch):
     assert (
         pvlight.evaluate(roofs, model).summary["precision"] == model.predictor.backend.precision == "bfloat16"
     )
+
+
+@pytest.mark.parametrize("has_libraries", [True, False])
+def test_cudas_libraries_are_loaded_before_the_session_and_a_fallback_is_named(monkeypatch, has_libraries):
+    class Session(onnxruntime.InferenceSession):
+        """Like onnxruntime-gpu's, it starts on the CPU unless CUDA's libraries are loaded by now."""
+
+        def __init__(self, graph, options, providers):
+            super().__init__(graph, options, ["CPUExecutionProvider"])
+            self.started = providers if any(loaded) else ["CPUExecutionProvider"]
+
+        def get_providers(self):
+            return self.started
+
+    loaded = []
+    monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: PROVIDERS)
+    monkeypatch.setattr(onnxruntime, "preload_dlls", lambda: loaded.append(has_libraries))
+    monkeypatch.setattr(onnxruntime, "InferenceSession", Session)
+    with warnings.catch_warnings(record=True, action="always") as issued:
+        device = pvlight.load_model(TINY_ONNX).predictor.backend.device
+    is_named = any("cuda is passed over" in str(one.message) for one in issued)
+    assert (device, is_named) == (("cuda", False) if has_libraries else ("cpu", True))
