@@ -27,6 +27,7 @@ from pvlight.inference.allocator import keep_freed_memory
 
 VERSION = "1"
 GSD = {"california": 0.3, "jiangsu": 0.1, "no-pv": 0.3, "bern": 0.2}
+MEASURED_GSD = [0.05, 0.4]
 CHIP_PX, CHIPS_A_SIDE = 125, 3
 IGNORED = 255
 # A plant that is larger than this may run off its chip.
@@ -234,24 +235,29 @@ def train_stage(out: Path, rows: list[dict], steps: int, *overrides: str) -> Pat
     return out / "last.ckpt"
 
 
+def as_builtin(model: pvlight.Model) -> pvlight.Model:
+    """Note what docs/model-card.md measures. The groups are named by this script, and match no user's."""
+    card = replace(
+        model.card, train_groups=[], builtin_version=VERSION, adaptive_tta=True, gsd_range=MEASURED_GSD
+    )
+    records = {tta: replace(record, groups=[]) for tta, record in model.records.items()}
+    return replace(model, card=card, records=records, options=replace(model.options, tta="d4"))
+
+
 def ship(checkpoint: Path, rows: list[dict], work: Path) -> None:
     """Calibrate the weights on the whole of val, quantize them, and write both files into the package."""
     train = [row for row in rows if row["split"] == "train"][::8]  # Quantizing reads only a few tiles.
     manifest = write_manifest(work / "shipped.jsonl", train + [row for row in rows if row["split"] == "val"])
-    model = pvlight.load_model(checkpoint, calibrate=False, tta="none", device="cpu", precision=32)
-    # The groups are named by this script, so they would match no user's data.
-    model = replace(model, card=replace(model.card, train_groups=[], builtin_version=VERSION))
+    model = pvlight.load_model(checkpoint, calibrate=False, tta="d4", device="cpu", precision=32)
     # Crops on PV are drawn far more often than PV occurs, and only a bias can undo that.
     audit = pvlight.calibrate(manifest, model, method="platt")
     audit.write(work / "audit")
     print(audit)
-    audit.model.save(BUILTIN_WEIGHTS)
+    as_builtin(audit.model).save(BUILTIN_WEIGHTS)
 
     exported = pvlight.export(audit.model, work / "int8", int8=True, data=manifest)
     print(exported)
-    with_views = pvlight.calibrate(manifest, exported.model, method="platt", tta="d4").model
-    # pvlight maps with adaptive TTA, which uses the record of d4. A copy of the file defaults to one view.
-    replace(with_views, options=replace(with_views.options, tta="none")).save(BUILTIN_ONNX)
+    as_builtin(exported.model).save(BUILTIN_ONNX)
 
 
 def main(data: Path, work: Path) -> None:

@@ -24,6 +24,7 @@ from pvlight.audit.statistics import AuditFigures, audit_figures, choose_method
 from pvlight.calibration.record import CalibrationRecord
 from pvlight.calibration.scaling import METHODS
 from pvlight.calibration.tallies import fit_record
+from pvlight.checkpoints.groups import hashed_groups
 from pvlight.data.dataset import (
     DataSet,
     Tile,
@@ -43,7 +44,8 @@ from pvlight.errors import (
     warn,
     warn_each,
 )
-from pvlight.files import PathLike, atomic_outputs, check_not_overwritten, write_json
+from pvlight.files import PathLike, write_json
+from pvlight.folders import result_folder
 from pvlight.inference.existence import ArrayFit, raw_cut
 from pvlight.inference.model import Model, ModelOptions, as_model, open_model
 from pvlight.inference.network import AUTO
@@ -83,7 +85,8 @@ class Audit:
         """Write the audit's files, all of them or none, and return their paths.
 
         They are `calibration.json` or `evaluation.json`, `reliability.png` and `report.html`. After
-        `calibrate`, the calibrated model is written too, as `calibrated.ckpt` or `calibrated.onnx`.
+        `calibrate`, the calibrated model is written too, as `calibrated.ckpt` or `calibrated.onnx`, and the
+        files of an earlier calibration are kept under numbered names.
 
         Args:
             out: The folder, which is made if needed.
@@ -94,14 +97,12 @@ class Audit:
             ['evaluation.json', 'reliability.png', 'report.html']
         """
         fitted_here = self.summary["fitted_here"]
-        model_name = calibrated_name(self.model.is_onnx)
-        if fitted_here and self._input:
-            check_not_overwritten(self._input, [Path(out, model_name)])
+        kind = "calibration" if fitted_here else "evaluation"
         charts = report_charts(self.summary, self._figures)
-        with atomic_outputs(Path(out)) as stage:
+        with result_folder(out, kind, keep=fitted_here, inputs=[self._input]) as stage:
             if fitted_here:
-                self.model.save(stage / model_name)
-            write_json(stage / ("calibration.json" if fitted_here else "evaluation.json"), self.summary)
+                self.model.save(stage / calibrated_name(self.model.is_onnx))
+            write_json(stage / f"{kind}.json", self.summary)
             charts["reliability"].savefig(stage / "reliability.png")
             page = report_page(self.summary, charts, self._worst_tiles)
             (stage / "report.html").write_text(page, encoding="utf-8", errors="replace")
@@ -228,7 +229,7 @@ def evaluate(
     warn_each(data_cautions(model, tiles, labelled))
     if model.record:
         warn_each(shared_groups(tiles, model.record.groups, "the calibration"))
-        warn_each(unlike_the_record(tiles, model.record))
+        warn_each(unlike_the_record(tiles, model, model.record))
     if drift := model.predictor.backend.drift:
         warn(drift)
 
@@ -260,7 +261,7 @@ def fit_to_tiles(model: Model, tiles: Sequence[Tile], method: str) -> tuple[Mode
     if method == AUTO:
         method = choose_method(predictions.groups)
     weights = model.network.fingerprint()
-    groups = sorted({tile.group for tile in tiles})
+    groups = hashed_groups(tile.group for tile in tiles)
     records = _records_that_still_hold(model)
     matched = {}
     for tta, counts in predictions.totals.items():
@@ -378,5 +379,4 @@ def _audit(
         "arrays": arrays,
     }
     as_in_the_file = json.loads(json.dumps(formats.AUDIT.stamp(summary)))
-    path = source.file[0] if source.file else None
-    return Audit(model, as_in_the_file, figures, [group.tiles for group in worst], path)
+    return Audit(model, as_in_the_file, figures, [group.tiles for group in worst], source.path)

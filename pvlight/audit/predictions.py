@@ -162,12 +162,12 @@ class _Pass:
 
     def count_groups(self, tiles: Iterable[Tile]) -> Iterator[LogitCounts]:
         """Yield the counts of each group in turn. The tiles are sorted by group."""
-        for name, members in groupby(tiles, key=attrgetter("group")):
-            group = self._count_group(name, members)
+        for _, members in groupby(tiles, key=attrgetter("group")):
+            group = self._count_group(members)
             self.worst = nlargest(_KEPT_GROUPS, [*self.worst, group], key=attrgetter("errors"))
             yield group.counts
 
-    def _count_group(self, name: str, members: Iterable[Tile]) -> Group:
+    def _count_group(self, members: Iterable[Tile]) -> Group:
         own = _histogram()
         tiles = errors = 0
         previews: list[Preview] = []
@@ -182,7 +182,7 @@ class _Pass:
             previews = nlargest(_TILES_PER_GROUP, [*previews, preview], key=attrgetter("errors"))
             tiles += 1
             errors += preview.errors
-        return Group(name, tiles, filled_cells(own), errors, previews)
+        return Group(previews[0].tile.group_label, tiles, filled_cells(own), errors, previews)
 
     def _predict(self, tile: Tile) -> dict[str, Logits]:
         """Return the tile's logits by mode, on the grid of its mask.

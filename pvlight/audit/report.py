@@ -16,7 +16,9 @@ from pvlight.audit.statistics import AuditFigures
 from pvlight.calibration.charts import Curve, counted_curves, reliability_diagram, threshold_curves
 from pvlight.calibration.record import CalibrationRecord
 from pvlight.calibration.scores import Bin
+from pvlight.checkpoints.groups import known_groups
 from pvlight.data.dataset import Tile, typical_gsd
+from pvlight.inference.model import Model
 from pvlight.pages import Table, render
 
 Summary = Mapping[str, Any]
@@ -90,10 +92,10 @@ def report_charts(audit: Summary, figures: AuditFigures) -> dict[str, Figure]:
 
 
 def shared_groups(tiles: Sequence[Tile], others: Collection[str], used_for: str) -> Iterator[str]:
-    """Yield a warning if some of the tiles' groups are also among ``others``."""
-    own = {tile.group for tile in tiles}
-    if shared := sorted(own & set(others)):
-        names = ", ".join(shared[:5]) + (", …" if len(shared) > 5 else "")
+    """Yield a warning if some of the tiles' groups are also among ``others``, which may be hashed."""
+    own = {tile.group: tile for tile in tiles}
+    if shared := sorted(known_groups(own, others)):
+        names = ", ".join(own[group].group_label for group in shared[:5]) + (", …" if len(shared) > 5 else "")
         yield (
             f"{len(shared):,} of these {len(own):,} groups ({names}) were also used for {used_for}, so the "
             "figures are too optimistic. Keep each group in one split."
@@ -128,7 +130,7 @@ def poor_existence(arrays: Summary) -> Iterator[str]:
         )
 
 
-def unlike_the_record(tiles: Sequence[Tile], record: CalibrationRecord) -> Iterator[str]:
+def unlike_the_record(tiles: Sequence[Tile], model: Model, record: CalibrationRecord) -> Iterator[str]:
     """Yield a warning if the tiles' share of PV or resolution is far from that of the calibration data."""
     share = sum(tile.positive_pixels for tile in tiles) / sum(tile.pixels for tile in tiles)
     fitted_share = record.positive_pixels / record.pixels
@@ -138,10 +140,12 @@ def unlike_the_record(tiles: Sequence[Tile], record: CalibrationRecord) -> Itera
             "probabilities hold only for a similar share. Calibrate on tiles like these."
         )
     gsd = typical_gsd(tiles)
-    if gsd and record.gsd and not 1 / _FAR_GSD <= gsd / record.gsd <= _FAR_GSD:
+    if gsd and model.card.gsd_range:
+        yield from model.resolution_caution(gsd)
+    elif gsd and record.gsd and not 1 / _FAR_GSD <= gsd / record.gsd <= _FAR_GSD:
         yield (
-            f"The GSD here is {gsd:g} m, but it was {record.gsd:g} m in the calibration data. Resampled "
-            "imagery differs in sharpness, so the calibration may not hold. Calibrate on tiles like these."
+            f"The GSD here is {gsd:g} m, but the model works at {record.gsd:g} m. Resampled imagery differs "
+            "in sharpness, so the calibration holds only if it was fitted to tiles like these."
         )
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from pvlight import formats
+from pvlight.checkpoints.groups import hashed_groups
 from pvlight.errors import InputError, check_choice, check_range
 from pvlight.files import PathLike
 
@@ -71,8 +72,12 @@ class ModelCard:
     Attributes:
         gsd: The resolution of the training tiles in metres per pixel, if they stated one.
         synthetic: Whether the network was trained only on the demo's synthetic roofs.
-        train_groups: The names of the groups that it was trained on, as far as they are known.
+        train_groups: The groups that it was trained on, as far as they are known. They are stored as hashes.
         builtin_version: The version of the built-in model, if these are its weights.
+        adaptive_tta: Whether adaptive TTA is known to be as accurate as `d4`, and so takes its place as
+            the default.
+        gsd_range: The finest and the coarsest imagery on which its accuracy was measured, in metres per
+            pixel. Without it, the network is taken to suit imagery near its own `gsd`.
     """
 
     architecture: Architecture
@@ -82,12 +87,15 @@ class ModelCard:
     synthetic: bool
     train_groups: list[str] = field(default_factory=list)
     builtin_version: str | None = None
+    adaptive_tta: bool = False
+    gsd_range: list[float] | None = None
 
     def __post_init__(self) -> None:
         check_range("The tile size", self.tile_size, MIN_TILE_SIZE, MAX_TILE_SIZE)
 
     def store(self, checkpoint: dict[str, Any]) -> None:
-        checkpoint[CARD_KEY] = formats.MODEL_CARD.stamp(asdict(self))
+        stored = asdict(self) | {"train_groups": hashed_groups(self.train_groups)}
+        checkpoint[CARD_KEY] = formats.MODEL_CARD.stamp(stored)
 
     @classmethod
     def of(cls, checkpoint: dict[str, Any]) -> Self:

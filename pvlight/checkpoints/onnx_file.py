@@ -12,6 +12,7 @@ from google.protobuf.message import DecodeError
 from pvlight import formats
 from pvlight.calibration.record import CalibrationRecord
 from pvlight.checkpoints.card import CARD_KEY, ModelCard
+from pvlight.checkpoints.groups import stored_record
 from pvlight.errors import InputError
 from pvlight.files import PathLike, open_file
 
@@ -64,7 +65,7 @@ class OnnxFile:
     def serialize(self, metadata: Mapping[str, str] | None = None) -> bytes:
         """Return the bytes of the file, with further ``metadata`` for other programs."""
         about = {name: getattr(self, name) for name in ("output", "precision", "probe", "tta")}
-        about["records"] = [record.to_dict() for record in self.records.values()]
+        about["records"] = [stored_record(record) for record in self.records.values()]
         self.card.store(about)
         description = json.dumps(formats.ONNX_MODEL.stamp(about))
         model = _ModelProto.FromString(self.graph)

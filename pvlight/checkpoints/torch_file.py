@@ -18,6 +18,7 @@ from torch import Tensor
 from pvlight import formats
 from pvlight.calibration.record import CalibrationRecord
 from pvlight.checkpoints.card import weights_path
+from pvlight.checkpoints.groups import stored_record
 from pvlight.checkpoints.onnx_file import OnnxFile
 from pvlight.errors import InputError, NotCalibratedError
 from pvlight.files import PathLike, is_onnx, open_file, write_file
@@ -80,6 +81,12 @@ def read_checkpoint(path: PathLike, trust: bool = False) -> Checkpoint:
         try:
             checkpoint = torch.load(file, map_location="cpu", weights_only=not trust)
         except Exception as error:  # torch raises many unrelated types for a damaged file.
+            if isinstance(error, ImportError) or str(error).startswith("Can't get attribute"):
+                missing = re.sub(r" from '.*'| \(.*\)", "", str(error))  # This drops a module's path.
+                raise InputError(
+                    f"{path} holds an object whose class cannot be imported here: {missing}. Install that "
+                    "module in the version that saved it, or save only the state dict where it is installed."
+                ) from error
             pickled = re.search(r"GLOBAL (\S+)", str(error))
             if pickled and isinstance(error, pickle.UnpicklingError):
                 raise InputError(
@@ -162,7 +169,7 @@ def store_records(
         tta: The TTA mode that later jobs use by default.
         none_because: The reason to report to the user if there are no records.
     """
-    by_mode = {record.tta: record.to_dict() for record in records}
+    by_mode = {record.tta: stored_record(record) for record in records}
     checkpoint[RECORDS_KEY] = formats.RECORD_SET.stamp(
         {"records": by_mode, "tta": tta, "none_because": none_because}
     )

@@ -21,13 +21,12 @@ from tqdm import tqdm
 
 from pvlight.checkpoints.card import MIN_TILE_SIZE
 from pvlight.data.layout import (
-    EXIF_CURE,
     SPLITS,
     Entry,
     assign_splits,
-    is_turned,
+    check_not_turned,
+    further_bands,
     list_split,
-    oddities,
     split_named,
 )
 from pvlight.data.masks import (
@@ -42,7 +41,7 @@ from pvlight.data.masks import (
     stated_reading,
     warn_if_drawn_in_alpha,
 )
-from pvlight.errors import InputError, warn, warn_each
+from pvlight.errors import InputError, public_text, warn, warn_each
 from pvlight.geo.ground import PixelSize, check_gsd, mean_gsd, pixel_size_of, same_gsd, shape_at
 from pvlight.geo.pixels import read_rgb
 from pvlight.geo.raster import Raster, check_size, describe
@@ -56,6 +55,8 @@ _LARGEST_TYPICAL_TILE_SIZE = 640
 _SAMPLED_MASKS = 1000
 # What these values mean is known only once all masks are read.
 _UNDECIDED = (255, TRANSPARENT)
+# `tile` names each group by its latitude and longitude.
+_POSITION = re.compile(r"\d\.\d+, ?-?\d+\.\d")
 
 Labelled = tuple[NDArray[np.uint8], NDArray[np.uint8]]
 """RGB (3, H, W) and a mask (H, W) of 0, 1 and ``IGNORE_INDEX``. Nodata pixels have ``IGNORE_INDEX``."""
@@ -139,6 +140,13 @@ class Tile:
     pixels: int
     positive_pixels: int
 
+    @property
+    def group_label(self) -> str:
+        """What a report calls the tile's group, without a position or a folder."""
+        if _POSITION.search(self.group):
+            return f"the block of {self.image.name}"
+        return public_text(self.group)
+
     def shape_at(self, gsd: float | None) -> Shape:
         """Return the tile's shape at ``gsd``, and refuse one that is too large to read."""
         shape = shape_at(gsd, self.shape, self.pixel_size)
@@ -183,7 +191,7 @@ def load_splits(data: DataSet, splits: Sequence[str], also_say: Sequence[str] = 
     unsplit = data.entries(None)
     listed = {"": unsplit} if unsplit else {name: data.entries(name) for name in names}
     scans = _scan_all([entry for entries in listed.values() for entry in entries], data.reading)
-    warn_each(oddities(scans))
+    warn_each(further_bands(scans))
     values = set().union(*(scan.values for scan in scans.values()))
     reading = _settled_reading(data, scans, values, list(listed))
     tiles = {entry: _tile(data, entry, scan, reading) for entry, scan in scans.items()}
@@ -261,13 +269,11 @@ def _scan_all(entries: Sequence[Entry], reading: MaskReading | None) -> dict[Ent
 def _scan(entry: Entry, reading: MaskReading | None) -> _Scan:
     raster = describe(entry.image)
     labels = read_mask(entry.mask)
+    check_not_turned(entry)
     if labels.shape != raster.shape:
-        cure = "Export both at the same size."
-        if is_turned(entry):
-            cure = f"The image has an EXIF rotation. {EXIF_CURE}"
         raise InputError(
             f"The mask {entry.mask} has {labels.shape[1]} × {labels.shape[0]} pixels and its image "
-            f"{raster.shape[1]} × {raster.shape[0]}. {cure}"
+            f"{raster.shape[1]} × {raster.shape[0]}. Export both at the same size."
         )
     _, valid = read_rgb(entry.image)
     values, counts = np.unique(labels[valid & ~np.isnan(labels)], return_counts=True)

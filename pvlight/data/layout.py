@@ -25,10 +25,6 @@ _MASK_FOLDERS = ("masks", "labels")
 MANIFEST = "manifest.jsonl"
 HELD_OUT = 0.2
 """The share of the groups that goes to val. The same share goes to test."""
-EXIF_CURE = (
-    "pvlight reads the pixels as they are stored. If the mask was drawn on the upright picture, save the "
-    "image upright, for example with `mogrify -auto-orient` or Pillow's ImageOps.exif_transpose."
-)
 
 
 @dataclass(frozen=True)
@@ -91,24 +87,23 @@ def assign_splits(has_pv: Mapping[str, bool], seed: int = 0) -> dict[str, str]:
     return splits
 
 
-def oddities(entries: Iterable[Entry]) -> Iterator[str]:
-    """Yield one message for each kind of oddity among the tiles."""
-    entries = list(entries)
+def further_bands(entries: Iterable[Entry]) -> Iterator[str]:
+    """Yield a warning if some images have bands that are not used."""
     if odd := [one.image for one in entries if has_further_bands(one.image)]:
         yield (
             f"{len(odd)} tiles, such as {odd[0]}, have a fourth band or more, such as infrared. Only their "
             "red, green and blue bands are used."
         )
-    if odd := [one.image for one in entries if is_turned(one)]:
-        yield (
-            f"{len(odd)} tiles, such as {odd[0]}, have an EXIF rotation that their masks do not share, so "
-            f"the masks may not lie on them. {EXIF_CURE}"
+
+
+def check_not_turned(entry: Entry) -> None:
+    """Refuse an image that a viewer would turn or mirror differently from its mask."""
+    if _orientation(entry.image) != _orientation(entry.mask):
+        raise InputError(
+            f"{entry.image} has an EXIF rotation that its mask does not share, so the mask may not lie on "
+            "it. If the masks were drawn on the upright pictures, save the images upright with "
+            "`mogrify -auto-orient`. If not, remove the tag with `exiftool -Orientation=`."
         )
-
-
-def is_turned(entry: Entry) -> bool:
-    """Return whether a viewer would turn or mirror the image differently from its mask."""
-    return _orientation(entry.image) != _orientation(entry.mask)
 
 
 def _from_folder(folder: Path, suffix: str) -> list[Entry]:

@@ -18,7 +18,8 @@ from scipy.ndimage import gaussian_filter
 from shapely import LineString, Polygon, affinity, box
 
 from pvlight.errors import check_range, library_call
-from pvlight.files import PathLike, atomic_outputs
+from pvlight.files import PathLike, atomic_file, write_file
+from pvlight.folders import result_folder
 from pvlight.geo.georeference import CRS, DEFAULT_CRS, placed_at
 from pvlight.geo.raster import encoded, write_raster
 
@@ -75,20 +76,16 @@ def synthetic_roofs(
         check_range("A side of the orthophoto", side, 32, 8192)
     drawn = village(*shape, np.random.default_rng(seed))
     grid = placed_at(_ORIGIN, GSD, CRS(DEFAULT_CRS), shape)
-    with atomic_outputs(Path(path).parent) as stage:
-        write_raster(
-            stage / Path(path).name, drawn.rgb, synthetic=True, transform=grid.transform, crs=DEFAULT_CRS
-        )
+    with atomic_file(Path(path)) as staged:
+        write_raster(staged, drawn.rgb, synthetic=True, transform=grid.transform, crs=DEFAULT_CRS)
     pitches = np.random.default_rng(seed).integers(20, 51, len(drawn.houses))
     if dsm:
         heights = _surface(drawn.houses, pitches, (shape[0] // 2, shape[1] // 2), 2 * GSD)
         coarse = placed_at(_ORIGIN, 2 * GSD, grid.crs, heights.shape[1:])
-        with atomic_outputs(Path(dsm).parent) as stage:
-            content = encoded(heights, {}, driver="GTiff", transform=coarse.transform, crs=DEFAULT_CRS)
-            (stage / Path(dsm).name).write_bytes(content)
+        write_file(dsm, encoded(heights, {}, driver="GTiff", transform=coarse.transform, crs=DEFAULT_CRS))
     if buildings:
         fields = {"name": [f"house {number + 1}" for number in range(len(pitches))], "pitch_deg": pitches}
-        with atomic_outputs(Path(buildings).parent) as stage:
+        with result_folder(Path(buildings).parent, "village") as stage:  # A shapefile is several files.
             _on_map([one.footprint for one in drawn.houses], fields).to_file(stage / Path(buildings).name)
     return _on_map(drawn.arrays, {"id": np.arange(len(drawn.arrays)) + 1})
 

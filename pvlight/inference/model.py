@@ -44,8 +44,6 @@ from pvlight.models.settings import ModelSettings
 _CANDIDATE_PROBABILITY = 0.2
 # Imagery that is coarser than a model's by more than this factor lacks the detail of its calibration data.
 _COARSER = 1.25
-# These are the metres per pixel for which docs/model-card.md gives the built-in model's accuracy.
-_BUILTIN_GSD_RANGE = (0.05, 0.40)
 
 
 @dataclass(frozen=True)
@@ -196,6 +194,11 @@ class Model:
         return self.file[1] if self.file else hashlib.sha256(self.serialize()).hexdigest()
 
     @property
+    def path(self) -> Path | None:
+        """The local file that the model was read from, if there is one."""
+        return self.file[0] if self.file else None
+
+    @property
     def is_onnx(self) -> bool:
         return is_onnx(self.network.suffix)
 
@@ -242,11 +245,14 @@ class Model:
     def imagery_cautions(self, gsd: float, is_synthetic: bool) -> Iterator[str]:
         """Yield the reasons why this model may not suit imagery of ``gsd`` metres per pixel."""
         yield from self.synthetic_caution(is_synthetic)
-        if self.builtin_version:
-            finest, coarsest = _BUILTIN_GSD_RANGE
+        yield from self.resolution_caution(gsd)
+
+    def resolution_caution(self, gsd: float) -> Iterator[str]:
+        if self.card.gsd_range:
+            finest, coarsest = self.card.gsd_range
             if not finest <= round(gsd, 2) <= coarsest:
                 yield (
-                    f"The imagery has {gsd:.3g} m per pixel, and the built-in model has been measured only "
+                    f"The imagery has {gsd:.3g} m per pixel, and the model has been measured only "
                     f"from {finest:g} to {coarsest:g} m. Check a sample before you use its figures."
                 )
         elif self.gsd and gsd > _COARSER * self.gsd:
@@ -315,13 +321,14 @@ def load_model(
     Args:
         checkpoint: The path of the file, a URL that fsspec opens, or the word `builtin`.
         tta: The test-time augmentation: `none`, `flips`, `rot4`, `d4` or `adaptive`. By default it is the
-            mode that was calibrated last, and `adaptive` for the built-in ONNX model.
+            mode that was calibrated last. For the built-in model and its adaptations, `adaptive` takes
+            the place of `d4`.
         tile_size: The side of the network's input in pixels. By default it is the calibration's.
         method: `temperature`, `platt` or `isotonic`. By default it is the one that the calibration chose.
         threshold: A probability, or the name of an operating point. By default it is τ*.
         calibrate: True refuses a checkpoint without a record, and False gives raw probabilities. By default
             a missing record gives raw probabilities and a warning.
-        device: `cpu`, `cuda` or `mps`. `auto` takes the first of CUDA, MPS and the CPU that is present.
+        device: `cpu`, `cuda` or `mps`. `auto` takes the first of CUDA, MPS and the CPU that can run it.
             For an ONNX model it names an execution provider, and `auto` takes CUDA or the CPU.
             The built-in model is an ONNX model, but runs in torch if you name a GPU or a precision.
         precision: `32`, `bf16` or `16`. `auto` takes half precision where the device has it natively.
@@ -373,8 +380,7 @@ def open_model(model: Model | PathLike, settings: ModelSettings | None = None, *
     path = _builtin_file(chosen) if model == BUILTIN else model
     stored = _read_network(path, chosen.trust_checkpoint, settings)
     file = None if is_url(path) else (Path(path).absolute(), file_sha256(Path(path)))
-    # On the val scenes, this is the built-in model's fastest mode that is as accurate as eight views.
-    default_tta = ADAPTIVE if path == BUILTIN_ONNX else stored.tta
+    default_tta = ADAPTIVE if stored.card.adaptive_tta and stored.tta == "d4" else stored.tta
     chosen = replace(chosen, tta=chosen.tta or default_tta)
     return Model(stored.network, stored.card, stored.records, chosen, file, stored.no_records_because)
 

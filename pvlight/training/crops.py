@@ -8,6 +8,7 @@ from itertools import product
 import numpy as np
 import torch
 from lightning.pytorch import LightningDataModule
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, Sampler
 
@@ -101,6 +102,12 @@ def _padded_square(pixels: Labelled, size: int) -> Crop:
     return torch.from_numpy(image).float() / 255, torch.from_numpy(mask)
 
 
+def cell_sums(pixels: NDArray[np.bool_], crop_size: int) -> NDArray[np.int32]:
+    """Count the true ``pixels`` in each cell of a tile."""
+    rows, columns = (np.arange(0, length, crop_size // 2) for length in pixels.shape)
+    return np.add.reduceat(np.add.reduceat(pixels, rows, dtype=np.int32), columns, axis=1)
+
+
 class RandomCrops(Dataset[Sample]):
     """Augmented random crops, one around each cell of the tiles. A cell is half as wide as a crop.
 
@@ -122,10 +129,7 @@ class RandomCrops(Dataset[Sample]):
             if use_cache:
                 self._cache.append((rgb, target))
             rows, columns = (np.arange(0, length, size // 2) for length in target.shape)
-            counts = (
-                np.add.reduceat(np.add.reduceat(which, rows, dtype=np.int32), columns, axis=1)
-                for which in (target != IGNORE_INDEX, target == 1)
-            )
+            counts = cell_sums(target != IGNORE_INDEX, size), cell_sums(target == 1, size)
             fields = np.broadcast_arrays(number, rows[:, None], columns, *counts)
             cells.append(np.stack(fields, axis=-1).reshape(-1, 5))
         table = torch.from_numpy(np.concatenate(cells))

@@ -15,7 +15,7 @@ from torch.optim import Adam, AdamW, Optimizer
 from pvlight.checkpoints.card import ModelCard
 from pvlight.models.segmenter import Segmenter
 from pvlight.training.crops import CellSampler
-from pvlight.training.run_folder import adapt_to_this_device
+from pvlight.training.run_folder import adapt_to_this_device, forget_folders, restore_folders
 
 log = logging.getLogger(__name__)
 
@@ -129,3 +129,7 @@ class SegmentationModule(LightningModule):
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         self.card.store(checkpoint)
+        forget_folders(checkpoint)
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        restore_folders(checkpoint, self.trainer.checkpoint_callbacks)

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, cast
 
 from lightning.pytorch import seed_everything
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig
 
 from pvlight.audit.audit import Audit, calibrate_on, check_fitting_options
 from pvlight.audit.report import shared_groups
@@ -20,6 +20,7 @@ from pvlight.checkpoints.card import (
     ModelCard,
     weights_path,
 )
+from pvlight.checkpoints.groups import hashed_groups
 from pvlight.checkpoints.torch_file import read_checkpoint, store_records, write_checkpoint
 from pvlight.data.dataset import (
     Tile,
@@ -29,8 +30,8 @@ from pvlight.data.dataset import (
     typical_gsd,
     typical_tile_size,
 )
-from pvlight.errors import InputError, library_call, warn, warn_each
-from pvlight.files import PathLike, atomic_outputs, file_sha256, is_url
+from pvlight.errors import InputError, library_call, warn_each
+from pvlight.files import PathLike, file_sha256, is_url
 from pvlight.inference.model import Model, ModelOptions, as_model
 from pvlight.inference.torch_backend import bound_to
 from pvlight.models.devices import choose_device, choose_dtype, memory_format
@@ -45,7 +46,16 @@ from pvlight.training.config import (
 )
 from pvlight.training.crops import CropShares, TileDataModule
 from pvlight.training.module import SegmentationModule
-from pvlight.training.run_folder import BEST, LAST, claimed, resumed_card, starting_point
+from pvlight.training.run_folder import (
+    BEST,
+    LAST,
+    claimed,
+    forget_folders,
+    resumed_card,
+    save_config,
+    starting_point,
+    without_folders,
+)
 from pvlight.training.settings import DataSettings, TrainSettings
 from pvlight.training.trainer import build_loss, build_optimizer, build_trainer, isolated_process_state
 
@@ -100,8 +110,7 @@ def fit_and_calibrate(cfg: DictConfig) -> TrainingResult | None:
     options = ModelOptions(
         settings.tta, settings.tile_size, device=settings.device, precision=settings.precision
     )
-    device = choose_device(settings.device)
-    dtype = choose_dtype(settings.precision, device)
+    choose_dtype(settings.precision, choose_device(settings.device))  # This refuses bad ones before the work.
     shares = settings.data.shares()
     augmentation = settings.data.augmentation()
     optimizer = build_optimizer(settings.optimizer)
@@ -113,7 +122,8 @@ def fit_and_calibrate(cfg: DictConfig) -> TrainingResult | None:
     warn_each(shared_groups(val, card.train_groups, "training"))
     log_resolution(train_tiles + val, card.gsd)
 
-    trainer = build_trainer(cfg, card.gsd, device, dtype)
+    device = choose_device(settings.device, segmenter)
+    trainer = build_trainer(cfg, card.gsd, device, choose_dtype(settings.precision, device))
     datamodule = _datamodule(settings.data, train_tiles, val, card, shares, augmentation, device.type)
     noted = _hyperparameters(settings, card.architecture, datamodule.crops.size, trainer.max_epochs)
     segmenter.to(memory_format=memory_format(device)).train()
@@ -122,7 +132,7 @@ def fit_and_calibrate(cfg: DictConfig) -> TrainingResult | None:
         card,
         build_loss(cfg.loss),
         optimizer,
-        noted,
+        without_folders(noted),
         datamodule.sampler,
         settings.encoder_lr_factor,
         settings.freeze_norms_after,
@@ -130,7 +140,7 @@ def fit_and_calibrate(cfg: DictConfig) -> TrainingResult | None:
     with claimed(out) if trainer.is_global_zero else nullcontext():
         if trainer.is_global_zero:
             start = starting_point(out, settings.resume)  # Another run may have ended here in the meantime.
-            _save_config(cfg, out)
+            save_config(cfg, out)
             log.info(
                 "Training %s on %s, validating in tiles of %d px.",
                 card.architecture.encoder,
@@ -157,31 +167,11 @@ def _calibrate_best(out: Path, options: ModelOptions, val: list[Tile], method: s
     model = replace(model, options=replace(options, tile_size=model.card.tile_size))
     audit, checkpoint = calibrate_on(model, val, "val", method), read_checkpoint(saved[0])
     store_records(checkpoint, bound_to(checkpoint, audit.model.records.values()), tta=model.tta)
+    # In a resumed run, the best checkpoint may still be that of an earlier release.
+    model.card.store(checkpoint)
+    forget_folders(checkpoint)
     write_checkpoint(out / BEST, checkpoint)
     return audit
-
-
-def _save_config(cfg: DictConfig, out: Path) -> None:
-    """Write the run's settings, and warn if it is being resumed with other ones."""
-    if cfg.resume and (out / "config.yaml").is_file():
-        old, new = (
-            _flattened(OmegaConf.to_container(one)) for one in (OmegaConf.load(out / "config.yaml"), cfg)
-        )
-        free = ("resume", "out", "device")
-        if lost := [f"{key}={old[key]}" for key in old if key not in free and old[key] != new.get(key)]:
-            warn(
-                f"The run goes on with other settings than it had: {' '.join(lost)}. "
-                "Repeat any that should stay."
-            )
-    with atomic_outputs(out) as stage:
-        OmegaConf.save(cfg, stage / "config.yaml")
-
-
-def _flattened(nested: Any, prefix: str = "") -> dict[str, Any]:
-    """Return the values of nested dicts by their dotted keys."""
-    if not isinstance(nested, dict):
-        return {prefix.rstrip("."): nested}
-    return {k: v for key, value in nested.items() for k, v in _flattened(value, f"{prefix}{key}.").items()}
 
 
 def _load_tiles(data: DataSettings) -> tuple[list[Tile], list[Tile]]:
@@ -209,7 +199,7 @@ def _network(settings: TrainSettings, train: list[Tile], val: list[Tile]) -> tup
         gsd=gsd,
         group_pattern=settings.data.group_pattern,
         synthetic=all(tile.synthetic for tile in train),
-        train_groups=sorted({*(tile.group for tile in train), *earlier_groups}),
+        train_groups=sorted({*hashed_groups(tile.group for tile in train), *hashed_groups(earlier_groups)}),
     )
 
 

@@ -29,7 +29,11 @@ from pvlight.data.masks import IGNORE_INDEX
 from pvlight.errors import InputError
 from pvlight.inference.model import AUTO
 
-_PRECISION = {torch.float32: "32-true", torch.bfloat16: "bf16-mixed", torch.float16: "16-mixed"}
+PRECISION_NAMES: dict[torch.dtype, Any] = {
+    torch.float32: "32-true",
+    torch.bfloat16: "bf16-mixed",
+    torch.float16: "16-mixed",
+}
 # Lightning would fail on other types for these only once it is running.
 _COUNTS = ("max_epochs", "max_steps", "accumulate_grad_batches", "num_sanity_val_steps", "log_every_n_steps")
 
@@ -53,11 +57,10 @@ def build_trainer(cfg: DictConfig, gsd: float | None, device: torch.device, dtyp
         if isinstance(callback, CalibrationCallback):
             callback.gsd = gsd
     if cfg.trainer.get("enable_progress_bar", True):
-        # A log file gets a line for each epoch, and not one for each step.
-        callbacks.append(TQDMProgressBar(refresh_rate=1 if sys.stdout.isatty() else sys.maxsize))
+        callbacks.append(progress_bar())
     arguments = {
         "accelerator": device.type,
-        "precision": _PRECISION[dtype],
+        "precision": PRECISION_NAMES[dtype],
         "callbacks": callbacks,
         "logger": _build_logger(cfg.logger, out) if cfg.get("logger") else False,
         "plugins": [AtomicCheckpointIO()],
@@ -73,6 +76,11 @@ def build_trainer(cfg: DictConfig, gsd: float | None, device: torch.device, dtyp
             "--multirun runs each trial on one device. Set trainer.devices=1, or start runs singly."
         )
     return trainer
+
+
+def progress_bar() -> TQDMProgressBar:
+    """Return a bar that gives a log file a line for each epoch, and not one for each step."""
+    return TQDMProgressBar(refresh_rate=1 if sys.stdout.isatty() else sys.maxsize)
 
 
 def _build_logger(node: DictConfig, out: str) -> Logger:

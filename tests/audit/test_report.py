@@ -124,7 +124,7 @@ def test_a_group_shared_with_the_datas_own_train_split_warns(tmp_path):
         ((64, 64), 30, 0.11, []),
         ((64, 64), 2, 0.1, ["only 768 PV pixels", "bin of only 768 pixels"]),
         ((128, 128), 30, 0.1, ["PV share here is 2.34%, but it was 10.00%"]),
-        ((64, 64), 30, 0.05, ["GSD here is 0.05 m, but it was 0.1 m"]),
+        ((64, 64), 30, 0.05, ["GSD here is 0.05 m, but the model works at 0.1 m"]),
     ],
 )
 def test_warnings_come_only_with_their_cause(tmp_path, recwarn, size, count, gsd, expected):

@@ -1,4 +1,6 @@
 import pickle
+import sys
+import types
 
 import pytest
 import torch
@@ -171,3 +173,16 @@ def test_an_architecture_is_a_name_and_never_an_address(path, change):
     edit_checkpoint(path, lambda checkpoint: checkpoint["pvlight_model"]["architecture"].update(change))
     with pytest.raises(InputError, match="cannot be read"):
         load_segmenter(path)
+
+
+@pytest.mark.parametrize("is_installed", [False, True], ids=["no module", "no class"])
+def test_a_trusted_checkpoint_whose_class_is_missing_names_the_module(tmp_path, monkeypatch, is_installed):
+    module = types.ModuleType("their_lab")
+    module.Config = type("Config", (), {"__module__": "their_lab"})
+    monkeypatch.setitem(sys.modules, "their_lab", module)
+    torch.save({"cfg": module.Config()}, tmp_path / "a.ckpt")
+    del module.Config
+    if not is_installed:
+        monkeypatch.delitem(sys.modules, "their_lab")
+    with pytest.raises(InputError, match=r"cannot be imported.*their_lab"):
+        load_calibration(tmp_path / "a.ckpt", trust=True)

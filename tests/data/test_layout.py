@@ -23,9 +23,9 @@ def turned(orientation):
 
 
 @pytest.mark.parametrize(("name", "orientation"), [("a.jpg", 6), ("a.jpg", 3), ("a.png", 8), ("a.tif", 2)])
-def test_an_exif_rotation_is_named_unless_the_mask_shares_it(tmp_path, name, orientation):
+def test_an_exif_rotation_is_refused_unless_the_mask_shares_it(tmp_path, name, orientation):
     save_picture(tmp_path / "test/images" / name, photo_of(MASK).transpose(1, 2, 0), **turned(orientation))
-    with pytest.warns(PvlightWarning, match=f"{name}.*EXIF rotation"):
+    with pytest.raises(InputError, match=f"{name}.*EXIF rotation"):
         load(tmp_path)
     with warnings.catch_warnings(action="error", category=PvlightWarning):
         load(tmp_path, **turned(orientation))

@@ -1,10 +1,12 @@
 """A run's folder, and going on after it was stopped."""
 
+import shutil
+
 import pytest
 import torch
 
 import pvlight
-from pvlight import InputError
+from pvlight import InputError, PvlightWarning
 from pvlight.training.module import SegmentationModule
 from tests.helpers import TINY_CHECKPOINT
 from tests.training.test_train_config import ONE_STEP
@@ -41,7 +43,24 @@ def test_a_run_that_was_killed_before_its_first_last_checkpoint_resumes(tiles, t
         pvlight.train(tiles, tmp_path, settings)
     assert pvlight.train(tiles, tmp_path, [*settings, "resume=true"]).record.groups
     assert max(torch.load(path)["global_step"] for path in tmp_path.glob("*.ckpt")) == epochs
-    assert not list(tmp_path.glob(".*"))
+    assert [path.name for path in tmp_path.glob(".*")] == [".pvlight"]
+
+
+def test_a_run_that_was_moved_resumes_and_keeps_its_better_checkpoint(tiles, tmp_path):
+    # The step only grows, so by this monitor the first epoch stays the best.
+    settings = [*ONE_STEP, "callbacks.best.monitor=step", "callbacks.best.mode=min"]
+    pvlight.train(tiles, tmp_path / "here", settings)
+    moved = shutil.move(tmp_path / "here", tmp_path / "there")
+    with pytest.warns(PvlightWarning, match=r"than it had: trainer\.max_epochs=1\. "):
+        pvlight.train(tiles, moved, [*settings, "trainer.max_epochs=2", "resume=true"])
+    assert [torch.load(moved / name)["global_step"] for name in ("best.ckpt", "last.ckpt")] == [1, 2]
+
+
+def test_a_users_own_config_in_the_folder_is_kept(tiles, tmp_path):
+    (tmp_path / "config.yaml").write_text("mine: 1")
+    with pytest.warns(PvlightWarning, match="config.yaml as config.edited-1.yaml"):
+        pvlight.train(tiles, tmp_path, ONE_STEP)
+    assert (tmp_path / "config.edited-1.yaml").read_text() == "mine: 1"
 
 
 def test_a_model_without_the_state_of_a_run_points_to_init(tiles, tmp_path):

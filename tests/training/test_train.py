@@ -34,7 +34,7 @@ FINE_TUNING = [
 
 
 def test_it_writes_a_calibrated_checkpoint_of_plain_values_and_a_diagram_per_epoch(trained):
-    assert sorted(path.name for path in trained.iterdir()) == [
+    assert sorted(path.name for path in trained.glob("[!.]*")) == [
         "best.ckpt",
         "config.yaml",
         "last.ckpt",
