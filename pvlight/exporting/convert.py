@@ -28,6 +28,8 @@ from pvlight.models.segmenter import Segmenter, folded
 
 # Old runtimes read operator set 18. Set 20 has GELU as one operator, which speeds ConvNeXt up by a tenth.
 _OPSET, _OPSET_WITH_GELU = 18, 20
+# This version of the file format came with set 18. ONNX Runtime reads both from 1.14 on.
+_OLD_IR_VERSION = 8
 _MAX_WEIGHT_BYTES = 1_900_000_000  # One protobuf message, and so one file, holds at most 2 GiB.
 # Rounding in float32 moves a logit by about 1e-5 of the largest one, and a wrong graph by far more.
 _MAX_ERROR = 1e-3
@@ -76,11 +78,9 @@ def with_probabilities(model: Model) -> bytes:
     """Return the file for an ONNX ``model`` without TTA, with the metadata of the QGIS plugin Deepness."""
     assert model.record
     size, example = model.tile_size, torch.zeros(2, 1, model.tile_size, model.tile_size)
-    network = onnx.load_from_string(model.network.graph)
-    (opset,) = (one.version for one in network.opset_import if one.domain == "")
-    head = traced(model.record.wrap(torch.nn.Identity()), example, {}, "raw", PROBABILITIES, opset)
-    head = onnx.compose.add_prefix(head, "calibration/", rename_outputs=False)
-    head.ir_version = network.ir_version
+    network = _for_old_runtimes(onnx.load_from_string(model.network.graph))
+    head = traced(model.record.wrap(torch.nn.Identity()), example, {}, "raw", PROBABILITIES, _OPSET)
+    head = _for_old_runtimes(onnx.compose.add_prefix(head, "calibration/", rename_outputs=False))
     graph = onnx.compose.merge_models(network, head, [(LOGITS, "calibration/raw")])
     # The calibration holds for one tile size, and Deepness refuses an input whose size is open.
     declare(graph, PROBABILITIES, size, size)
@@ -97,6 +97,29 @@ def with_probabilities(model: Model) -> bytes:
     file = model.network.file(model.card, [model.record], "none")
     file = replace(file, graph=graph.SerializeToString(), output=PROBABILITIES)
     return file.serialize({key: json.dumps(value) for key, value in settings.items()})
+
+
+def _for_old_runtimes(model: ModelProto) -> ModelProto:
+    """Return the graph in operator set 18. The exporter writes no later operator but GELU."""
+    model = rewritten(model, _gelu_written_out)
+    # The quantizer names further sets, which no node uses and whose versions an old runtime refuses.
+    del model.opset_import[:]
+    model.opset_import.append(helper.make_opsetid("", _OPSET))
+    model.ir_version = _OLD_IR_VERSION
+    return model
+
+
+def _gelu_written_out(editor: Editor, node: NodeProto, attributes: dict[str, Any]) -> bool:
+    if node.op_type != "Gelu":
+        return False
+    add, (x,) = editor.add, node.input
+    if attributes.get("approximate") == b"tanh":
+        cubic = add("Add", x, add("Mul", add("Pow", x, np.float32(3)), np.float32(0.044715)))
+        sigmoidal = add("Tanh", add("Mul", cubic, np.float32(np.sqrt(2 / np.pi))))
+    else:
+        sigmoidal = add("Erf", add("Div", x, np.float32(np.sqrt(2))))
+    add("Mul", add("Mul", x, add("Add", sigmoidal, np.float32(1))), np.float32(0.5), output=node.output[0])
+    return True
 
 
 def traced(

@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -25,15 +24,10 @@ from pvlight.errors import (
     library_call,
     warn_each,
 )
-from pvlight.files import (
-    PathLike,
-    check_not_overwritten,
-    check_path,
-    check_writable,
-    is_onnx,
-    is_url,
-    write_file,
-)
+from pvlight.exporting.convert import to_graph, verified, with_probabilities
+from pvlight.exporting.quantize import quantized_network
+from pvlight.files import PathLike, check_path, is_onnx, is_url
+from pvlight.folders import check_out, result_folder
 from pvlight.inference.model import Model, ModelOptions, as_model
 from pvlight.inference.onnx_backend import OnnxNetwork
 from pvlight.pages import Table
@@ -111,12 +105,11 @@ def export(
 ) -> Export:
     """Write a model as one ONNX file, with its description and its calibration inside.
 
-    The file serves wherever a checkpoint does, but for training, and maps without torch. It needs the
-    extra `onnx`.
+    The file serves wherever a checkpoint does, but for training, and maps without torch.
 
     Args:
         model: A `Model`, or the path of a checkpoint or of an earlier export, or `builtin`.
-        out: The folder for `model.onnx`, which is made if needed.
+        out: The folder for `model.onnx`, which is made if needed. An earlier file is kept, as `model.1.onnx`.
         int8: Quantize the network, which makes it several times as fast on a CPU. This needs `data`.
         data: A folder of labelled tiles, or a `manifest.jsonl`. The network is quantized on its train
             split, and then calibrated anew on its val split.
@@ -157,14 +150,10 @@ def export(
         one is not None for one in (gsd, group_pattern, mask_suffix, positive_values, mask_threshold)
     ):
         raise InputError("--gsd and the masks' settings describe the tiles of --data. Leave them out.")
-    if not (find_spec("onnx") and find_spec("onnxscript")):
-        raise InputError(
-            'Exporting needs the extra `onnx`. In pvlight\'s folder, run `pip install ".[onnx]"`.'
-        )
     check_path("The output folder", out)
     if is_url(out) or is_onnx(out):
         raise InputError(f"OUT is the local folder that gets {FILE}, so it cannot be {out}.")
-    check_writable(Path(out))
+    check_out(out, [FILE])
     source = as_model(
         model if isinstance(model, Model) else weights_path(model),
         tile_size=tile_size,
@@ -174,8 +163,7 @@ def export(
     )
     if method is not None:
         check_choice("--method", method, METHODS)
-    if source.file:
-        check_not_overwritten(source.file[0], [Path(out, FILE)])
+    check_out(out, [FILE], [source.path])
     if int8 and source.is_onnx and source.network.precision == "int8":
         raise InputError("The model is already quantized. To calibrate it anew, use `pvlight calibrate`.")
     if probabilities and not int8 and not (source.record and "none" in source.records):
@@ -191,7 +179,8 @@ def export(
         train, val = _load_tiles(labelled, source.gsd)
         warn_each(data_cautions(source, val, labelled))
         exported, error = _in_onnx(source)
-        exported, figures = _quantized(source, exported.network, train, val, method or source.options.method)
+        exported, counts = _quantized(source, exported.network, train, val, method or source.options.method)
+        figures = _compared(source, exported, counts, val)
         warn_each(_quantizing_cautions(figures))
     exported = _write(exported, source, Path(out, FILE), probabilities)
     warn_each(_file_cautions(exported, source))
@@ -208,6 +197,14 @@ def export(
     return Export(Path(out, FILE), exported, summary)
 
 
+def fastest_onnx(source: Model, iou: float, train: list[Tile], val: list[Tile]) -> Model:
+    """Return the model in int8, or in float32 if int8 falls short of ``iou``, the model's own on ``val``."""
+    exact, _ = _in_onnx(source)
+    quantized, counts = _quantized(source, exact.network, train, val, None)
+    loss = iou - _figures(counts, quantized.records[quantized.tta])["iou"]
+    return quantized if loss <= _MAX_IOU_LOSS else exact
+
+
 def _load_tiles(data: DataSet, gsd: float | None) -> tuple[list[Tile], list[Tile]]:
     splits = load_splits(data, ["train", "val"])
     for split, tiles in splits.items():
@@ -216,11 +213,8 @@ def _load_tiles(data: DataSet, gsd: float | None) -> tuple[list[Tile], list[Tile
     return splits["train"], splits["val"]
 
 
-# Each of the next three imports a module that needs the extra, once `export` has found that.
 def _in_onnx(source: Model) -> tuple[Model, float | None]:
     """Return the model with its network in ONNX, and the largest difference of its logits from torch's."""
-    from pvlight.exporting.convert import to_graph, verified
-
     network, error, method = source.network, None, source.options.method
     if not source.is_onnx:
         log.info("Converting the network to ONNX.")
@@ -230,27 +224,17 @@ def _in_onnx(source: Model) -> tuple[Model, float | None]:
     return replace(source, network=network, records=records, file=None), error
 
 
-def _quantized(
-    source: Model, network: OnnxNetwork, train: list[Tile], val: list[Tile], method: str | None
-) -> tuple[Model, Figures]:
-    from pvlight.exporting.quantize import quantized_network
-
-    log.info("Quantizing on the train split, and calibrating anew on val.")
-    return _recalibrated(source, quantized_network(network, source, train), val, method)
-
-
 def _write(model: Model, source: Model, path: Path, probabilities: bool) -> Model:
     """Write the file, and return the model as the file describes it."""
-    from pvlight.exporting.convert import with_probabilities
-
-    if not probabilities:
-        replace(model, options=ModelOptions(source.record_tta)).save(path)
-        return as_model(path)
-    model = replace(
-        model, options=ModelOptions("none", source.options.tile_size, None, source.options.threshold)
-    )
-    write_file(path, with_probabilities(model))
-    return model
+    if probabilities:
+        options = ModelOptions("none", source.options.tile_size, None, source.options.threshold)
+    else:
+        options = ModelOptions(source.record_tta)
+    model = replace(model, options=options)
+    content = with_probabilities(model) if probabilities else model.serialize()
+    with result_folder(path.parent, "export", keep=True, inputs=[source.path]) as stage:
+        (stage / path.name).write_bytes(content)
+    return model if probabilities else as_model(path)
 
 
 def _file_cautions(exported: Model, source: Model) -> Iterator[str]:
@@ -274,10 +258,12 @@ def _quantizing_cautions(figures: Figures) -> list[str]:
     ]
 
 
-def _recalibrated(
-    source: Model, network: OnnxNetwork, tiles: Sequence[Tile], chosen_method: str | None
-) -> tuple[Model, Figures]:
-    """Return ``source`` with the quantized ``network``, and the figures of both in its default mode."""
+def _quantized(
+    source: Model, exact: OnnxNetwork, train: list[Tile], val: list[Tile], chosen_method: str | None
+) -> tuple[Model, LogitCounts]:
+    """Return ``source`` with its ``exact`` graph quantized, and its logits on val in its default mode."""
+    log.info("Quantizing on the train split, and calibrating anew on val.")
+    network = quantized_network(exact, source, train)
     card = replace(source.card, tile_size=source.tile_size)
     model = replace(source, network=network, card=card, records={}, file=None, no_records_because=None)
     # Each pass also fits the record of `none`. The default mode comes last.
@@ -289,19 +275,22 @@ def _recalibrated(
         model = replace(
             model, options=ModelOptions(tta, tile_size, threshold=source.options.threshold, device="cpu")
         )
-        model, predictions, _ = fit_to_tiles(model, tiles, method)
+        model, predictions, _ = fit_to_tiles(model, val, method)
+    return model, predictions.totals[default]
 
-    # The float network is fitted to the same tiles, so that the figures differ by the quantization alone.
-    in_float = replace(source.options, tta=default, tile_size=model.tile_size, precision="32")
-    float_counts = predict_tiles(replace(source, options=in_float), tiles, [default]).totals[default]
+
+def _compared(source: Model, quantized: Model, counts: LogitCounts, val: list[Tile]) -> Figures:
+    """Fit the float network to the same tiles, so that the figures differ by the quantization alone."""
+    tta, record = quantized.tta, quantized.records[quantized.tta]
+    in_float = replace(source.options, tta=tta, tile_size=quantized.tile_size, precision="32")
+    float_counts = predict_tiles(replace(source, options=in_float), val, [tta]).totals[tta]
     float_record = fit_record(
-        float_counts, fingerprint="", tta=default, tile_size=None, gsd=None, method=method
+        float_counts, fingerprint="", tta=tta, tile_size=None, gsd=None, method=record.method
     )
-    counts = predictions.totals[default]
-    return model, {
+    return {
         "float32": _figures(float_counts, float_record),
         "int8_with_float32_calibration": _figures(counts, float_record),
-        "int8": _figures(counts, model.records[default]),
+        "int8": _figures(counts, record),
     }
 
 

@@ -38,11 +38,13 @@ _OPERATORS = [
 def quantized_network(network: OnnxNetwork, model: Model, tiles: Sequence[Tile]) -> OnnxNetwork:
     """Quantize ``network``, the float32 graph of ``model``."""
     graph = onnx.load_from_string(network.graph)
+    architecture = model.card.architecture
+    if architecture.classes == 2:
+        _subtract_in_the_head(graph)
     weights = {node.input[1] for node in graph.graph.node if node.op_type == "Conv"}
     for tensor in graph.graph.initializer:
         if tensor.name in weights:
             tensor.CopyFrom(numpy_helper.from_array(_rounded(numpy_helper.to_array(tensor)), tensor.name))
-    architecture = model.card.architecture
     graph = for_integer_kernels(graph, architecture)
     crops = list(_crops(tiles, model.gsd, model.tile_size))
     convolutions = [node for node in graph.graph.node if node.op_type == "Conv"]
@@ -74,6 +76,18 @@ def quantized_network(network: OnnxNetwork, model: Model, tiles: Sequence[Tile])
         )
         unprobed = OnnxNetwork(result.read_bytes(), "int8", network.probe)
     return unprobed.calibrated_on(OnnxBackend(unprobed.graph, "int8", "cpu"))
+
+
+def _subtract_in_the_head(graph: ModelProto) -> None:
+    """Make the head's two channels 0 and their difference, the logit, which is all that the graph uses.
+
+    They share one range of values, and what they have in common may be far larger than the logit.
+    """
+    *_, head = (node for node in graph.graph.node if node.op_type == "Conv")
+    for tensor in graph.graph.initializer:
+        if tensor.name in head.input[1:]:
+            values = numpy_helper.to_array(tensor)
+            tensor.CopyFrom(numpy_helper.from_array(values - values[0], tensor.name))
 
 
 def _rounded(weight: NDArray[np.float32]) -> NDArray[np.float32]:

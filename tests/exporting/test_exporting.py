@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 import onnx
+import onnx.parser
 import onnxruntime
 import pytest
 import torch
@@ -11,13 +12,14 @@ from scipy.special import expit
 
 import pvlight
 from pvlight import InputError, NotCalibratedError, PvlightWarning
-from pvlight.checkpoints.card import Architecture
+from pvlight.checkpoints.card import BUILTIN_ONNX, Architecture
+from pvlight.data.dataset import DataSet, load_splits
 from pvlight.data.synthetic import village
 from pvlight.exporting import convert as converting
 from pvlight.exporting import export as exporting
-from pvlight.exporting.quantize import _rounded, for_integer_kernels
+from pvlight.exporting.quantize import _rounded, for_integer_kernels, quantized_network
 from pvlight.models.segmenter import Segmenter
-from tests.helpers import IMAGENET, TINY_CHECKPOINT, TINY_ONNX, fake_model
+from tests.helpers import IMAGENET, RELEASED, TINY_CHECKPOINT, TINY_ONNX, fake_model
 
 pytestmark = pytest.mark.filterwarnings("ignore::pvlight.PvlightWarning")
 
@@ -39,6 +41,7 @@ def converted(tmp_path_factory):
         "unet", "tu-resnet18", 16, [1, 2, 3], **IMAGENET, classes=2, decoder_channels=[8] * 3
     )
     model = fake_model(Segmenter(architecture).eval())
+    torch.nn.init.uniform_(model.network.module.network.segmentation_head[0].bias, -0.1, 0.1)
     model = replace(model, card=replace(model.card, architecture=architecture))
     handlers = list(logging.getLogger().handlers)
     exported = pvlight.export(model, tmp_path_factory.mktemp("export"), method="platt")
@@ -72,6 +75,20 @@ def test_the_file_holds_the_card_and_the_records_and_nothing_of_this_machine(con
     assert pvlight.load_calibration(exported.path).methods == model.records["none"].methods
     assert loaded.record.fingerprint == loaded.network.fingerprint() != model.record.fingerprint
     assert b"site-packages" not in exported.path.read_bytes()
+
+
+@pytest.mark.parametrize("shared", ["bias", "weight"])
+def test_int8_keeps_the_logit_of_two_channels_that_have_much_in_common(converted, roofs, shared):
+    model, exported = converted
+    graph = onnx.load(exported.path)
+    (tensor,) = (one for one in graph.graph.initializer if one.name.endswith(f"head.0.{shared}"))
+    tensor.CopyFrom(onnx.numpy_helper.from_array(onnx.numpy_helper.to_array(tensor) + 20, tensor.name))
+    network = replace(exported.model.network, graph=graph.SerializeToString())
+    tiles = load_splits(DataSet(roofs), ["val"])["val"][:2]
+    images = tiles[0].read(None)[0][None] / np.float32(255)
+    expected = model.network.module(torch.from_numpy(images)).detach().numpy()[:, 0]
+    logits = quantized_network(network, exported.model, tiles).start("cpu", "auto")(images)
+    assert np.abs(logits - expected).mean() < 0.02 * np.ptp(expected)
 
 
 def test_a_graph_that_differs_from_torch_is_not_written(converted, monkeypatch, tmp_path):
@@ -181,6 +198,35 @@ def test_an_export_does_not_replace_its_input_or_state_raw_probabilities(tmp_pat
         pvlight.export(fake_model(modes=()), tmp_path, probabilities=True)
     with pytest.raises(InputError, match="folder"):
         pvlight.export(TINY_ONNX, tmp_path / "new.onnx")
+
+
+def test_a_second_export_keeps_the_first(tmp_path):
+    first = pvlight.export(TINY_ONNX, tmp_path).path.read_bytes()
+    second = pvlight.export(TINY_ONNX, tmp_path, method="platt")
+    assert (tmp_path / "model.1.onnx").read_bytes() == first != second.path.read_bytes()
+    assert "model.1.onnx" in second.summary["warnings"][-1]
+
+
+@pytest.mark.parametrize("source", [BUILTIN_ONNX, RELEASED.with_name("release-2") / "onnx/int8.onnx"])
+def test_the_file_for_other_programs_holds_only_what_an_old_runtime_knows(tmp_path, source):
+    graph = onnx.load(pvlight.export(source, tmp_path, probabilities=True).path)
+    assert graph.ir_version == 8
+    assert [(one.domain, one.version) for one in graph.opset_import] == [("", 18)]
+    onnx.checker.check_model(graph)  # It refuses an operator or an attribute of a later set.
+    model = pvlight.load_model(source, tta="none")
+    rgb = village(model.tile_size, model.tile_size, np.random.default_rng(0)).rgb
+    assert np.abs(run(graph, rgb[None] / np.float32(255))[0, 0] - model.probabilities(rgb)).mean() < 1e-3
+
+
+@pytest.mark.parametrize("approximate", ["none", "tanh"])
+def test_gelu_is_written_out_exactly(approximate):
+    graph = onnx.parser.parse_model(
+        f"""<ir_version: 10, opset_import: ["": 20]>
+        gelu (float[N] images) => (float[N] y) {{ y = Gelu <approximate = "{approximate}"> (images) }}"""
+    )
+    values = torch.linspace(-6, 6, 101)
+    expected = torch.nn.functional.gelu(values, approximate=approximate)
+    np.testing.assert_allclose(run(converting._for_old_runtimes(graph), values.numpy()), expected, atol=1e-5)
 
 
 def test_the_result_describes_the_file_and_not_the_options_that_it_does_not_hold(tmp_path):

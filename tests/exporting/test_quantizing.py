@@ -32,7 +32,7 @@ def test_an_odd_crop_does_not_coarsen_the_steps_and_colours_and_logits_keep_thei
         for rgb in pictures
     ]
     network = OnnxNetwork.probed(onnx.parser.parse_model(GRAPH).SerializeToString(), "float32", pictures[0])
-    card = SimpleNamespace(architecture=SimpleNamespace(name="fpn", mean=[0, 0, 0], std=[1, 1, 1]))
+    card = SimpleNamespace(architecture=SimpleNamespace(name="fpn", classes=1, mean=[0, 0, 0], std=[1, 1, 1]))
     model = SimpleNamespace(card=card, gsd=None, tile_size=64)
     backend = quantized_network(network, model, tiles).start("cpu", "auto")
     images = pictures[:1] / np.float32(255)
