@@ -71,8 +71,8 @@ def resolutions(data: Path, work: Path) -> None:
     print(tabulate(rows, ["test scenes at", "IoU", "found", "area over the labels'"], floatfmt=".3f"))
 
 
-def outlined_m2(chips: list[Path], gsd: float, work: Path) -> np.ndarray:
-    """Map the chips as one image, and return the area that is outlined in each."""
+def totals_by_chip(chips: list[Path], gsd: float, work: Path) -> pd.DataFrame:
+    """Map the chips as one image, and return the `area_m2` and the `kwp` of the outlines in each."""
     pictures = [np.array(Image.open(chip).convert("RGB")) for chip in chips]
     step = max(max(picture.shape) for picture in pictures) + GAP_PX
     columns = int(np.ceil(np.sqrt(len(chips))))
@@ -85,26 +85,35 @@ def outlined_m2(chips: list[Path], gsd: float, work: Path) -> np.ndarray:
     transform = Affine(gsd, 0, 680_000, 0, -gsd, 5_400_000)
     arrays = pvlight.vectorize(save(work / "chips.tif", rgb.transpose(2, 0, 1), transform, valid)).arrays
     x, y = ~transform * (arrays.centroid.x, arrays.centroid.y)
-    return np.bincount((y // step * columns + x // step).astype(int), arrays["area_m2"], len(chips))
+    chip = (y // step * columns + x // step).astype(int)
+    return pd.DataFrame({name: np.bincount(chip, arrays[name], len(chips)) for name in ("area_m2", "kwp")})
 
 
 def bern(data: Path, work: Path) -> None:
     register = pd.read_csv(data / "bern" / "register.csv")
     for split in ("val", "test"):
         plants = register[(register.split == split) & (register.kwp <= 20) & (register.last_year < 2023)]
-        outlined = outlined_m2([data / "bern" / name for name in plants.image], 0.2, work)
+        totals = totals_by_chip([data / "bern" / name for name in plants.image], 0.2, work)
+        outlined = totals["area_m2"].to_numpy()
         ratios = outlined / implied_area_m2(plants)
         print(
             f"Bern {split}, {len(plants)} plants: {np.mean(outlined > 0):.1%} have an outline, "
             f"{np.mean(ratios > 0.25):.1%} at least a quarter of the implied area, and "
             f"{np.mean(abs(ratios - 1) <= 0.25):.1%} are within 25% of it. Median: {ratios.median():.2f}."
         )
+        power = totals["kwp"].to_numpy() / plants.kwp
+        years = pd.cut(plants.last_year, [0, 2014, 2018, 2022], labels=["to 2014", "to 2018", "to 2022"])
+        rows = power.groupby(years, observed=True).agg(["size", "median"])
+        rows.index = rows.index.astype(str)
+        rows.loc["all"] = len(power), power.median()
+        print(tabulate(rows, ["last year", "plants", "median kWp over the register's"], floatfmt=".3g"))
 
 
 def no_pv(data: Path, work: Path) -> None:
     chips = sorted((data / "no-pv" / "val" / "images").glob("*.jpg"))
     ground_m2 = sum(np.prod(Image.open(chip).size) for chip in chips) * 0.3**2
-    print(f"no-pv val: {outlined_m2(chips, 0.3, work).sum() / ground_m2:.4%} of the pixels are PV.")
+    outlined_m2 = totals_by_chip(chips, 0.3, work)["area_m2"].sum()
+    print(f"no-pv val: {outlined_m2 / ground_m2:.4%} of the pixels are PV.")
 
 
 def tiles(data: Path, work: Path) -> None:
