@@ -93,11 +93,11 @@ def synthetic_roofs(
 def write_tiles(root: Path, villages: Mapping[str, int], tile_size: int, seed: int) -> None:
     """Write the given number of villages per split, each as 3 × 3 tiles named ``<village>-<tile>.png``."""
     rng = np.random.default_rng(seed)
-    for split, count in villages.items():
-        with (
-            atomic_outputs(root / split / "images") as images,
-            atomic_outputs(root / split / "masks") as masks,
-        ):
+    with result_folder(root, "data set") as stage:
+        for split, count in villages.items():
+            images, masks = stage / split / "images", stage / split / "masks"
+            images.mkdir(parents=True)
+            masks.mkdir()
             for number in range(count):
                 drawn = village(3 * tile_size, 3 * tile_size, rng)
                 for row, column in product(range(3), repeat=2):
