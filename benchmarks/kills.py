@@ -99,7 +99,9 @@ def kill_often(first: list[str], second: list[str], edited: str, kills: int) -> 
 
 def run(checkpoint: Path, kills: int) -> None:
     mask = np.tile(np.pad(np.ones((8, 16), np.uint8), [(16, 16), (12, 12)]), (1, 10, 10))
-    pv_map = pvlight.vectorize(save(Path("mask.tif"), mask, Affine(0.5, 0, 680_000, 0, -0.5, 5.4e6)), mask=True)
+    pv_map = pvlight.vectorize(
+        save(Path("mask.tif"), mask, Affine(0.5, 0, 680_000, 0, -0.5, 5.4e6)), mask=True
+    )
     pv_map.write("map")
     for name, kept in (("right", 1.0), ("poor", 0.7)):
         review = pvlight.draw_sample(pv_map)

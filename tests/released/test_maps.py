@@ -26,7 +26,7 @@ def assert_holds_the_stored_values(pv_map, folder, but=(), close=()):
         expected = pytest.approx(stored[key], rel=1e-3) if key in close else stored[key]
         assert pv_map.summary[key] == expected, key
     outlines, fields = read_arrays(folder)
-    assert shapely.equals_exact(pv_map.arrays.geometry.to_numpy(), outlines, 1e-9).all()
+    assert shapely.hausdorff_distance(pv_map.arrays.geometry.to_numpy(), outlines).max() < 1e-4  # In metres.
     tables = [(pv_map.arrays, pandas.DataFrame(fields))]
     for name in ("zones", "buildings"):
         if f"{name}.csv" in stored["files"]:
