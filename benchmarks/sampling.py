@@ -120,37 +120,40 @@ def district(work):
     sizes = np.ceil(rng.lognormal(np.log(11), 0.7, HAMLETS)).astype(int)
     sizes = np.append(sizes, np.ones(sizes.sum() // 9, int))
     hamlets = np.repeat(np.arange(len(sizes)), sizes)
+    centres = rng.uniform(400, DISTRICT_M - 400, (len(sizes), 2))[hamlets]
     spread_m = 20 * np.sqrt(sizes[hamlets, None])
-    middles = rng.uniform(400, DISTRICT_M - 400, (len(sizes), 2))[hamlets] + rng.normal(
-        0, spread_m, (len(hamlets), 2)
-    )
+    middles = rng.normal(centres, spread_m)
     areas = rng.lognormal(np.log(35), 0.7, len(hamlets))
     true, found = (_boxes(middles, one) for one in (areas, areas * rng.lognormal(0, 0.1, len(areas))))
-    by_array, by_hamlet = (
-        rng.permutation(len(areas)) / len(areas),
-        rng.permutation(len(sizes))[hamlets] / len(sizes),
+    by_array = rng.permutation(len(areas)) / len(areas)
+    by_hamlet = rng.permutation(len(sizes))[hamlets] / len(sizes)
+    # One house in five has PV.
+    houses = np.concatenate([middles, *(rng.normal(centres, spread_m) for _ in range(4))])
+    footprints = geopandas.GeoDataFrame(
+        {"name": range(len(houses))}, geometry=_boxes(houses, np.full(len(houses), 120)), crs=UTM
     )
-    kept = {f"{share:.0%} of the arrays missing": by_array >= share for share in (0, 0.1, 0.25, 0.4)}
-    kept["25% of the hamlets missing"] = by_hamlet >= 0.25
 
-    Path(work).mkdir(parents=True, exist_ok=True)
-    transform = rasterio.Affine(1, 0, WEST, 0, -1, SOUTH + DISTRICT_M)
-    profile = {
-        "crs": UTM,
-        "transform": transform,
-        "height": DISTRICT_M,
-        "width": DISTRICT_M,
-        "compress": "deflate",
-    }
-    maps = {}
-    for number, (name, is_kept) in enumerate(kept.items()):
-        with rasterio.open(
-            mask := Path(work, f"district-{number}.tif"), "w", count=1, dtype="uint8", **profile
-        ) as file:
-            file.write(rasterize(found[is_kept], file.shape, transform=transform, dtype="uint8"), 1)
-        maps[name] = kept_map(mask.with_suffix(""), mask, mask=True)
+    work, maps = Path(work), {}
+    for share in (0, 0.1, 0.25, 0.4):
+        maps[f"{share:.0%} of the arrays missing"] = _district_map(
+            work / f"{share:.2f}", found[by_array >= share]
+        )
+    in_kept_hamlets = found[by_hamlet >= 0.25]
+    maps["25% of the hamlets missing"] = _district_map(work / "hamlets", in_kept_hamlets)
+    maps["the same, with buildings"] = _district_map(
+        work / "buildings", in_kept_hamlets, buildings=footprints, building_field="name"
+    )
     print(f"{len(true):,} arrays in {DISTRICT_M**2 / 1e6:.0f} km²")
     print_coverage(maps, geopandas.GeoDataFrame(geometry=shapely.get_parts(shapely.union_all(true)), crs=UTM))
+
+
+def _district_map(folder, outlines, **options):
+    folder.mkdir(parents=True, exist_ok=True)
+    transform = rasterio.Affine(1, 0, WEST, 0, -1, SOUTH + DISTRICT_M)
+    profile = {"crs": UTM, "transform": transform, "height": DISTRICT_M, "width": DISTRICT_M, "count": 1}
+    with rasterio.open(folder / "mask.tif", "w", dtype="uint8", compress="deflate", **profile) as file:
+        file.write(rasterize(outlines, file.shape, transform=transform, dtype="uint8"), 1)
+    return kept_map(folder / "map", folder / "mask.tif", mask=True, **options)
 
 
 def _boxes(middles, areas):
