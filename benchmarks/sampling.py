@@ -162,9 +162,11 @@ def _boxes(middles, areas):
     return shapely.box(*(middles - halves + (WEST, SOUTH)).T, *(middles + halves + (WEST, SOUTH)).T)
 
 
-def scale(work):
+def large_map(folder):
     """The map is built from 250,000 rectangles, because finding them in 1,000 km² of imagery takes days."""
-    work, rng, side = Path(work), np.random.default_rng(0), 31_620
+    if (folder / "summary.json").exists():
+        return pvlight.read_map(folder)
+    rng, side = np.random.default_rng(0), 31_620
     grid = grid_over((WEST, SOUTH, WEST + side, SOUTH + side), CRS(UTM))
     across, pixels = grid.shape[1] // plot_side(grid), plot_side(grid)
     with_pv = rng.choice(across**2, 250_000, replace=False)
@@ -180,10 +182,15 @@ def scale(work):
     frame = SamplingFrame.of([sums], SearchedGround(grid, shapely.box(0, 0, *grid.shape)))
     provenance = provenance_of(pvlight.measure(grid.project(boxes[:1], grid.crs)[0], source_crs=UTM).summary)
     survey = Survey(grid, grid.crs, ASSUMPTIONS, Layers(), provenance, inputs=(), frame=frame)
-    pv_map = survey.to_map(survey.measure(found))
+    survey.to_map(survey.measure(found)).write(folder)
+    return pvlight.read_map(folder)
+
+
+def scale(work):
+    work = Path(work)
     large, review = work / "large", work / "checked"
-    pv_map.write(large)
-    print(f"{len(frame.cells):,} cells take {(large / 'sampling.npz').stat().st_size / 1e6:.1f} MB")
+    pv_map = large_map(large)
+    print(f"{len(pv_map.frame.cells):,} cells take {(large / 'sampling.npz').stat().st_size / 1e6:.1f} MB")
     checked(pv_map, pv_map.arrays[::2]).write(review)
     for command in (["sample", large, work / "review"], ["estimate", large, review, work / "estimate"]):
         seconds, megabytes = measured(sys.executable, "-m", "pvlight", *command)

@@ -94,8 +94,6 @@ def _check_of(review: Review, sample: Sample) -> Check:
     because = _too_small(strata)
     if has_squares and not is_checked.all():
         because = f"only {len(ground):,} of the review's {len(is_checked):,} plots and squares are checked"
-    if because:
-        warn(f"There is no estimate, because {because}.")
     is_square = (review.plots["kind"] == SQUARE).to_numpy()[is_checked]
     squares = ground[is_square] if has_squares else None
     return Check(

@@ -164,7 +164,11 @@ def draw_sample(
             f"The review has the seed {earlier.seed}. Leave out --seed, or choose another folder."
         )
     sample = earlier._replace(sizes={kind: max(size, sizes[kind]) for kind, size in earlier.sizes.items()})
-    _check_extension(earlier, sample, review.plots["checked"].all())
+    is_finished = review.plots["checked"].all()
+    if sizes == earlier.sizes and not is_finished:  # A killed run may have got this far.
+        warn("The review already has this size, so nothing is added.")
+        return review
+    _check_extension(earlier, sample, is_finished)
     more = _review_of(sample, pv_map, earlier)
     all_plots = _appended(review.plots, more.plots).assign(sample=sample.name)
     return Review(all_plots, _appended(review.arrays, more.arrays))
@@ -191,7 +195,7 @@ def _review_of(sample: Sample, pv_map: PVMap, earlier: Sample | None) -> Review:
 
 def _check_extension(earlier: Sample, larger: Sample, is_finished: bool) -> None:
     """Refuse small steps after an estimate, since one could stop wherever the interval is narrow."""
-    has = " and ".join(f"{earlier.count(kind):,} {kind}s" for kind in earlier.sizes)
+    has = " and ".join(f"{earlier.count(kind):,} {kind}s" for kind in earlier.sizes if earlier.count(kind))
     if all(larger.count(kind) == earlier.count(kind) for kind in earlier.sizes):
         raise InputError(
             f"The review already has {has}. To draw more, if the map has more, give the new total as "

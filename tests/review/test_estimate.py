@@ -99,8 +99,7 @@ def test_an_array_is_reviewed_only_if_all_of_it_was_seen(tmp_path):
     review = checked(review, frame([small, long, missed]))
     ground = review.plots.union_all()
     assert [ground.contains(one) for one in (small, long, missed)] == [True, False, False]
-    with pytest.warns(PvlightWarning, match="no estimate"):
-        arrays = pvlight.estimate(pv_map, review).arrays
+    arrays = pvlight.estimate(pv_map, review).arrays
     # What was drawn of the missed array lies wholly on checked ground, but ends at its edge.
     assert arrays.intersects(missed).any()
     assert arrays["reviewed"].tolist() == arrays.intersects(small).tolist()
@@ -121,8 +120,7 @@ def test_an_untouched_review_changes_no_array(pv_map):
 def test_an_unfinished_or_a_tiny_review_gives_its_corrections_and_no_estimate_anywhere(
     pv_map, size, ticked, because
 ):
-    with pytest.warns(PvlightWarning, match=because):
-        result = pvlight.estimate(pv_map, checked(pvlight.draw_sample(pv_map, size), plots=ticked))
+    result = pvlight.estimate(pv_map, checked(pvlight.draw_sample(pv_map, size), plots=ticked))
     summary = result.summary
     assert {value for name, value in summary.items() if name.endswith("_expected")} == {None}
     assert (summary["kwp_interval"], summary["interval_method"], summary["headline"]) == (None, None, "kwp")

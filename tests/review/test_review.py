@@ -123,8 +123,8 @@ def test_the_command_extends_a_review_and_loses_no_correction(command_line, refu
     plots = geopandas.read_file(path, layer="plots")
     assert plots["checked"].tolist() == [True] * 35 + [False] * 41
     assert (tmp_path / "review.2.gpkg").read_bytes() == corrected
-    with pytest.warns(pvlight.PvlightWarning, match="only 35 of the review's 76"):
-        assert pvlight.estimate(town, path).summary["kwp"] == before["kwp"]
+    unfinished = pvlight.estimate(town, path).summary
+    assert (unfinished["kwp"], unfinished["kwp_expected"]) == (before["kwp"], None)
     # Once finished, it is the sample that would have been drawn at that size.
     extended, direct = checked(pvlight.Review(plots, first.arrays)), checked(pvlight.draw_sample(town, 60, 3))
     assert pvlight.estimate(town, extended).summary == pvlight.estimate(town, direct).summary
@@ -142,7 +142,8 @@ def test_a_run_that_is_killed_while_it_extends_a_review_loses_nothing(town, tmp_
         pvlight.draw_sample(town, 40, extend=path).write(path)
     monkeypatch.undo()
     assert not path.exists()
-    plots = pvlight.draw_sample(town, 50, extend=path).plots
+    plots = pvlight.draw_sample(town, 40, extend=path).plots
+    assert len(plots) == 40 + 16
     assert (plots["checked"].sum(), plots["sample"][0].split("-")[1]) == (28, "7")
 
 
