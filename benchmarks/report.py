@@ -2,10 +2,11 @@
 
 python -m benchmarks.report OUT [N]     N arrays, 250,000 by default, with 250 on each km². OUT gets the page
 
-The arrays have every figure that a report shows, and each is random. The imagery is noise, which compresses
+The arrays have zones, tilts and yields, all random. The imagery is noise, which compresses
 worse than a photograph.
 """
 
+import re
 import sys
 import time
 from pathlib import Path
@@ -73,7 +74,7 @@ def main(out: str, arrays: str = "250000") -> None:
     print(
         f"{count:,} arrays on {side_m**2 / 1e6:,.0f} km²: {size / 1e6:.2f} MB, in {seconds:.0f} CPU seconds"
     )
-    print("rectangles:", "as rectangles" in page, "; every array is shown:", "It shows only" not in page)
+    print(*re.findall(r"To keep this file small.*", page))
 
 
 if __name__ == "__main__":

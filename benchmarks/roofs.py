@@ -19,6 +19,9 @@ from rasterio import Affine
 import pvlight
 from benchmarks.measured import measured
 
+# An array without a plane then counts as flat, so that no assumed tilt hides its error.
+FLAT_400 = {"tilt_deg": 0, "module_wp": 400}
+
 
 def delft(folder: str) -> None:
     faces = geopandas.read_file(Path(folder, "roof-faces.geojson"))
@@ -27,11 +30,11 @@ def delft(folder: str) -> None:
     place = faces.centroid.to_crs(4326)[0]
     azimuths = faces["azimuth"] + Proj(faces.crs).get_factors(place.x, place.y).meridian_convergence
     kwp = (faces.area / np.cos(np.radians(faces["tilt"])) / (1.722 * 1.134)).round().sum() * 0.4
-    flat = pvlight.measure(faces.geometry).summary["kwp"]
+    flat = pvlight.measure(faces.geometry, **FLAT_400).summary["kwp"]
     print(f"{len(faces)} faces, with {kwp:.1f} kWp by the reference tilts and {flat:.1f} kWp if flat")
     for degrees in (None, *range(0, 360, 45)):
         east, north = (0, 0) if degrees is None else 0.5 * np.sin(np.radians([degrees, degrees + 90]))
-        arrays = pvlight.measure(faces.translate(east, north), dsm=Path(folder, "dsm.tif")).arrays
+        arrays = pvlight.measure(faces.translate(east, north), dsm=Path(folder, "dsm.tif"), **FLAT_400).arrays
         # An array without a plane counts with its whole error.
         tilt = (arrays["tilt_deg"] - faces["tilt"]).abs()
         azimuth = ((arrays["azimuth_deg"] - azimuths + 180) % 360 - 180).abs().fillna(180)

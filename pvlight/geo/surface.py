@@ -297,11 +297,11 @@ def _read_inside(
         is_void = dataset.read_masks(1, **part) == 0 if has_mask_band else stored == nodata
         longest = max_cells_px[number] / stride
         x, is_middle_column = _cell_centres(stored, longest)
-        y, is_middle_row = (one.T for one in _cell_centres(stored.T, longest))
-        x, y = left + x * stride, top + y * stride
+        y, is_middle_row = _cell_centres(stored.T, longest)
+        x, y = left + x * stride, top + y.T * stride
         inside = shapely.contains_xy(shapes[number], x, y)
         shapely.destroy_prepared(shapes[number])  # Its index would stay in memory.
-        is_own = (is_middle_column & is_middle_row)[inside]
+        is_own = (is_middle_column & is_middle_row.T)[inside]
         values = np.where(is_own & ~is_void[inside], stored[inside].astype(float) * scale + offset, np.nan)
         pixels_per_value = len(is_own) / is_own.sum() if is_own.any() else 1
         yield number, np.column_stack([x[inside], y[inside]]), values, stride * pixels_per_value**0.5

@@ -27,7 +27,6 @@ from pvlight.inventory.backdrop import Backdrop, Patch
 from pvlight.inventory.pictures import CARDS, card_arrays, card_picture, contact_sheet, overlay, shrunk
 from pvlight.inventory.summary import Summary
 from pvlight.inventory.totals import ESTIMATES, is_checked, rough_count, rough_kwp
-from pvlight.inventory.totals import totals_text as totals_text
 from pvlight.inventory.zones import Zones
 from pvlight.inventory.zoom_map import page_matrix, zoom_map
 from pvlight.pages import Table, embedded, render, rough
@@ -156,7 +155,7 @@ def _zones_table(zones: DataFrame, summary: Summary) -> Table:
             if isna(value := zone.get(name)):
                 yield ""
             elif name == "kwp_low":
-                yield rough_kwp(zone["kwp_expected"], (value, zone["kwp_high"]))[1] or ""
+                yield rough_kwp(zone["kwp_expected"], (zone["kwp_low"], zone["kwp_high"]))[1] or ""
             else:
                 yield f"{value:,.{decimals if header in ('kWp', 'peak kW') else 0}f}"
 

@@ -33,7 +33,9 @@ def totals_text(summary: Summary) -> str:
     else:
         parts = [str(outlines_table(summary)), "", *trust(summary), *about_outlines(summary)]
     parts += [*about_register(summary), *assumptions(summary)]
-    return "\n".join([*parts, *(f"Warning: {one}" for one in warnings_of(summary))])
+    if count := len(summary["warnings"]) + len(summary.get("file_warnings", [])):
+        parts.append(f"The map has {count:,} warning(s), which its report and its summary list.")
+    return "\n".join(parts)
 
 
 def is_checked(summary: Summary) -> bool:

@@ -9,6 +9,7 @@ because many files computed their direct irradiance from the other two, at the s
 from collections.abc import Mapping
 from dataclasses import dataclass
 from importlib.util import find_spec
+from itertools import product
 from pathlib import Path
 from typing import Any, Self
 
@@ -36,6 +37,8 @@ _MAX_GAP_HOURS, _MAX_MISSING_HOURS = 24, 87
 _SAME_MINUTES, _SHADED_MINUTES = 4, 20
 # In a sound file, global irradiance and the sum of its parts differ by 1% or less.
 _MAX_MISMATCH = 0.025
+# One column may lag the others by these hours.
+_LAGS = np.arange(-2, 2.5, 0.5)
 # Summer time is looked for in this many days at a time.
 _DAYS = 15
 
@@ -67,7 +70,7 @@ class Weather:
                 f"{name} has more light than the sun can give at the latitude {file.latitude:g} that its "
                 "first line states. Correct that, or give another file."
             )
-        hours = _filled(hours, limits, name)
+        hours = _filled(_in_step(hours, sun.cosines(minutes), name), limits, name)
         hours = _with_direct_light_that_fits(hours, sun.cosines(minutes), limits["dni"], name)
         hours = _with_sun(hours, minutes, file)
         daylight = hours[hours[["ghi", "dni"]].any(axis=1)]
@@ -194,6 +197,25 @@ def _mismatches(hours: DataFrame, cosines: NDArray[np.float64]) -> NDArray[np.fl
     return np.nan_to_num(np.abs(ghi - dhi - dni * cosines))
 
 
+def _mismatch(hours: DataFrame, cosines: NDArray[np.float64]) -> float:
+    return float(_mismatches(hours, cosines).sum() / hours["ghi"].sum())
+
+
+def _in_step(hours: DataFrame, cosines: NDArray[np.float64], name: str) -> DataFrame:
+    """Move the direct and the diffuse irradiance to the times of the global one, if they are at others."""
+    if _mismatch(hours, cosines) <= _MAX_MISMATCH:
+        return hours
+    rows = np.arange(len(hours))
+    direct, diffuse = ([np.interp(rows + lag, rows, hours[one]) for lag in _LAGS] for one in ("dni", "dhi"))
+    moved = (hours.assign(dni=dni, dhi=dhi) for dni, dhi in product(direct, diffuse))
+    best = min(moved, key=lambda one: _mismatch(one, cosines))
+    # Moving a column by half an hour also smooths it, which gains a little by itself.
+    if _mismatch(best, cosines) > 0.7 * _mismatch(hours, cosines):
+        return hours
+    warn(f"The columns of {name} disagree in their times. The yields use those of the global irradiance.")
+    return best
+
+
 def _limits(sun: _Sun, minutes: NDArray[np.float64]) -> dict[str, NDArray[np.float64]]:
     highest = np.max([sun.cosines(minutes + offset) for offset in (-30, 0, 30)], axis=0)
     return {
@@ -222,7 +244,7 @@ def _filled(hours: DataFrame, limits: Mapping[str, NDArray[np.float64]], name: s
 def _with_direct_light_that_fits(
     hours: DataFrame, cosines: NDArray[np.float64], limit: NDArray[np.float64], name: str
 ) -> DataFrame:
-    mismatch = _mismatches(hours, cosines).sum() / hours["ghi"].sum()
+    mismatch = _mismatch(hours, cosines)
     if mismatch <= _MAX_MISMATCH:
         return hours
     warn(
@@ -230,8 +252,8 @@ def _with_direct_light_that_fits(
         f"{mismatch:.0%}. The yields use the global and the diffuse irradiance, and compute the direct one."
     )
     # With the sun under 3°, the division would magnify any error.
-    direct = (hours["ghi"] - hours["dhi"]) / cosines.clip(min=0.05)
-    return hours.assign(dni=direct.clip(0, limit))
+    direct = ((hours["ghi"] - hours["dhi"]) / cosines.clip(min=0.05)).clip(0, limit)
+    return hours.assign(dni=direct, dhi=hours["ghi"] - direct * cosines)
 
 
 def _with_sun(hours: DataFrame, minutes: NDArray[np.float64], file: WeatherFile) -> DataFrame:

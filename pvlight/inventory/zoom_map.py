@@ -1,14 +1,14 @@
 """The data of the report's map, which `templates/map.js` draws, within a given number of bytes.
 
-Positions are whole decimetres to the right and down, with north up. The shapes and their figures are JSON in
-gzip, where an array takes some 20 bytes. If they do not fit, the smaller arrays become rectangles, then the
-names of buildings and plants are left out, and only then the smallest arrays.
+Positions are whole decimetres to the right and down, with north up. The shapes and their figures are JSON,
+compressed, where an array takes some 25 bytes. If they do not fit, the smaller arrays become rectangles, then
+the lesser figures are left out, and only then the smallest arrays.
 """
 
 import base64
-import gzip
 import json
 import math
+import zlib
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -32,11 +32,15 @@ _MAX_TEXT = 80
 # The arrays leave this much room for the panels.
 _PANEL_BYTES = 1_000_000
 # A corner takes about this many bytes in the page, and an array with its figures at least the second number.
-_CORNER_BYTES, _ARRAY_BYTES = 3, 16
+_CORNER_BYTES, _ARRAY_BYTES = 3, 12
 # Where the others become rectangles, the largest arrays keep their outlines up to this many corners.
 _KEPT_CORNERS = 50_000
 _MAX_ZONE_POLYGONS, _MAX_ZONE_CORNERS = 2000, 100_000
-_NAMES = ["Building", "Plant"]
+# These groups of figures give way, one after the other.
+_LESSER_FIGURES = (
+    ["Building", "Plant"],
+    ["Existence probability (%)", "Modules", "Area (m²)", "Tilt (°)", "Azimuth (°)"],
+)
 # A plant that was not seen is a diamond of this radius.
 _MARK_M = 3
 # These differ in lightness too, and from roofs and plants.
@@ -71,6 +75,8 @@ def zoom_map(
     features = _array_features(arrays, summary)
     if unseen is not None and len(unseen):
         features = concat([features, _plant_features(unseen, grid)], ignore_index=True)
+    if "Zone" in features:  # Arrays of one zone compress better together.
+        features = features.sort_values("Zone", kind="stable")
     shapes = shapely.transform(features.pop("geometry").to_numpy(), lambda xy: xy @ matrix.T)
     legend = {kind: colour for kind, colour in _COLOURS.items() if (features["kind"] == kind).any()}
     features["kind"] = features["kind"].map(dict(zip(legend, range(len(legend)), strict=True)))
@@ -165,7 +171,7 @@ def _versions(
 ) -> Iterator[tuple[DataFrame, Polygons, list[str]]]:
     """Yield ever smaller versions of the features. Those that cannot fit in ``max_bytes`` are skipped."""
     corners = shapely.get_num_coordinates(shapes)
-    if _CORNER_BYTES * corners.sum() + _ARRAY_BYTES / 2 * len(shapes) < max_bytes:
+    if _CORNER_BYTES * corners.sum() + _ARRAY_BYTES * len(shapes) < max_bytes:
         yield features, shapes, []
     largest_first = np.argsort(-shapely.area(shapes), kind="stable")
     count = min(len(shapes), max_bytes // _ARRAY_BYTES)
@@ -175,11 +181,12 @@ def _versions(
     notes = ["To keep this file small, the map draws the smaller arrays as rectangles."]
     if count == len(shapes):
         yield features, shapes, notes
-    if names := [name for name in _NAMES if name in features]:
-        features = features.drop(columns=names)
-        notes = [*notes, "It leaves out the names of buildings and plants."]
-        if count == len(shapes):
-            yield features, shapes, notes
+    for figures in _LESSER_FIGURES:
+        if labels := [label for label in figures if label in features]:
+            features = features.drop(columns=labels)
+            notes = [notes[0], "It leaves out some figures, which the file of the arrays has."]
+            if count == len(shapes):
+                yield features, shapes, notes
     while count:
         count = count * 3 // 4
         kept = np.sort(largest_first[:count])
@@ -243,7 +250,9 @@ def _zone_data(zones: Zones | None, matrix: NDArray[np.float64]) -> dict[str, An
 
 def _packed(data: dict[str, Any]) -> str:
     text = json.dumps(data, separators=(",", ":"))
-    return base64.b64encode(gzip.compress(text.encode(), compresslevel=6, mtime=0)).decode()
+    # Short repeats among digits are mere chance, and this strategy spends no bytes on them.
+    packer = zlib.compressobj(strategy=zlib.Z_FILTERED)
+    return base64.b64encode(packer.compress(text.encode()) + packer.flush()).decode()
 
 
 def _size(patches: Sequence[Patch]) -> int:

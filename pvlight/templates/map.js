@@ -5,6 +5,7 @@ const MAX_PIXELS_PER_METRE = 60;
 // A shape that is smaller than this on the screen is drawn as a dot, and a click this near to one chooses it.
 const DOT_PX = 5;
 const REACH_PX = 10;
+const RING_PX = 16;
 // A pointer that moves less than this has clicked, not dragged.
 const CLICK_PX = 5;
 
@@ -17,6 +18,8 @@ const zones = await unpack(data.zones);
 const panels = data.panels.map(pictureOf);
 const closeUps = data.closeUps.map(pictureOf).reverse();
 const wholeMap = boundsAround(panels.flatMap(({ box }) => box));
+// Parts that lie far apart are specks on the whole map, so they get rings and names, and room for those.
+const wholeMapMargin = panels.length > 1 ? 0.08 * longerSide(wholeMap) : 0;
 
 // The position in the middle of the canvas, and the CSS pixels for each unit of the map.
 const view = { x: 0, y: 0, scale: 1 };
@@ -28,7 +31,7 @@ let isDrawRequested = true;
 
 async function unpack(base64) {
   const bytes = Uint8Array.from(atob(base64), (letter) => letter.charCodeAt(0));
-  const stream = new Blob([bytes]).stream().pipeThrough(new DecompressionStream("gzip"));
+  const stream = new Blob([bytes]).stream().pipeThrough(new DecompressionStream("deflate"));
   const unpacked = await new Response(stream).json();
   return { ...unpacked, shapes: shapesOf(unpacked.shapes) };
 }
@@ -88,8 +91,12 @@ function boundsAround(coordinates) {
   return box;
 }
 
+function longerSide(box) {
+  return Math.max(box[2] - box[0], box[3] - box[1]);
+}
+
 const overlaps = (one, other) => one[0] <= other[2] && other[0] <= one[2] && one[1] <= other[3] && other[1] <= one[3];
-const sideOnScreen = (box) => Math.max(box[2] - box[0], box[3] - box[1]) * view.scale;
+const sideOnScreen = (box) => longerSide(box) * view.scale;
 const clamp = (value, low, high) => Math.min(Math.max(value, low), high);
 
 // The canvas's size in CSS pixels is kept, because asking for it makes the browser lay the page out.
@@ -98,6 +105,13 @@ const screenX = (x) => (x - view.x) * view.scale + size.width / 2;
 const screenY = (y) => (y - view.y) * view.scale + size.height / 2;
 const mapX = (x) => (x - size.width / 2) / view.scale + view.x;
 const mapY = (y) => (y - size.height / 2) / view.scale + view.y;
+const middleOnScreen = (box) => [screenX((box[0] + box[2]) / 2), screenY((box[1] + box[3]) / 2)];
+const isSpeck = ({ box }) => sideOnScreen(box) < 2 * RING_PX;
+
+function distanceTo({ box }, x, y) {
+  const [middleX, middleY] = middleOnScreen(box);
+  return Math.hypot(middleX - x, middleY - y);
+}
 
 function pathOf({ rings }) {
   const path = new Path2D();
@@ -125,19 +139,23 @@ function draw() {
   const density = canvas.width / size.width;
   context.setTransform(density, 0, 0, density, 0, 0);
   context.lineJoin = "round";
+  context.font = "600 14px system-ui, sans-serif";
+  context.textAlign = "center";
+  context.textBaseline = "middle";
   context.fillStyle = "white";
   context.fillRect(0, 0, size.width, size.height);
   const visible = [mapX(0), mapY(0), mapX(size.width), mapY(size.height)];
   const isVisible = ({ box }) => overlaps(box, visible);
   panels.filter(isVisible).forEach(drawPicture);
   closeUps.filter((one) => isVisible(one) && sideOnScreen(one.box) > 30).forEach(drawPicture);
+  drawFeatures(features.shapes.filter(isVisible));
   const visibleZones = zones.shapes.filter(isVisible);
   visibleZones.forEach((zone) => drawOutline(zone, "white", 1.5));
-  drawFeatures(features.shapes.filter(isVisible));
   if (chosen) {
     drawOutline(chosen, "white", 3.5);
   }
   drawZoneNames(visibleZones);
+  panels.filter(isSpeck).forEach(drawRing);
   drawScaleBar();
 }
 
@@ -193,7 +211,6 @@ function drawText(text, x, y) {
 
 // The largest zones are named first, and a name that would cover another is left out.
 function drawZoneNames(shapes) {
-  Object.assign(context, { font: "600 14px system-ui, sans-serif", textAlign: "center", textBaseline: "middle" });
   const taken = [];
   for (const shape of shapes.filter(({ box }) => sideOnScreen(box) > 40)) {
     const name = zones.names[shape.number];
@@ -208,6 +225,16 @@ function drawZoneNames(shapes) {
       taken.push(box);
     }
   }
+}
+
+function drawRing(panel) {
+  const [x, y] = middleOnScreen(panel.box);
+  context.beginPath();
+  context.arc(x, y, RING_PX, 0, 2 * Math.PI);
+  context.strokeStyle = "black";
+  context.lineWidth = 1.5;
+  context.stroke();
+  drawText(`Part ${panels.indexOf(panel) + 1}`, x, y + RING_PX + 12);
 }
 
 function drawScaleBar() {
@@ -233,9 +260,18 @@ function contains(shape, x, y) {
 function shapeAt(x, y) {
   const reach = [mapX(x - REACH_PX), mapY(y - REACH_PX), mapX(x + REACH_PX), mapY(y + REACH_PX)];
   const near = features.shapes.filter(({ box }) => overlaps(box, reach));
-  const distance = ({ box }) => Math.hypot(screenX((box[0] + box[2]) / 2) - x, screenY((box[1] + box[3]) / 2) - y);
   const small = near.filter(({ box }) => sideOnScreen(box) < 3 * REACH_PX);
-  return near.find((shape) => contains(shape, x, y)) ?? small.sort((a, b) => distance(a) - distance(b))[0] ?? null;
+  small.sort((one, other) => distanceTo(one, x, y) - distanceTo(other, x, y));
+  return near.find((shape) => contains(shape, x, y)) ?? small[0] ?? null;
+}
+
+function clickAt(x, y) {
+  const part = panels.find((panel) => isSpeck(panel) && distanceTo(panel, x, y) < RING_PX);
+  if (part) {
+    show(part.box, 0);
+  } else {
+    choose(shapeAt(x, y));
+  }
 }
 
 function choose(shape) {
@@ -271,8 +307,7 @@ function zoomBy(factor, x = size.width / 2, y = size.height / 2) {
   moveBy(x - screenX(fixedX), y - screenY(fixedY));
 }
 
-function show(box, marginMetres = 0) {
-  const margin = marginMetres * data.unitsPerMetre;
+function show(box, margin = 15 * data.unitsPerMetre) {
   view.x = (box[0] + box[2]) / 2;
   view.y = (box[1] + box[3]) / 2;
   view.scale = scaleToFit([box[0] - margin, box[1] - margin, box[2] + margin, box[3] + margin]);
@@ -304,7 +339,7 @@ function listenToPointers() {
   });
   canvas.addEventListener("pointerup", (event) => {
     if (pointers.delete(event.pointerId) && travelled < CLICK_PX) {
-      choose(shapeAt(event.offsetX, event.offsetY));
+      clickAt(event.offsetX, event.offsetY);
     }
   });
   canvas.addEventListener("pointercancel", (event) => pointers.delete(event.pointerId));
@@ -335,10 +370,10 @@ function listenToKeysAndButtons() {
   });
   byId("zoom-in").addEventListener("click", keys["+"]);
   byId("zoom-out").addEventListener("click", keys["-"]);
-  byId("whole").addEventListener("click", () => show(wholeMap));
+  byId("whole").addEventListener("click", () => show(wholeMap, wholeMapMargin));
   for (const figure of document.querySelectorAll("[data-bounds]")) {
     figure.querySelector("img").addEventListener("click", () => {
-      show(JSON.parse(figure.dataset.bounds), 15);
+      show(JSON.parse(figure.dataset.bounds));
       canvas.scrollIntoView({ block: "center" });
     });
   }
@@ -351,7 +386,7 @@ function listZones() {
   list.hidden = !names.length;
   list.addEventListener("change", () => {
     const parts = zones.shapes.filter(({ number }) => zones.names[number] === list.value);
-    show(boundsAround(parts.flatMap(({ box }) => box)), 10);
+    show(boundsAround(parts.flatMap(({ box }) => box)));
     list.value = "";
   });
 }
@@ -370,7 +405,7 @@ byId("map").hidden = false;
 byId("still")?.remove();
 document.body.classList.add("zooms");
 fitCanvas();
-show(wholeMap);
+show(wholeMap, wholeMapMargin);
 draw();
 addEventListener("resize", () => {
   fitCanvas();

@@ -122,14 +122,15 @@ def test_a_warning_of_the_mask_reaches_the_caller_the_summary_and_the_report_als
     assert "inverted" in corrected.summary["warnings"][-1]
     for one in (pv_map, corrected):
         assert "inverted" in one.report
-        assert "inverted" in str(one)
+        assert "warning(s)" in str(one)
     assert "unchecked" not in (str(corrected) + corrected.report).lower()
 
 
 def test_every_one_of_many_warnings_is_shown():
     pv_map = pvlight.measure(frame([area(0, 0, 8, 4)]))
     pv_map.summary["warnings"] = [f"Sheet {number} is damaged." for number in range(300)]
-    assert pv_map.report.count("is damaged") == str(pv_map).count("is damaged") == 300
+    assert pv_map.report.count("is damaged") == 300
+    assert "300 warning(s)" in str(pv_map)
 
 
 @pytest.fixture(scope="module")

@@ -78,11 +78,13 @@ def test_direct_light_that_was_computed_at_the_wrong_times_does_not_vouch_for_th
     assert "minutes later" in str([one.message for one in caught])
 
 
-def test_a_direct_column_that_lags_the_others_does_not_move_the_sun(tmp_path, truth):
+@pytest.mark.parametrize(("column", "lag"), [(DNI, 1), (GHI, 1), (DHI, -0.5)])
+def test_a_column_that_lags_the_others_is_put_in_step(tmp_path, truth, column, lag):
     rows = table()
-    rows[DNI] = np.roll(rows[DNI], 1)
-    with pytest.warns(PvlightWarning, match="columns of year.epw disagree"):
+    rows[column] = np.interp(rows.index - lag, rows.index, rows[column])
+    with pytest.warns(PvlightWarning) as caught:
         assert yields(epw(tmp_path, rows)) == pytest.approx(truth, rel=0.01)
+    assert "disagree in their times" in str([one.message for one in caught])
 
 
 @pytest.mark.parametrize(

@@ -1,17 +1,15 @@
 """The report's map, in Chromium. A place is found by its metres from the scene's top left corner."""
 
 import base64
-import gzip
 import io
 import json
-import os
-import shutil
+import zlib
 
 import numpy as np
 import pytest
 import shapely
 from PIL import Image
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 import pvlight
 from pvlight.inventory.backdrop import Backdrop
@@ -32,15 +30,6 @@ def report(tmp_path_factory):
     options = {"zones": zones, "zone_field": "name", "title": MARKUP, **FLAT_400}
     pvlight.vectorize(image, fake_model(), tta="none", **options).write(folder / "map")
     return (folder / "map/report.html").as_uri()
-
-
-@pytest.fixture(scope="module")
-def browser():
-    chromium = os.environ.get("PVLIGHT_CHROMIUM") or shutil.which("chromium") or shutil.which("google-chrome")
-    if not chromium:
-        pytest.skip("chromium is not on PATH, and PVLIGHT_CHROMIUM is not set")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium, args=["--disable-quic"])
 
 
 @pytest.fixture
@@ -137,6 +126,17 @@ def test_the_page_fits_a_phone_and_a4_and_has_a_picture_without_scripts(page, br
     expect(plain.locator("canvas")).to_be_hidden()
 
 
+def test_a_click_on_a_far_part_zooms_to_it(browser, tmp_path):
+    arrays = frame([area(x, 0, x + 8, 4) for x in (0, 30_000, 60_000)])
+    (tmp_path / "report.html").write_text(pvlight.measure(arrays).report, "utf-8")
+    page = browser.new_page()
+    page.goto((tmp_path / "report.html").as_uri())
+    page.locator("canvas").click()
+    expect(page.locator("#popup")).to_be_hidden()
+    page.locator("canvas").click()
+    expect(page.locator("#popup strong")).to_have_text("Array 2")
+
+
 def test_with_less_room_outlines_become_rectangles_before_the_smallest_arrays_go(monkeypatch):
     monkeypatch.setattr("pvlight.inventory.zoom_map._KEPT_CORNERS", 100)
     radii = np.random.default_rng(0).uniform(2, 9, 400)
@@ -150,7 +150,7 @@ def test_with_less_room_outlines_become_rectangles_before_the_smallest_arrays_go
     for room in (200_000, 12_000, 4_000):
         data = zoom_map(arrays, None, None, pv_map.summary, grid, backdrop, room).data
         assert len(json.dumps(data)) < room + 300
-        versions.append(json.loads(gzip.decompress(base64.b64decode(data["features"]))))
+        versions.append(json.loads(zlib.decompress(base64.b64decode(data["features"]))))
     full, plain, largest = versions
     assert (len(full["names"]), set(full["shapes"]["corners"])) == (400, {64})
     assert (len(plain["names"]), set(plain["shapes"]["corners"])) == (400, {0, 64})
