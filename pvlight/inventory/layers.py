@@ -131,7 +131,7 @@ class Layers:
 
     def updated(self, sources: LayerSources, grid: Georeference) -> Self:
         """Read the sources that are given, in place of these layers' own. A mistake shows at once."""
-        cautions = self.cautions | {name: [] for name in sources.given()}
+        cautions = {name: said for name, said in self.cautions.items() if name not in sources.given()}
         layers = replace(self, names=self._names_with(sources), cautions=cautions)
         for name in sources.given():
             with layers.noting(name):

@@ -238,9 +238,9 @@ def open_map(folder: Path, array_files: Sequence[str]) -> PVMap:
 def _read_files(folder: Path, array_files: Sequence[str]) -> PVMap:
     summary = read_summary(json.loads((folder / SUMMARY).read_bytes()))
     present = {name: folder / name for name in summary["files"] if (folder / name).is_file()}
-    first, *others = [name for name in array_files if name in present] or [None]
-    if first is None:
+    if not (readable := [name for name in array_files if name in present]):
         raise InputError("It has no arrays.gpkg, arrays.geojson or arrays.csv. Map it in such a format.")
+    first, *others = readable
     arrays = _read_arrays(present[first], summary)
     survey = load_values(present[SURVEY]) if SURVEY in present else None
     frame = SamplingFrame.load(present[FRAME]) if FRAME in present else None
@@ -260,7 +260,9 @@ def _read_files(folder: Path, array_files: Sequence[str]) -> PVMap:
             overlay=present[OVERLAY].read_bytes() if OVERLAY in present else None,
             report=present[REPORT].read_text("utf-8", errors="replace") if REPORT in present else None,
         ),
-        inputs=local_paths(filter(os.path.isabs, chain(*layer_paths(summary).values()))),
+        inputs=local_paths(
+            path for path in chain(*layer_paths(summary).values()) if Path(path).is_absolute()
+        ),
         folders=[folder],
     )
     if DRAWING in present and edited_files(folder, _KIND, [DRAWING, SUMMARY]) == [DRAWING]:

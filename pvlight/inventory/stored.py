@@ -107,8 +107,9 @@ def unchecked_arrays(pv_map: PVMap, survey: Survey) -> Arrays:
 
 def without_added_fields(table: GeoDataFrame, pv_map: PVMap) -> GeoDataFrame:
     """Drop the fields that a map's further inputs gave its arrays, because they are made anew."""
-    zone = [] if pv_map.zones is None else ["zone"]
-    return table.drop(columns=[*zone, *layer_fields(pv_map.summary.get("layers", {}))], errors="ignore")
+    names = pv_map.summary.get("layers", {})
+    zone = ["zone"] if names.get("zones") or pv_map.zones is not None else []
+    return table.drop(columns=[*zone, *layer_fields(names)], errors="ignore")
 
 
 def _known_arrays(pv_map: PVMap, tilt_deg: float) -> Arrays:

@@ -249,7 +249,7 @@ class Survey:
                 self._own(table), layers.buildings, self.ground, self.grid, self.crs
             )
             table = table.assign(**fields)
-            findings |= of_register
+            findings["register"] = of_register["register"]
         if layers.buildings:
             fields, buildings, of_buildings = layers.buildings.totals(self._own(table), self.grid, self.crs)
             table = table.assign(**fields)
