@@ -4,6 +4,8 @@ Capacity, area and yield are each estimated as `statistics` describes. The modul
 and the peak is that of the corrected outlines, scaled to each zone's capacity.
 """
 
+from dataclasses import replace
+
 import numpy as np
 import shapely
 from geopandas import GeoDataFrame
@@ -59,6 +61,7 @@ class Comparison:
         corrected: Arrays,
     ) -> None:
         self._survey, self._ground, self._strata, self._roofs = survey, ground, strata, corrected.roofs
+        self._has_squares = len(strata) > 1  # Earlier releases drew none.
         self._zone_count = len(survey.zones.names) + 1 if survey.zones else 1
         steps = survey.grid.ground_steps(shapely.get_coordinates(shapely.centroid(ground)))
         self._pixel_m2 = np.abs(np.linalg.det(steps))
@@ -105,7 +108,7 @@ class Comparison:
             expected["peak_kw_expected"] = output.zone_peaks_kw.round(2)
             findings["kwh_expected"] = round(float(expected["kwh_expected"].sum()), 1)
             findings["peak_kw_expected"] = round(output.peak_kw, 2)
-        if len(self._strata) == 1 and median_inclusion(self._strata[0]) < 0.5:
+        if not self._has_squares and median_inclusion(self._strata[0]) < 0.5:
             warn(
                 "An earlier release drew this review. It sees little of the ground without outlines, so its "
                 "interval holds only if the map misses few arrays. A new sample needs no such assumption."
@@ -150,7 +153,10 @@ class Comparison:
         return np.bincount(pieces["plot"], values, len(self._ground)).astype(float)
 
     def _evidence(self, amount: str, zones: NDArray[np.intp] | None = None) -> Evidence:
-        """Return the evidence on the total of an ``amount``, in these ``zones`` or else in the whole map."""
+        """Return the evidence on the total of an ``amount``, in these ``zones`` or else in the whole map.
+
+        Only the capacity has an interval, so the size of a typical array is always in kWp.
+        """
         before, after = self._mapped_pieces, self._checked_pieces
         slopes = fit_slopes(
             self._strata, self._plot_sums(before, before[amount]), self._plot_sums(after, after[amount])
@@ -162,20 +168,19 @@ class Comparison:
         )
         assumptions = self._survey.assumptions
         usual_kwp = float(_USUAL_ARRAY_M2 * assumptions.kwp_per_m2(assumptions.tilt_deg))
-        if len(self._strata) == 1:
+        if not self._has_squares:
             array_kwp = self._after["kwp"].median() if len(self._after) else usual_kwp
             missed = self._missed_kwp[after["zone"].isin(zones)].sum()
             return EarlierEvidence(self._strata, total, mapped, checked, slopes, array_kwp, missed)
         array_kwp = self._corrected["kwp"].mean() if len(self._corrected) else usual_kwp
-        return Evidence(self._strata, total, mapped, checked, slopes, array_kwp)
+        # A map of nothing but specks says nothing about the size of what it misses.
+        return Evidence(self._strata, total, mapped, checked, slopes, max(array_kwp, usual_kwp / 2))
 
     def _precision_and_recall(self, capacity: Evidence) -> tuple[float | None, float | None]:
         mapped, true = capacity.total, capacity.estimate()
         agreed = self._plot_sums(self._checked_pieces, self._agreed_kwp)
         slopes = fit_slopes(self._strata, capacity.mapped, agreed)
-        both = min(
-            Evidence(self._strata, mapped, capacity.mapped, agreed, slopes, 0).estimate(), mapped, true
-        )
+        both = min(replace(capacity, checked=agreed, slopes=slopes).estimate(), mapped, true)
         return round(both / mapped, 3) if mapped else None, round(both / true, 3) if true else None
 
     def _have_enough_plots(self) -> NDArray[np.bool_]:
@@ -221,9 +226,8 @@ class Comparison:
             intervals = {}
             for zone in np.flatnonzero(has_own).tolist():
                 low, high = self._evidence("kwp", np.array([zone])).interval()
-                intervals[zone] = [
-                    round(float(end), 2) for end in (min(low, kwp[zone]), max(high, kwp[zone]))
-                ]
+                # Making the zones add up may have moved the estimate.
+                intervals[zone] = np.round([min(low, kwp[zone]), max(high, kwp[zone])], 2).tolist()
         rows, ends = list(intervals), list(intervals.values())
         table.loc[rows, ["kwp_low", "kwp_high"]] = np.reshape(ends, (-1, 2))
         table["kwp_interval"] = as_text(Series(map(str, ends), rows).reindex(table.index))

@@ -13,6 +13,7 @@ from rasterio import Affine
 
 import pvlight
 from pvlight import InputError, PvlightWarning
+from pvlight.review.design import Design
 from pvlight.review.review import as_review, verify
 from tests.helpers import FLAT_400, read_json, save_raster
 from tests.review.town import (
@@ -103,6 +104,19 @@ def test_an_array_is_reviewed_only_if_all_of_it_was_seen(tmp_path):
     # What was drawn of the missed array lies wholly on checked ground, but ends at its edge.
     assert arrays.intersects(missed).any()
     assert arrays["reviewed"].tolist() == arrays.intersects(small).tolist()
+
+
+def test_an_earlier_releases_review_that_stopped_early_gives_what_it_gave_and_names_its_assumption(pv_map):
+    design = Design.without_squares(pv_map.frame)
+    shapes = pv_map.grid.project(design.polygons("plot", design.draw("plot", 60, 0)[0]), pv_map.arrays.crs)
+    plots = frame(shapes, plot=range(1, 61), sample="f9cf311338-0")
+    with pytest.warns(PvlightWarning, match="only if the map misses few"):
+        summary = pvlight.estimate(pv_map, checked(pvlight.Review(plots, TRUTH), plots=50)).summary
+    # These are that release's own figures.
+    assert [summary["kwp_expected"], *summary["kwp_interval"]] == pytest.approx(
+        [675.64, 392.29, 964.55], abs=0.02
+    )
+    assert summary["sample"]["more_plots_to_halve"] == 100
 
 
 def test_an_untouched_review_changes_no_array(pv_map):
