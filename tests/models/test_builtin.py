@@ -1,5 +1,8 @@
 """The built-in model: mapping with no option, and the word `builtin` wherever a checkpoint is taken."""
 
+import re
+import shutil
+
 import geopandas
 import numpy as np
 import pytest
@@ -20,16 +23,24 @@ def test_the_files_fit_in_twelve_megabytes_and_hold_no_path_or_group():
     for path in (BUILTIN_ONNX, BUILTIN_WEIGHTS):
         model = pvlight.load_model(path, calibrate=True)
         assert (model.builtin_version, model.card.train_groups) == ("1", [])
-        assert b"site-packages" not in path.read_bytes()
+        assert [record.groups for record in model.records.values()] == [[], []]
+        assert not re.search(rb"site-packages|/(work|home|tmp|root)/", path.read_bytes())
 
 
 def test_both_files_hold_one_network_and_the_precision_chooses_between_them():
     fast, exact = pvlight.load_model(), pvlight.load_model(precision=32)
-    assert (fast.is_onnx, exact.is_onnx, fast.tta, exact.tta) == (True, False, "adaptive", "none")
-    fast = pvlight.load_model(tta="none")
+    assert (fast.is_onnx, exact.is_onnx, fast.tta, exact.tta) == (True, False, "adaptive", "adaptive")
+    assert exact.record.tta == "d4"
+    assert exact.threshold == pytest.approx(fast.threshold, abs=0.03)
     rgb = village(330, 330, np.random.default_rng(0)).rgb
     one, other = (model.probabilities(rgb) > model.threshold for model in (fast, exact))
     assert (one & other).sum() / (one | other).sum() > 0.9
+
+
+@pytest.mark.parametrize("path", [BUILTIN_ONNX, BUILTIN_WEIGHTS], ids=["onnx", "ckpt"])
+def test_a_copy_of_either_file_maps_in_the_same_way(tmp_path, path):
+    copy = pvlight.load_model(shutil.copy(path, tmp_path))
+    assert (copy.tta, copy.record.tta, list(copy.cautions())) == ("adaptive", "d4", [])
 
 
 def test_the_command_maps_with_no_option_and_calls_its_total_unchecked(command_line, tmp_path):
@@ -39,7 +50,7 @@ def test_the_command_maps_with_no_option_and_calls_its_total_unchecked(command_l
     assert pvlight.read_map(tmp_path).arrays["existence_probability"].between(0, 1).all()
     for text in (printed, (tmp_path / "report.html").read_text(encoding="utf-8")):
         assert "unchecked" in text.lower()
-        assert "pvlight sample" in text
+        assert re.search("pvlight (check|sample)", text)
     assert pvlight.vectorize(SCENE, TINY_CHECKPOINT, tta="none").summary["builtin_model"] is None
 
 
@@ -68,9 +79,13 @@ def test_the_word_stands_for_a_checkpoint_but_a_path_of_that_name_does_not(tmp_p
     assert pvlight.load_model("./builtin").builtin_version is None
 
 
-def test_it_is_evaluated_by_its_name(command_line, tmp_path):
-    command_line("evaluate", save_tiles(tmp_path / "data", ["test"]), "builtin", tmp_path, "--gsd", 0.2)
-    assert read_json(tmp_path / "evaluation.json")["positive_pixels"] == 2 * 16 * 24
+@pytest.mark.parametrize(("gsd", "warnings"), [(0.3, 0), (0.5, 1)])
+def test_it_is_evaluated_by_its_name_at_any_measured_resolution(command_line, tmp_path, gsd, warnings):
+    data = save_tiles(tmp_path / "data", ["test"], count=1)
+    command_line("evaluate", data, "builtin", tmp_path, "--gsd", gsd, "--tta", "none")
+    summary = read_json(tmp_path / "evaluation.json")
+    assert summary["positive_pixels"] == 16 * 24
+    assert sum(f"{gsd} m" in one for one in summary["warnings"]) == warnings
 
 
 @pytest.mark.filterwarnings("ignore::pvlight.PvlightWarning")
