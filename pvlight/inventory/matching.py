@@ -5,18 +5,18 @@ a single array, near neighbours, or all arrays on a building. A match joins a ro
 has odds from its distance, its size and its building. `packing` chooses among all matches of the map at once,
 so a site leaves the nearest array to the neighbour that needs it.
 
-Registers differ in how exact they are. So the power for each square metre, the scatter of the powers, and the
-share of the sites that lie right on their roof are fitted to the register itself, by expectation
-maximization.
+Registers differ in how exact they are. So the power for each square metre, the spread of the powers and of
+the positions, and the share of the sites that lie right on their roof are fitted to the register itself, by
+expectation maximization.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple, Self
 
 import numpy as np
 import scipy
 import shapely
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 from pandas import DataFrame, Series, concat
 from pandas.util import hash_array
 
@@ -28,6 +28,8 @@ REACH_M = 20
 """A site is matched to no array that is farther off, unless both are on one building."""
 # An address point lies up to this far from its plant. Beyond that, the odds fade over a few metres.
 _OFFSET_M, _FADE_M = 15, 3
+# A house's array reaches up to this far from its centre.
+_SMALL_ROOF_M = 5
 # A point this near to an array or a footprint lies on it.
 _ON_M = 1
 # Arrays with such gaps may be one plant: pieces of one array, faces of a roof, rows in a field.
@@ -46,7 +48,9 @@ _WRONG_SIZE, _LOG_SIZE_RANGE = 0.15, 2.5
 _FRAGMENT = 0.2
 # One that is farther off joins a site that has under 1 / this of its area, if that makes the sizes agree.
 _TOO_SMALL, _AGREEING = 1.5, 1.25
-_FITS = 3
+_FITS = 6
+# The usual standard deviation of log(power / area). What is assumed counts as this many matches in a spread.
+_SCATTER, _ASSUMED_MATCHES = 0.2, 100
 
 
 class Matches(NamedTuple):
@@ -56,31 +60,58 @@ class Matches(NamedTuple):
     of_arrays: NDArray[np.intp]
 
 
+class _Spread(NamedTuple):
+    """The ``densities`` of a quantity at some ``places``, and how far to ``trust`` them over the assumed."""
+
+    places: ArrayLike = (0,)
+    densities: ArrayLike = (0,)
+    trust: float = 0
+
+    @classmethod
+    def of(cls, values: NDArray[np.float64], weights: NDArray[np.float64], low: float, high: float) -> Self:
+        """Estimate the density with a kernel of half the usual width, which keeps sharp limits."""
+        counts, edges = np.histogram(values, 200, (low, high), weights=weights)
+        places, step, total = (edges[:-1] + edges[1:]) / 2, edges[1] - edges[0], counts.sum()
+        if total < 1:
+            return cls()
+        deviation = np.cov(places, aweights=counts, ddof=0) ** 0.5
+        smooth = scipy.ndimage.gaussian_filter1d(counts, max(0.5 * deviation * total**-0.2 / step, 1))
+        return cls(
+            np.r_[low, places],
+            np.r_[smooth[0], smooth] / total / step,
+            0.9 * total / (total + _ASSUMED_MATCHES),
+        )
+
+    def at(self, values: NDArray[np.float64], assumed: NDArray[np.float64]) -> NDArray[np.float64]:
+        fitted = np.interp(values, np.asarray(self.places), np.asarray(self.densities), 0, 0)
+        return self.trust * fitted + (1 - self.trust) * assumed
+
+
 @dataclass(frozen=True)
 class _Exactness:
-    """How a register relates to its arrays. ``scatter`` is the standard deviation of log(power / area)."""
+    """How a register relates to its arrays. A misfit is the logarithm of a power over the expected one."""
 
     kwp_per_m2: float
-    scatter: float = 0.2
     on_roof: float = 0.3
+    misfits: _Spread = field(default_factory=_Spread)
+    offsets: _Spread = field(default_factory=_Spread)
 
     def misfit(self, kwp: Series, area_m2: Series) -> NDArray[np.float64]:
         return np.log(np.asarray(kwp) / np.asarray(area_m2) / self.kwp_per_m2)
 
     def size_odds(self, misfit: NDArray[np.float64]) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
         """Return the odds from a size, and the part of them that takes the power to be right."""
-        right = (
-            (1 - _WRONG_SIZE)
-            * np.exp(-0.5 * (misfit / self.scatter) ** 2)
-            / (2 * np.pi) ** 0.5
-            / self.scatter
-        )
+        normal = np.exp(-0.5 * (misfit / _SCATTER) ** 2) / (2 * np.pi) ** 0.5 / _SCATTER
+        right = (1 - _WRONG_SIZE) * self.misfits.at(misfit, normal)
         wrong = _WRONG_SIZE / np.pi / (1 + misfit**2)
         return np.nan_to_num((right + wrong) * _LOG_SIZE_RANGE, nan=1), np.nan_to_num(right * _LOG_SIZE_RANGE)
 
     def density(self, links: DataFrame) -> NDArray[np.float64]:
         """Return the density of each link's site around its roof, for each square metre."""
-        return (self.on_roof * links["on"] + (1 - self.on_roof) * links["off"]).to_numpy()
+        offsets = links["offset_m"].to_numpy()
+        flat = np.exp(-0.5 * ((offsets - _OFFSET_M).clip(min=0) / _FADE_M) ** 2) / _OFFSET_M
+        off = self.offsets.at(offsets, flat) / links["ring_m"]
+        return (self.on_roof * links["on"] + (1 - self.on_roof) * off).to_numpy()
 
 
 @dataclass(frozen=True, eq=False)
@@ -90,7 +121,8 @@ class Candidates:
     Attributes:
         members: Each ``roof`` with each of its ``array``s.
         links: Each ``site`` with each ``roof`` in its reach, their ``kwp`` and ``area_m2``, the roof's
-            ``prior`` odds, and the density of the site's position if it was put ``on`` its roof or ``off``.
+            ``prior`` odds, and the density of the site's position if it was put ``on`` its roof. If it was
+            not, it lies ``offset_m`` off, somewhere on a ring whose length is ``ring_m``.
         gaps: Each ``array`` with each ``other`` that is near and not on another building, and their ``gap``.
     """
 
@@ -180,9 +212,7 @@ class Candidates:
         near = near[(near["match"] >= 0) & (of_arrays[near["array"]] < 0)]
         held, wanted = held_m2[near["match"]], wanted_m2[near["match"]]
         completes = np.abs(np.log((held + near["area_m2"]) / wanted)) < np.log(_AGREEING)
-        near = near[(wanted > _TOO_SMALL * held) & completes].sort_values(
-            "off", ascending=False, kind="stable"
-        )
+        near = near[(wanted > _TOO_SMALL * held) & completes].sort_values("offset_m", kind="stable")
         joining = near.drop_duplicates("array").drop_duplicates("match")
         of_arrays = of_arrays.copy()
         of_arrays[joining["array"]] = joining["match"]
@@ -293,18 +323,18 @@ def _links(
     distance = np.hypot(site_xy[:, 0] - roof["x"], site_xy[:, 1] - roof["y"])
     radius = np.sqrt(roof["area_m2"] / np.pi)
 
-    # Any offset up to the limit is as likely as any other, so the density falls as 1 / distance.
-    beyond = np.minimum(distance - _OFFSET_M - _ON_M, links["edge_m"] - 2 / 3 * _OFFSET_M).clip(lower=0)
-    off = np.exp(-0.5 * (beyond / _FADE_M) ** 2) / (
-        2 * np.pi * (_OFFSET_M + radius) * np.hypot(distance, radius / 2)
-    )
+    # The offset from a large roof counts from its edge, and is spread over a longer ring.
+    offset = np.minimum(distance, links["edge_m"] + _SMALL_ROOF_M)
+    ring = 2 * np.pi * np.hypot(distance, radius / 2) * (1 + radius / _OFFSET_M)
 
     # A site with a polygon or a building is on a roof that lies there. Another is on one that it touches.
     on = (links["edge_m"] <= _ON_M) / (np.pi * (radius + _ON_M) ** 2)
     held = plots.merge(members).groupby(["site", "roof"])["plot_m2"].agg(["first", "size"])
     held = links.join(held, on=["site", "roof"])
     on = on.mask(links["site"].isin(plots["site"]), (held["size"] / roof["arrays"] / held["first"]).fillna(0))
-    return links[["site", "roof"]].assign(area_m2=roof["area_m2"], prior=roof["prior"], on=on, off=off)
+    return links[["site", "roof"]].assign(
+        area_m2=roof["area_m2"], prior=roof["prior"], on=on, offset_m=offset, ring_m=ring
+    )
 
 
 def _proposals(links: DataFrame, exactness: _Exactness) -> tuple[DataFrame, DataFrame]:
@@ -342,7 +372,9 @@ def _proposals(links: DataFrame, exactness: _Exactness) -> tuple[DataFrame, Data
 
     alone = alone.assign(log_odds=np.log(alone["odds"]), match=np.arange(len(alone)))
     columns = ["roof", "kwp", "area_m2", "log_odds"]
-    sites = concat([one[["match", "site", "on", "density"]] for one in (alone, shared)], ignore_index=True)
+    sites = concat(
+        [one[["match", "site", "on", "offset_m", "density"]] for one in (alone, shared)], ignore_index=True
+    )
     return concat([alone[columns], together[columns]], ignore_index=True), sites
 
 
@@ -355,17 +387,17 @@ def _refitted(
 ) -> _Exactness:
     """Fit the exactness to the matches, each as far as it is likely. What was assumed counts as a few."""
     assumed, few = _Exactness(assumed_kwp_per_m2), 2
-    misfit = exactness.misfit(table["kwp"], table["area_m2"])
-    odds, right = exactness.size_odds(misfit)
-    weights, log_ratios = (
-        probabilities * right / odds,
-        np.nan_to_num(assumed.misfit(table["kwp"], table["area_m2"])),
-    )
-    mean = weights @ log_ratios / (weights.sum() + few)
-    variance = (weights @ (log_ratios - mean) ** 2 + 10 * few * assumed.scatter**2) / (
-        weights.sum() + 10 * few
-    )
+    odds, right = exactness.size_odds(exactness.misfit(table["kwp"], table["area_m2"]))
+    of_right_size = probabilities * right / odds
+    misfits = np.nan_to_num(assumed.misfit(table["kwp"], table["area_m2"]))
+    mean = of_right_size @ misfits / (of_right_size.sum() + few)
     of_sites = probabilities[sites["match"].to_numpy(int)]
-    on_roof = of_sites @ (exactness.on_roof * sites["on"] / sites["density"]).to_numpy(float)
-    share = (on_roof + assumed.on_roof / few) / (of_sites.sum() + 1 / few)
-    return _Exactness(assumed_kwp_per_m2 * np.exp(mean), max(variance**0.5, 0.08), share)
+    on_roof = of_sites * (exactness.on_roof * sites["on"] / sites["density"]).to_numpy(float)
+    return _Exactness(
+        kwp_per_m2=assumed_kwp_per_m2 * np.exp(mean),
+        on_roof=(on_roof.sum() + assumed.on_roof / few) / (of_sites.sum() + 1 / few),
+        misfits=_Spread.of(misfits - mean, of_right_size, -1, 1),
+        offsets=_Spread.of(
+            sites["offset_m"].to_numpy(float), (of_sites - on_roof).clip(min=0), 0, REACH_M + _SMALL_ROOF_M
+        ),
+    )

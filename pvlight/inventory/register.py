@@ -158,14 +158,11 @@ class Register:
         )
         table = _table(rows, arrays, implied or assumed, buildings, grid, crs)
         fields = plants[["status", "plant"]].reindex(of_arrays).reset_index(drop=True)
-        fields = DataFrame(
-            {
-                "register_status": as_text(fields["status"]).fillna("unregistered"),
-                "plant": as_text(fields["plant"]),
-            }
-        )
+        statuses = as_text(fields["status"]).fillna("unregistered")
         return Comparison(
-            fields, with_own_fields(table, self.fields, _COLUMNS), {"register": _figures(table, implied)}
+            DataFrame({"register_status": statuses, "plant": as_text(fields["plant"])}),
+            with_own_fields(table, self.fields, _COLUMNS),
+            {"register": _figures(table, implied)},
         )
 
     @property
@@ -201,12 +198,11 @@ class Register:
         shapes, outlines = _in_metres(self._shapes, grid), _in_metres(outlines, grid)
         placed = np.flatnonzero(~shapely.is_empty(shapes))
         # Entries with the same position are one site.
-        _, firsts, site_of = np.unique(shapely.bounds(shapes[placed]).round(1), True, True, axis=0)
+        positions = shapely.bounds(shapes[placed]).round(1)
+        _, firsts, site_of = np.unique(positions, return_index=True, return_inverse=True, axis=0)
         site_of = site_of.ravel()
-        counts, kwp = (
-            np.bincount(site_of),
-            np.bincount(site_of, self.entries["register_kwp"].to_numpy()[placed]),
-        )
+        counts = np.bincount(site_of)
+        kwp = np.bincount(site_of, self.entries["register_kwp"].to_numpy()[placed]).astype(float)
         is_centre = counts >= _SURELY_CENTRE
         matches = Matches(np.full(len(counts), -1), np.full(len(outlines), -1))
         if len(outlines):
@@ -215,15 +211,9 @@ class Register:
             candidates = Candidates.of(shapes[placed[firsts]], kwp, outlines, buildings)
             self._check_unit(candidates, kwp_per_m2)
             matches = candidates.match(kwp_per_m2, is_centre)
-        seen_kwp = (
-            Series(shapely.area(outlines) * kwp_per_m2)
-            .groupby(matches.of_arrays)
-            .sum()
-            .drop(-1, errors="ignore")
-        )
-        is_centre |= (counts >= _MAYBE_CENTRE) & ~(
-            seen_kwp.reindex(matches.of_sites).to_numpy() >= np.nan_to_num(kwp) / 2
-        )
+        areas_m2 = np.bincount(matches.of_arrays + 1, shapely.area(outlines), 1)[matches.of_sites + 1]
+        lacks_arrays = (matches.of_sites < 0) | (areas_m2 * kwp_per_m2 < kwp / 2)
+        is_centre |= (counts >= _MAYBE_CENTRE) & lacks_arrays
         if (matches.of_sites[is_centre] >= 0).any():
             matches = candidates.match(kwp_per_m2, is_centre)
         of_entries, is_at_centre = np.full(len(shapes), -1), np.zeros(len(shapes), bool)
