@@ -1,9 +1,11 @@
 """pvlight's metrics and temperature fit beside their peers.
 
+    python -m benchmarks.calibration ratios DATA/audit-bins.json   # the three speed ratios, in one process
     python -m benchmarks.calibration binary DATA/audit-bins.json   # 28.5 million stand-in pixels
     python -m benchmarks.calibration multiclass                    # 10 million pixels of 12 classes
     python -m benchmarks.calibration accuracy                      # the same, against float64
 
+Times are CPU seconds, summed over the threads, so set OMP_NUM_THREADS=1. `ratios` gives the wall clock's too.
 Memory is the rise of the process's peak resident size, which needs Linux.
 """
 
@@ -32,15 +34,17 @@ from torchmetrics.classification import BinaryCalibrationError, MulticlassCalibr
 from benchmarks.stand_in import stand_in_pixels
 from pvlight import (
     BinaryECE,
-    CalibrationRecord,
     LogitHistogram,
     MulticlassECE,
     PlattScaler,
     TemperatureScaler,
+    fit_calibration,
 )
 from pvlight.calibration.histogram import filled_cells
+from pvlight.calibration.scaling import Scaling
 from pvlight.calibration.scores import score
 from pvlight.calibration.tallies import SoftmaxTally
+from pvlight.calibration.tensors import Ranks
 
 BATCH = 8 * 320**2
 PIXELS, CLASSES, SIDE = 10_000_000, 12, 250
@@ -63,13 +67,6 @@ def scikit_learn_temperature(batches: Batches) -> float:
     return 1 / float(_TemperatureScaling().fit(rows, labels).beta_)
 
 
-def softmax_fit(batches: Batches) -> tuple[SoftmaxTally, CalibrationRecord]:
-    """Count and fit as the callback does. That includes the exact raw ECE, NLL, Brier score and IoU."""
-    tally = fed(SoftmaxTally(batches[0][0].shape[1], None), batches)
-    tally.finish()
-    return tally, tally.fit(fingerprint="", tta="none", tile_size=None, gsd=None, method="temperature")
-
-
 CONTENDERS: dict[str, dict[str, Callable[[Batches], float]]] = {
     "binary": {
         "T: pvlight": lambda batches: TemperatureScaler().fit(fed(LogitHistogram(), batches)).temperature,
@@ -78,7 +75,7 @@ CONTENDERS: dict[str, dict[str, Callable[[Batches], float]]] = {
         "ECE: torchmetrics": lambda batches: float(fed(BinaryCalibrationError(15), batches).compute()),
     },
     "multiclass": {
-        "T: pvlight": lambda batches: softmax_fit(batches)[1].temperature,
+        "T: pvlight": lambda batches: fit_calibration(batches, "multiclass").temperature,
         "T: scikit-learn": scikit_learn_temperature,
         "ECE: pvlight": lambda batches: float(
             fed(MulticlassECE(CLASSES, from_logits=True), batches).compute()
@@ -132,9 +129,9 @@ def measure(
     Path("/proc/self/clear_refs").write_text("5")
     before, seconds = megabytes("VmRSS"), []
     for _ in range(runs):
-        start = time.perf_counter()
+        start = time.process_time()
         value = contender(batches)
-        seconds.append(time.perf_counter() - start)
+        seconds.append(time.process_time() - start)
     return value, statistics.median(seconds), megabytes("VmHWM") - before
 
 
@@ -156,6 +153,32 @@ def race(task: str, make: Callable[[], Batches]) -> None:
     for figure, peer in (("T", "scikit-learn"), ("ECE", "torchmetrics")):
         ratio = seconds[f"{figure}: {peer}", 1] / seconds[f"{figure}: pvlight", 1]
         print(f"{figure}: {ratio:.1f} times as fast as {peer}")
+
+
+def fastest(contender: Callable[[Batches], float], batches: Batches, runs: int) -> np.ndarray:
+    """Return the lowest CPU seconds and the lowest wall-clock seconds of some runs."""
+    seconds = []
+    for _ in range(runs):
+        start = np.array([time.process_time(), time.perf_counter()])
+        contender(batches)
+        seconds.append([time.process_time(), time.perf_counter()] - start)
+    return np.min(seconds, axis=0)
+
+
+def ratios(table: Path) -> None:
+    """The multi-class fit is the default's: T, the biases, and the choice between them on held-out images."""
+    rows = []
+    for task, make, figures in (
+        ("binary", partial(load, table), {"T": "scikit-learn"}),
+        ("multiclass", drawn, {"T": "scikit-learn", "ECE": "torchmetrics"}),
+    ):
+        batches = make()
+        for figure, peer in figures.items():
+            ours = fastest(CONTENDERS[task][f"{figure}: pvlight"], batches, 3)
+            theirs = fastest(CONTENDERS[task][f"{figure}: {peer}"], batches, 1 if figure == "T" else 2)
+            rows.append([f"{task} {figure}", peer, ours[0], theirs[0], *(theirs / ours)])
+    headers = ["", "peer", "pvlight's CPU s", "peer's CPU s", "ratio", "by the wall clock"]
+    print(tabulate(rows, headers, floatfmt=("", "", ".3f", ".2f", ".1f", ".1f")))
 
 
 def float64_ece(logits: np.ndarray, labels: np.ndarray) -> float:
@@ -191,7 +214,9 @@ def accuracy() -> None:
     rows = []
     for lead, true in ((4, 0.2), (4, 1), (4, 10), (30, 0.5), (30, 3)):
         batches = drawn(lead=lead, temperature=true)
-        tally, record = softmax_fit(batches)
+        tally = fed(SoftmaxTally(CLASSES, None, Ranks(), [Scaling()]), batches)
+        tally.finish()
+        record = tally.fit("temperature", fingerprint="", tta=None, tile_size=None, gsd=None)
         figures, exact = tally.evaluate(record).figures, float64_temperature(batches, true)
         metric = CONTENDERS["multiclass"]["ECE: pvlight"](batches)
         rows.append(
@@ -234,8 +259,10 @@ def binary(table: Path) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     commands = parser.add_subparsers(required=True)
-    for run in (multiclass, accuracy, binary):
-        (command := commands.add_parser(run.__name__)).set_defaults(run=run)
-    command.add_argument("table", type=Path)
+    for run in (ratios, binary, multiclass, accuracy):
+        command = commands.add_parser(run.__name__)
+        command.set_defaults(run=run)
+        if run in (ratios, binary):
+            command.add_argument("table", type=Path)
     arguments = vars(parser.parse_args())
     arguments.pop("run")(**arguments)

@@ -2,6 +2,7 @@ from .audit.audit import Audit as Audit
 from .audit.audit import calibrate as calibrate
 from .audit.audit import evaluate as evaluate
 from .calibration.charts import plot_reliability as plot_reliability
+from .calibration.fit_calibration import fit_calibration as fit_calibration
 from .calibration.histogram import LogitHistogram as LogitHistogram
 from .calibration.metrics import BinaryECE as BinaryECE
 from .calibration.metrics import BinaryMCE as BinaryMCE

@@ -11,9 +11,11 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.special import log_expit, ndtr, stdtrit
+from scipy.special import ndtr, stdtrit
 
+from pvlight.calibration.choice import choose_for_sigmoid, sigmoid_held_out, why_not_better
 from pvlight.calibration.counts import GroupCounts, LogitCounts
+from pvlight.calibration.evaluation import warn_if_worse
 from pvlight.calibration.fitting import refit_scaling
 from pvlight.calibration.record import CalibrationRecord
 from pvlight.calibration.scaling import METHODS, Scaling
@@ -22,7 +24,7 @@ from pvlight.calibration.scores import BEST, GRID, Point, Scores, confusion, nea
 log = logging.getLogger(__name__)
 
 MIN_GROUPS = 10
-"""Fewer groups do not show how much groups vary, so they give no interval and no choice of method."""
+"""Fewer groups do not show how much groups vary, so they give no interval."""
 RESAMPLES = 1000
 MAX_FOLDS = 10
 
@@ -51,13 +53,11 @@ class OutOfFold:
 
     Attributes:
         iou: The IoU over all folds, each at the τ* that was fitted without it.
-        losses: The summed NLL of each pool.
     """
 
     folds: int
     scores: Scores
     iou: float
-    losses: NDArray[np.float64]
 
 
 @dataclass(frozen=True)
@@ -114,12 +114,8 @@ def audit_figures(
     (point,) = points(in_use, [threshold])
     named = record.methods[method].thresholds if record else {}
 
-    if fitted_here:
-        out_of_fold = cross_validate(groups)
-        losses = {name: one.losses for name, one in out_of_fold.items()}
-    else:
-        out_of_fold = {}
-        losses = {name: _pool_losses(groups, scaling) for name, scaling in fitted.items()}
+    if not fitted_here:
+        warn_if_worse({"these tiles": {name: scores[name] for name in ("raw", method)}})
     intervals = because = None
     if groups.groups < MIN_GROUPS:
         because = f"they need at least {MIN_GROUPS} groups to resample, and these tiles form {groups.groups}"
@@ -133,10 +129,10 @@ def audit_figures(
         positive_pixels=counts.positive_pixels,
         groups=groups.groups,
         method=method,
-        better_method=_clearly_better(losses, than=method),
+        better_method=_clearly_better(groups, dict.fromkeys(fitted) if fitted_here else fitted, than=method),
         scores=scores,
         parameters={name: scaling.parameters for name, scaling in scalings.items()},
-        out_of_fold=out_of_fold,
+        out_of_fold=cross_validate(groups) if fitted_here else {},
         intervals=intervals,
         no_intervals_because=because,
         threshold=point,
@@ -147,15 +143,10 @@ def audit_figures(
 
 
 def choose_method(groups: GroupCounts) -> str:
-    """Return temperature scaling, unless another method is clearly better out of fold."""
-    losses = {name: one.losses for name, one in cross_validate(groups).items()}
-    if better := _clearly_better(losses, than="temperature"):
-        log.info("auto takes %s: its out-of-fold NLL is clearly lower than temperature's.", better)
-    elif groups.groups < MIN_GROUPS:
-        log.info("auto keeps temperature: a choice needs %d groups, not %d.", MIN_GROUPS, groups.groups)
-    else:
-        log.info("auto keeps temperature: no other method's out-of-fold NLL is clearly lower.")
-    return better or "temperature"
+    """Choose by the callback's rule, with whole groups in place of its images, and log the choice."""
+    choice = choose_for_sigmoid(groups)
+    log.info("%s", choice)
+    return choice.method
 
 
 def cross_validate(groups: GroupCounts) -> dict[str, OutOfFold]:
@@ -224,42 +215,29 @@ def _figure_intervals(groups: GroupCounts, scaling: Scaling, scores: Scores, poi
     )
 
 
-def _pool_losses(groups: GroupCounts, scaling: Scaling) -> NDArray[np.float64]:
-    """Return the NLL of each pool, summed over its pixels."""
-    logits = scaling.logits(groups.logits)
-    return -(groups.counts[:, 0] @ log_expit(-logits) + groups.counts[:, 1] @ log_expit(logits))
-
-
-def _clearly_better(losses: Mapping[str, NDArray[np.float64]], than: str) -> str | None:
-    """Return the method with the lowest loss among those that clearly beat ``than``, or None.
-
-    A method clearly beats another if the paired bootstrap interval of its gain lies above 0.
-    """
-    if than not in losses or len(losses[than]) < MIN_GROUPS:
+def _clearly_better(groups: GroupCounts, fitted: Mapping[str, Scaling | None], than: str) -> str | None:
+    """Return the method with the lowest held-out NLL of those that beat ``than`` by the rule of `auto`."""
+    held_out = sigmoid_held_out(groups, fitted)
+    if held_out is None:
         return None
-    pools = len(losses[than])
-    gains = {name: losses[than] - own for name, own in losses.items()}
-    bounds = {name: interval(resamples(pools) @ gain, gain.sum(), pools) for name, gain in gains.items()}
-    better = [name for name, bound in bounds.items() if bound and bound[0] > 0]
-    return max(better, key=lambda name: gains[name].sum(), default=None)
+    better = [name for name in fitted if not why_not_better(held_out, name, than)]
+    return max(better, key=lambda name: held_out.gain(name, over=than), default=None)
 
 
 def _out_of_fold(groups: GroupCounts, held_out: list[NDArray[np.bool_]], method: str) -> OutOfFold:
     fold_counts = []
     outcomes = np.zeros(3)  # The true positives, false positives and false negatives.
-    losses = np.zeros(groups.pools)
     for held in held_out:
         rest = groups.total(~held)
         scaling = refit_scaling(method, rest)
         fold_counts.append(groups.total(held).scaled(scaling))
         outcomes += confusion(fold_counts[-1], search(rest.scaled(scaling))[BEST])
-        losses[held] = _pool_losses(groups, scaling)[held]
     logits = np.concatenate([one.logits for one in fold_counts])
     negatives = np.concatenate([one.negatives for one in fold_counts])
     positives = np.concatenate([one.positives for one in fold_counts])
     order = np.argsort(logits)
     scores = score(LogitCounts(logits[order], negatives[order], positives[order]))
-    return OutOfFold(len(held_out), scores, float(outcomes[0] / outcomes.sum()), losses)
+    return OutOfFold(len(held_out), scores, float(outcomes[0] / outcomes.sum()))
 
 
 def _with_pv_names(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -12,10 +12,10 @@ from matplotlib.lines import Line2D
 from numpy.typing import ArrayLike
 from scipy.special import expit
 
+from pvlight.calibration.evaluation import Evaluation
 from pvlight.calibration.histogram import LogitHistogram, filled_cells
 from pvlight.calibration.scaling import METHODS
 from pvlight.calibration.scores import N_BINS, Bin, Point, Scores, binned
-from pvlight.calibration.tallies import Evaluation
 from pvlight.calibration.tensors import check_shapes, class_codes
 from pvlight.errors import InputError, check_range
 
@@ -23,13 +23,13 @@ from pvlight.errors import InputError, check_range
 _PANEL, _GAP, _LEFT, _BOTTOM, _TOP = 1.6, 0.35, 0.75, 1.0, 0.7
 _MIN_COLUMNS = 3
 _NAME_LENGTH = 24
-# A chart shows no more classes than this, which covers the 150 of ADE20K and the 171 of COCO-Stuff.
-_MAX_PANELS = 180
+# A chart shows only the worst classes. More could not be read in a dashboard, and take seconds to draw.
+_MAX_PANELS = 25
 _MAX_MODELS = 20
 # Okabe and Ito's palette, whose colours colour-blind readers can tell apart.
 _COLOURS = ("#D55E00", "#0072B2", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
 _MARKERS = "os^Dv"
-_METHODS = ("raw", *METHODS)
+_METHODS = ("raw", *METHODS, "bias")
 
 Band = tuple[str, Sequence[tuple[float, float] | None]]
 """A method's name, and the interval of the share of positives in each of its bins."""
@@ -83,10 +83,12 @@ def evaluation_charts(
     evaluation: Evaluation, task: str, class_names: Sequence[str] | None, title: str
 ) -> dict[str, Figure]:
     """Return the charts by the names that they are logged under."""
-    is_calibrated = any(len(methods) > 1 for methods in evaluation.by_class.values())
-    if is_calibrated:
+    in_use = {list(methods)[-1] for methods in evaluation.by_class.values()}
+    if in_use == {"temperature"}:
         symbol = "mean T" if task == "multilabel" else "T"
         title += f": {symbol} = {evaluation.figures['temperature']:.3f}"
+    elif in_use != {"raw"}:
+        title += f": {' and '.join(sorted(in_use))}"
     else:
         title += ": not calibrated"
     if task == "binary":
@@ -98,11 +100,12 @@ def evaluation_charts(
             "thresholds": threshold_curves(grid, best, title),
         }
     noun = "class" if task == "multiclass" else "label"
-    shown = list(evaluation.by_class)[:_MAX_PANELS]
+    errors = {number: evaluation.class_figures(number)["foreground_ece"] for number in evaluation.by_class}
+    shown = sorted(errors, key=lambda number: 1 if math.isnan(errors[number]) else -errors[number])
+    shown = shown[:_MAX_PANELS]
     names = [class_names[number] if class_names else f"{noun} {number}" for number in shown]
-    panels_title = title
-    if len(shown) < len(evaluation.by_class):
-        panels_title += f", first {len(shown)} of {len(evaluation.by_class)}"
+    order = "worst first" if len(shown) == len(errors) else f"the worst {len(shown)} of {len(errors)}"
+    panels_title = f"{title}. By foreground ECE, {order}"
     panels = _class_panels(names, [evaluation.by_class[number] for number in shown], panels_title)
     if task == "multilabel":
         curves = _label_curves(names, [evaluation.thresholds[number] for number in shown], panels_title)
@@ -177,6 +180,10 @@ def counted_curves(curves: Sequence[Curve], title: str, ylabel: str) -> Figure:
     return figure
 
 
+def short_name(name: str) -> str:
+    return name if len(name) <= _NAME_LENGTH else name[: _NAME_LENGTH - 1] + "…"
+
+
 def _bins(model: LogitHistogram | tuple[ArrayLike, ArrayLike], n_bins: int) -> list[Bin]:
     """Return the reliability bins of one of the models that `plot_reliability` was given."""
     if isinstance(model, LogitHistogram):
@@ -227,9 +234,11 @@ def _class_panels(names: Sequence[str], classes: Sequence[Mapping[str, Scores]],
         _diagonal(axes)
         for name, scores in methods.items():
             _curve(axes, scores.bins, _METHODS.index(name), name).set_markersize(2.5)
-        errors = " → ".join(f"{scores.ece:.1%}" for scores in methods.values())
-        axes.text(0.04, 0.9, f"ECE {errors}", fontsize="small", backgroundcolor=(1, 1, 1, 0.8))
-    figure.legend(handles=list(panels[0].lines), loc="lower center", ncols=3, frameon=False)
+        errors = (scores.foreground_ece for scores in methods.values())
+        text = " → ".join("none" if error is None else f"{error:.1%}" for error in errors)
+        axes.text(0.04, 0.9, text, fontsize="small", backgroundcolor=(1, 1, 1, 0.8))
+    lines = {line.get_label(): line for axes in panels for line in axes.lines}
+    figure.legend(handles=list(lines.values()), loc="lower center", ncols=4, frameon=False)
     return figure
 
 
@@ -257,8 +266,7 @@ def _panel_grid(names: Sequence[str], title: str, xlabel: str, ylabel: str) -> t
         ticks = [0, 0.5, 1]
         is_lowest = position + columns >= len(names)
         axes.set(xlim=(0, 1), ylim=(0, 1), xticks=ticks if is_lowest else [], yticks=[] if column else ticks)
-        short = name if len(name) <= _NAME_LENGTH else name[: _NAME_LENGTH - 1] + "…"
-        axes.set_title(short, fontsize="medium", y=1, pad=3, parse_math=False)
+        axes.set_title(short_name(name), fontsize="medium", y=1, pad=3, parse_math=False)
         panels.append(axes)
     figure.suptitle(title, y=1 - 0.12 / height, parse_math=False)
     figure.supxlabel(xlabel, y=0.48 / height, fontsize="medium")

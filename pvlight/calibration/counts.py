@@ -1,5 +1,6 @@
 """Labelled pixels counted by their logit, in total and by group. Every fit and score starts from these."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Self
@@ -10,7 +11,7 @@ from numpy.typing import NDArray
 from pvlight.calibration.scaling import Scaling
 
 MAX_POOLS = 256
-"""Groups beyond this number share pools. Pools of independent groups are independent too."""
+"""Beyond this number, neighbouring groups share pools. Pools of independent groups are independent too."""
 
 # Sixteen neighbouring float16 values make one cell, whose logits differ by at most 1.6%.
 _DROPPED_BITS = 4
@@ -46,7 +47,7 @@ class LogitCounts:
 class GroupCounts:
     """Logit counts for each pool of groups, from which folds and bootstrap resamples are drawn.
 
-    Up to ``MAX_POOLS`` groups, each group is its own pool.
+    The pools are in the order of the groups. Up to ``MAX_POOLS`` groups, each group is its own pool.
 
     Attributes:
         groups: The number of groups.
@@ -63,11 +64,14 @@ class GroupCounts:
         """Collect the counts one group at a time, in 17 MB however many groups there are."""
         counts = np.zeros((MAX_POOLS, 2, _CELLS))
         logit_sums = np.zeros(_CELLS)
-        seen = 0
+        seen, groups_per_pool = 0, 1
         for group in groups:
             # Adding 0 turns −0 into +0, so that no two cells have the same logit.
             cells = (group.logits + 0).astype(np.float16).view(np.uint16) >> _DROPPED_BITS
-            pool = seen % MAX_POOLS
+            if seen == MAX_POOLS * groups_per_pool:
+                merge_neighbours(counts)
+                groups_per_pool *= 2
+            pool = seen // groups_per_pool
             counts[pool, 0] += np.bincount(cells, group.negatives, _CELLS)
             counts[pool, 1] += np.bincount(cells, group.positives, _CELLS)
             logit_sums += np.bincount(cells, group.logits * (group.negatives + group.positives), _CELLS)
@@ -76,7 +80,8 @@ class GroupCounts:
         logits = logit_sums / pixels.clip(min=1)
         ascending = np.argsort(logits)
         filled = ascending[pixels[ascending] > 0]
-        return cls(seen, logits[filled], np.ascontiguousarray(counts[:seen, :, filled]))
+        pools = math.ceil(seen / groups_per_pool)
+        return cls(seen, logits[filled], np.ascontiguousarray(counts[:pools, :, filled]))
 
     @property
     def pools(self) -> int:
@@ -87,3 +92,11 @@ class GroupCounts:
         negatives, positives = np.tensordot(weights, self.counts, axes=1).astype(np.int64)
         filled = negatives + positives > 0
         return LogitCounts(self.logits[filled], negatives[filled], positives[filled])
+
+
+def merge_neighbours(pools: NDArray) -> None:
+    """Add up each pair of neighbouring pools in place, which empties the second half of the pools."""
+    half = len(pools) // 2
+    for pair in range(half):
+        pools[pair] = pools[2 * pair] + pools[2 * pair + 1]
+    pools[half:] = 0

@@ -12,8 +12,7 @@ import torch
 from numpy.typing import NDArray
 from scipy.optimize import isotonic_regression
 from scipy.special import expit
-from torch import Tensor
-from torch.nn.functional import binary_cross_entropy_with_logits
+from torch.nn.functional import softplus
 
 from pvlight.calibration.counts import LogitCounts
 from pvlight.calibration.scaling import MAX_SLOPE, MIN_SLOPE, Scaling, in_float32, why_at_bound
@@ -109,20 +108,20 @@ def _regression(features: Floats, counts: LogitCounts, solver: Solver) -> Floats
 
 
 @torch.inference_mode(False)
-@torch.enable_grad()
 def _lbfgs(features: Floats, positive_share: Floats, mass: Floats) -> Floats:
     """Find the weights with torch's L-BFGS, on the CPU. SciPy's is 40 times slower when BLAS has threads."""
-    inputs, target, weight = map(torch.from_numpy, (features, positive_share, mass))
+    inputs, row_mass = torch.from_numpy(features.T.copy()), torch.from_numpy(mass)
+    of_positives = (inputs * (row_mass * torch.from_numpy(positive_share))).sum(dim=1)
     weights = torch.zeros(features.shape[1], dtype=torch.float64, device="cpu", requires_grad=True)
     optimizer = torch.optim.LBFGS(
         [weights], max_iter=200, tolerance_grad=1e-10, tolerance_change=1e-15, line_search_fn="strong_wolfe"
     )
 
-    def nll() -> Tensor:
-        optimizer.zero_grad()
-        loss = binary_cross_entropy_with_logits(inputs @ weights, target, weight=weight, reduction="sum")
-        loss.backward()
-        return loss
+    def nll() -> float:
+        """The gradient is written out, for speed."""
+        logits = weights.detach() @ inputs
+        weights.grad = inputs @ logits.sigmoid().mul_(row_mass) - of_positives
+        return float(softplus(logits, threshold=40) @ row_mass - weights.detach() @ of_positives)
 
     optimizer.step(nll)
     return weights.detach().numpy()

@@ -13,8 +13,11 @@ from pvlight.calibration.tensors import (
     LARGEST_LOGIT,
     NO_PIXELS,
     BadValuesError,
+    IgnoreIndex,
     chunks,
+    count_cells,
     finite_logits,
+    ignored_labels,
 )
 from pvlight.errors import InputError
 
@@ -22,6 +25,10 @@ _CELLS = 2**16
 # Cell i holds the logits whose float16 bit pattern, read as a signed integer, is i - 2¹⁵.
 _CELL_LOGITS = np.arange(-_CELLS // 2, _CELLS // 2, dtype=np.int16).view(np.float16)
 _ASCENDING = np.argsort(_CELL_LOGITS, kind="stable")
+_INFINITE_CELLS = np.flatnonzero(np.isinf(_CELL_LOGITS)).tolist()
+_NAN_CELLS = np.flatnonzero(np.isnan(_CELL_LOGITS))
+# Each chunk takes a table of all cells, so chunks are larger than elsewhere.
+_CPU_CHUNK = 2**20
 
 
 class LogitHistogram(Metric):
@@ -35,7 +42,8 @@ class LogitHistogram(Metric):
     channel axis of length 1. `compute` returns the int64 counts, of shape (2, 65536).
 
     Args:
-        ignore_index: A label whose pixels are not counted. All other labels must be 0 or 1.
+        ignore_index: A label, or a list of labels, whose pixels are not counted. All other labels must be
+            0 or 1.
         **kwargs: Passed on to `torchmetrics.Metric`.
 
     Examples:
@@ -51,8 +59,9 @@ class LogitHistogram(Metric):
     full_state_update = False
     counts: Tensor
 
-    def __init__(self, ignore_index: int | None = None, **kwargs: Any) -> None:
+    def __init__(self, ignore_index: IgnoreIndex = None, **kwargs: Any) -> None:
         super().__init__(**kwargs)
+        ignored_labels(ignore_index)  # It checks the labels.
         self.ignore_index = ignore_index
         self.add_state("counts", torch.zeros(2, _CELLS, dtype=torch.int64), dist_reduce_fx="sum")
 
@@ -63,17 +72,19 @@ class LogitHistogram(Metric):
             logits: Raw logits of any shape.
             target: Labels of the same shape, apart from a channel axis of length 1 on either side.
         """
-        # Work on a copy: a refused batch must change nothing, and inference mode makes states read-only.
-        counts = self.counts.clone()
-        for chunk, codes in chunks(logits, target, self.ignore_index):
-            rounded = finite_logits(chunk).clamp_(-LARGEST_LOGIT, LARGEST_LOGIT).half()
-            cells = rounded.view(torch.int16).int().add_(_CELLS // 2).add_(codes, alpha=_CELLS)
-            counts += _count(cells, (IGNORED + 1) * _CELLS).view(-1, _CELLS)[:IGNORED].to(counts.device)
+        # Nothing is added in place: a refused batch must change nothing, and inference mode makes states
+        # read-only.
+        counts = self.counts
+        for chunk, codes in chunks(logits, target, self.ignore_index, _CPU_CHUNK):
+            counted = _count(chunk, codes)
+            if counted[:, _INFINITE_CELLS].any():  # This is rare, so no pass is spent on it beforehand.
+                counted = _count(finite_logits(chunk).clamp_(-LARGEST_LOGIT, LARGEST_LOGIT), codes)
+            counts = counted.to(counts.device, torch.int64).add_(counts)
         self.counts = counts
 
     def compute(self) -> Tensor:
         """Return the counts of all ranks, of shape (2, 65536): negative pixels, then positive ones."""
-        nan_count = self.counts.cpu().numpy()[:, np.isnan(_CELL_LOGITS)].sum()
+        nan_count = self.counts.cpu().numpy()[:, _NAN_CELLS].sum()
         if nan_count:
             raise BadValuesError(f"{nan_count:,} logits are NaN. Check whether the network has diverged.")
         return self.counts
@@ -95,10 +106,7 @@ def filled_cells(histogram: LogitHistogram | LogitCounts) -> LogitCounts:
     return LogitCounts(_CELL_LOGITS[cells].astype(np.float64), counts[0, cells], counts[1, cells])
 
 
-def _count(cells: Tensor, size: int) -> Tensor:
-    """Count how often each value of ``range(size)`` occurs in ``cells``, as int64."""
-    if cells.device.type == "cpu":
-        return torch.bincount(cells, minlength=size)
-    # bincount has been slow or missing on MPS, where only 32-bit integers add atomically.
-    counts = torch.zeros(size, dtype=torch.int32, device=cells.device)
-    return counts.scatter_add_(0, cells.long(), torch.ones_like(cells, dtype=torch.int32)).long()
+def _count(logits: Tensor, codes: Tensor) -> Tensor:
+    """Count a chunk's negative and positive pixels in each cell."""
+    cells = logits.half().view(torch.int16).int().add_(_CELLS // 2).add_(codes, alpha=_CELLS)
+    return count_cells(cells, (IGNORED + 1) * _CELLS).view(-1, _CELLS)[:IGNORED]

@@ -4,21 +4,24 @@ from collections.abc import Iterator
 from numbers import Integral
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torchmetrics import Metric
 
 from pvlight.calibration.scores import N_BINS
-from pvlight.calibration.softmax import exponentials, gaps_of, top_class
+from pvlight.calibration.softmax import gaps_of, top_class, top_label
 from pvlight.calibration.tensors import (
     IGNORED,
     MAX_CLASSES,
     BadValuesError,
+    IgnoreIndex,
     as_tensor,
     bin_indices,
     chunks,
     class_chunks,
     finite_logits,
+    ignored_labels,
     widened,
 )
 from pvlight.errors import InputError
@@ -26,6 +29,9 @@ from pvlight.errors import InputError
 # Probabilities are summed as int64 multiples of 2⁻²⁶, so the order does not matter and no device needs
 # float64. The rounding error is under 1e-8 per pixel, and a bin can hold 137 billion pixels.
 _UNIT = 2**26
+# One pass sums a part's pixels in the upper bits of an int64, and their probabilities in the lower ones.
+_PART = 2**17
+_ONE_PIXEL = 2 * _PART * _UNIT
 
 
 class _BinnedCalibrationError(Metric):
@@ -42,11 +48,12 @@ class _BinnedCalibrationError(Metric):
     probability_sums: Tensor
 
     def __init__(
-        self, n_bins: int = N_BINS, from_logits: bool = False, ignore_index: int | None = None, **kwargs: Any
+        self, n_bins: int = N_BINS, from_logits: bool = False, ignore_index: IgnoreIndex = None, **kwargs: Any
     ) -> None:
         super().__init__(**kwargs)
         if not isinstance(n_bins, int) or n_bins < 1:
             raise InputError(f"n_bins must be a positive integer, not {n_bins!r}.")
+        ignored_labels(ignore_index)  # It checks the labels.
         self.n_bins = n_bins
         self.from_logits = from_logits
         self.ignore_index = ignore_index
@@ -61,20 +68,26 @@ class _BinnedCalibrationError(Metric):
             target: Their labels, in the shape that the class describes.
         """
         # MPS cannot scatter int64, so both sums are computed on the CPU, whatever the device.
-        pixels, sums = torch.zeros(2, IGNORED + 1, self.n_bins, dtype=torch.int64, device="cpu")
+        pixels, sums = np.zeros((2, (IGNORED + 1) * self.n_bins), np.int64)
         for probabilities, codes in self._outcomes(preds, target):
             cells = bin_indices(probabilities, self.n_bins).add_(codes, alpha=self.n_bins).cpu()
-            units = (probabilities * _UNIT).round_().int().cpu()
-            pixels += torch.bincount(cells, minlength=pixels.numel()).view_as(pixels)
-            sums.view(-1).scatter_add_(0, cells.long(), units.long())
-        self.pixels = self.pixels + pixels[:IGNORED].to(self.pixels.device)
-        self.probability_sums = self.probability_sums + sums[:IGNORED].sum(dim=0).to(self.pixels.device)
+            units = (probabilities * _UNIT).round_().int().cpu().long().add_(_ONE_PIXEL)
+            for start in range(0, len(cells), _PART):
+                both = np.zeros_like(pixels)
+                torch.from_numpy(both).index_add_(
+                    0, cells[start : start + _PART], units[start : start + _PART]
+                )
+                pixels += both // _ONE_PIXEL
+                sums += both % _ONE_PIXEL
+        counted, summed = (torch.from_numpy(one).view(-1, self.n_bins)[:IGNORED] for one in (pixels, sums))
+        self.pixels = self.pixels + counted.to(self.pixels.device)
+        self.probability_sums = self.probability_sums + summed.sum(dim=0).to(self.pixels.device)
 
     def _outcomes(self, preds: Tensor, target: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
         """Yield flat chunks of probabilities, each with its class codes: 0, 1 or ``IGNORED``."""
         for chunk, codes in chunks(preds, target, self.ignore_index):
             probabilities = finite_logits(chunk).sigmoid_() if self.from_logits else widened(chunk)
-            yield _checked(probabilities, codes), codes
+            yield _checked(probabilities, codes == IGNORED), codes
 
     def compute(self) -> Tensor:
         """Return the error as a float32 scalar, or NaN if no pixel was counted."""
@@ -102,7 +115,7 @@ class _TopLabelError(_BinnedCalibrationError):
         num_classes: int,
         n_bins: int = N_BINS,
         from_logits: bool = False,
-        ignore_index: int | None = None,
+        ignore_index: IgnoreIndex = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(n_bins, from_logits, ignore_index, **kwargs)
@@ -119,15 +132,16 @@ class _TopLabelError(_BinnedCalibrationError):
                 f"The predictions have shape {tuple(preds.shape)}, but axis 1 must hold the "
                 f"{self.num_classes} classes."
             )
-        for chunk, labels, ignored in class_chunks(preds, target, self.ignore_index):
+        for chunk in class_chunks(preds, target, self.ignore_index):
             if self.from_logits:
-                gaps = gaps_of(chunk, ignored)
-                confidence = exponentials(gaps).sum(dim=0).reciprocal_()
+                confidence, predicted = top_label(gaps_of(chunk))
             else:
-                chunk = _checked(chunk, torch.where(ignored, IGNORED, 0))
-                confidence = chunk.amax(dim=0)
-                gaps = chunk.sub_(confidence)
-            yield confidence, (top_class(gaps) == labels).int().masked_fill_(ignored, IGNORED)
+                probabilities = _checked(chunk.values, chunk.ignored)
+                confidence = probabilities.amax(dim=0)
+                gaps = torch.sub(probabilities, confidence, out=chunk.scratch[0])
+                predicted = top_class(gaps, gaps)
+            codes = predicted.int().eq_(chunk.labels.int())
+            yield confidence, codes if chunk.ignored is None else codes.masked_fill_(chunk.ignored, IGNORED)
 
 
 class BinaryECE(_BinnedCalibrationError):
@@ -144,7 +158,7 @@ class BinaryECE(_BinnedCalibrationError):
     Args:
         n_bins: The number of bins, 15 by default.
         from_logits: Whether the predictions are logits. By default they are probabilities.
-        ignore_index: A label whose pixels are not counted. All other labels must be 0 or 1.
+        ignore_index: A label, or a list of labels, whose pixels are not counted. All others must be 0 or 1.
         **kwargs: Passed on to `torchmetrics.Metric`.
 
     Examples:
@@ -168,7 +182,7 @@ class BinaryMCE(_BinnedCalibrationError):
     Args:
         n_bins: The number of bins, 15 by default.
         from_logits: Whether the predictions are logits. By default they are probabilities.
-        ignore_index: A label whose pixels are not counted. All other labels must be 0 or 1.
+        ignore_index: A label, or a list of labels, whose pixels are not counted. All others must be 0 or 1.
         **kwargs: Passed on to `torchmetrics.Metric`.
 
     Examples:
@@ -196,7 +210,8 @@ class MulticlassECE(_TopLabelError):
         num_classes: The number of classes, C.
         n_bins: The number of bins, 15 by default.
         from_logits: Whether the predictions are logits. By default they are probabilities.
-        ignore_index: A label whose pixels are not counted. All other labels must be from 0 to C − 1.
+        ignore_index: A label, or a list of labels, whose pixels are not counted. All others must be from 0
+            to C − 1.
         **kwargs: Passed on to `torchmetrics.Metric`.
 
     Examples:
@@ -218,7 +233,8 @@ class MulticlassMCE(_TopLabelError):
         num_classes: The number of classes, C.
         n_bins: The number of bins, 15 by default.
         from_logits: Whether the predictions are logits. By default they are probabilities.
-        ignore_index: A label whose pixels are not counted. All other labels must be from 0 to C − 1.
+        ignore_index: A label, or a list of labels, whose pixels are not counted. All others must be from 0
+            to C − 1.
         **kwargs: Passed on to `torchmetrics.Metric`.
 
     Examples:
@@ -231,11 +247,11 @@ class MulticlassMCE(_TopLabelError):
     _is_maximum = True
 
 
-def _checked(probabilities: Tensor, codes: Tensor) -> Tensor:
+def _checked(probabilities: Tensor, ignored: Tensor | None) -> Tensor:
     """Return the probabilities, or raise if one that is not ignored lies outside [0, 1]."""
     low, high = probabilities.aminmax()
-    if not (low >= 0 and high <= 1):
-        probabilities = probabilities.masked_fill(codes == IGNORED, 0)
+    if not (low >= 0 and high <= 1) and ignored is not None:
+        probabilities = probabilities.masked_fill(ignored, 0)
         low, high = probabilities.aminmax()
     if low.isnan():
         raise BadValuesError("Some predictions are NaN. Check whether the network has diverged.")

@@ -8,8 +8,8 @@ from dataclasses import asdict, dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Self
 
 from pvlight import formats
-from pvlight.calibration.scaling import METHODS, Scaling, why_at_bound
-from pvlight.calibration.scores import BEST, OPERATING_POINTS
+from pvlight.calibration.scaling import METHODS, SOFTMAX_METHODS, Scaling, why_at_bound
+from pvlight.calibration.scores import BEST, OPERATING_POINTS, TARGET_RECALL
 from pvlight.errors import InputError, check_choice, check_range, warn
 
 if TYPE_CHECKING:
@@ -18,6 +18,14 @@ if TYPE_CHECKING:
     from pvlight.calibration.scalers import CalibratedHead
 
 TASKS = ("binary", "multiclass", "multilabel")
+# A record is stored without the fields that have these values.
+_UNUSED: dict[str, Any] = {
+    "task": "binary",
+    "class_names": None,
+    "labels": [],
+    "chosen_because": None,
+    "target_recall": None,
+}
 
 
 @dataclass(frozen=True)
@@ -32,15 +40,16 @@ class MethodFit:
 class CalibrationRecord:
     """The calibration that a checkpoint holds for one mode of test-time augmentation (TTA).
 
-    A record consists of plain values. Get one from `load_calibration`, `CalibrationCallback.record` or
-    `Model.record`.
+    A record consists of plain values. Get one from `load_calibration`, `CalibrationCallback.record`,
+    `fit_calibration` or `Model.record`.
 
     Attributes:
-        fingerprint: The SHA-256 of the weights that gave the logits.
-        tta: The TTA mode that gave the logits. The callback's is `none`.
-        tile_size: The side of the network's input in pixels, or None for a plain classifier.
+        fingerprint: The SHA-256 of the weights that gave the logits, or empty if they are not known.
+        tta: The TTA mode that gave the logits, or None if it is not known.
+        tile_size: The side of the network's input in pixels, or None if it is not known or there is none.
         gsd: The ground resolution of that input in metres per pixel, if it is known.
-        method: The key in `methods` that `probabilities` and `mask` apply.
+        method: The key in `methods` that `probabilities` and `mask` apply. A multi-label record has `auto`
+            if its labels use different ones.
         methods: Each method's fitted `parameters`, and the `thresholds` of its operating points. A
             multi-class record has no thresholds, and a multi-label record has these in `labels`.
         pixels: The number of labelled pixels that it was fitted to.
@@ -52,6 +61,10 @@ class CalibrationRecord:
         task: `binary`, `multiclass` or `multilabel`.
         class_names: The names that the callback was given, or None.
         labels: The binary record of each label of a multi-label task.
+        chosen_because: Why `auto` chose `method`, or None if the method was given.
+        target_recall: The mean recall of the operating point `target-recall`, if there is one.
+        checksums: Those of the tensors that gave the logits, by which `wrap` tells other weights. They are
+            taken from the checkpoint, and are not stored.
 
     Examples:
         >>> import torch, pvlight
@@ -64,7 +77,7 @@ class CalibrationRecord:
     """
 
     fingerprint: str
-    tta: str
+    tta: str | None
     tile_size: int | None
     gsd: float | None
     method: str
@@ -78,6 +91,14 @@ class CalibrationRecord:
     task: str = "binary"
     class_names: list[str] | None = None
     labels: list["CalibrationRecord"] = field(default_factory=list)
+    chosen_because: str | None = None
+    target_recall: float | None = None
+    checksums: frozenset[int] | None = field(default=None, compare=False)
+
+    @property
+    def stored_under(self) -> str:
+        """The TTA mode under which a file keeps the record. One whose mode is unknown is the default."""
+        return self.tta or "none"
 
     @property
     def temperature(self) -> Any:
@@ -89,17 +110,17 @@ class CalibrationRecord:
     @property
     def decision_threshold(self) -> Any:
         """The threshold τ* on `probabilities`. It is a list for multi-label, and None for multi-class."""
-        return self._best_threshold(self.method)
+        return self._threshold(None, BEST)
 
     @property
     def threshold(self) -> Any:
         """The threshold τ* on σ(z / T*). Reading it warns if another method is in use."""
-        if self.method != "temperature":
+        if self.method != "temperature" and self.task != "multiclass":
             warn(
                 f"record.threshold belongs to temperature scaling, but this record uses {self.method}. "
                 "The threshold for record.probabilities() is record.decision_threshold."
             )
-        return self._best_threshold("temperature")
+        return self._threshold("temperature", BEST)
 
     def probabilities(self, logits: "Tensor", method: str | None = None) -> "Tensor":
         """Return the calibrated probabilities, on the device of `logits`.
@@ -108,22 +129,34 @@ class CalibrationRecord:
             logits: Raw logits, whose shape the result has too. A binary record takes any shape, and the
                 others take (N, C, ...). If a binary record was fitted to a head with two channels, logits
                 of shape (N, 2, ...) give probabilities of shape (N, ...).
-            method: `temperature`, `platt` or `isotonic`. By default it is the method in use.
+            method: A key of `methods`. By default it is the method in use.
         """
         return self._head(method).probabilities(logits)
 
-    def mask(self, logits: "Tensor", method: str | None = None) -> "Tensor":
-        """Return where the calibrated probability is above the method's τ*.
+    def mask(
+        self, logits: "Tensor", method: str | None = None, threshold: str | float | None = None
+    ) -> "Tensor":
+        """Return where the calibrated probability is above a threshold.
 
-        A multi-class record returns the number of the most probable class instead, in shape (N, ...).
+        A multi-class record returns the class with the highest raw logit instead, in shape (N, ...). With a
+        bias for each class, that is not always the class with the highest calibrated probability.
 
         Args:
             logits: Raw logits, shaped as for `probabilities`.
             method: As for `probabilities`.
+            threshold: A probability, or the name of an operating point such as `high-recall` or
+                `target-recall`. By default it is the method's τ*.
         """
-        return self._head(method).mask(logits, self._best_threshold(method or self.method))
+        if threshold is not None and self.task == "multiclass":
+            raise InputError(
+                "A multi-class mask has no threshold. Apply one to record.probabilities(logits)."
+            )
+        wanted = BEST if threshold is None else threshold
+        return self._head(method).mask(logits, self._threshold(method, wanted))
 
-    def wrap(self, network: "nn.Module", method: str | None = None) -> "nn.Module":
+    def wrap(
+        self, network: "nn.Module", method: str | None = None, *, check_weights: bool = True
+    ) -> "nn.Module":
         """Return a module that maps the network's input to calibrated probabilities.
 
         It can be exported with `torch.export` and `torch.onnx.export`.
@@ -132,6 +165,8 @@ class CalibrationRecord:
             network: A module that maps one tensor to the logits. It is shared, not copied, and is put in
                 eval mode, in which it was calibrated.
             method: As for `probabilities`.
+            check_weights: Whether to refuse a network whose weights the record was not fitted to. Only a
+                record from a checkpoint or from the callback knows its weights.
 
         Examples:
             >>> import torch, pvlight
@@ -139,6 +174,10 @@ class CalibrationRecord:
             >>> calibrated(torch.rand(2, 3, 64, 64)).shape
             torch.Size([2, 1, 64, 64])
         """
+        from pvlight.calibration import scalers  # It loads torch.
+
+        if check_weights and self.checksums is not None:
+            scalers.check_weights(network, self.checksums)
         return self._head(method).after(network)
 
     def using(self, method: str) -> Self:
@@ -148,7 +187,8 @@ class CalibrationRecord:
         at_bound = why_at_bound(self.temperature)
         shared = None if self.unreliable == at_bound else self.unreliable
         own = at_bound if method == "temperature" else None
-        return replace(self, method=method, unreliable=shared or own)
+        because = self.chosen_because if method == self.method else None
+        return replace(self, method=method, unreliable=shared or own, chosen_because=because)
 
     def scaling(self, method: str) -> Scaling:
         """Return a method's function from raw to calibrated logits, for NumPy arrays."""
@@ -170,8 +210,8 @@ class CalibrationRecord:
     def to_dict(self) -> dict[str, Any]:
         """Return the record as it is stored in a checkpoint."""
         stored = asdict(self) | {"labels": [one.to_dict() for one in self.labels]}
-        # A binary record is stored without the fields that it does not use.
-        for name, unused in (("task", "binary"), ("class_names", None), ("labels", [])):
+        del stored["checksums"]
+        for name, unused in _UNUSED.items():
             if stored[name] == unused:
                 del stored[name]
         return formats.RECORD.stamp(stored)
@@ -188,7 +228,7 @@ class CalibrationRecord:
         known["methods"] = {
             name: MethodFit(fit["parameters"], fit["thresholds"])
             for name, fit in stored["methods"].items()
-            if name in METHODS
+            if name in (SOFTMAX_METHODS if stored.get("task") == "multiclass" else METHODS)
         }
         known["labels"] = [cls.from_dict(label) for label in stored.get("labels", [])]
         record = cls(**known)
@@ -198,7 +238,7 @@ class CalibrationRecord:
     def _head(self, method: str | None) -> "CalibratedHead":
         from pvlight.calibration.scalers import CalibratedHead  # It loads torch.
 
-        scalings = [one.scaling(method or self.method) for one in self.labels or [self]]
+        scalings = [one.scaling(method or one.method) for one in self.labels or [self]]
         return CalibratedHead(self.task, self.channels, scalings)
 
     def _fit(self, method: str) -> MethodFit:
@@ -207,10 +247,19 @@ class CalibrationRecord:
         check_choice("For this record, the method", method, self.methods)
         return self.methods[method]
 
-    def _best_threshold(self, method: str) -> Any:
+    def _threshold(self, method: str | None, wanted: str | float) -> Any:
+        """Return the probability that ``wanted`` stands for. Multi-label has a list, and multi-class None."""
         if self.labels:
-            return [one._best_threshold(method) for one in self.labels]
-        return self._fit(method).thresholds.get(BEST)
+            return [one._threshold(method, wanted) for one in self.labels]
+        if not isinstance(wanted, str):
+            check_range("threshold", wanted, 0, 1)
+            return wanted
+        thresholds = self._fit(method or self.method).thresholds
+        if wanted == TARGET_RECALL and wanted not in thresholds:
+            raise InputError("This record has no target recall. Fit it with target_recall=0.9, for example.")
+        if thresholds:
+            check_choice("A threshold that is no number", wanted, thresholds)
+        return thresholds.get(wanted)
 
     def _check(self) -> None:
         """Raise if a stored record holds a value that no fit gives."""
@@ -219,9 +268,11 @@ class CalibrationRecord:
             check_range(field_name, getattr(self, field_name), 0, math.inf)
         if len(self.labels) != (self.channels if self.task == "multilabel" else 0):
             raise InputError(f"A {self.task} head of {self.channels} channels has {len(self.labels)} labels.")
+        if "bias" in self.methods and len(self.methods["bias"].parameters["biases"]) != self.channels:
+            raise InputError(f"A head of {self.channels} channels needs as many biases.")
         points = () if self.task == "multiclass" else OPERATING_POINTS
         for one in self.labels or [self]:
-            for name in {"temperature", self.method, *one.methods}:
+            for name in {"temperature", one.method, *one.methods}:
                 one.scaling(name)  # It checks the parameters.
-                for point in points:
+                for point in {*points, *one.methods[name].thresholds}:
                     check_range(point, one.methods[name].thresholds[point], 0, 1)

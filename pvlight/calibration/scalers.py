@@ -1,19 +1,32 @@
-"""Calibrations as torch modules: the three scalers, and a record's head, which ends in probabilities.
+"""Calibrations as torch modules: the scalers, and a record's head, which ends in probabilities.
 
 They consist only of operations that `torch.export` and ONNX can express.
 """
 
+import zlib
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
+from torchmetrics import Metric
 
 from pvlight.calibration.fitting import fit_scaling, warn_if_unreliable, why_unreliable
 from pvlight.calibration.histogram import LogitHistogram, filled_cells
+from pvlight.calibration.sample import Sampler, fit_temperature
 from pvlight.calibration.scaling import Scaling
-from pvlight.calibration.softmax import LogitSample, fit_temperature, pixel_chunks
-from pvlight.calibration.tensors import LARGEST_LOGIT, as_tensor, channel_difference, finite_logits, widened
+from pvlight.calibration.softmax import Pixels
+from pvlight.calibration.tensors import (
+    LARGEST_LOGIT,
+    IgnoreIndex,
+    Ranks,
+    as_tensor,
+    channel_difference,
+    class_chunks,
+    finite_logits,
+    plain_tensor,
+    widened,
+)
 from pvlight.errors import InputError, warn
 
 # Fewer logits than this may well lie between 0 and 1 by chance.
@@ -30,7 +43,7 @@ class Scaler(nn.Module):
     method: str
     unreliable: str | None = None
 
-    def fit(self, histogram: Any, target: Any = None, *, ignore_index: int | None = None) -> Self:
+    def fit(self, histogram: Any, target: Any = None, *, ignore_index: IgnoreIndex = None) -> Self:
         """Fit the scaler on the CPU, and return it.
 
         If the fit is unreliable, this warns and stores the reason in `unreliable`.
@@ -40,12 +53,12 @@ class Scaler(nn.Module):
                 logits themselves, as a tensor or an array.
             target: The labels of those logits, 0 and 1, in the same shape. A `TemperatureScaler` also takes
                 class numbers (N, ...) for logits (N, C, ...), and then fits the temperature of their softmax.
-            ignore_index: A label in `target` whose pixels are not counted.
+            ignore_index: A label in `target`, or a list of labels, whose pixels are not counted.
         """
         if target is None:
             self._fit_histogram(histogram)
         else:
-            self._fit_tensors(as_tensor(histogram), as_tensor(target), ignore_index)
+            self._fit_tensors(plain_tensor(histogram), plain_tensor(target), ignore_index)
         warn_if_unreliable(self.unreliable)
         return self
 
@@ -58,7 +71,7 @@ class Scaler(nn.Module):
     def extra_repr(self) -> str:
         return ", ".join(f"{name}={value:.4g}" for name, value in self.scaling.parameters.items())
 
-    def _fit_tensors(self, logits: Tensor, target: Tensor, ignore_index: int | None) -> None:
+    def _fit_tensors(self, logits: Tensor, target: Tensor, ignore_index: IgnoreIndex) -> None:
         histogram = LogitHistogram(ignore_index, sync_on_compute=False)
         histogram.update(logits, target)
         self._fit_histogram(histogram)
@@ -116,16 +129,17 @@ class TemperatureScaler(Scaler):
     def forward(self, logits: Tensor) -> Tensor:
         return finite_logits(logits) / self._temperature
 
-    def _fit_tensors(self, logits: Tensor, target: Tensor, ignore_index: int | None) -> None:
+    def _fit_tensors(self, logits: Tensor, target: Tensor, ignore_index: IgnoreIndex) -> None:
         if logits.numel() <= target.numel() or logits.ndim < 2:
             super()._fit_tensors(logits, target, ignore_index)
             return
-        sample = LogitSample(logits.shape[1])
-        for pixels in pixel_chunks(logits, target, ignore_index):
-            sample.add(pixels)
-        sample.finish()
-        temperature, self.unreliable = fit_temperature(sample)
-        self._set({"temperature": temperature})
+        sampler, ranks = Sampler(logits.shape[1]), Ranks(together=False)
+        images = ranks.next_images(len(logits))
+        for chunk in class_chunks(logits, target, ignore_index):
+            sampler.add(Pixels.of(chunk), images[chunk.images], chunk.positions)
+        sampler.finish(ranks)
+        scaling, self.unreliable = fit_temperature(sampler)
+        self._set(scaling.parameters)
 
 
 class PlattScaler(Scaler):
@@ -225,6 +239,18 @@ class IsotonicScaler(Scaler):
         self.set_extra_state(parameters["knots"])
 
 
+class BiasScaler(nn.Module):
+    """Maps multi-class logits (N, C, ...) to z / T + b, with a bias for each class."""
+
+    def __init__(self, temperature: float, biases: Sequence[float]) -> None:
+        super().__init__()
+        self.temperature = temperature
+        self.biases = _parameter(biases)
+
+    def forward(self, logits: Tensor) -> Tensor:
+        return logits / self.temperature + self.biases.to(logits.device).view(-1, *[1] * (logits.ndim - 2))
+
+
 class CalibratedHead(nn.Module):
     """Maps raw logits to calibrated probabilities. A multi-label task has a scaling for each label."""
 
@@ -262,7 +288,8 @@ class CalibratedHead(nn.Module):
         """Return the top class, or where the probability is above the threshold or each label's threshold."""
         probabilities = self.probabilities(logits)
         if self.task == "multiclass":
-            return probabilities.argmax(dim=1)
+            # The weights of a loss were chosen for the mask, so biases must not undo them there.
+            return as_tensor(logits).argmax(dim=1)
         if self.task == "multilabel":
             return torch.stack([probabilities[:, i] > one for i, one in enumerate(threshold)], dim=1)
         return probabilities > threshold
@@ -286,10 +313,36 @@ class CalibratedNetwork(nn.Module):
         return self.head(logits)
 
 
-def scaler_of(scaling: Scaling) -> Scaler:
+def scaler_of(scaling: Scaling) -> nn.Module:
     """Return the module that applies ``scaling`` to tensors."""
-    kinds = {"temperature": TemperatureScaler, "platt": PlattScaler, "isotonic": IsotonicScaler}
+    kinds = {
+        "temperature": TemperatureScaler,
+        "platt": PlattScaler,
+        "isotonic": IsotonicScaler,
+        "bias": BiasScaler,
+    }
     return kinds[scaling.method](**scaling.parameters)
+
+
+def weight_checksums(state: Mapping[str, Any]) -> frozenset[int]:
+    """Return a checksum of the values of each floating-point tensor, whatever its name, type and device."""
+    tensors = (one for one in state.values() if torch.is_tensor(one) and one.is_floating_point())
+    return frozenset(
+        zlib.crc32(one.detach().cpu().to_dense().float().contiguous().numpy().data) for one in tensors
+    )
+
+
+def check_weights(network: nn.Module, known: frozenset[int]) -> None:
+    """Refuse a network with a tensor that is not among the ``known`` checksums. Metrics have no weights."""
+    modules = network.named_modules(remove_duplicate=False)
+    metrics = tuple(f"{name}." for name, one in modules if isinstance(one, Metric))
+    for name, tensor in network.state_dict().items():
+        if not name.startswith(metrics) and not weight_checksums({name: tensor}) <= known:
+            raise InputError(
+                f"This record was fitted to other weights: the network's {name!r} is not among them. Load "
+                "the weights from the record's checkpoint, or calibrate these. If the network only adds "
+                "fixed steps or was converted, pass check_weights=False."
+            )
 
 
 def _warn_if_probabilities(logits: Tensor) -> None:
@@ -315,5 +368,5 @@ def _next_knots(logits: Tensor, knots: Tensor) -> Tensor:
     return left + 1
 
 
-def _parameter(value: float) -> nn.Parameter:
+def _parameter(value: float | Sequence[float]) -> nn.Parameter:
     return nn.Parameter(torch.tensor(value, dtype=torch.float32, device="cpu"), requires_grad=False)

@@ -13,6 +13,8 @@ from scipy.special import expit, logit
 from pvlight.errors import InputError
 
 METHODS = ("temperature", "platt", "isotonic")
+"""The methods of a sigmoid."""
+SOFTMAX_METHODS = ("temperature", "bias")
 INFINITE_LOGIT = 16.0
 """An infinite logit counts as this. σ(16) is about the last probability that float32 tells from 1."""
 MIN_SLOPE, MAX_SLOPE = 1e-4, 1e3
@@ -21,10 +23,10 @@ MIN_SLOPE, MAX_SLOPE = 1e-4, 1e3
 
 @dataclass(frozen=True)
 class Scaling:
-    """An increasing function from raw logits to calibrated ones.
+    """A function from raw logits to calibrated ones, which increases with each logit.
 
     Attributes:
-        method: One of ``METHODS``, or ``raw`` for the function that changes nothing.
+        method: One of ``METHODS`` or ``SOFTMAX_METHODS``, or ``raw`` for the function that changes nothing.
         parameters: The keyword arguments of that method's scaler.
     """
 
@@ -32,10 +34,12 @@ class Scaling:
     parameters: dict[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        if self.method == "temperature":
+        if self.method in SOFTMAX_METHODS:
             temperature = self.parameters["temperature"]
             if not 0 < temperature < np.inf:
                 raise InputError(f"temperature must be positive and finite, not {temperature}.")
+            if self.method == "bias" and not np.isfinite(self.parameters["biases"]).all():
+                raise InputError("biases must be finite.")
         elif self.method == "platt":
             a, b = self.parameters["a"], self.parameters["b"]
             if not (0 < a < np.inf and np.isfinite(b)):
@@ -47,11 +51,14 @@ class Scaling:
                 raise InputError("knots must be two or more rising pairs of a logit and a p inside (0, 1).")
 
     def logits(self, raw_logits: NDArray[Any]) -> NDArray[np.float64]:
-        """Return the calibrated logits, in float64."""
+        """Return the calibrated logits, in float64. Biases are added along axis 1."""
         z = raw_logits.astype(np.float64)
         np.copysign(INFINITE_LOGIT, z, out=z, where=np.isinf(z))
         if self.method == "temperature":
             return z / self.parameters["temperature"]
+        if self.method == "bias":
+            biases = np.reshape(self.parameters["biases"], (-1, *[1] * (z.ndim - 2)))
+            return z / self.parameters["temperature"] + biases
         if self.method == "platt":
             return z * self.parameters["a"] + self.parameters["b"]
         if self.method == "isotonic" and self.parameters["knots"]:
@@ -59,7 +66,7 @@ class Scaling:
         return z
 
     def probabilities(self, raw_logits: NDArray[Any]) -> NDArray[np.float32]:
-        """Return the calibrated probabilities. Only a small part of them is in float64 at any time."""
+        """Return a sigmoid's calibrated probabilities. Only a small part is in float64 at any time."""
         with np.nditer(
             [raw_logits, None], ["external_loop", "buffered", "zerosize_ok"], op_dtypes=[None, np.float32]
         ) as parts:

@@ -15,6 +15,8 @@ from pvlight.calibration.counts import LogitCounts
 N_BINS = 15
 BEST = "max-iou"
 OPERATING_POINTS = ("high-recall", "balanced", BEST, "high-precision", "clutter-rejection")
+TARGET_RECALL = "target-recall"
+"""The operating point that a record has only if it was fitted with a target recall."""
 GRID = [percent / 100 for percent in range(1, 100)]
 """The thresholds at which curves are reported. The search is ten times finer."""
 

@@ -4,40 +4,46 @@ Sigmoids have one kind of tally, and a softmax another. Both are used alike: `up
 `finish` on all ranks, then `fit` and `evaluate`.
 
 The keyword arguments ``described`` are fields of the record, and are stored as they are: `fingerprint`,
-`tta`, `tile_size`, `gsd`, `method` and, optionally, `class_names`.
+`tta`, `tile_size`, `gsd` and, optionally, `class_names`.
 """
 
-import math
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field, replace
-from statistics import fmean
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from scipy.special import expit
 from torch import Tensor
 from torchmetrics import MetricCollection
 
+from pvlight.calibration.choice import AUTO, Choice, choose, choose_for_sigmoid
 from pvlight.calibration.counts import LogitCounts
+from pvlight.calibration.evaluation import Evaluation, means, score_figures
 from pvlight.calibration.fitting import fit_scaling, warn_if_unreliable, why_unreliable
 from pvlight.calibration.histogram import LogitHistogram, filled_cells
+from pvlight.calibration.images import ImageCounts, images_needed
 from pvlight.calibration.metrics import BinaryECE, BinaryMCE
 from pvlight.calibration.record import CalibrationRecord, MethodFit
-from pvlight.calibration.scaling import METHODS
-from pvlight.calibration.scores import GRID, OPERATING_POINTS, Point, Scores, points, score, search
-from pvlight.calibration.softmax import (
-    LogitSample,
-    TopLabelSums,
-    fit_temperature,
-    pixel_chunks,
-    scores_by_class,
+from pvlight.calibration.sample import Sampler, fit_biases, fit_temperature, softmax_held_out
+from pvlight.calibration.scaling import METHODS, Scaling
+from pvlight.calibration.scores import GRID, OPERATING_POINTS, TARGET_RECALL, Scores, points, score, search
+from pvlight.calibration.softmax import Pixels, TopLabelSums, scores_by_class
+from pvlight.calibration.tensors import (
+    NO_PIXELS,
+    BadValuesError,
+    IgnoreIndex,
+    Ranks,
+    class_chunks,
+    ignored_labels,
+    is_ignored,
 )
-from pvlight.calibration.tensors import NO_PIXELS, BadValuesError, from_all_ranks
+from pvlight.errors import listed, warn
 
 # A warning about a record with many labels gives the reasons for this many of them.
 _NAMED_LABELS = 3
-_SCORES = ("ece", "mce", "nll", "brier", "foreground_ece")
 # With these parameters, each method leaves the logits as they are.
 _UNFITTED: dict[str, dict[str, Any]] = {
     "temperature": {"temperature": 1.0},
@@ -48,7 +54,7 @@ _NO_COUNTS = LogitCounts(np.zeros(0), np.zeros(0, np.int64), np.zeros(0, np.int6
 
 
 def fit_record(counts: LogitCounts, **described: Any) -> CalibrationRecord:
-    """Fit every method and its thresholds to the ``counts`` of a binary task."""
+    """Fit every method and its thresholds to the ``counts`` of a binary task. ``method`` is described too."""
     if not counts.has_both_classes:
         raise BadValuesError(
             f"All {counts.pixels:,} labelled pixels are of one class. A calibration needs both classes."
@@ -58,75 +64,95 @@ def fit_record(counts: LogitCounts, **described: Any) -> CalibrationRecord:
     return record
 
 
-def score_names(task: str) -> list[str]:
-    """Return the names of the figures that exist both raw and calibrated."""
-    return [*_SCORES, "classwise_ece"] if task == "multiclass" else list(_SCORES)
+class SigmoidTally:
+    """For each label a histogram, and its counts by image. A binary task has one label.
 
-
-def figure_names(task: str) -> list[str]:
-    """Return the names of all figures that a pass gives."""
-    fitted = ["temperature"] if task == "multiclass" else ["temperature", "threshold"]
-    return [*score_names(task), *(f"{name}_calibrated" for name in score_names(task)), *fitted, "iou", "dice"]
-
-
-@dataclass(frozen=True)
-class Evaluation:
-    """The figures of one pass, and the data for its charts.
-
-    Attributes:
-        figures: A value for each of ``figure_names``. Without a record, the calibrated ones are raw.
-        by_class: For each class or label number, the scores of ``raw`` and of the record's method.
-        top_label: The same scores for the predicted class. Only a softmax has them.
-        thresholds: For each label number, the point at its threshold, and then those of ``GRID``.
+    Args:
+        is_scored: Whether to keep the exact raw errors too, which `evaluate` needs.
     """
 
-    figures: dict[str, float]
-    by_class: dict[int, dict[str, Scores]]
-    top_label: dict[str, Scores] = field(default_factory=dict)
-    thresholds: dict[int, list[Point]] = field(default_factory=dict)
-
-
-class SigmoidTally:
-    """A histogram and the exact raw errors for each label. A binary task has one label."""
-
-    def __init__(self, task: str, channels: int, ignore_index: int | None, device: torch.device) -> None:
+    def __init__(
+        self,
+        task: str,
+        channels: int,
+        ignore_index: IgnoreIndex,
+        target_recall: float | None,
+        ranks: Ranks,
+        device: torch.device,
+        is_scored: bool,
+    ) -> None:
         self.task = task
         self.channels = channels
+        self.ignore_index = ignore_index
+        self.target_recall = None if target_recall is None else float(target_recall)
+        self._ranks = ranks
         labels = range(channels if task == "multilabel" else 1)
-        options: dict[str, Any] = {"from_logits": True, "ignore_index": ignore_index}
-        self._histograms = [LogitHistogram(ignore_index).to(device) for _ in labels]
+        options: dict[str, Any] = {"ignore_index": ignore_index, "sync_on_compute": ranks.count > 1}
+        self._histograms = [LogitHistogram(**options).to(device) for _ in labels]
+        self._images = [ImageCounts(ignore_index, self.target_recall) for _ in labels]
+        options["from_logits"] = True
         self._errors = [
             MetricCollection(
                 {"ece": BinaryECE(**options), "mce": BinaryMCE(**options)}, compute_groups=[["ece", "mce"]]
             ).to(device)
-            for _ in labels
+            for _ in (labels if is_scored else [])
         ]
         self._counts: dict[int, LogitCounts] = {}
-        self._exact: dict[int, dict[str, Tensor]] = {}
+        self._exact: list[dict[str, Tensor]] = []
 
-    def update(self, logits: Tensor, target: Tensor) -> None:
-        for label, (histogram, errors) in enumerate(zip(self._histograms, self._errors, strict=True)):
+    def update(self, logits: Tensor, target: Tensor) -> NDArray[np.float64]:
+        """Count a batch. Return the summed confidence of the wrong pixels, in shape (images, labels)."""
+        logits, target = torch.atleast_1d(logits, target)
+        confident_errors = np.zeros((len(logits), len(self._histograms)))
+        numbers = self._ranks.next_images(len(logits))
+        if not logits.numel():
+            return confident_errors
+        for label, (histogram, images) in enumerate(zip(self._histograms, self._images, strict=True)):
             pair = (logits[:, label], target[:, label]) if self.task == "multilabel" else (logits, target)
-            histogram.update(*pair)
-            errors.update(*pair)
+            own_logits, own_target = (one.reshape(len(logits), -1) for one in pair)
+            histogram.update(own_logits, own_target)
+            images.update(own_logits, own_target, numbers)
+            if self._errors:
+                self._errors[label].update(own_logits, own_target)
+                is_wrong = ((own_logits > 0) != own_target.bool()) & ~is_ignored(
+                    own_target, self.ignore_index
+                )
+                confidence = own_logits.float().abs().sigmoid_().masked_fill_(~is_wrong, 0)
+                confident_errors[:, label] = confidence.sum(dim=1).cpu().numpy()
+        return confident_errors
 
     def finish(self) -> None:
         """Add up the ranks. A label whose pixels are all ignored is left out."""
         self._counts = {i: filled_cells(one) for i, one in enumerate(self._histograms) if one.compute().any()}
         if not self._counts:
             raise BadValuesError(NO_PIXELS)
-        self._exact = {label: self._errors[label].compute() for label in self._counts}
+        self._exact = [errors.compute() for errors in self._errors]
+        for images in self._images:
+            images.finish(self._ranks)
 
-    def fit(self, **described: Any) -> CalibrationRecord:
+    def fit(self, method: str, **described: Any) -> CalibrationRecord:
         """Fit a record, or raise if no label has both classes."""
-        if self.task == "multilabel":
-            by_label = [self._counts.get(label, _NO_COUNTS) for label in range(self.channels)]
-            return _fit_multilabel_record(by_label, described)
-        return replace(fit_record(self._counts[0], **described), channels=self.channels)
+        described = described | {"target_recall": self.target_recall}
+        own = [described | self._choice(label, method) for label in range(len(self._images))]
+        if self.task == "binary":
+            record = self._with_target_recall(fit_record(self._counts[0], **own[0]), 0)
+            record = replace(record, channels=self.channels)
+        else:
+            if not any(counts.has_both_classes for counts in self._counts.values()):
+                raise BadValuesError(
+                    "The pixels of each label are all of one class. A calibration needs both classes."
+                )
+            labels = []
+            for label, fields in enumerate(own):
+                one = _label_record(self._counts.get(label, _NO_COUNTS), fields | {"class_names": None})
+                labels.append(self._with_target_recall(one, label))
+            record = _multilabel_record(labels, described)
+        self._warn_if_too_few_images(record.class_names)
+        return record
 
     def evaluate(self, record: CalibrationRecord | None) -> Evaluation:
         """Score the pass, raw and with ``record`` if there is one."""
-        by_class, thresholds = {}, {}
+        by_class, ious, thresholds = {}, {}, {}
         rows = []
         for label, counts in self._counts.items():
             exact = self._exact[label]
@@ -139,59 +165,97 @@ class SigmoidTally:
                 scores[own.method] = score(counts)
             by_class[label] = scores
             thresholds[label] = points(counts, [threshold, *GRID])
-            row = _score_figures(scores) | {"temperature": temperature, "threshold": threshold}
+            row = score_figures(scores) | {"temperature": temperature, "threshold": threshold}
             # As with classes, the mean overlap leaves out a label that is neither present nor predicted.
             if counts.positive_pixels or expit(counts.logits[-1]) > threshold:
                 chosen = thresholds[label][0]
+                ious[label] = chosen.iou
                 row |= {"iou": chosen.iou, "dice": chosen.dice}
             rows.append(row)
         overlap = {"iou": 0.0, "dice": 0.0}
-        return Evaluation(overlap | _means(rows), by_class, thresholds=thresholds)
+        return Evaluation(overlap | means(rows), by_class, ious, thresholds=thresholds)
+
+    def _choice(self, label: int, method: str) -> dict[str, str | None]:
+        choice = choose_for_sigmoid(self._images[label].groups()) if method == AUTO else Choice(method)
+        return {"method": choice.method, "chosen_because": choice.because}
+
+    def _with_target_recall(self, record: CalibrationRecord, label: int) -> CalibrationRecord:
+        if not self.target_recall:
+            return record
+        methods = {}
+        for name, fit in record.methods.items():
+            threshold = self._images[label].recall_threshold(record.scaling(name))
+            methods[name] = replace(fit, thresholds=fit.thresholds | {TARGET_RECALL: threshold})
+        return replace(record, methods=methods)
+
+    def _warn_if_too_few_images(self, class_names: list[str] | None) -> None:
+        if not self.target_recall:
+            return
+        needed = images_needed(self.target_recall)
+        if short := [i for i, images in enumerate(self._images) if images.images_with_positives < needed]:
+            names = listed([class_names[i] if class_names else str(i) for i in short])
+            of_labels = f" of the labels {names}" if self.task == "multilabel" else ""
+            warn(
+                f"target_recall={self.target_recall:g} needs at least {needed} images with positive pixels"
+                f"{of_labels}. With fewer, its threshold is 0, and its mask holds every pixel."
+            )
 
 
 class SoftmaxTally:
-    """Exact sums of all pixels at the temperatures that are known beforehand, and a sample for the rest.
+    """A sample of the pixels, and exact sums of them all under the scalings that are ``known`` beforehand.
 
-    Args:
-        temperature: That of a stored record, whose top-label scores are then exact too.
+    `evaluate` needs the first of those to be the raw one.
     """
 
-    def __init__(self, classes: int, ignore_index: int | None, temperature: float = 1.0) -> None:
+    def __init__(
+        self, classes: int, ignore_index: IgnoreIndex, ranks: Ranks, known: Sequence[Scaling]
+    ) -> None:
         self.classes = classes
         self.ignore_index = ignore_index
-        self._sample = LogitSample(classes)
-        self._exact = {one: TopLabelSums(one) for one in (1.0, temperature)}
-        self._overlaps = np.zeros((3, classes))  # The labelled, the predicted and the correct pixels.
+        self._ranks = ranks
+        self._sampler = Sampler(classes)
+        self._exact = [TopLabelSums(scaling) for scaling in known]
+        self._predicted = np.zeros((2, classes))  # The pixels that are predicted as each class, and rightly.
         self._like_probabilities = True  # The sample keeps only differences of logits, and cannot tell.
 
-    def update(self, logits: Tensor, target: Tensor) -> None:
+    def update(self, logits: Tensor, target: Tensor) -> NDArray[np.float64]:
+        """Count a batch. Return the summed confidence of the wrong pixels, in shape (images, 1)."""
         if self._like_probabilities and logits.numel():
             self._like_probabilities = bool(logits.min() >= 0 and logits.max() <= 1)
-        for pixels in pixel_chunks(logits, target, self.ignore_index):
-            self._sample.add(pixels)
-            for sums in self._exact.values():
-                sums.add(pixels)
-            labels, predicted = pixels.labels.cpu().numpy(), pixels.predicted.cpu().numpy()
-            self._overlaps[0] += np.bincount(labels, pixels.weights, self.classes)
-            self._overlaps[1] += np.bincount(predicted, pixels.weights, self.classes)
-            self._overlaps[2] += np.bincount(labels, pixels.weights * (labels == predicted), self.classes)
+        confident_errors = np.zeros((len(logits), 1))
+        numbers = self._ranks.next_images(len(logits))
+        for chunk in class_chunks(logits, target, self.ignore_index):
+            pixels = Pixels.of(chunk)
+            self._sampler.add(pixels, numbers[chunk.images], chunk.positions)
+            if self._exact:
+                raw, *_ = (sums.add(pixels) for sums in self._exact)
+                confident_errors[chunk.images, 0] += raw.reshape(-1, len(chunk.positions)).sum(axis=1)
+                labels, predicted = pixels.labels.cpu().numpy(), pixels.predicted.cpu().numpy()
+                self._predicted[0] += np.bincount(predicted, pixels.weights, self.classes)
+                self._predicted[1] += np.bincount(
+                    labels, pixels.weights * (labels == predicted), self.classes
+                )
+        return confident_errors
 
     def finish(self) -> None:
         """Add up the ranks."""
-        self._sample.finish(across_ranks=True)
-        self._like_probabilities = all(from_all_ranks(self._like_probabilities))
-        self._overlaps = np.sum(from_all_ranks(self._overlaps), axis=0)
-        for exact in self._exact.values():
-            exact.sums = np.sum(from_all_ranks(exact.sums), axis=0)
-            exact.losses = np.sum(from_all_ranks(exact.losses), axis=0)
+        self._sampler.finish(self._ranks)
+        self._like_probabilities = all(self._ranks.gathered(self._like_probabilities))
+        self._predicted = np.sum(self._ranks.gathered(self._predicted), axis=0)
+        for exact in self._exact:
+            exact.sums = np.sum(self._ranks.gathered(exact.sums), axis=0)
+            exact.losses = np.sum(self._ranks.gathered(exact.losses), axis=0)
 
-    def fit(self, **described: Any) -> CalibrationRecord:
+    def fit(self, method: str, **described: Any) -> CalibrationRecord:
         """Fit a record, or raise if only one class is labelled."""
-        labelled = self._overlaps[0]
-        pixels = int(labelled.sum())
-        if np.count_nonzero(labelled) < 2:
+        pixels = int(self._sampler.class_pixels.sum())
+        if np.count_nonzero(self._sampler.class_pixels) < 2:
             raise BadValuesError(f"All {pixels:,} labelled pixels are of one class. A calibration needs two.")
-        temperature, unreliable = fit_temperature(self._sample)
+        temperature, unreliable = fit_temperature(self._sampler)
+        fits = [temperature, fit_biases(self._sampler, temperature)]
+        choice = Choice(method)
+        if method == AUTO:
+            choice = choose(softmax_held_out(self._sampler.small_sample, fits), "bias")
         if self._like_probabilities and not unreliable:
             unreliable = (
                 "all logits lie between 0 and 1, like probabilities; pass the values from before the softmax"
@@ -199,42 +263,44 @@ class SoftmaxTally:
         warn_if_unreliable(unreliable)
         return CalibrationRecord(
             **described,
-            methods={"temperature": MethodFit({"temperature": temperature}, {})},
+            method=choice.method,
+            methods={fit.method: MethodFit(fit.parameters, {}) for fit in fits},
             pixels=pixels,
             positive_pixels=pixels,
             unreliable=unreliable,
             channels=self.classes,
             task="multiclass",
+            chosen_because=choice.because,
         )
 
     def evaluate(self, record: CalibrationRecord | None) -> Evaluation:
         """Score the pass, raw and with ``record`` if there is one."""
-        temperatures = {"raw": 1.0}
-        if record:
-            temperatures[record.method] = record.temperature
-        top_label = {name: self._top_label(one) for name, one in temperatures.items()}
-        columns = {name: scores_by_class(self._sample, one) for name, one in temperatures.items()}
-        classes = [number for number in range(self.classes) if number != self.ignore_index]
+        scalings = [Scaling(), record.scaling(record.method)] if record else [Scaling()]
+        sample = self._sampler.sample
+        top_label = {one.method: self._top_label(one) for one in scalings}
+        columns = {one.method: scores_by_class(sample.chunks(), self.classes, one) for one in scalings}
+        classes = sorted(set(range(self.classes)) - set(ignored_labels(self.ignore_index)))
         by_class = {number: {name: column[number] for name, column in columns.items()} for number in classes}
-        figures = _score_figures(top_label)
-        means = _means([_score_figures(methods) for methods in by_class.values()])
+        figures = score_figures(top_label)
+        of_classes = means(score_figures(methods) for methods in by_class.values())
         for suffix in ("", "_calibrated"):
-            figures[f"classwise_ece{suffix}"] = means[f"ece{suffix}"]
-            figures[f"foreground_ece{suffix}"] = means[f"foreground_ece{suffix}"]
-        overlap = _means(
-            {"iou": correct / (labelled + predicted - correct), "dice": 2 * correct / (labelled + predicted)}
-            for labelled, predicted, correct in self._overlaps.T[classes]
-            if labelled + predicted
-        )
+            figures[f"classwise_ece{suffix}"] = of_classes[f"ece{suffix}"]
+            figures[f"foreground_ece{suffix}"] = of_classes[f"foreground_ece{suffix}"]
+            figures[f"area_ratio{suffix}"] = of_classes[f"area_ratio{suffix}"]
+        predicted, correct = self._predicted
+        unions = self._sampler.class_pixels + predicted - correct
+        ious = {number: float(correct[number] / unions[number]) for number in classes if unions[number]}
+        overlap = means({"iou": iou, "dice": 2 * iou / (1 + iou)} for iou in ious.values())
         figures["temperature"] = record.temperature if record else 1.0
-        return Evaluation(figures | overlap, by_class, top_label)
+        return Evaluation(figures | overlap, by_class, ious, top_label)
 
-    def _top_label(self, temperature: float) -> Scores:
-        """Return the exact scores if this temperature was known beforehand, or else those of the sample."""
-        if temperature in self._exact:
-            return self._exact[temperature].scores()
-        sums = TopLabelSums(temperature)
-        for pixels in self._sample.chunks():
+    def _top_label(self, scaling: Scaling) -> Scores:
+        """Return the exact scores if this scaling was known beforehand, or else those of the sample."""
+        for exact in self._exact:
+            if exact.scaling == scaling:
+                return exact.scores()
+        sums = TopLabelSums(scaling)
+        for pixels in self._sampler.sample.chunks():
             sums.add(pixels)
         return sums.scores()
 
@@ -242,13 +308,15 @@ class SoftmaxTally:
 Tally = SigmoidTally | SoftmaxTally
 
 
-def _fit_multilabel_record(counts: Sequence[LogitCounts], described: dict[str, Any]) -> CalibrationRecord:
-    """Fit a binary record to each label's ``counts``, which are empty if all its pixels are ignored."""
-    if not any(one.has_both_classes for one in counts):
-        raise BadValuesError(
-            "The pixels of each label are all of one class. A calibration needs both classes."
+def _multilabel_record(labels: list[CalibrationRecord], described: dict[str, Any]) -> CalibrationRecord:
+    """Join the binary records of the labels."""
+    uses = Counter(one.method for one in labels)
+    because = None
+    if labels[0].chosen_because:
+        because = (
+            f"Platt's fit is clearly better on held-out images for {uses['platt']} of {len(labels)} labels, "
+            "and record.labels gives the reasons"
         )
-    labels = [_label_record(one, described | {"class_names": None}) for one in counts]
     names = described.get("class_names") or range(len(labels))
     reasons = [
         f"for label {name!r}, {one.unreliable}"
@@ -261,6 +329,7 @@ def _fit_multilabel_record(counts: Sequence[LogitCounts], described: dict[str, A
     warn_if_unreliable(unreliable)
     return CalibrationRecord(
         **described,
+        method=labels[0].method if len(uses) == 1 else AUTO,
         methods={},
         pixels=max(one.pixels for one in labels),
         positive_pixels=sum(one.positive_pixels for one in labels),
@@ -268,6 +337,7 @@ def _fit_multilabel_record(counts: Sequence[LogitCounts], described: dict[str, A
         channels=len(labels),
         task="multilabel",
         labels=labels,
+        chosen_because=because,
     )
 
 
@@ -290,25 +360,3 @@ def _label_record(counts: LogitCounts, described: dict[str, Any]) -> Calibration
         positive_pixels=counts.positive_pixels,
         unreliable=unreliable,
     )
-
-
-def _score_figures(methods: dict[str, Scores]) -> dict[str, float]:
-    """Return the figures of ``raw`` and, as the calibrated ones, those of the last of ``methods``."""
-    *_, calibrated = methods.values()
-    figures = {}
-    for suffix, scores in (("", methods["raw"]), ("_calibrated", calibrated)):
-        for name in _SCORES:
-            value = getattr(scores, name)
-            figures[name + suffix] = math.nan if value is None else value
-    return figures
-
-
-def _means(rows: Iterable[dict[str, float]]) -> dict[str, float]:
-    """Return the mean of each figure over the rows in which it is a number."""
-    columns: dict[str, list[float]] = {}
-    for row in rows:
-        for name, value in row.items():
-            column = columns.setdefault(name, [])
-            if not math.isnan(value):
-                column.append(value)
-    return {name: fmean(values) if values else math.nan for name, values in columns.items()}

@@ -1,11 +1,14 @@
 """Tensors of logits and targets: checking them, cutting them into chunks, and exchange between ranks."""
 
 import math
-from collections.abc import Iterator
-from typing import Any, TypeVar
+from collections.abc import Iterator, Sequence
+from functools import cache
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
+from scipy.sparse import csr_array
 from torch import Tensor, distributed
 
 from pvlight.calibration.scaling import INFINITE_LOGIT
@@ -23,52 +26,124 @@ CPU_CHUNK = 2**18
 # An accelerator needs more values to be kept busy.
 _ACCELERATOR_CHUNK = 2**24
 
+# A multi-class chunk has this many pixels, unless its logits would no longer fit in the cache.
+_CHUNK_PIXELS = 2**16
+_CHUNK_LOGITS = 2**20
+
 T = TypeVar("T")
+IgnoreIndex = int | Sequence[int] | None
+"""One label whose pixels are not counted, several, or none."""
 
 
 class BadValuesError(InputError):
-    """The tensors have the right shapes but hold values that cannot be counted."""
+    """The setup is right, but these tensors hold values that cannot be counted, such as NaN."""
 
 
-def chunks(values: Tensor, target: Tensor, ignore_index: int | None) -> Iterator[tuple[Tensor, Tensor]]:
+class ClassChunk(NamedTuple):
+    """Some pixels of a multi-class batch: the same ``positions`` of each of its ``images``.
+
+    Attributes:
+        values: The predictions in shape (classes, pixels). They may be a view of the caller's tensor.
+        labels: The class of each pixel as int64, which is 0 where the pixel is ignored.
+        ignored: Which pixels are ignored, or None if none are.
+        scratch: Two tensors like ``values`` to compute in. All chunks of a batch share their memory.
+    """
+
+    values: Tensor
+    labels: Tensor
+    ignored: Tensor | None
+    scratch: Tensor
+    images: slice
+    positions: range
+
+
+class Ranks:
+    """The processes that count one pass, which are all those of DDP if ``together`` is set."""
+
+    def __init__(self, together: bool = True) -> None:
+        is_shared = together and _is_distributed()
+        self.count = distributed.get_world_size() if is_shared else 1
+        self._next_image = distributed.get_rank() if is_shared else 0
+
+    def next_images(self, images: int) -> NDArray[np.int64]:
+        """Return the numbers in the data set of this rank's next images. The ranks take images in turn."""
+        numbers = self._next_image + self.count * np.arange(images)
+        self._next_image += self.count * images
+        return numbers
+
+    def gathered(self, value: T) -> list[T]:
+        """Return the ``value`` of each rank, in the order of the ranks. Every rank must call this."""
+        if self.count == 1:
+            return [value]
+        values: list[Any] = [None] * self.count
+        distributed.all_gather_object(values, value)
+        return values
+
+
+def chunks(
+    values: Tensor, target: Tensor, ignore_index: IgnoreIndex, cpu_size: int = CPU_CHUNK
+) -> Iterator[tuple[Tensor, Tensor]]:
     """Yield flat chunks of ``values``, each with its int32 class codes: 0, 1 or ``IGNORED``."""
-    values, target = as_tensor(values), as_tensor(target)
+    values, target = plain_tensor(values), plain_tensor(target)
     check_shapes(values, target)
-    values = values.detach().reshape(-1)
-    target = target.detach().reshape(-1).to(values.device)
-    size = CPU_CHUNK if values.device.type == "cpu" else 2**30
+    values = values.reshape(-1)
+    target = target.reshape(-1).to(values.device)
+    size = cpu_size if values.device.type == "cpu" else 2**30
     for start in range(0, len(values), size):
         yield values[start : start + size], class_codes(target[start : start + size], ignore_index)
 
 
-def class_chunks(
-    values: Tensor, target: Tensor, ignore_index: int | None
-) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
-    """Yield a copy of ``values`` in chunks of shape (C, pixels), each with its labels and ignored pixels."""
-    values = as_tensor(values).detach()
-    target = class_target(values, as_tensor(target).detach().to(values.device))
-    classes = values.shape[1]
-    area = max(1, math.prod(values.shape[2:]))
-    size = (CPU_CHUNK if values.device.type == "cpu" else _ACCELERATOR_CHUNK) // classes
-    samples = max(1, size // area)
+def class_chunks(values: Tensor, target: Tensor, ignore_index: IgnoreIndex) -> Iterator[ClassChunk]:
+    """Yield the pixels of predictions (N, C, ...) and labels (N, ...), in at least float32."""
+    values = plain_tensor(values)
+    target = class_target(values, plain_tensor(target).to(values.device))
+    if not target.numel():
+        return
+    classes, area = values.shape[1], math.prod(values.shape[2:])
+    size = chunk_pixels(classes) if values.device.type == "cpu" else _ACCELERATOR_CHUNK // classes
+    size = min(size, target.numel())
     dtype = torch.promote_types(values.dtype, torch.float32)
-    for first in range(0, len(values), samples):
-        columns = values[first : first + samples].transpose(0, 1).flatten(1)
-        labels = target[first : first + samples].flatten()
-        for start in range(0, len(labels), size):
-            part = slice(start, start + size)
-            chunk = columns[:, part].to(dtype, copy=True, memory_format=torch.contiguous_format)
-            yield chunk, *_class_indices(labels[part], classes, ignore_index)
+    memory = torch.empty(2 * classes * size, dtype=dtype, device=values.device)
+    for images in _ranges(len(values), max(1, size // area)):
+        columns = values[images.start : images.stop].transpose(0, 1).flatten(1)
+        labels = target[images.start : images.stop].flatten()
+        for positions in _ranges(area, size):
+            part = slice(positions.start, positions.stop * len(images))
+            chunk = columns[:, part].to(dtype)
+            if chunk.stride(1) != 1:
+                chunk = chunk.contiguous()
+            scratch = memory[: 2 * chunk.numel()].view(2, *chunk.shape)
+            indices, ignored = _class_indices(labels[part], classes, ignore_index)
+            yield ClassChunk(chunk, indices, ignored, scratch, slice(images.start, images.stop), positions)
+
+
+def chunk_pixels(classes: int) -> int:
+    """Return how many pixels a chunk has on a CPU."""
+    return min(_CHUNK_PIXELS, _CHUNK_LOGITS // classes)
 
 
 def check_shapes(values: Tensor, target: Tensor) -> None:
     """Raise unless the shapes are equal, apart from a channel axis of length 1 on either side."""
     has_extra_axis = _without_channel(values) == target.shape or _without_channel(target) == values.shape
     if values.shape != target.shape and not has_extra_axis:
-        raise InputError(
-            f"The predictions have shape {tuple(values.shape)} and the target {tuple(target.shape)}. "
-            "They must be equal, apart from a channel axis of length 1."
+        raise shape_error(values, target, "They must be equal, apart from a channel axis of length 1.")
+
+
+def shape_error(values: Tensor, target: Tensor, rule: str) -> InputError:
+    """Return the error for shapes that break ``rule``, with the cure if the images only differ in size."""
+    message = f"The predictions have shape {tuple(values.shape)} and the target {tuple(target.shape)}. {rule}"
+    axes = 3 if values.ndim == 5 else 2
+    own, wanted = tuple(values.shape[-axes:]), tuple(target.shape[-axes:])
+    are_images = min(values.ndim, target.ndim) > axes and len(values) == len(target)
+    has_classes_last = values.shape[:-1] == target.shape
+    if are_images and own != wanted and not has_classes_last:
+        mode = "trilinear" if axes == 3 else "bilinear"
+        message += (
+            " If the network predicts at another resolution, resize its logits with "
+            f"torch.nn.functional.interpolate(logits, size={wanted}, mode={mode!r}). For "
+            "CalibrationCallback, return them so from the step, or do it in extract=."
         )
+    return InputError(message)
 
 
 def class_target(values: Tensor, target: Tensor) -> Tensor:
@@ -81,38 +156,65 @@ def class_target(values: Tensor, target: Tensor) -> Tensor:
     shape = values.shape[:1] + values.shape[2:]
     if target.shape == values.shape:
         if not is_one_hot(target):
-            raise BadValuesError(
-                "The target has a channel for each class, but is not one-hot. Give class numbers, or use "
-                "task='multilabel' if a pixel can have several labels."
+            raise InputError(
+                "The target has a channel for each class, but is not one-hot. Give class numbers, with "
+                "ignore_index for pixels of no class, or use task='multilabel' if a pixel can have several."
             )
         return target.byte().argmax(dim=1)
     if target.shape not in (shape, (shape[0], 1, *shape[1:])):
-        raise InputError(
-            f"The predictions have shape {tuple(values.shape)} and the target {tuple(target.shape)}. "
-            f"With the classes on axis 1, the target must have shape {tuple(shape)}."
-        )
+        rule = f"With the classes on axis 1, the target must have shape {tuple(shape)}."
+        raise shape_error(values, target, rule)
     return target.reshape(shape)
 
 
-def class_codes(target: Tensor, ignore_index: int | None) -> Tensor:
-    """Convert labels to int32 class codes, and raise if a label is not 0, 1 or ``ignore_index``."""
+def class_codes(target: Tensor, ignore_index: IgnoreIndex) -> Tensor:
+    """Convert labels to int32 class codes, and raise if a label is not 0, 1 or ignored."""
+    if _are_all_counted(target, 2, ignore_index):
+        return target.int()
     target = _comparable(target)
-    if not target.is_floating_point() and ignore_index not in (0, 1):
-        low, high = target.aminmax()
-        if low >= 0 and high <= 1:
-            return target.int()
-    known = (target == 0) | (target == 1)
-    codes = target.int()
-    if ignore_index is not None:
-        ignored = target == ignore_index
-        known |= ignored
-        codes = codes.masked_fill(ignored, IGNORED)
+    ignored = is_ignored(target, ignore_index)
+    known = (target == 0) | (target == 1) | ignored
     if not known.all():
-        raise BadValuesError(
-            f"The target holds the labels {target[~known].unique()[:5].tolist()}. "
-            f"Expected 0, 1 or ignore_index, which is {ignore_index}."
-        )
-    return codes
+        raise _unknown_labels(target[~known], "0 or 1", ignore_index)
+    return target.int().masked_fill(ignored, IGNORED)
+
+
+def ignored_labels(ignore_index: IgnoreIndex) -> list[int]:
+    """Return the labels that ``ignore_index`` names, or raise if it is not made of whole numbers."""
+    if ignore_index is None:
+        return []
+    try:
+        labels = list(ignore_index)  # type: ignore[arg-type]
+    except TypeError:
+        labels = [ignore_index]  # type: ignore[list-item]
+    try:
+        whole = [int(label) for label in labels]
+    except (TypeError, ValueError):
+        whole = []
+    if whole != labels:
+        raise InputError(f"ignore_index must be a label or a list of labels, not {ignore_index!r}.")
+    return whole
+
+
+def is_ignored(target: Tensor, ignore_index: IgnoreIndex) -> Tensor:
+    """Return which of the labels are ignored."""
+    target = _comparable(target)
+    ignored = torch.zeros_like(target, dtype=torch.bool)
+    for label in ignored_labels(ignore_index):
+        ignored |= target == label
+    return ignored
+
+
+def count_cells(cells: Tensor, size: int) -> Tensor:
+    """Count how often each value of ``range(size)`` occurs in the int32 ``cells``, which hold no other."""
+    if cells.device.type == "cpu":
+        # A sparse row adds up its repeated columns, twice as fast as bincount, which checks the range first.
+        ones = _ones(len(cells).bit_length())[: len(cells)]
+        row = csr_array((ones, cells.numpy(), np.array([0, len(cells)], np.int32)), shape=(1, size))
+        return torch.from_numpy(row.toarray()[0])
+    # bincount has been slow or missing on MPS, where only 32-bit integers add atomically.
+    counts = torch.zeros(size, dtype=torch.int32, device=cells.device)
+    return counts.scatter_add_(0, cells.long(), torch.ones_like(cells, dtype=torch.int32))
 
 
 def is_one_hot(target: Tensor) -> bool:
@@ -128,6 +230,15 @@ def as_tensor(values: Any) -> Tensor:
     if hasattr(values, "__array__"):
         values = np.require(values, requirements=["C_CONTIGUOUS", "WRITEABLE"])
     return torch.as_tensor(values)
+
+
+def plain_tensor(values: Any) -> Tensor:
+    """Return a detached tensor of torch's own class. MONAI's MetaTensor, for one, breaks on reshaping."""
+    values = as_tensor(values)
+    # A subclass with a dispatch of its own, such as DTensor, holds no values without it.
+    if type(values).__torch_dispatch__ is Tensor.__torch_dispatch__:
+        values = values.as_subclass(Tensor)
+    return values.detach()
 
 
 def widened(values: Tensor) -> Tensor:
@@ -150,22 +261,8 @@ def bin_indices(probabilities: Tensor, n_bins: int) -> Tensor:
     # Compare with the nearest edge, since ceil(p × n) puts some values on an edge in the next bin.
     # Divide by a tensor: given a plain number, a GPU multiplies by its inexact reciprocal.
     edge = (probabilities * n_bins).round_()
-    above = probabilities > edge / edge.new_full((), n_bins)
-    return edge.int().add_(above).sub_(1).clamp_(min=0)
-
-
-def own_rank() -> int:
-    """Return the rank of this process, which is 0 if it is the only one."""
-    return distributed.get_rank() if _is_distributed() else 0
-
-
-def from_all_ranks(value: T) -> list[T]:
-    """Return the ``value`` of each rank, in the order of the ranks. Every rank must call this."""
-    if not _is_distributed():
-        return [value]
-    values: list[Any] = [None] * distributed.get_world_size()
-    distributed.all_gather_object(values, value)
-    return values
+    above = (probabilities - edge / edge.new_full((), n_bins)).ceil_()
+    return edge.add_(above).sub_(1).clamp_(min=0).int()
 
 
 def _without_channel(values: Tensor) -> tuple[int, ...]:
@@ -181,18 +278,49 @@ def _comparable(target: Tensor) -> Tensor:
     return target if target.dtype == torch.int64 else target.int()
 
 
-def _class_indices(target: Tensor, classes: int, ignore_index: int | None) -> tuple[Tensor, Tensor]:
+def _class_indices(target: Tensor, classes: int, ignore_index: IgnoreIndex) -> tuple[Tensor, Tensor | None]:
     """Return the labels as int64, with 0 for those that are ignored, and where they are ignored."""
-    target = _comparable(target)
-    ignored = torch.zeros_like(target, dtype=torch.bool) if ignore_index is None else target == ignore_index
-    target = target.masked_fill(ignored, 0)
+    if _are_all_counted(target, classes, ignore_index):
+        return target.long(), None
+    ignored = is_ignored(target, ignore_index)
+    target = _comparable(target).masked_fill(ignored, 0)
     labels = target.long().clamp(0, classes - 1)
     if not torch.equal(labels.to(target.dtype), target):
-        raise BadValuesError(
-            f"The target holds the labels {target[labels != target].unique()[:5].tolist()}. "
-            f"Expected 0 to {classes - 1} or ignore_index, which is {ignore_index}."
-        )
+        raise _unknown_labels(target[labels != target], f"0 to {classes - 1}", ignore_index)
     return labels, ignored
+
+
+def _are_all_counted(target: Tensor, classes: int, ignore_index: IgnoreIndex) -> bool:
+    """Return whether one quick pass shows that every label is a class, and that none is ignored."""
+    if target.is_floating_point() or not target.numel():
+        return False
+    low, high = map(int, _comparable(target).aminmax())
+    return low >= 0 and high < classes and not any(low <= one <= high for one in ignored_labels(ignore_index))
+
+
+def _unknown_labels(labels: Tensor, expected: str, ignore_index: IgnoreIndex) -> InputError:
+    unknown = labels.unique()[:5].tolist()
+    message = (
+        f"The target holds the labels {unknown}. Expected {expected}, and ignore_index is {ignore_index}."
+    )
+    if not all(float(label).is_integer() for label in unknown):
+        return InputError(f"{message} Labels are whole numbers: round them, and resize by nearest neighbour.")
+    wanted = [*ignored_labels(ignore_index), *map(int, unknown)]
+    return InputError(
+        f"{message} If they mark pixels that have no label, set "
+        f"ignore_index={wanted[0] if len(wanted) == 1 else wanted}. If they are classes, recode them."
+    )
+
+
+def _ranges(length: int, most: int) -> Iterator[range]:
+    """Divide ``range(length)`` into as few ranges as have at ``most`` that many numbers."""
+    step = math.ceil(length / math.ceil(length / most))
+    return (range(start, min(start + step, length)) for start in range(0, length, step))
+
+
+@cache
+def _ones(bits: int) -> NDArray[np.int32]:
+    return np.ones(2**bits, np.int32)
 
 
 def _is_distributed() -> bool:

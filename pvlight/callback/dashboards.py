@@ -2,8 +2,10 @@
 
 import io
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,37 +16,58 @@ from matplotlib.figure import Figure
 from PIL import Image
 from torch.utils.tensorboard.summary import hparams
 
-from pvlight.errors import warn
+from pvlight.errors import listed, public_text, warn
 from pvlight.files import write_file
 
 
 def log_figures(
-    trainer: Trainer, module: LightningModule, prefix: str, figures: Mapping[str, float], taken: set[str]
+    trainer: Trainer,
+    module: LightningModule,
+    prefix: str,
+    figures: Mapping[str, float],
+    taken: set[str],
 ) -> None:
     """Log each figure, unless the module has logged its name in this pass or the name is ``taken``."""
     taken = taken | set(trainer.callback_metrics)
+    if skipped := [prefix + figure for figure in figures if prefix + figure in taken]:
+        cure = "For both, set prefix='calibration/'."
+        warn(f"The module logs {listed(skipped)}, so the callback skips it. {cure}")
+    has_mlflow = any(is_a(logger, "MLFlowLogger") for logger in trainer.loggers)
+    # All ranks hold the same values, so reducing by the maximum does not change them.
+    log = partial(module.log, sync_dist=trainer.world_size > 1, reduce_fx="max")
     with _apart_from_the_module(module):
         for figure, value in figures.items():
-            name = prefix + figure
-            if name in taken:
-                cure = "For both, set prefix='calibration/'."
-                warn(f"The module logs {name}, so the callback skips it. {cure}")
+            if prefix + figure in taken:
                 continue
-            # All ranks hold the same values, so reducing by the maximum does not change them.
             logged = torch.tensor(value, dtype=torch.float32, device=module.device)
-            module.log(name, logged, prog_bar=figure == "iou", sync_dist=True, reduce_fx="max")
+            if has_mlflow and "/" in figure:
+                # MLflow keeps a name as a path, so val/iou/road cannot be beside val/iou.
+                log(prefix + re.sub(r"[^\w .-]", "_", figure), logged)
+                log(prefix + figure, logged, logger=False)
+            else:
+                log(prefix + figure, logged, prog_bar=figure == "iou")
 
 
-def log_chart(trainer: Trainer, name: str, chart: Figure) -> None:
-    """Log ``chart`` as an image to every logger, or save it as a PNG for loggers that take no images."""
+def class_tags(names: Sequence[str]) -> list[str]:
+    """Return the names that classes are logged under. One that several classes have gets their numbers."""
+    uses = Counter(names)
+    return [name if uses[name] == 1 else f"{name} {number}" for number, name in enumerate(names)]
+
+
+def log_chart(trainer: Trainer, loggers: Iterable[Any], name: str, chart: Figure) -> None:
+    """Log ``chart`` as an image to ``loggers``, or save it as a PNG for those that take no images."""
     canvas = FigureCanvasAgg(chart)
     canvas.draw()
     image = Image.fromarray(np.asarray(canvas.buffer_rgba())).convert("RGB")
-    for logger in trainer.loggers:
+    for logger in loggers:
         try:
             _log_image(trainer, logger, name, image)
         except Exception as error:  # An unreachable dashboard must not end a training run.
             warn(f"{type(logger).__name__} could not log the {name} diagram: {error}")
+
+
+def tensorboards(trainer: Trainer) -> list[Any]:
+    return [logger for logger in trainer.loggers if is_a(logger, "TensorBoardLogger")]
 
 
 def forget_figures(trainer: Trainer, prefix: str, names: Iterable[str]) -> None:
@@ -69,11 +92,11 @@ def prepare_tensorboard(
     tag = re.escape(prefix)  # A chart's tags are regular expressions.
     charts = {name: ["Multiline", [f"^{tag}{name}$", f"^{tag}{name}_calibrated$"]] for name in scores}
     plain = {
-        str(key): v if isinstance(v, bool | int | float) else str(v) for key, v in hyperparameters.items()
+        str(key): v if isinstance(v, bool | int | float) else public_text(str(v))
+        for key, v in hyperparameters.items()
     }
-    logger: Any
-    for logger in trainer.loggers:
-        if is_a(logger, "TensorBoardLogger") and trainer.is_global_zero:
+    for logger in tensorboards(trainer):
+        if trainer.is_global_zero:
             logger.experiment.add_custom_scalars({"Raw and calibrated": charts})
             # Unlike log_hyperparams, this logs no placeholder value for each tag.
             for summary in hparams(plain, {prefix + name: 0 for name in figures}):

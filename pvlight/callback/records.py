@@ -2,17 +2,25 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 from torchmetrics import Metric
 
 from pvlight.calibration.record import CalibrationRecord
+from pvlight.calibration.scalers import weight_checksums
 from pvlight.callback.dashboards import is_a
 from pvlight.checkpoints.torch_file import Checkpoint, fingerprint, store_records, stored_records
-from pvlight.errors import PvlightError, warn
+from pvlight.errors import PvlightError, public_text, warn
 
 _SHARDED_TENSORS = ("DTensor", "ShardedTensor")
+
+
+class Weights(NamedTuple):
+    """What a record keeps of the weights that gave its logits."""
+
+    fingerprint: str
+    checksums: frozenset[int]
 
 
 @dataclass
@@ -38,9 +46,13 @@ class RecordKeeper:
             )
         self.sharded_because = reason
 
-    def fingerprint(self, module: LightningModule) -> str | None:
-        """Return the fingerprint of the module's present weights, or None if they are sharded."""
-        return None if self.sharded_because else _weights_fingerprint(module, module.state_dict())
+    def weights(self, module: LightningModule) -> Weights | None:
+        """Describe the module's present weights, or return None if they are sharded."""
+        if self.sharded_because:
+            return None
+        state = module.state_dict()
+        whole = _weights_fingerprint(module, state)
+        return Weights(whole, weight_checksums(state)) if whole else None
 
     def record_of(self, weights: str | None) -> CalibrationRecord | None:
         """Return the record if it was fitted to the weights with this fingerprint."""
@@ -54,7 +66,7 @@ class RecordKeeper:
     def drop(self, reason: str) -> None:
         """Forget the record, and keep the ``reason`` for the checkpoints."""
         self.record = None
-        self.none_because = reason
+        self.none_because = public_text(reason)
 
     def store(self, checkpoint: Checkpoint, module: LightningModule, saved: Mapping[str, Any]) -> None:
         """Write the record, or the reason why there is none for the ``saved`` state dict."""
@@ -69,10 +81,11 @@ class RecordKeeper:
         else:
             store_records(checkpoint, [], none_because="its weights are not those of the last validation")
 
-    def restore(self, checkpoint: Checkpoint, module: LightningModule, task: str) -> None:
+    def restore(self, checkpoint: Checkpoint, module: LightningModule, task: str, tta: str) -> None:
         """Take the record that belongs to the checkpoint's weights, or drop ours if it has none."""
         try:
-            record = stored_records(checkpoint).get("none")
+            records = stored_records(checkpoint)
+            record = records.get(tta) or records.get("none")
         except PvlightError:
             record = None
         if record and record.task == task:

@@ -10,7 +10,9 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import log_loss
 
 from benchmarks.intervals import TEMPERATURE, correlated_groups, pixel_interval, temperature_interval
-from pvlight.audit.statistics import audit_figures, choose_method, cross_validate, interval, resamples
+from pvlight import PvlightWarning, fit_calibration
+from pvlight.audit.statistics import audit_figures, cross_validate, interval, resamples
+from pvlight.calibration.choice import choose_for_sigmoid
 from pvlight.calibration.counts import GroupCounts
 from pvlight.calibration.fitting import fit_scaling, refit_scaling
 from pvlight.calibration.tallies import fit_record
@@ -53,7 +55,6 @@ def test_out_of_fold_nll_equals_leaving_one_group_out_with_scikit_learn():
     figures = audited(logits, labels)
     held_out = figures.out_of_fold["platt"]
     assert held_out.scores.nll == pytest.approx(log_loss(labels.ravel(), expected.ravel()), rel=1e-3)
-    assert held_out.losses.sum() / labels.size == pytest.approx(held_out.scores.nll)
     assert held_out.scores.nll > 1.01 * figures.scores["platt"].nll
     assert figures.out_of_fold["isotonic"].scores.ece > 100 * figures.scores["isotonic"].ece
 
@@ -111,26 +112,32 @@ def test_the_threshold_range_ends_where_the_iou_falls_by_a_thousandth():
     assert [best - iou(end) for end in figures.threshold_range] == pytest.approx([0.001] * 2, abs=3e-4)
 
 
-def test_under_ten_groups_there_is_no_interval_and_no_choice():
-    logits, labels = simulated(9, lambda z: 2 * z + 1)
-    figures = audited(logits, labels)
-    assert (figures.intervals, figures.better_method) == (None, None)
+def test_under_ten_groups_there_is_no_interval():
+    figures = audited(*simulated(9))
+    assert figures.intervals is None
     assert "form 9" in figures.no_intervals_because
-    assert choose_method(grouped(logits, labels)) == "temperature"
 
 
 @pytest.mark.parametrize(
-    ("true_logit", "method"),
+    ("true_logit", "chosen", "better"),
     [
-        (lambda z: z / 0.4, "temperature"),
-        (lambda z: 2 * z + 1, "platt"),
-        (lambda z: 3 * np.tanh(2 * z), "isotonic"),
+        (lambda z: z / 0.4, "temperature", None),
+        (lambda z: 2 * z + 1, "platt", "platt"),
+        (lambda z: 3 * np.tanh(2 * z), "temperature", "isotonic"),
     ],
 )
-def test_auto_takes_the_simplest_method_that_is_true_and_the_audit_names_it(true_logit, method):
+def test_auto_chooses_as_the_callback_does_and_the_audit_names_a_better_method(true_logit, chosen, better):
     logits, labels = simulated(12, true_logit)
-    assert choose_method(grouped(logits, labels)) == method
-    assert (audited(logits, labels).better_method or "temperature") == method
+    assert choose_for_sigmoid(grouped(logits, labels)).method == chosen
+    assert fit_calibration([(logits, labels)], "binary").method == chosen
+    assert audited(logits, labels).better_method == better
+
+
+def test_an_evaluation_warns_if_the_calibration_makes_its_tiles_worse():
+    record = fit_calibration([simulated(12)], "binary")
+    logits, labels = simulated(3, lambda z: z)
+    with pytest.warns(PvlightWarning, match="held-out data worse: temperature raises the NLL of these tiles"):
+        audit_figures(counts_of(logits, labels), grouped(logits, labels), record, 0.5, fitted_here=False)
 
 
 def test_an_evaluation_fits_nothing():

@@ -9,13 +9,12 @@ import torch
 
 import pvlight
 from pvlight import CalibrationRecord, InputError, PvlightWarning
-from pvlight.calibration.tallies import SigmoidTally, SoftmaxTally
 from pvlight.checkpoints.torch_file import store_records
 from tests.callback.toy import TASKS, drawn_for
 from tests.helpers import TINY_CHECKPOINT
 
 KINDS = [
-    ("multiclass", "temperature"),
+    ("multiclass", "bias"),
     ("binary", "platt"),
     ("binary", "isotonic"),
     ("multilabel", "isotonic"),
@@ -24,11 +23,7 @@ KINDS = [
 
 def fitted(task, method="temperature", temperature=2.0):
     logits, target = drawn_for(task, (4, 3, 16, 16), temperature)
-    channels = logits.shape[1]
-    tally = SoftmaxTally(3, None) if task == "multiclass" else SigmoidTally(task, channels, None, "cpu")
-    tally.update(logits, target)
-    tally.finish()
-    return tally.fit(fingerprint="", tta="none", tile_size=None, gsd=None, method=method), logits
+    return pvlight.fit_calibration([(logits, target)], task, method=method), logits
 
 
 def test_a_multiclass_record_gives_a_softmax_and_the_top_class():
@@ -39,7 +34,7 @@ def test_a_multiclass_record_gives_a_softmax_and_the_top_class():
     assert record.probabilities(torch.tensor([[torch.inf, -torch.inf, 20]])).tolist() == [[1, 0, 0]]
     with pytest.raises(InputError, match="3 channels on axis 1"):
         record.probabilities(logits[0])
-    with pytest.raises(InputError, match="one of temperature, not 'platt'"):
+    with pytest.raises(InputError, match="one of temperature, bias, not 'platt'"):
         record.probabilities(logits, method="platt")
 
 

@@ -8,8 +8,9 @@ import torch
 from torchmetrics.functional.classification import multiclass_calibration_error
 
 from pvlight import BinaryECE, InputError, MulticlassECE, MulticlassMCE, PlattScaler, TemperatureScaler
-from pvlight.calibration import softmax as sample
+from pvlight.calibration import sample
 from pvlight.calibration.tallies import SoftmaxTally
+from pvlight.calibration.tensors import Ranks
 from tests.calibration.references import float64_temperature, rows_of, top_label_errors
 from tests.callback.toy import drawn_for
 from tests.helpers import drawn, histogram_of
@@ -101,7 +102,7 @@ def test_memory_does_not_grow_with_the_pixels_and_no_global_random_numbers_are_u
     (logits, target), peaks = drawn_for("multiclass", (1, 4, 200, 200)), []
     state = torch.get_rng_state()
     tracemalloc.start()
-    tally = SoftmaxTally(4, None)
+    tally = SoftmaxTally(4, None, Ranks(), [])
     for batches in (3, 30):
         for _ in range(batches):
             tally.update(logits, target)

@@ -35,6 +35,7 @@ def test_it_logs_the_figures_of_the_validation_pixels(tmp_path):
             f"val/{name}{suffix}": v for name, v in zip(("ece", "mce", "nll", "brier"), figures, strict=True)
         }
         expected[f"val/foreground_ece{suffix}"], _ = reference_errors(p[p > 1 / 15], labels[p > 1 / 15])
+        expected[f"val/area_ratio{suffix}"] = float(p.sum() / labels.sum())
     assert logged == pytest.approx(expected, abs=3e-3)
     assert (logged["val/ece"], logged["val/mce"]) == pytest.approx(
         (expected["val/ece"], expected["val/mce"]), abs=1e-7
@@ -159,7 +160,6 @@ def test_wrong_wiring_is_named_before_the_first_step(tmp_path, callbacks, module
     [
         (LOGITS, torch.zeros_like(TARGET), "one class"),
         (LOGITS, torch.full_like(TARGET, 255), "ignored"),
-        (LOGITS, TARGET * 2, r"labels \[2\]"),
         (LOGITS * torch.nan, TARGET, "NaN"),
     ],
 )

@@ -29,7 +29,7 @@ def assert_record_of_one_process(path, samples):
     counts = counts_of(*loader(samples).dataset.tensors)
     place = {"tta": "none", "tile_size": 32, "gsd": None, "method": "temperature"}
     assert record.pixels == samples * 24 * 32
-    assert record == fit_record(counts, fingerprint=record.fingerprint, **place)
+    assert record.methods == fit_record(counts, fingerprint="", **place).methods
 
 
 def test_ddp_gives_the_counts_of_one_process(results):

@@ -20,7 +20,7 @@ def data(task="binary", **options):
 
 
 @pytest.mark.parametrize("task", TASKS)
-def test_a_new_trainer_scores_the_record_of_a_checkpoint(tmp_path, task, no_warnings):
+def test_a_new_trainer_scores_the_record_of_a_checkpoint_and_warns_if_it_harms(tmp_path, task):
     saver = ModelCheckpoint(tmp_path, "best", monitor="val/iou")
     trainer(tmp_path, CalibrationCallback(task=task), saver).fit(Identity(), data(task), data(task))
     record, module = load_calibration(saver.best_model_path), Identity()
@@ -28,7 +28,8 @@ def test_a_new_trainer_scores_the_record_of_a_checkpoint(tmp_path, task, no_warn
     callback = CalibrationCallback(task=task, ignore_index=255)
     logits, target = drawn_for(task, SHAPE, temperature=0.5, seed=1)
     runner = trainer(tmp_path, callback, logger=TensorBoardLogger(tmp_path))
-    (logged,) = runner.test(module, batches(logits, target), saver.best_model_path, verbose=False)
+    with pytest.warns(PvlightWarning, match="held-out data worse: temperature raises the NLL of"):
+        (logged,) = runner.test(module, batches(logits, target), saver.best_model_path, verbose=False)
 
     assert callback.record == record
     p = record.probabilities(module(logits).detach())

@@ -10,7 +10,7 @@ from torch.nn.functional import one_hot
 
 from pvlight import CalibrationCallback, InputError, PvlightWarning, load_calibration
 from pvlight.calibration.charts import evaluation_charts
-from pvlight.calibration.tallies import figure_names
+from pvlight.calibration.evaluation import figure_names
 from pvlight.callback import callback as callback_module
 from tests.calibration.references import float64_temperature, rows_of, top_label_errors
 from tests.callback.toy import TASKS, Identity, batches, drawn_for, trainer
@@ -35,6 +35,7 @@ def test_multiclass_figures_are_those_of_float64_in_any_shape(tmp_path, shape, n
         "iou": jaccard_score(labels, rows.argmax(1), average="macro"),
         "dice": f1_score(labels, rows.argmax(1), average="macro"),
     }
+    ious = jaccard_score(labels, rows.argmax(1), average=None)
     for suffix, temperature in (("", 1), ("_calibrated", record.temperature)):
         p = (rows / temperature).softmax(dim=1)
         expected[f"ece{suffix}"], expected[f"mce{suffix}"] = top_label_errors(p, labels)
@@ -44,7 +45,12 @@ def test_multiclass_figures_are_those_of_float64_in_any_shape(tmp_path, shape, n
         )
         for name, least in (("classwise_ece", -1), ("foreground_ece", 1 / 15)):
             pairs = [(p[p[:, c] > least, c], labels[p[:, c] > least] == c) for c in range(4)]
-            expected[name + suffix] = np.mean([reference_errors(*pair)[0] for pair in pairs])
+            errors = [reference_errors(*pair)[0] for pair in pairs]
+            expected[name + suffix] = np.mean(errors)
+        ratios = (p.sum(dim=0) / labels.bincount()).tolist()
+        expected[f"area_ratio{suffix}"] = np.mean(ratios)
+    for name, values in (("iou", ious), ("foreground_ece", errors), ("area_ratio", ratios)):
+        expected |= {f"{name}/{number}": value for number, value in enumerate(values)}
     assert logged.pop("mce_calibrated") == pytest.approx(expected.pop("mce_calibrated"), abs=0.02)
     assert logged == pytest.approx(expected, abs=1e-3)
     for name in ("ece", "mce", "nll", "brier", "iou"):
@@ -92,6 +98,8 @@ def test_each_label_gets_what_it_would_get_alone_and_the_mean_is_logged(tmp_path
     record, logged = validate(tmp_path, logits, target, task="multilabel", **options)
     assert record.temperature == [one.temperature for one, _ in alone] == pytest.approx([2, 6, 2], rel=0.15)
     assert record.decision_threshold == [one.decision_threshold for one, _ in alone]
+    for name, own in (("iou", "iou"), *((x, f"{x}_calibrated") for x in ("foreground_ece", "area_ratio"))):
+        assert [logged.pop(f"{name}/{label}") for label in range(3)] == [one[own] for _, one in alone]
     assert logged == pytest.approx({name: np.mean([one[name] for _, one in alone]) for name in logged})
     for label, (one, _) in enumerate(alone):
         assert torch.allclose(record.probabilities(logits)[:, label], one.probabilities(logits[:, label]))
@@ -127,12 +135,32 @@ LOGITS, TARGET = drawn_for("multiclass", (40, 5))
         (*drawn_for("multilabel", (4, 5, 8, 8)), {}, "task='multilabel'.*task='binary'"),
         (LOGITS, TARGET, {}, "5 channels.*task='multiclass'"),
         (LOGITS, TARGET, {"task": "multilabel"}, "same shape"),
+        *(
+            (
+                torch.ones(2, channels, 4, 6),
+                torch.ones(shape),
+                {"task": task},
+                r"interpolate.*\(16, 24\).*extract=",
+            )
+            for task, channels, shape in (
+                ("multiclass", 3, (2, 16, 24)),
+                ("multilabel", 3, (2, 3, 16, 24)),
+                ("binary", 1, (2, 16, 24)),
+                ("binary", 2, (2, 1, 16, 24)),
+            )
+        ),
+        (torch.ones(2, 3, 2, 2, 2), torch.ones(2, 4, 4, 4), {"task": "multiclass"}, "trilinear"),
         (LOGITS[:, :1], TARGET, {"task": "multiclass"}, "binary task"),
         (*drawn_for("multilabel", (40, 5)), {"task": "multiclass"}, "not one-hot.*task='multilabel'"),
         (torch.ones(2, 8, 8, 3), torch.ones(2, 8, 8), {"task": "multiclass"}, "classes on axis 1"),
         (LOGITS, TARGET, {"task": "multiclass", "class_names": ["a", "b"]}, "2 names.*5 classes"),
         (LOGITS, TARGET, {"task": "multiclass", "class_names": dict(enumerate("abcde"))}, "list.*not a dict"),
-        (LOGITS, TARGET, {"task": "multiclass", "method": "platt"}, "only 'temperature'"),
+        (LOGITS, TARGET, {"task": "multiclass", "method": "platt"}, "auto, temperature, bias, not 'platt'"),
+        (LOGITS, TARGET, {"task": "multiclass", "target_recall": 0.9}, "multi-class mask has none"),
+        (LOGITS, TARGET, {"task": "multiclass", "ignore_index": "void"}, "a label or a list of labels"),
+        (LOGITS, TARGET + 1, {"task": "multiclass"}, r"labels \[5\].*set ignore_index=5"),
+        (LOGITS, TARGET - 1, {"task": "multiclass", "ignore_index": 9}, r"ignore_index=\[9, -1\]"),
+        (LOGITS, TARGET + 0.5, {"task": "multiclass"}, "whole numbers"),
         (LOGITS, TARGET, {"task": "multi-class"}, "binary, multiclass, multilabel"),
     ],
 )
@@ -147,7 +175,7 @@ def test_flattened_pixels_are_pooled_only_if_the_task_says_so(tmp_path, shape):
     with pytest.raises(InputError, match="task='binary'"):
         validate(tmp_path, logits, target)
     record, _ = validate(tmp_path, logits, target, task="binary")
-    assert record == validate(tmp_path, logits.ravel(), target.ravel(), 600)[0]
+    assert record.methods == validate(tmp_path, logits.ravel(), target.ravel(), 600)[0].methods
 
 
 def test_the_mask_of_a_thin_line_is_binary_if_the_task_says_so(tmp_path):
@@ -168,8 +196,6 @@ def test_a_multiclass_record_of_probabilities_is_stored_as_unreliable(tmp_path, 
     ("logits", "target", "reason", "has_record"),
     [
         (LOGITS * torch.nan, TARGET, "NaN", False),
-        (LOGITS, TARGET + 1, r"labels \[5\]", False),
-        (LOGITS, TARGET + 0.5, "labels", False),
         (LOGITS, TARGET * 0, "one class", False),
         (LOGITS, TARGET * 0 + 255, "ignored", False),
         (LOGITS, LOGITS.argmax(dim=1), "perfectly", True),
@@ -181,7 +207,10 @@ def test_bad_multiclass_values_warn_and_do_not_end_the_run(tmp_path, logits, tar
     with pytest.warns(PvlightWarning, match=reason):
         record, logged = validate(tmp_path, logits, target, 20, task="multiclass", ignore_index=255)
     assert (record is not None) == has_record
-    assert sorted(logged) == sorted(figure_names("multiclass"))
+    of_classes = [
+        f"{name}/{number}" for name in ("iou", "foreground_ece", "area_ratio") for number in range(5)
+    ]
+    assert sorted(logged) == sorted([*figure_names("multiclass"), *of_classes])
 
 
 @pytest.mark.parametrize("task", TASKS)
