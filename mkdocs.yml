@@ -11,6 +11,7 @@ nav:
   - Overview: index.md
   - Map an orthophoto:
       - vectorize.md
+      - report.md
       - model-card.md
       - roofs.md
       - register.md

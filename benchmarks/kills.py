@@ -55,7 +55,7 @@ def hashes(folder: Path) -> dict[str, str]:
 
 
 def outcome(out: Path, earlier: dict[str, str], new: dict[str, str], edited: str) -> str:
-    """Say which result is there. Files with a time in them differ from run to run, so they need only be new."""
+    """Say which result is there. A file with a time in it differs in each run, so it need only be new."""
     found = hashes(out)
     if earlier[edited] not in found.values():
         return "edit lost"
