@@ -57,7 +57,7 @@ def numbers_in(columns: Iterable[Series], name: str) -> list[Series]:
 
 def coordinate_columns(features: GeoDataFrame, name: str) -> list[str]:
     """Return the names of the two columns that place a table's rows, or none if it has shapes."""
-    if features.geometry.notna().any():
+    if not features.geometry.isna().all():
         return []
     fields = features.columns.drop(features.geometry.name)
     for words in (_DEGREES, _MAP_UNITS):
@@ -84,7 +84,7 @@ def place(
 
     Args:
         coordinates: The numbers in the `coordinate_columns`.
-        crs: The system of features that name none, which the user gives with ``flag``.
+        crs: The system that the user gives with ``flag``. It replaces that of the features.
     """
     if not grid.placed:
         raise InputError(
@@ -100,7 +100,7 @@ def place(
         raise InputError(f"No entry of {name} has a position. Give points, polygons or coordinates.")
     shapes = shapely.force_2d(shapes[has_position])
     is_in_degrees = np.mean((np.abs(bounds[has_position]) <= 180).all(axis=1)) > 0.5
-    crs = features.crs or crs or _assumed_crs(features, is_in_degrees, grid, name, flag)
+    crs = crs or features.crs or _assumed_crs(features, is_in_degrees, grid, name, flag)
     warn_each(grid.datum_cautions(crs, f"The entries of {name}", "give them in the image's system"))
 
     pixels = np.full(len(features), None)

@@ -159,7 +159,7 @@ def _chosen_layer(path: Location, options: dict[str, str]) -> str:
 
 def _without_empty_rows(table: GeoDataFrame) -> GeoDataFrame:
     cells = DataFrame(table).drop(columns="geometry").replace(r"^\s*$", None, regex=True)
-    return table[cells.notna().any(axis=1) | table.geometry.notna()]
+    return table[cells.notna().any(axis=1) | ~table.geometry.isna()]
 
 
 def _geojson_text(path: Location) -> bytes:

@@ -186,9 +186,9 @@ def clipped(shapes: Polygons, area: Geometry) -> Polygons:
 
 def intersections(one: Polygons, other: Polygons) -> Polygons:
     """Intersect two lists of polygons pair by pair, where the same detailed polygon may be in many pairs."""
-    is_finer = shapely.get_num_coordinates(one) > shapely.get_num_coordinates(other)
+    is_finer = vertex_counts(one) > vertex_counts(other)
     shapes, areas = np.where(is_finer, other, one), np.where(is_finer, one, other)
-    is_detailed = shapely.get_num_coordinates(areas) > _FEW_VERTICES
+    is_detailed = vertex_counts(areas) > _FEW_VERTICES
     shapes[~is_detailed] = shapely.intersection(shapes[~is_detailed], areas[~is_detailed])
     detailed = Series(np.flatnonzero(is_detailed))
     for _, members in detailed.groupby(np.fromiter(map(id, areas[is_detailed]), int)):
@@ -208,9 +208,15 @@ def near_pairs(one: Polygons, other: Polygons, distance: float) -> tuple[NDArray
         np.where(is_finer, one[ours], other[theirs]),
         np.where(is_finer, other[theirs], one[ours]),
     )
-    shapely.prepare(finer[shapely.get_num_coordinates(finer) > _FEW_VERTICES])
+    shapely.prepare(finer[vertex_counts(finer) > _FEW_VERTICES])
     is_near = shapely.dwithin(finer, coarser, distance)
     return ours[is_near], theirs[is_near]
+
+
+def vertex_counts(shapes: Polygons) -> NDArray[np.intp]:
+    """Count each shape's vertices. That walks its parts, so a shape that is listed often is counted once."""
+    _, firsts, of_each = np.unique(np.fromiter(map(id, shapes), int), return_index=True, return_inverse=True)
+    return shapely.get_num_coordinates(shapes[firsts])[of_each]
 
 
 def united(shapes: Polygons) -> Geometry:
@@ -268,7 +274,7 @@ def _read_polygons(source: Vectors, name: str, own: CRS | None, all_fields: bool
         )
     _check_shapes(features.geometry.to_numpy(), name)
     # A collection can hold multi-polygons, so it is taken apart twice.
-    parts = features[features.geometry.notna()].explode().explode()
+    parts = features[~features.geometry.isna()].explode().explode()
     is_polygon = parts.geom_type == "Polygon"
     if not is_polygon.any():
         cause = "Draw areas as polygons, not as lines or points" if len(parts) else "It is empty"

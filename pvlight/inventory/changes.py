@@ -14,7 +14,7 @@ from shapely import Geometry
 from pvlight.errors import InputError, warn, warn_each
 from pvlight.geo.georeference import Georeference
 from pvlight.geo.vector_files import as_text
-from pvlight.geo.vectors import Polygons, clipped, intersections, near_pairs
+from pvlight.geo.vectors import Polygons, clipped, intersections, near_pairs, vertex_counts
 from pvlight.inventory.arrays import (
     GONE_FIELDS,
     complete_ids,
@@ -302,7 +302,7 @@ def _centres(shapes: Polygons) -> NDArray[np.float64]:
 def _overlaps(ours: Polygons, theirs: Polygons, offsets: NDArray[np.float64]) -> NDArray[np.float64]:
     """Return the area that each pair shares once ``theirs`` is moved by its offset."""
     # The simpler outline is the one to move, because a detailed one may be in thousands of pairs.
-    is_simpler = shapely.get_num_coordinates(theirs) <= shapely.get_num_coordinates(ours)
+    is_simpler = vertex_counts(theirs) <= vertex_counts(ours)
     moved = _moved(np.where(is_simpler, theirs, ours), np.where(is_simpler[:, None], offsets, -offsets))
     return shapely.area(intersections(moved, np.where(is_simpler, ours, theirs)))
 

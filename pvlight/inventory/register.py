@@ -88,7 +88,7 @@ class Register:
 
     @classmethod
     def read(cls, source: Vectors, field: str, grid: Georeference, crs: str | None = None) -> Self:
-        """Read points, polygons or a table, whose ``field`` holds kWp. ``crs`` is for one that names none."""
+        """Read points, polygons or a table, whose ``field`` holds kWp. ``crs`` replaces its own system."""
         name = source_name(source)
         features = read_source(source, grid.crs, all_fields=True)
         powers = named_field(features, "--register-field", field, name)
