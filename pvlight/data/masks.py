@@ -8,12 +8,14 @@ import math
 import re
 from collections.abc import Callable, Iterable, Mapping, Set
 from dataclasses import dataclass, replace
+from enum import IntEnum
 from functools import reduce
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy.ndimage import maximum_filter
 
 from pvlight.errors import InputError, listed, warn
 from pvlight.geo.pixels import TRANSPARENT, brightness, is_colour, read_values
@@ -64,6 +66,57 @@ class MaskReading:
         return ", ".join(
             f"{_listed(own)} {'is' if len(own) == 1 else 'are'} {kind}" for kind, own in kinds.items() if own
         )
+
+
+class Void(IntEnum):
+    """The ways in which a mask may leave a pixel empty. Each can mean a gap, or be the mask's background."""
+
+    NONE = 0
+    ZERO = 1
+    """The value 0, declared as nodata."""
+    NODATA = 2
+    """Any other nodata, NaN, or a value that is ignored."""
+    TRANSPARENT = 3
+
+
+# A void is the background if it makes up this share of what surrounds the arrays. Many tools declare 0 as
+# nodata by default, also beside faint probabilities, so it needs less.
+_BACKGROUND_SHARES = {Void.ZERO: 0.1, Void.NODATA: 0.6, Void.TRANSPARENT: 0.6}
+# The surroundings of about twenty arrays settle it, in squares whose side is the reach.
+_ENOUGH_SQUARES = 250
+
+
+def voids_in(values: NDArray, known: NDArray[np.bool_]) -> NDArray[np.uint8]:
+    """Return the ``Void`` of each pixel, given those that are ``known`` to be PV or not."""
+    voids = np.where(known, np.uint8(Void.NONE), np.uint8(Void.NODATA))
+    voids[~known & (values == 0)] = Void.ZERO
+    voids[values == TRANSPARENT] = Void.TRANSPARENT
+    return voids
+
+
+def background_voids(windows: Iterable[tuple[NDArray, NDArray, NDArray]], reach_px: int) -> set[Void]:
+    """Return the voids that are a mask's background, and so are ground that was searched.
+
+    The background is what the arrays lie in. A true gap touches few of them, and those on one side only.
+
+    Args:
+        windows: Parts of the mask, each as its values, which of them are PV, and their ``voids_in``. Only as
+            many are read as it takes.
+        reach_px: How far around the arrays to look. It must reach beyond a blurred edge.
+    """
+    around, anywhere = np.zeros(len(Void), int), np.zeros(len(Void), int)
+    for values, is_pv, voids in windows:
+        is_whole = not voids.any()
+        voids = np.where((values == 0) & ~is_pv, np.uint8(Void.ZERO), voids)
+        is_near = is_whole or maximum_filter(is_pv, 2 * reach_px + 1)
+        around += np.bincount(voids[is_near & ~is_pv], minlength=len(Void))
+        anywhere += np.bincount(voids[~is_pv], minlength=len(Void))
+        if around.sum() > _ENOUGH_SQUARES * reach_px**2:
+            break
+    if not around.any():  # Without arrays, voids beside any other background are gaps.
+        return {Void.ZERO} if anywhere[Void.ZERO] > anywhere[Void.NONE] / 9 else set()
+    shares = around / around.sum()
+    return {void for void, least in _BACKGROUND_SHARES.items() if shares[void] >= least}
 
 
 def read_mask(path: Path, window: Window | None = None) -> NDArray:

@@ -4,21 +4,38 @@ Users give paths, URLs and GDAL's own ``/vsi…`` paths. rasterio and pyogrio ea
 something else, such as ``zip+file:a.tif`` or ``new!/a.shp``, so every name passes through here.
 """
 
+import base64
 import os
 import re
 import zipfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from http.client import HTTPResponse
 from pathlib import Path, PurePosixPath
-from urllib.parse import quote
+from urllib.parse import SplitResult, quote, unquote, urlsplit
+from urllib.request import Request, urlopen
 
-from pvlight.errors import UnreadableError
+from pvlight.errors import UnreadableError, without_secrets
 from pvlight.files import PathLike
 
 Location = Path | str
 """A path on disk or, as text, a URL or a ``/vsi…`` path, whose double slashes a ``Path`` would drop."""
 
+TIMEOUT_S = 30
+"""A server that sends nothing for this long has failed."""
 PICTURE_SUFFIXES = {".bmp", ".jp2", ".jpeg", ".jpg", ".png", ".tif", ".tiff", ".webp"}
 _VECTOR_SUFFIXES = {".shp", ".gpkg", ".geojson", ".fgb", ".gml", ".kml", ".tab", ".dxf"}
+
+
+class ServiceLayer(str):
+    """A layer of a map service. As text it is the layer's name, which can be shown.
+
+    Attributes:
+        url: The service's address as the user gave it, with any secrets.
+        xml: The description by which GDAL opens the layer. It holds those secrets too.
+    """
+
+    url: str
+    xml: str
 
 
 def location_of(name: PathLike) -> Location:
@@ -31,8 +48,50 @@ def absolute(location: Location) -> Location:
     return location.absolute() if isinstance(location, Path) else location
 
 
+def is_remote(location: Location) -> bool:
+    """Return whether GDAL asks a server for ``location``."""
+    if isinstance(location, Path):
+        return False
+    servers = r"https?://|/vsi(curl|s3|gs|az|adls|oss|swift|webhdfs|hdfs)(_streaming)?[/?]"
+    return isinstance(location, ServiceLayer) or bool(re.search(servers, location))
+
+
+def open_url(url: str, headers: Mapping[str, str] | None = None) -> HTTPResponse:
+    """Send a GET request. Unlike urllib alone, this takes a name and a password from the URL."""
+    parts = urlsplit(url)
+    request = Request(without_login(parts), headers={"User-Agent": "pvlight", **(headers or {})})
+    if login := login_of(parts):
+        request.add_unredirected_header("Authorization", f"Basic {base64.b64encode(login.encode()).decode()}")
+    return urlopen(request, timeout=TIMEOUT_S)
+
+
+def login_of(url: SplitResult) -> str:
+    """Return a URL's ``name:password``, or nothing."""
+    return unquote(url.netloc.rpartition("@")[0])
+
+
+def without_login(url: SplitResult) -> str:
+    return url._replace(netloc=url.netloc.rpartition("@")[2]).geturl()
+
+
+def redacted(text: str, location: Location) -> str:
+    """Return GDAL's message about ``location`` without the secrets of its URL.
+
+    GDAL often names a file by what follows its last slash. That is no URL any more, but may hold a token.
+    """
+    if not is_remote(location):
+        return text
+    url = location.url if isinstance(location, ServiceLayer) else str(location)
+    text, query = without_secrets(text), url.partition("?")[2]
+    if query:
+        text = text.replace(f"?{query}", "").replace(query.rpartition("/")[2] or query, "…")
+    return text
+
+
 def gdal_name(location: Location) -> str:
     """Return the name by which GDAL opens ``location``, and refuse one that it cannot take."""
+    if isinstance(location, ServiceLayer):
+        return location.xml
     name = str(absolute(location))
     try:
         name.encode()

@@ -1,22 +1,16 @@
-"""Many image files, called sheets, as one raster: listing them, placing them on one grid, and reading them.
+"""Many image files, called sheets, as one raster: listing them, and placing them on one grid.
 
-Sheets are never warped, so they must share their coordinate system and their resolution. One that cannot be
-read, or that changes during a run, counts as nodata and is named among the faults.
+Sheets are never warped, so they must share their coordinate system and their resolution.
 """
 
-import hashlib
 import logging
 import math
 import os
-import platform
-import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path
-from urllib.request import Request, urlopen
 from xml.etree import ElementTree
 
 import numpy as np
@@ -27,47 +21,17 @@ from pvlight.errors import InputError, UnreadableError, listed, warn
 from pvlight.geo.georeference import Georeference, check_rectified, locate, parse_crs
 from pvlight.geo.ground import mean_gsd
 from pvlight.geo.locations import PICTURE_SUFFIXES, Location, absolute, location_of
-from pvlight.geo.raster import Raster, describe, open_raster
-from pvlight.geo.windows import Window, common, shape_of, window_at, within
+from pvlight.geo.raster import Raster, describe
+from pvlight.geo.sheets import Faults, Sheet, header_hash, stamp_of
+from pvlight.geo.windows import Window, common, shape_of, window_at
 
 log = logging.getLogger(__name__)
 
 MAX_SHEETS = 100_000
 MAX_SIDE_PX = 10_000_000
-_SUFFIXES = {*PICTURE_SUFFIXES, ".j2k", ".img", ".ecw", ".sid"}
+SUFFIXES = {*PICTURE_SUFFIXES, ".j2k", ".img", ".ecw", ".sid"}
 _UNNOTICED_SHIFT_PX = 0.05
 _WARP = "Map them separately, or bring them to one grid with gdalwarp"
-
-Faults = dict[str, str]
-"""The error message of each sheet that could not be read, by the sheet's name."""
-
-
-@dataclass(frozen=True)
-class Sheet:
-    """A window of a file, and its place in the mosaic.
-
-    Attributes:
-        name: The name to use in messages. For a VRT, it is the source file of this window.
-        part: The window in the file ``path``.
-        place: The same pixels as a window in the mosaic.
-        source: The file that ``name`` names.
-        stamp: A hash that changes whenever the sheet's files do.
-        host: The machine that took the stamp. Others may have their own copies of the files.
-    """
-
-    path: Location
-    name: str
-    part: Window
-    place: Window
-    source: Location
-    stamp: str
-    host: str
-
-    def changes(self) -> Faults:
-        """Return the sheet's fault if its files are no longer those that the run began with."""
-        if self.host != platform.node() or _stamp(self.path, self.source) == self.stamp:
-            return {}
-        return {self.name: f"{self.name} was changed or removed during the run. Run the command again."}
 
 
 @dataclass(frozen=True)
@@ -101,7 +65,7 @@ def list_sheets(
         elif not path.exists():
             raise InputError(f"There is no image file or folder {path}. Check the path.")
         else:
-            files = _sheets_in(path, result_names, {*_SUFFIXES, *more_suffixes}) if path.is_dir() else [path]
+            files = _sheets_in(path, result_names, {*SUFFIXES, *more_suffixes}) if path.is_dir() else [path]
             found |= {file.resolve(): file for file in files}
         if len(found) > MAX_SHEETS:
             raise InputError(f"There are more than the limit of {MAX_SHEETS:,} sheets. Map them in parts.")
@@ -145,45 +109,6 @@ def assemble(
         sheets += sheets_of(raster, row, column)
     first = replace(first, synthetic=all(one.synthetic for one in rasters))
     return Mosaic(grid.cropped(window_at(top, left, (height, width))), sheets, first, unreadable, source_crs)
-
-
-def paste(
-    sheets: Sequence[Sheet],
-    window: Window,
-    read: Callable[[Sheet, Window], tuple[NDArray, NDArray[np.bool_]]],
-    out: NDArray,
-    faults: Faults,
-) -> NDArray[np.bool_]:
-    """Fill ``out`` with a ``window`` of the mosaic, and return the mask of its valid pixels.
-
-    Later sheets cover earlier ones, except where they are nodata.
-
-    Args:
-        read: A function that reads a window of a sheet's file, and returns the values and their valid mask.
-        faults: Sheets that cannot be read, or have changed, are added to this. Their pixels stay nodata.
-    """
-    valid = np.zeros(shape_of(window), dtype=bool)
-    for sheet in sheets:
-        shared = common(sheet.place, window)
-        if shared is None:
-            continue
-        rows, columns = within(shared, sheet.place)
-        top, left = sheet.part[0].start + rows.start, sheet.part[1].start + columns.start
-        try:
-            values, known = read(sheet, window_at(top, left, shape_of(shared)))
-        except ValueError as error:  # A replaced file can fail in any way, so that is looked for first.
-            changes = sheet.changes()
-            if not changes and not isinstance(error, UnreadableError):
-                raise
-            faults |= changes or {sheet.name: str(error)}
-            continue
-        if changes := sheet.changes():
-            faults |= changes
-            continue
-        here = within(shared, window)
-        np.copyto(out[..., *here], values, where=known)
-        valid[here] |= known
-    return valid
 
 
 def _sheets_in(folder: Path, result_names: set[str], suffixes: set[str]) -> list[Path]:
@@ -279,12 +204,12 @@ def _refuse(rasters: Sequence[Raster], fault: str, cure: str) -> None:
 
 def sheets_of(raster: Raster, top: int, left: int) -> list[Sheet]:
     """Return the sheets of a raster whose first pixel lies at ``top`` and ``left`` in the mosaic."""
-    path = absolute(raster.path)
+    path, header = absolute(raster.path), header_hash(raster)
     sheets = []
     for source, part in _filled_parts(raster):
         place = window_at(top + part[0].start, left + part[1].start, shape_of(part))
         file = absolute(source)
-        sheets.append(Sheet(path, str(source), part, place, file, _stamp(path, file), platform.node()))
+        sheets.append(Sheet(path, str(source), part, place, file, stamp_of(path, file), header))
     return sheets
 
 
@@ -308,41 +233,3 @@ def _filled_parts(raster: Raster) -> list[tuple[Location, Window]]:
         if window := common((rows, columns), whole):
             filled.append((location_of(file), window))
     return filled or [(raster.path, whole)]
-
-
-def _stamp(path: Location, source: Location) -> str:
-    """Return a hash that changes whenever a raster's file does, or any file behind ``source``, its part."""
-    found = {path: _file_state(path)}
-    queue = [source]
-    seen: set[Location] = set()
-    while queue:
-        file = queue.pop()
-        if isinstance(file, Path):
-            file = file.resolve()
-        if file not in seen:
-            seen.add(file)
-            found[file] = found.get(file) or _file_state(file)
-            if str(file).lower().endswith(".vrt"):
-                with suppress(InputError), open_raster(file) as dataset:
-                    queue += map(location_of, dataset.files)
-    return hashlib.sha256(repr(found).encode()).hexdigest()
-
-
-def _file_state(location: Location) -> list[object]:
-    """Return the sizes and times of a file and of the sidecars that GDAL reads with it, or else its ETag."""
-    if isinstance(location, Path):
-        files = [location, *(Path(f"{location}{suffix}") for suffix in (".msk", ".aux.xml"))]
-    elif url := re.search("https?://.*", location):
-        return _url_state(url[0])
-    else:  # The file may lie in an archive on disk.
-        files = list(Path(re.sub(r"^(/vsi\w+/)+|[{}]", "", location)).absolute().parents)
-    stats = [file.stat() for file in files if file.is_file()]
-    return [(stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for stat in stats]
-
-
-def _url_state(url: str) -> list[object]:
-    try:
-        with urlopen(Request(url, method="HEAD"), timeout=30) as reply:
-            return [reply.headers[name] for name in ("ETag", "Last-Modified", "Content-Length")]
-    except (OSError, ValueError):  # GDAL may still read it, with credentials or from inside an archive.
-        return []

@@ -1,4 +1,4 @@
-"""Reading pixels: an image as 8-bit RGB at any resolution, and a mask as one number for each pixel.
+"""SheetPixels pixels: an image as 8-bit RGB at any resolution, and a mask as one number for each pixel.
 
 Images are resampled bilinearly, and each pixel gets the same value whichever window is read. GDAL's
 resampling does not do that: it depends on the window and on overviews, stops at the borders of sheets, and
@@ -25,7 +25,6 @@ from scipy.sparse import csr_array
 
 from pvlight.errors import InputError, UnreadableError
 from pvlight.geo.locations import Location
-from pvlight.geo.mosaic import Faults, Sheet, paste
 from pvlight.geo.raster import (
     check_bands,
     check_size,
@@ -35,6 +34,7 @@ from pvlight.geo.raster import (
     sample,
     transparent_pixels,
 )
+from pvlight.geo.sheets import Faults, Sheet, SheetPixels, paste
 from pvlight.geo.windows import Shape, Window, shape_of, window_at, within
 
 Pixels = tuple[NDArray[np.uint8], NDArray[np.bool_]]
@@ -45,6 +45,8 @@ TRANSPARENT = -(2**24)
 
 # Nodata is filled with ImageNet's mean colour, because a network would take black for a dark object.
 NODATA_RGB = np.array([124, 116, 104], dtype=np.uint8)[:, None, None]
+# JPEG leaves a black or white collar up to this far from its colour. Black modules and shadows are lighter.
+_BLANK_LEVELS = 8
 _SAMPLED_SHEETS = 8
 # The side of the source window that is read at once, and the rows that are held as floats at once.
 _READ_PX, _STRIP_PX = 4096, 256
@@ -98,15 +100,21 @@ def read_mosaic(
         faults: Unreadable sheets are added to this.
     """
 
-    def read_sheet(sheet: Sheet, in_file: Window) -> Pixels:
+    def read_sheet(sheet: Sheet, in_file: Window) -> SheetPixels:
         with open_raster(sheet.path) as dataset:
-            return _read(dataset, sheet.path, colours, sheet.part, in_file)
+            rgb, valid = _read(dataset, sheet.path, colours, sheet.part, in_file)
+        return SheetPixels(rgb, valid, is_blank(rgb))
 
     def read(around: Window) -> Pixels:
         rgb = np.zeros((3, *shape_of(around)), dtype=np.uint8)
         return rgb, paste(sheets, around, read_sheet, rgb, faults)
 
     return _fill_nodata(*_resampled(read, source, shape, window))
+
+
+def is_blank(rgb: NDArray[np.uint8]) -> NDArray[np.bool_]:
+    """Return which pixels are black or white, as the collar of a sheet is that declares no nodata."""
+    return (rgb.max(axis=0) <= _BLANK_LEVELS) | (rgb.min(axis=0) >= 255 - _BLANK_LEVELS)
 
 
 def check_colours(sheets: Sequence[Sheet], colours: Colours) -> None:

@@ -5,10 +5,12 @@ only the first of mask band, nodata value and alpha that a file has, and alpha o
 the fourth of four integer bands.
 """
 
+import logging
 import re
+import threading
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
@@ -16,6 +18,7 @@ from typing import Any
 
 import numpy as np
 import rasterio
+import shapely
 from numpy.typing import NDArray
 from rasterio import Affine, windows
 from rasterio._err import CPLE_BaseError
@@ -23,11 +26,11 @@ from rasterio.enums import ColorInterp, MaskFlags
 from rasterio.errors import NotGeoreferencedWarning, RasterioError
 from rasterio.features import geometry_mask, shapes
 from rasterio.io import DatasetReader, MemoryFile
-from shapely import Geometry
+from shapely import Geometry, MultiPolygon
 from shapely.geometry import shape as polygon_of
 
 from pvlight.errors import InputError, UnreadableError
-from pvlight.geo.locations import Location, gdal_name, sidecar
+from pvlight.geo.locations import TIMEOUT_S, Location, ServiceLayer, gdal_name, is_remote, redacted, sidecar
 from pvlight.geo.windows import Shape, Window, shape_of, window_at
 
 MAX_PIXELS = 250_000_000
@@ -41,6 +44,8 @@ _SAMPLE_PX = 256
 _HUGE = 3.4e38  # This is just under the largest float32.
 # Transparent, and opaque in each data type.
 _ALPHA_VALUES = (0, 1, 255, 32767, 65535)
+_RASTERIO_LOGGERS = [f"rasterio.{name}" for name in ("_env", "_err", "_base", "_io")]
+_filters_lock = threading.Lock()
 
 
 @dataclass(frozen=True)
@@ -68,7 +73,8 @@ class Raster:
 
 def describe(path: Location) -> Raster:
     """Read a raster's header, together with its world file and ``.prj`` if it has them."""
-    with open_raster(path) as dataset:
+    forget_cached(path)
+    with rasterio.Env(GDAL_HTTP_MAX_RETRY=3, GDAL_HTTP_RETRY_DELAY=0.5), open_raster(path) as dataset:
         height, width = dataset.shape
         # Each block of a huge truncated file would fail in turn. Its last pixel shows the fault at once.
         if height * width > MAX_PIXELS and dataset.driver != "VRT":
@@ -106,10 +112,13 @@ def open_raster(path: Location) -> Iterator[DatasetReader]:
         GDAL_PNG_WHOLE_IMAGE_OPTIM=False,
         GDAL_CACHEMAX=GDAL_CACHE_BYTES,
         GDAL_READDIR_LIMIT_ON_OPEN=50,  # In a larger folder, asking for each sidecar beats a listing.
+        GDAL_HTTP_CONNECTTIMEOUT=TIMEOUT_S,
+        GDAL_HTTP_LOW_SPEED_TIME=TIMEOUT_S,
+        GDAL_HTTP_LOW_SPEED_LIMIT=1,
     )
     _allow_unplaced()
     try:
-        with strict, rasterio.open(gdal_name(path)) as dataset:
+        with strict, _redacted_log(path), rasterio.open(gdal_name(path)) as dataset:
             if not dataset.count:
                 raise InputError(f"{path} has no bands of its own. Export the raster you need as a GeoTIFF.")
             if "complex" in dataset.dtypes[0]:
@@ -118,10 +127,20 @@ def open_raster(path: Location) -> Iterator[DatasetReader]:
                 )
             yield dataset
     except (RasterioError, CPLE_BaseError) as error:
-        raise UnreadableError(
-            f"{path} cannot be read as an image ({error.__cause__ or error}). If it is truncated or damaged, "
-            "copy it again. Otherwise give it as GeoTIFF, PNG or JPEG."
-        ) from error
+        problem = f"{path} cannot be read as an image ({redacted(str(error.__cause__ or error), path)})."
+        if is_remote(path):  # A traceback would show GDAL's own error, with the URL's secrets.
+            cure = "Check its address and its server, and run the same command again."
+            raise UnreadableError(f"{problem} {cure}") from None
+        cure = "If it is truncated or damaged, copy it again. Otherwise give it as GeoTIFF, PNG or JPEG."
+        raise UnreadableError(f"{problem} {cure}") from error
+
+
+def forget_cached(path: Location) -> None:
+    """Make GDAL ask the server anew. It otherwise keeps a file's bytes, and its failures, for good."""
+    if is_remote(path) and not isinstance(path, ServiceLayer):
+        # rasterio has no call for this. GDAL drops what it kept on closing a file that is not to be cached.
+        with rasterio.Env(CPL_VSIL_CURL_NON_CACHED="/vsi"), suppress(InputError), open_raster(path):
+            pass
 
 
 def check_size(shape: Shape, what: str) -> None:
@@ -237,6 +256,40 @@ def staircases(mask: NDArray[np.bool_]) -> NDArray[np.object_]:
     return np.array([polygon_of(one) for one, _ in shapes(mask.view(np.uint8), mask)], dtype=object)
 
 
+def touched_squares(mask: NDArray[np.bool_], window: Window, side: int) -> Geometry:
+    """Return the union of those squares of a grid that hold any pixel of ``mask``, which fills ``window``.
+
+    The squares are ``side`` pixels wide and start at the pixel (0, 0), so the windows do not show in them.
+    """
+    top, left = (span.start // side * side for span in window)
+    for axis, span in enumerate(window):
+        starts = np.arange(span.start // side * side, span.stop, side) - span.start
+        mask = np.logical_or.reduceat(mask, starts.clip(min=0), axis)
+    squares = MultiPolygon(list(staircases(np.ascontiguousarray(mask))))
+    return shapely.transform(squares, lambda xy: xy * side + (left, top))
+
+
+@contextmanager
+def _redacted_log(path: Location) -> Iterator[None]:
+    """Keep the secrets of a URL out of GDAL's messages, which rasterio logs."""
+
+    def redact(record: logging.LogRecord) -> bool:
+        record.msg, record.args = redacted(record.getMessage(), path), ()
+        return True
+
+    loggers = [logging.getLogger(name) for name in _RASTERIO_LOGGERS if is_remote(path)]
+    # Other threads log meanwhile, so each list is replaced and never changed.
+    with _filters_lock:
+        for logger in loggers:
+            logger.filters = [*logger.filters, redact]
+    try:
+        yield
+    finally:
+        with _filters_lock:
+            for logger in loggers:
+                logger.filters = [one for one in logger.filters if one is not redact]
+
+
 def _is_placeholder(transform: Affine, height: int) -> bool:
     """Return whether ``transform`` only counts pixels from a corner, as some tools write it for no place."""
     a, b, x, d, e, y = transform[:6]
@@ -271,6 +324,8 @@ def _is_infrared(path: Location, band: int, sheet: Window) -> bool:
     Real alpha is fully transparent or at its highest value nearly everywhere. That value can be 4095 in
     12-bit imagery, or 128 in a half-transparent overlay.
     """
+    if isinstance(path, ServiceLayer):
+        return False
     changed_at = path.stat().st_ctime_ns if isinstance(path, Path) else 0
     return _crisp_share(path, band, windows.Window.from_slices(*sheet), changed_at) <= 0.9
 

@@ -21,8 +21,9 @@ from pvlight.files import PathLike
 from pvlight.geo.georeference import Georeference
 from pvlight.geo.ground import mean_gsd, shape_at
 from pvlight.geo.locations import Location, location_of
-from pvlight.geo.mosaic import Mosaic, Sheet
+from pvlight.geo.mosaic import Mosaic
 from pvlight.geo.raster import burn
+from pvlight.geo.sheets import Sheet
 from pvlight.geo.vectors import TIE_BREAK_PX, Vectors, clipped, read_area, source_name, united
 from pvlight.geo.windows import Window, box_of, window_at
 from pvlight.inference.blender import Tiling
@@ -143,10 +144,15 @@ class Block:
         return valid & maximum_filter(touched, 2 * margin + 1)[margin:-margin, margin:-margin]
 
     def key(self, settings: str) -> str:
-        """Return a hash that changes whenever the block's result could change."""
+        """Return a hash of all that the block's result depends on, besides the pixels that are read."""
+        return hashlib.sha256(repr((settings, self.core, self.area and self.area.wkb)).encode()).hexdigest()
+
+    def stamp(self) -> str | None:
+        """Return a hash that changes whenever those pixels could, or None if a sheet has no stamp."""
+        if any(sheet.stamp is None for sheet in self.sheets):
+            return None
         sheets = [(sheet.stamp, sheet.part, sheet.place) for sheet in self.sheets]
-        inputs = (settings, self.core, sheets, self.area and self.area.wkb)
-        return hashlib.sha256(repr(inputs).encode()).hexdigest()
+        return hashlib.sha256(repr(sheets).encode()).hexdigest()
 
 
 class _Axis:

@@ -1,13 +1,15 @@
 """Mapping blocks on a Dask cluster."""
 
+import asyncio
 import logging
 import math
 import os
 import signal
 import time
 from collections.abc import Iterator, Sequence
-from concurrent.futures import CancelledError, ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager, suppress
+from concurrent import futures
+from concurrent.futures import FIRST_COMPLETED, CancelledError, ThreadPoolExecutor, wait
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
 from importlib.metadata import version
@@ -19,10 +21,11 @@ from uuid import uuid4
 
 import dask
 from dask.system import CPU_COUNT
-from distributed import Client, Future, KilledWorker, Nanny, Scheduler, SpecCluster, Worker, wait
+from distributed import Client, Future, KilledWorker, Nanny, Scheduler, SpecCluster, Worker
 from distributed.comm import CommClosedError
 
 from pvlight.errors import InputError, PvlightError, warn_each
+from pvlight.geo.raster import forget_cached
 from pvlight.inference.allocator import keep_freed_memory
 from pvlight.mapping.blocks import Block, in_squares
 from pvlight.mapping.worker import Advance, BlockResult, Plan, map_blocks
@@ -30,6 +33,8 @@ from pvlight.mapping.worker import Advance, BlockResult, Plan, map_blocks
 log = logging.getLogger(__name__)
 
 _CONNECT_SECONDS, _POLL_SECONDS = 10, 1
+# A job that has lost all its workers waits this long for one. A restart takes half of it on a busy machine.
+_LOST_SECONDS = 45
 # Tiles on the border of a task's square are predicted twice, and its blocks are saved only once all are done.
 _MAX_SQUARE = 4
 
@@ -56,8 +61,7 @@ def map_on_cluster(
             "smaller --block-size."
         ) from error
     except (OSError, CancelledError) as error:
-        # Dask reports a connection that it cannot make as a plain OSError, caused by that of the last try.
-        if not any(isinstance(one, CommClosedError | CancelledError) for one in (error, error.__cause__)):
+        if not _is_disconnection(error):
             raise
         raise PvlightError("The scheduler is gone. Start it again; the same command then goes on.") from error
 
@@ -82,16 +86,31 @@ def _local_cluster(workers: int, device: str | None) -> Iterator[Client]:
         number: {"cls": Nanny, "options": options | {"env": env}} for number, env in enumerate(environments)
     }
     settings: dict[str, Any] = {f"distributed.nanny.pre-spawn-environ.{key}": n for key, n in threads.items()}
+    settings["distributed.deploy.lost-worker-timeout"] = _LOST_SECONDS  # Dask would give up a slow restart.
     cluster = partial(
         SpecCluster, nannies, {"cls": Scheduler, "options": here}, silence_logs=logging.CRITICAL
     )
-    with dask.config.set(settings), ExitStack() as stack:
+    with dask.config.set(settings), _environment_restored(), ExitStack() as stack:
         with ThreadPoolExecutor(1, initializer=_block_interrupts) as starter:
             started = starter.submit(lambda: stack.enter_context(cluster())).result()
         client = stack.enter_context(Client(started, set_as_default=False))
         if device:  # These processes are pvlight's own, unlike those of a cluster that it joins.
             client.run(keep_freed_memory)
         yield client
+
+
+@contextmanager
+def _environment_restored() -> Iterator[None]:
+    """Undo the variables that Dask sets in this process, for its workers to inherit."""
+    before = {name: os.environ.get(name) for name in dask.config.get("distributed.nanny.pre-spawn-environ")}
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value
 
 
 def _block_interrupts() -> None:
@@ -126,29 +145,39 @@ class _Crew:
     def __init__(self, client: Client, plan: Plan, block: Block) -> None:
         self._client, self.resource = client, f"pvlight-{uuid4()}"
         self._arguments = self.resource, version("pvlight"), plan, block
-        self._faults: dict[str, BaseException | None] = {}
-        if refusals := self._check(list(client.nthreads())):
-            if all(self._faults.values()):
-                raise InputError(refusals[0])
-            warn_each(refusals)
+        self._refused: set[str] = set()
+        present = list(client.nthreads())
+        refusals = self._check(present)
+        if refusals and len(refusals) == len(present):
+            raise InputError(refusals[0])
+        warn_each(refusals)
 
     def threads(self) -> int:
-        """Check the workers that have joined since the last call, and count the threads that can work."""
-        present = self._client.nthreads()
-        warn_each(self._check([worker for worker in present if worker not in self._faults]))
-        return sum(threads for worker, threads in present.items() if not self._faults.get(worker))
+        """Count the threads that can work, and check the workers that have joined or come back."""
+        # A worker that returns at its old address has lost the resource, so only that can tell.
+        workers = self._client.scheduler_info(n_workers=-1)["workers"]
+        enlisted = {address: one for address, one in workers.items() if self.resource in one["resources"]}
+        self._refused &= workers.keys()
+        warn_each(self._check(list(workers.keys() - enlisted.keys() - self._refused)))
+        return sum(one["nthreads"] for one in enlisted.values())
 
     def _check(self, workers: list[str]) -> list[str]:
         if not workers:
             return []
-        faults = self._client.run(_enlist, *self._arguments, workers=workers, on_error="return")
-        self._faults |= faults
+        replies = self._client.run(_enlist, *self._arguments, workers=workers, on_error="return")
+        # One that cannot be reached has died meanwhile, and is checked again if it returns.
+        faults = {worker: one for worker, one in replies.items() if one and not _is_disconnection(one)}
+        self._refused |= faults.keys()
         return [
             f"The worker {worker} is not used. It needs pvlight {version('pvlight')}, and the same files at "
             f"the same paths: {fault}"
             for worker, fault in faults.items()
-            if fault
         ]
+
+
+def _is_disconnection(error: BaseException) -> bool:
+    # Dask reports a connection that it cannot make as a plain OSError, caused by that of the last try.
+    return any(isinstance(one, CommClosedError | CancelledError) for one in (error, error.__cause__))
 
 
 async def _enlist(resource: str, wanted_version: str, plan: Plan, block: Block, dask_worker: Worker) -> None:
@@ -163,26 +192,40 @@ async def _enlist(resource: str, wanted_version: str, plan: Plan, block: Block, 
 
 
 def _task(plan: Plan, blocks: Sequence[Block]) -> list[BlockResult]:
+    for source in {sheet.source for block in blocks for sheet in block.sheets}:
+        forget_cached(source)  # The worker may have read another version of it for an earlier job.
     return list(map_blocks(plan, blocks))
+
+
+async def _fetched(task: Future) -> list[BlockResult]:
+    return await task
 
 
 def _results(client: Client, plan: Plan, blocks: Sequence[Block]) -> Iterator[BlockResult]:
     crew = _Crew(client, plan, blocks[0])
-    while not crew.threads():
+    while not client.nthreads():  # A scheduler may be started long before its workers.
         time.sleep(_POLL_SECONDS)
     # Each thread gets several tasks, so that none waits long for the last.
     side = max(1, min(math.isqrt(len(blocks) // (4 * max(1, crew.threads()))), _MAX_SQUARE))
     squares = iter(in_squares(blocks, side))
-    running: set[Future] = set()
+    running: set[futures.Future[list[BlockResult]]] = set()
+    staffed_at = time.monotonic()
     while True:
+        if threads := crew.threads():
+            staffed_at = time.monotonic()
         # Only a few tasks are submitted at a time, so that results cannot pile up on the workers.
-        for square in islice(squares, max(0, 3 * max(1, crew.threads()) - len(running))):
-            task, key = partial(_task, plan, square), f"map-blocks-{uuid4()}"
-            running.add(client.submit(task, key=key, resources={crew.resource: 1}))
+        for square in islice(squares, max(0, 3 * max(1, threads) - len(running))):
+            key = f"map-blocks-{uuid4()}"
+            task = client.submit(partial(_task, plan, square), key=key, resources={crew.resource: 1})
+            # `task.result()` would never return if the last worker died with the result.
+            running.add(asyncio.run_coroutine_threadsafe(_fetched(task), client.loop.asyncio_loop))
         if not running:
             return
-        with client.as_current(), suppress(TimeoutError):
-            wait(running, _POLL_SECONDS, "FIRST_COMPLETED")
-        for future in [one for one in running if one.done()]:
-            running.remove(future)
-            yield from future.result()
+        done, running = wait(running, _POLL_SECONDS, FIRST_COMPLETED)
+        for one in done:
+            yield from one.result()
+        if not (done or threads) and time.monotonic() - staffed_at > _LOST_SECONDS:
+            raise PvlightError(
+                f"No worker has been at hand for {_LOST_SECONDS} s. The finished blocks are saved, and the "
+                "same command goes on from them once there are workers."
+            )

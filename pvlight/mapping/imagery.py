@@ -16,6 +16,7 @@ from typing import Any
 
 import numpy as np
 import shapely
+from geopandas import GeoSeries
 from numpy.typing import NDArray
 from PIL import Image
 
@@ -23,10 +24,12 @@ from pvlight.errors import InputError, UnreadableError, listed
 from pvlight.files import PathLike, name_of
 from pvlight.geo.georeference import Georeference
 from pvlight.geo.ground import mean_gsd, shape_at
-from pvlight.geo.locations import Location
-from pvlight.geo.mosaic import Faults, Mosaic, assemble, list_sheets, sheets_of
+from pvlight.geo.locations import Location, ServiceLayer
+from pvlight.geo.mosaic import Mosaic, assemble, list_sheets, sheets_of
 from pvlight.geo.pixels import NODATA_RGB, Colours, Pixels, check_colours, read_mosaic
 from pvlight.geo.raster import check_size, describe
+from pvlight.geo.services import find_service
+from pvlight.geo.sheets import Faults
 from pvlight.geo.vectors import united
 from pvlight.geo.windows import Shape, Window, box_of, common, shape_of, window_at
 from pvlight.inventory.backdrop import Backdrop, Patch, as_picture
@@ -45,6 +48,10 @@ _MAX_COMPARED_PIXELS = 10_000_000
 _SAME_GREY_LEVELS = 8
 # A mask may reach a little beyond the imagery that it was made from.
 _MIN_COVERED = 0.9
+# A service is read this far around the map's ground.
+_SURROUNDINGS_M = 30
+
+Record = dict[str, Any]
 
 
 @dataclass(frozen=True, eq=False)
@@ -144,11 +151,13 @@ class Imagery:
         return pixels
 
 
-def imagery_record(mosaic: Mosaic, colours: Colours) -> dict[str, Any]:
+def imagery_record(mosaic: Mosaic, colours: Colours) -> Record:
     """Return what a map keeps of the imagery that its network saw."""
-    files = dict.fromkeys(sheet.path for sheet in mosaic.sheets)
+    files = list(dict.fromkeys(sheet.path for sheet in mosaic.sheets))
+    is_service = isinstance(files[0], ServiceLayer)
     return {
-        "sheets": [name_of(path) for path in files],
+        "sheets": [str(path) if is_service else name_of(path) for path in files],
+        "layer": str(files[0]) if is_service else None,
         "bands": None if colours.bands is None else [int(band) for band in colours.bands],
         "value_range": None if colours.value_range is None else [float(end) for end in colours.value_range],
         "source_crs": mosaic.source_crs,
@@ -161,41 +170,34 @@ def open_imagery(pv_map: PVMap, given: Images | None = None, folder: PathLike | 
     A map of a mask, or of an earlier release, has no record of its imagery, and takes any of its place.
 
     Args:
-        given: The imagery, as for `vectorize`. By default the sheets are looked for by their names.
-        folder: The map's folder. The search starts beside it, and goes on in the working folder.
+        given: The imagery, as for `vectorize`. By default the sheets are looked for by their names: among
+            the inputs of a map that was just made, beside the map, and in the working folder.
     """
     if pv_map.frame is None:
         raise InputError("The map was not made from imagery. Give a map that `pvlight vectorize` made.")
-    record: Any = pv_map.summary.get("imagery")
-    ground = SearchedGround(pv_map.frame.grid, pv_map.frame.searched_area)
-    backdrop = pv_map.backdrop if record else None
+    record, ground = pv_map.summary.get("imagery") or {}, pv_map.frame.ground
     if given is not None:
-        return _checked(
-            list_sheets(image_paths(given), map(Path, FILE_NAMES)), record or {}, ground, backdrop
-        )
+        return _checked(_given_mosaic(image_paths(given), record, ground), record, ground, pv_map.backdrop)
     if not record:
         raise InputError("The map does not name its imagery. Give the orthophotos of its place as --imagery.")
-    roots = [Path.cwd()] if folder is None else [Path(folder).absolute().parent, Path.cwd()]
+    if record["layer"]:
+        raise InputError(f"The map's imagery is a service's layer {record['layer']}. Give its URL as --imagery.")
+    roots = [*(one.absolute().parent for one in pv_map.folders), Path.cwd()]
     problem = "is neither beside the map nor in the working folder"
-    for sheets in _sets_of_files(record["sheets"], roots):
+    for sheets in _sets_of_files(record["sheets"], pv_map.inputs, roots):
         problem = "was not found: the files of that name here are other imagery"
         with suppress(InputError):
-            return _checked(sheets, record, ground, backdrop)
+            return _checked(_placed(sheets, record, ground.grid), record, ground, pv_map.backdrop)
     raise InputError(f"The map's imagery, {listed(record['sheets'])}, {problem}. Give it with --imagery.")
 
 
-def _checked(
-    sheets: Sequence[Location], record: dict[str, Any], ground: SearchedGround, backdrop: Backdrop | None
-) -> Imagery:
-    """Open ``sheets``, and refuse them unless they cover the ``ground`` and look like the ``backdrop``."""
-    colours = Colours(record.get("bands"), record.get("value_range"))
-    imagery = Imagery(_placed(sheets, record.get("source_crs"), ground.grid), colours, ground.grid)
-    check_colours(imagery.mosaic.sheets, colours)
+def _checked(mosaic: Mosaic, record: Record, ground: SearchedGround, backdrop: Backdrop | None) -> Imagery:
+    """Refuse a ``mosaic`` unless it covers the ``ground``, and looks like the imagery on record."""
+    imagery = Imagery(mosaic, Colours(record.get("bands"), record.get("value_range")), ground.grid)
+    check_colours(mosaic.sheets, imagery.colours)
     if (share := imagery.covered_share(ground)) < _MIN_COVERED:
-        raise InputError(
-            f"The imagery covers {share:.0%} of the map's ground. Give all of it with --imagery."
-        )
-    if backdrop and not imagery.shows(backdrop):
+        raise InputError(f"The imagery covers {share:.0%} of the map's ground. Give all of it with --imagery.")
+    if record and backdrop and not imagery.shows(backdrop):
         raise InputError(
             f"This is other imagery than the map was made from, {listed(record['sheets'])}. Give that with "
             "--imagery."
@@ -203,19 +205,33 @@ def _checked(
     return imagery
 
 
-def _placed(sheets: Sequence[Location], source_crs: str | None, grid: Georeference) -> Mosaic:
+def _given_mosaic(images: Sequence[Location], record: Record, ground: SearchedGround) -> Mosaic:
+    grid = ground.grid
+    is_url = isinstance(images[0], str)
+    if service := find_service(images, record.get("layer") if is_url else None):
+        margin_px = _SURROUNDINGS_M / grid.pixel_m2**0.5
+        around = shapely.buffer(shapely.simplify(shapely.get_parts(ground.area), margin_px / 2), margin_px)
+        # Few services say how fine their imagery is, and it is often finer than a model's.
+        return service.mosaic(GeoSeries(grid.project(around, grid.crs), crs=grid.crs), grid.pixel_m2**0.5 / 2)
+    return _placed(list_sheets(images, map(Path, FILE_NAMES)), record, grid)
+
+
+def _placed(sheets: Sequence[Location], record: Record, grid: Georeference) -> Mosaic:
     """Assemble the sheets. What they leave open about their position is taken from the map's ``grid``."""
     first = describe(sheets[0]) if len(sheets) == 1 else None
     if first is None or first.transform:
-        return assemble(sheets, None, None, source_crs)
+        return assemble(sheets, None, None, record.get("source_crs"))
     if abs(first.shape[0] * grid.shape[1] / (first.shape[1] * grid.shape[0]) - 1) > 0.02:
         raise InputError(f"{first.path} has no position, and not the map's shape. Give other --imagery.")
     return Mosaic(grid.resampled(first.shape), sheets_of(first, 0, 0), first, {})
 
 
-def _sets_of_files(names: Sequence[str], roots: Sequence[Path]) -> Iterator[list[Location]]:
-    """Yield the files of each folder that, with its subfolders, holds just these ``names``."""
+def _sets_of_files(names: Sequence[str], inputs: Sequence[Path], roots: Sequence[Path]) -> Iterator[list[Location]]:
+    """Yield the files of these ``names`` among the ``inputs``, and then in each folder that has them all."""
     wanted = Counter(names)
+    known = {file for file in inputs if file.name in wanted and file.is_file()}
+    if Counter(file.name for file in known) == wanted:
+        yield [*sorted(known)]
     for root in dict.fromkeys(roots):
         below: dict[Path, list[Path]] = defaultdict(list)
         for file in _files_near(root):

@@ -1,6 +1,8 @@
 """Mapping the blocks that are not yet done, here or on a cluster, and putting their results together."""
 
 import logging
+import math
+import random
 from collections.abc import Generator, Iterable, Sequence
 from contextlib import closing
 from dataclasses import dataclass
@@ -13,27 +15,27 @@ import numpy as np
 import shapely
 from geopandas import GeoDataFrame
 from numpy.typing import NDArray
+from scipy import ndimage
 from shapely import Geometry
 from tqdm import tqdm
 
 from pvlight.errors import InputError, UnreadableError, check_range, warn
+from pvlight.files import name_of
 from pvlight.geo.cog import write_cog
 from pvlight.geo.ground import mean_gsd
-from pvlight.geo.mosaic import Faults, Mosaic
-from pvlight.geo.raster import burn
-from pvlight.geo.vectors import Polygons, clipped
-from pvlight.geo.windows import Window, box_of, common, window_at, within
+from pvlight.geo.mosaic import Mosaic
+from pvlight.geo.sheets import Faults, Sheet
+from pvlight.geo.vectors import Polygons, clipped, united
+from pvlight.geo.windows import Window, box_of, shape_of, within
 from pvlight.inventory.arrays import EXISTENCE
 from pvlight.inventory.backdrop import Backdrop, assemble_panels
-from pvlight.inventory.changes import MIN_SEARCHED, mostly_inside
-from pvlight.inventory.frame import SamplingFrame, in_whole_plots
+from pvlight.inventory.frame import SamplingFrame
 from pvlight.inventory.pictures import close_ups
 from pvlight.inventory.searched import SearchedGround
 from pvlight.inventory.summary import Provenance
-from pvlight.inventory.zones import Zones
 from pvlight.mapping.blocks import Block, Extent, in_squares
 from pvlight.mapping.imagery import imagery_record
-from pvlight.mapping.sources import NetworkSource, Notes, Reading, check_one_pv_value
+from pvlight.mapping.sources import MaskSource, NetworkSource, Notes, Reading, check_one_pv_value
 from pvlight.mapping.store import Store
 from pvlight.mapping.worker import Advance, BlockResult, Plan, map_blocks
 
@@ -42,8 +44,12 @@ log = logging.getLogger(__name__)
 MAX_ARRAYS = 5_000_000
 # Blocks share their tiles within squares of this side. One row of a square's overlaps is in memory.
 _SQUARE = 32
-# At most this much imagery is read again for one array.
-_MAX_READ_PX = 2048
+_FEWEST_COUNTED = 8
+_NAMED_FAULTS = 8
+# A straightened outline may reach this far beyond the pixels that it was traced from.
+_STRAY_PX = 2
+# A larger black or white patch is a gap in the imagery, even if imagery lies all around it.
+_LARGEST_BLANK_ROOF_M2 = 2000
 
 
 @dataclass(frozen=True)
@@ -76,8 +82,10 @@ class Runner:
 
 def finish_blocks(store: Store, plan: Plan, extent: Extent, runner: Runner) -> "FinishedBlocks":
     """Map and save the blocks that the store lacks."""
-    blocks, tally = store.blocks, _resume(store)
+    blocks, tally = store.blocks, _resume(store, plan)
     if todo := [block for block in blocks if block.index not in tally.notes]:
+        if isinstance(plan.source, MaskSource):
+            _count_ahead(plan, todo)
         with _progress_bar(blocks, todo) as bar:
             # Rounding must not take the bar beyond its end.
             results = runner.results(plan, todo, lambda km2: bar.update(min(km2, bar.total - bar.n)))
@@ -88,11 +96,17 @@ def finish_blocks(store: Store, plan: Plan, extent: Extent, runner: Runner) -> "
                         store.save(result)
             except KeyboardInterrupt:
                 bar.close()
-                saved = sum(store.notes(block) is not None for block in blocks)
-                log.info("%d of %d blocks are saved. The same command goes on from them.", saved, len(blocks))
+                log.info(
+                    "%d of %d blocks are saved. The same command goes on from them.",
+                    sum(store.notes(block) is not None for block in blocks),
+                    len(blocks),
+                )
                 raise
     notes = list(tally.notes.values())
-    return FinishedBlocks(store, plan, extent, notes, _unreadable_sheets(store, extent.mosaic, notes))
+    faults = extent.mosaic.unreadable | {name: why for one in notes for name, why in one.faults.items()}
+    faults |= _changed_sheets(store, plan, [one for one in extent.mosaic.sheets if one.name not in faults])
+    _report_faults(faults, extent.mosaic)
+    return FinishedBlocks(store, plan, extent, notes, faults)
 
 
 class _Tally:
@@ -108,22 +122,47 @@ class _Tally:
         self._pv_values.update(notes.pv_values)
         check_one_pv_value(self._pv_values)
         self._arrays += notes.arrays
-        if self._arrays > MAX_ARRAYS:
-            raise InputError(
-                f"There are over {MAX_ARRAYS:,} arrays, the limit. Raise --min-area, or map in parts."
-            )
+        _check_count(self._arrays)
         if notes.drift:
             warn(notes.drift)
 
 
-def _resume(store: Store) -> _Tally:
-    saved = {block.index: notes for block in store.blocks if (notes := store.notes(block))}
-    if other := len(store) - len(saved):
-        log.info("%d saved blocks belong to another input, checkpoint or setting, and are not used.", other)
+def _check_count(arrays: int) -> None:
+    if arrays > MAX_ARRAYS:
+        raise InputError(
+            f"There are over {MAX_ARRAYS:,} arrays, the limit. Raise --min-area, or map in parts."
+        )
+
+
+def _count_ahead(plan: Plan, blocks: Sequence[Block]) -> None:
+    """Refuse a mask with too many arrays. Counting them takes a thousandth of the time that outlining does.
+
+    The blocks are counted in a random order, and only for as long as they point to too many.
+    """
+    smallest_px = max(1, plan.outliner.min_area_px)
+    if sum(math.prod(shape_of(block.core)) for block in blocks) <= MAX_ARRAYS * smallest_px:
+        return
+    arrays = 0
+    for done, block in enumerate(random.Random(0).sample(blocks, len(blocks)), start=1):
+        reading, core = plan.source.read(block), within(block.core, block.context)
+        regions, _ = ndimage.label(reading.wanted[core] & (reading.values[core] > plan.outliner.threshold))
+        pixels = np.bincount(regions.ravel())
+        pixels[[0, *regions[0], *regions[:, 0]]] = 0  # These may count in the block before.
+        arrays += int(np.count_nonzero(pixels >= smallest_px))
+        _check_count(arrays)
+        if done >= _FEWEST_COUNTED and arrays / done * len(blocks) < MAX_ARRAYS / 4:
+            return
+
+
+def _resume(store: Store, plan: Plan) -> _Tally:
+    """Take up the saved blocks whose files are untouched, or still give the same pixels."""
+    saved = [(block, notes) for block in store.blocks if (notes := store.notes(block))]
     tally = _Tally()
-    for index, notes in saved.items():
-        if not notes.faults:  # A block with an unreadable sheet is tried again.
-            tally.add(index, notes)
+    for block, notes in tqdm(saved, "Checking saved blocks", unit="block", delay=2):
+        if store.has_same_stamp(block) or plan.source.read(block).checksum() == notes.checksum:
+            tally.add(block.index, notes)
+    if other := store.whole_blocks() - len(tally.notes):
+        log.info("%d saved blocks belong to another input, checkpoint or setting, and are not used.", other)
     if tally.notes:
         log.info("Resuming: %d of %d blocks are already done.", len(tally.notes), len(store.blocks))
     return tally
@@ -138,19 +177,34 @@ def _progress_bar(blocks: Sequence[Block], todo: Sequence[Block]) -> tqdm:
     return tqdm(total=total, initial=done, bar_format=layout, smoothing=0, miniters=0)
 
 
-def _unreadable_sheets(store: Store, mosaic: Mosaic, notes: Sequence[Notes]) -> Faults:
-    """Return the sheets that failed or changed at any time, and refuse a map without any other."""
-    faults = mosaic.unreadable | {name: why for one in notes for name, why in one.faults.items()}
-    for sheet in mosaic.sheets:
-        faults |= sheet.changes()
+def _changed_sheets(store: Store, plan: Plan, sheets: Sequence[Sheet]) -> Faults:
+    """Return the faults of those ``sheets`` that no longer hold the pixels that were mapped."""
+    touched = {sheet.name for sheet in sheets if sheet.has_another_stamp()}
+    changes: Faults = {}
+    for sheet in sheets:
+        if sheet.name in touched and sheet.has_another_header():
+            changes |= sheet.as_changed()
+    for block in store.blocks:
+        suspects = [one for one in block.sheets if one.name in touched and one.name not in changes]
+        if (
+            suspects
+            and (notes := store.notes(block))
+            and plan.source.read(block).checksum() != notes.checksum
+        ):
+            for sheet in suspects:
+                changes |= sheet.as_changed()
+    return changes
+
+
+def _report_faults(faults: Faults, mosaic: Mosaic) -> None:
+    """Warn of the sheets that failed during the run, and refuse a map without any other."""
     if all(sheet.name in faults for sheet in mosaic.sheets):
-        store.discard()
         raise UnreadableError(faults[mosaic.sheets[0].name])
-    for name in sorted(faults.keys() - mosaic.unreadable.keys()):
+    names = sorted(faults.keys() - mosaic.unreadable.keys())
+    for name in names[:_NAMED_FAULTS]:
         warn(f"{faults[name]} The other sheets are mapped.")
-    if not faults and not any(one.pixels for one in notes):
-        warn(f"Every pixel to be mapped is transparent or nodata. Check the mask of {mosaic.first.path}.")
-    return faults
+    if len(names) > _NAMED_FAULTS:
+        warn(f"{len(names) - _NAMED_FAULTS:,} more sheets could not be read.")
 
 
 @dataclass(frozen=True)
@@ -168,16 +222,41 @@ class FinishedBlocks:
         """The readable sheets, as far as they lie in the area of interest."""
         return self.extent.footprint_without(self.faults)
 
+    @cached_property
+    def ground(self) -> SearchedGround:
+        """The footprint, without its nodata and without the sheets' black or white collars."""
+        valid, shown = (
+            united(np.array(own)) for own in zip(*map(self.store.seen, self.store.blocks), strict=True)
+        )
+        # Where little but the arrays has a colour, as in a drawing, black or white is the ground itself.
+        if sum(one.plain_pixels for one in self.notes) >= sum(one.pv_pixels for one in self.notes):
+            valid = _without_collars(valid, shown, _LARGEST_BLANK_ROOF_M2 / self.extent.grid.pixel_m2)
+        parts = shapely.get_parts(valid.simplify(0, preserve_topology=False))
+        area = united(clipped(parts, self.footprint)).normalize()
+        if area.is_empty and not self.faults:
+            image = self.extent.mosaic.first.path
+            warn(f"Every pixel to be mapped is transparent or nodata, or is blank. Check {image} in a GIS.")
+        return SearchedGround(self.extent.grid, area)
+
     def outlines(self) -> GeoDataFrame:
-        """Return the outlines from the top down. Those that cross the area of interest's edge are cut."""
+        """Return the outlines from the top down, cut at the area of interest and at unreadable sheets."""
         outlines = self.plan.outliner.complete(self.store.outlines(), self.store.trace)
         fields = {
             "mean_probability": outlines.mean_probability.round(4),
             EXISTENCE: self.plan.source.calibration.probabilities(outlines).round(4),
         }
         found = GeoDataFrame(fields, geometry=outlines.polygons)
+        polygons = outlines.polygons
         if self.extent.aoi:
-            found = found.set_geometry(clipped(outlines.polygons, self.extent.aoi)).explode()
+            polygons = clipped(polygons, self.extent.aoi)
+        if self.faults:
+            # A sheet counts as a whole, also if some blocks could read their part of it.
+            lost = self.extent.footprint.difference(self.footprint).buffer(-_STRAY_PX, join_style="mitre")
+            shapely.prepare(lost)
+            is_cut = shapely.intersects(lost, polygons)
+            polygons[is_cut] = clipped(polygons[is_cut], self.footprint)
+        if self.extent.aoi or self.faults:
+            found = found.set_geometry(polygons).explode()
             found = found[found.area > 0]
         left, top, right, bottom = shapely.bounds(found.geometry.to_numpy()).T
         return found.iloc[np.lexsort([bottom, right, left, top.round()])]
@@ -188,7 +267,7 @@ class FinishedBlocks:
         return {
             "imagery": imagery_record(self.extent.mosaic, source.colours) if is_imagery else None,
             "complete": not self.faults,
-            "unreadable": sorted(self.faults),
+            "unreadable": sorted(map(name_of, self.faults)),
             "aoi": self.extent.aoi_name,
             "gsd": mean_gsd(self.extent.mosaic.georeference.pixel_size),
             "outline": self.plan.outliner.style,
@@ -196,9 +275,8 @@ class FinishedBlocks:
             **self.plan.source.prediction(self.notes),
         }
 
-    def frame(self, zones: Zones | None) -> SamplingFrame:
-        sums = map(self.store.plot_sums, self.store.blocks)
-        return SamplingFrame.of(sums, SearchedGround(self.extent.grid, self.footprint), zones)
+    def frame(self) -> SamplingFrame:
+        return SamplingFrame.of(map(self.store.plot_sums, self.store.blocks), self.ground, None)
 
     def backdrop(self, arrays: GeoDataFrame, places: Iterable[Geometry] = ()) -> Backdrop:
         """Return the panels, and close-ups of the ``places`` and of the ``arrays`` that matter most."""
@@ -211,30 +289,21 @@ class FinishedBlocks:
         panels = assemble_panels(thumbnails, self.plan.panels)
         return Backdrop(panels, close_ups(arrays, panels, self.extent.grid, read, places))
 
-    def has_imagery(self, outlines: Polygons) -> NDArray[np.bool_]:
-        """Return which outlines lie in valid imagery. It is read again only where a plot has some nodata."""
-        is_inside = mostly_inside(outlines, self.footprint)
-        if not is_inside.any():
-            return is_inside
-        is_sure = in_whole_plots(outlines, map(self.store.plot_sums, self.store.blocks), self.extent.grid)
-        for number in np.flatnonzero(is_inside & ~is_sure):
-            left, top, right, bottom = np.array(outlines[number].bounds).astype(int).tolist()
-            side = min(max(bottom - top, right - left) + 1, _MAX_READ_PX)
-            if window := self._on_grid(window_at(top, left, (side, side))):
-                valid = self._read(window).valid[burn(outlines[number], window, all_touched=True)]
-                is_inside[number] = valid.sum() >= MIN_SEARCHED * len(valid)
-        return is_inside
-
     def write_probabilities(self, path: Path) -> None:
         window = self.extent.window
         parts = [(self.store.probabilities(block), within(block.core, window)) for block in self.store.blocks]
         write_cog(path, parts, self.extent.grid.cropped(window), self.plan.source.threshold)
-
-    def _on_grid(self, window: Window) -> Window | None:
-        return common(window, window_at(0, 0, self.extent.grid.shape))
 
     def _read(self, window: Window) -> Reading:
         # Resampling reads a few pixels beyond the window.
         is_near = shapely.intersects(self.extent.sheet_boxes, box_of(window).buffer(8))
         sheets = list(compress(self.extent.mosaic.sheets, is_near))
         return self.plan.source.read(Block((0, 0), window, window, window, sheets, area=None, km2=0))
+
+
+def _without_collars(valid: Geometry, shown: Geometry, largest_roof_px: float) -> Geometry:
+    """Return the ``valid`` ground without the blanks at its edge and the large ones. ``shown`` has none."""
+    blanks = shapely.get_parts(valid.difference(shown))
+    shapely.prepare(valid)
+    is_roof = (shapely.area(blanks) <= largest_roof_px) & shapely.contains_properly(valid, blanks)
+    return valid if is_roof.all() else valid.difference(united(blanks[~is_roof]))

@@ -1,12 +1,15 @@
 """What a block's probabilities can come from: a network, or another tool's raster."""
 
 import logging
+import random
+import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import suppress
 from copy import copy
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,18 +17,20 @@ from numpy.typing import NDArray
 from pvlight.data.masks import (
     IGNORE_INDEX,
     MaskReading,
+    background_voids,
     check_pv_share,
     check_reading,
     choose_reading,
     distinct,
+    voids_in,
     warn_if_drawn_in_alpha,
 )
-from pvlight.errors import InputError, warn, warn_each
+from pvlight.errors import InputError, UnreadableError, warn, warn_each
 from pvlight.geo.ground import mean_gsd, shape_at
-from pvlight.geo.mosaic import Faults, Mosaic, Sheet, paste
+from pvlight.geo.mosaic import Mosaic
 from pvlight.geo.pixels import TRANSPARENT, Colours, read_mosaic, read_values
-from pvlight.geo.raster import Raster
-from pvlight.geo.windows import Window, common, shape_of, within
+from pvlight.geo.sheets import Faults, Sheet, SheetPixels, paste, read_patiently
+from pvlight.geo.windows import Window, common, shape_of, window_at, within
 from pvlight.inference.blender import Blender
 from pvlight.inference.existence import ArrayCalibration
 from pvlight.inference.model import Model, ModelOptions, parse_threshold
@@ -35,12 +40,15 @@ from pvlight.mapping.blocks import Block
 
 log = logging.getLogger(__name__)
 
+T = TypeVar("T")
 Progress = Callable[[float], object]
 """A callback that is given the share of a block that was done since its last call."""
 
 # Resampling and half precision can push probabilities this far outside [0, 1].
 _OVERSHOOT = 1e-3
 _NO_NETWORK = "--mask runs no network"
+# A mask's background is told from its gaps by what lies this close to the arrays, in some of its windows.
+_SURROUNDINGS_M, _SURVEYED_WINDOWS, _SURVEYED_PX = 4, 256, 2048
 
 
 @dataclass
@@ -48,17 +56,20 @@ class Notes:
     """What a block adds to the summary, and to the checks that need all blocks.
 
     Attributes:
-        pixels: The number of pixels in its core that have a probability.
+        checksum: That of the pixels that were read for it.
+        plain_pixels, pv_pixels: The number of its pixels that are neither PV nor blank, and that are PV.
         arrays: The number of arrays and pieces of arrays.
         tiles: The number of tiles whose first wanted pixel lies in its core, so that each counts once.
         drift: The warning of a back end that does not give the calibrated logits.
         mask_values: A selection of the values that a mask holds.
         pv_values: Those of them that were taken as PV without a setting that says so.
-        mask_pixels, pv_pixels: The number of a mask's pixels that were read, and that are PV.
+        nodata_pixels: The number of a mask's pixels that hold its nodata value.
     """
 
     faults: Faults = field(default_factory=dict)
-    pixels: int = 0
+    checksum: int = 0
+    plain_pixels: int = 0
+    pv_pixels: int = 0
     arrays: int = 0
     tiles: int = 0
     refined_tiles: float = 0
@@ -66,8 +77,7 @@ class Notes:
     drift: str | None = None
     mask_values: list[float] = field(default_factory=list)
     pv_values: list[float] = field(default_factory=list)
-    mask_pixels: int = 0
-    pv_pixels: int = 0
+    nodata_pixels: int = 0
 
 
 @dataclass(frozen=True)
@@ -78,6 +88,9 @@ class Reading:
     valid: NDArray[np.bool_]
     wanted: NDArray[np.bool_]
     notes: Notes
+
+    def checksum(self) -> int:
+        return zlib.crc32(self.valid.tobytes(), zlib.crc32(self.values.tobytes()))
 
 
 class Field(NamedTuple):
@@ -204,6 +217,8 @@ class NetworkSource(Source):
 class MaskSource(Source):
     """Reads floats from 0 to 1 as probabilities, and any other mask by the rule that training uses.
 
+    A background that is nodata or transparent has the probability 0. Only true gaps have none.
+
     Args:
         stated: Which values are PV, if the user has said so.
     """
@@ -212,17 +227,17 @@ class MaskSource(Source):
         self,
         bands: Sequence[int] | None,
         threshold: float | str | None,
-        raster: Raster,
+        mosaic: Mosaic,
         stated: MaskReading | None,
     ) -> None:
         if bands and len(bands) > 1:
             raise InputError(f"With --mask, --bands names one band, not {bands}.")
         if stated and threshold:
             raise InputError("--threshold and the mask's own settings both define PV. Give only one.")
+        raster = mosaic.first
         self.raster, self.stated = raster, stated
         self.band = bands[0] if bands else None
         self.threshold = float(parse_threshold(threshold, ()) or 0.5)
-        self.settings = self.band, stated
         if "float" not in raster.dtype and self.threshold != 0.5:
             warn(
                 f"{raster.path} is a mask of integers, which --threshold does not change. "
@@ -231,20 +246,23 @@ class MaskSource(Source):
             self.threshold = 0.5
         if not (threshold or stated) and (own := raster.threshold) not in (None, "0.5"):
             warn(f"{raster.path} is cut at 0.5. For the arrays that came with it, give --threshold {own}.")
+        if raster.nodata == 1 and not stated:
+            warn(f"{raster.path} declares 1 as nodata, which is read as PV all the same. Unset nodata.")
+        reach_px = max(2, round(_SURROUNDINGS_M / mean_gsd(mosaic.georeference.pixel_size)))
+        self.background = sorted(background_voids(self._surveyed(mosaic.sheets), reach_px))
+        self.settings = self.band, stated, self.background
 
     def prediction(self, notes: Sequence[Notes]) -> Prediction:
-        path, nodata = self.raster.path, self.raster.nodata
+        path = self.raster.path
         values = {value for one in notes for value in one.mask_values}
         pv_pixels = sum(one.pv_pixels for one in notes)
-        check_pv_share(pv_pixels, sum(one.mask_pixels for one in notes), self.stated, str(path))
+        check_pv_share(pv_pixels, pv_pixels + sum(one.plain_pixels for one in notes), self.stated, str(path))
         if self.stated:
             check_reading(self.stated, values)
-        elif nodata == 1 and "float" in self.raster.dtype:
-            warn(f"{path} declares 1 as nodata, so pixels that are surely PV are skipped. Unset nodata.")
-        elif nodata in (1, 255) and not pv_pixels:
-            warn(
-                f"{path} declares {nodata:g} as nodata and holds no PV. If {nodata:g} is PV, give "
-                f"--positive-values {nodata:g}."
+        elif self.raster.nodata == 255 and not pv_pixels and any(one.nodata_pixels for one in notes):
+            raise InputError(
+                f"{path} declares 255 as nodata, and holds no other PV. Give --positive-values 255 if that "
+                "is PV, or --positive-values 1 if it marks gaps."
             )
         else:
             warn_if_drawn_in_alpha(values, str(path))
@@ -253,22 +271,40 @@ class MaskSource(Source):
     def read(self, block: Block) -> Reading:
         notes, field = Notes(), np.zeros(shape_of(block.context), dtype=np.float32)
 
-        def read_sheet(sheet: Sheet, window: Window) -> tuple[NDArray, NDArray[np.bool_]]:
-            values, nodata = read_values(sheet.path, window, self.band, sheet.part)
-            if self.stated:
-                nodata &= ~np.isin(values, self.stated.positive_values)
-            probabilities, known = self._decode(values, ~nodata, sheet.name, notes)
-            is_pv = known & (probabilities > self.threshold)
-            notes.pv_pixels += int(np.count_nonzero(is_pv))
-            # Many masks declare their background as nodata, or leave it transparent.
-            is_background = (values == 0) | (values == TRANSPARENT) | np.isnan(values)
-            if np.array_equal(is_pv, known):
-                is_background |= nodata
-            notes.mask_pixels += int(np.count_nonzero(known | is_background))
-            return probabilities, known
+        def read_sheet(sheet: Sheet, window: Window) -> SheetPixels:
+            values, probabilities, known = self._read_sheet(sheet, window, notes)
+            if known.all() or not self.background:
+                return SheetPixels(probabilities, known, ~known)
+            is_background = np.isin(voids_in(values, known), self.background, kind="table")
+            return SheetPixels(np.where(known, probabilities, 0), known | is_background, ~known)
 
         valid = paste(block.sheets, block.context, read_sheet, field, notes.faults)
         return Reading(field, valid, block.wanted(valid), notes)
+
+    def _surveyed(self, sheets: Sequence[Sheet]) -> Iterator[tuple[NDArray, NDArray, NDArray]]:
+        """Yield windows from all over the mask, as ``background_voids`` takes them."""
+        draw, read = random.Random(0), partial(self._read_sheet, notes=Notes())
+        windows = [
+            (sheet, top, left)
+            for sheet in _some(sheets, draw)
+            for top in _some(range(sheet.part[0].start, sheet.part[0].stop, _SURVEYED_PX), draw)
+            for left in _some(range(sheet.part[1].start, sheet.part[1].stop, _SURVEYED_PX), draw)
+        ]
+        for sheet, top, left in _some(windows, draw):
+            window = common(window_at(top, left, (_SURVEYED_PX, _SURVEYED_PX)), sheet.part) or sheet.part
+            with suppress(UnreadableError):  # The run names the sheet.
+                values, probabilities, known = read_patiently(read, sheet, window)
+                yield values, known & (probabilities > self.threshold), voids_in(values, known)
+
+    def _read_sheet(
+        self, sheet: Sheet, window: Window, notes: Notes
+    ) -> tuple[NDArray, NDArray, NDArray[np.bool_]]:
+        """Return a window's values, their probabilities, and which of those are known."""
+        values, nodata = read_values(sheet.path, window, self.band, sheet.part)
+        if nodata.any():
+            nodata &= ~np.isin(values, self.stated.positive_values if self.stated else [1])
+            notes.nodata_pixels += int(np.count_nonzero(nodata))
+        return values, *self._decode(values, ~nodata, sheet.name, notes)
 
     def _decode(
         self, values: NDArray, known: NDArray[np.bool_], name: str, notes: Notes
@@ -299,6 +335,10 @@ class MaskSource(Source):
     def _infer(self, block: Block, reading: Reading, progress: Progress) -> Field:
         progress(1)
         return Field(np.where(reading.wanted, reading.values, np.nan), None, reading.notes)
+
+
+def _some(things: Sequence[T], draw: random.Random) -> list[T]:
+    return draw.sample(things, min(len(things), _SURVEYED_WINDOWS))
 
 
 def check_unused(options: ModelOptions, **others: object) -> None:

@@ -5,7 +5,7 @@ import shutil
 import sqlite3
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -18,17 +18,20 @@ from pvlight.errors import InputError
 from pvlight.inventory.frame import PLOT_SUMS
 from pvlight.mapping.blocks import Block
 from pvlight.mapping.sources import Notes
-from pvlight.mapping.worker import BlockResult
+from pvlight.mapping.worker import BlockResult, Seen
 from pvlight.outlines.tracing import Trace
 
 _FOLDER = ".pvlight-work"
 # Raise the number whenever a block's result changes in form or value.
-_FILE = "blocks-6.sqlite"
+_FILE = "blocks-7.sqlite"
+_PARTIAL = "-partial"
 _SUMS = ("probability_sum", "pixels", "logit_sum", "peak_logit")
 _SCHEMA = """
 PRAGMA locking_mode = EXCLUSIVE;
 BEGIN EXCLUSIVE;
-CREATE TABLE IF NOT EXISTS blocks (key TEXT PRIMARY KEY, notes TEXT, picture BLOB, plots BLOB);
+CREATE TABLE IF NOT EXISTS blocks (
+    key TEXT PRIMARY KEY, stamp TEXT, notes TEXT, picture BLOB, plots BLOB, valid BLOB, shown BLOB
+);
 CREATE TABLE IF NOT EXISTS traces (
     block TEXT, outline BLOB, contour BLOB, total REAL, pixels INTEGER, logits REAL, peak REAL
 );
@@ -38,19 +41,25 @@ COMMIT;
 
 
 class Store:
-    """The saved blocks. Each is keyed by all that it depends on, so other work is never mistaken for it."""
+    """The saved blocks. Each is keyed by its place and the settings, and notes the checksum of its pixels.
+
+    It holds no name of an input, because a URL may hold a secret.
+    """
 
     def __init__(
         self, database: sqlite3.Connection, folder: Path, blocks: Sequence[Block], settings: str
     ) -> None:
         self._database, self.folder, self.blocks = database, folder, blocks
         self._keys = {block.index: block.key(settings) for block in blocks}
+        self._stamps = {block.index: block.stamp() for block in blocks}
 
     def __len__(self) -> int:
         """Count the saved blocks, including those of other inputs and settings."""
         return self._database.execute("SELECT count(*) FROM blocks").fetchone()[0]
 
     def save(self, result: BlockResult) -> None:
+        if result.notes.faults:  # It serves this run alone, and must not replace a whole block.
+            self._keys[result.index] += _PARTIAL
         key = self._keys[result.index]
         if result.probabilities:
             (self.folder / f"{key}.tif").write_bytes(result.probabilities)
@@ -61,11 +70,25 @@ class Store:
         with self._database as database:
             database.execute("DELETE FROM traces WHERE block = ?", [key])
             database.executemany("INSERT INTO traces VALUES (?, ?, ?, ?, ?, ?, ?)", rows)
-            notes = json.dumps(asdict(result.notes))
+            notes = json.dumps(asdict(replace(result.notes, faults={})))
+            parts = result.picture, result.plot_sums.tobytes(), *shapely.to_wkb(result.seen)
             database.execute(
-                "REPLACE INTO blocks VALUES (?, ?, ?, ?)",
-                (key, notes, result.picture, result.plot_sums.tobytes()),
+                "REPLACE INTO blocks VALUES (?, ?, ?, ?, ?, ?, ?)",
+                (key, self._stamps[result.index], notes, *parts),
             )
+
+    def whole_blocks(self) -> int:
+        """Count the saved blocks whose sheets were all read, of whichever input and settings."""
+        query = "SELECT count(*) FROM blocks WHERE key NOT LIKE ?"
+        return self._database.execute(query, [f"%{_PARTIAL}"]).fetchone()[0]
+
+    def has_same_stamp(self, block: Block) -> bool:
+        """Return whether the block was saved from files that have not been touched since."""
+        stamp = self._stamps[block.index]
+        return stamp is not None and stamp == self._saved("stamp", block)
+
+    def seen(self, block: Block) -> Seen:
+        return Seen(*(shapely.from_wkb(self._saved(column, block)) for column in Seen._fields))
 
     def notes(self, block: Block) -> Notes | None:
         """Return the notes of a block, or None if it is not saved."""
@@ -109,20 +132,18 @@ class Store:
 
 @contextmanager
 def open_store(out: Path, blocks: Sequence[Block], settings: str) -> Iterator[Store]:
-    """Open and lock the store in ``out``. If it ends up empty, the folders made for it are removed."""
+    """Open and lock the store in ``out``. If it ends up without work, the folders made for it are removed."""
     folder = out.absolute() / _FOLDER
     new = [path for path in folder.parents if not path.exists()]
     folder.mkdir(parents=True, exist_ok=True)
     try:
         with closing(sqlite3.connect(folder / _FILE, timeout=1)) as database:
             database.executescript(_SCHEMA)
-            for staged in folder.glob(".partial-*"):  # A run was killed while it wrote its results.
-                shutil.rmtree(staged)
             store = Store(database, folder, blocks, settings)
             try:
                 yield store
             except InputError:
-                if (folder / _FILE).exists() and not len(store):  # It may be discarded already.
+                if (folder / _FILE).exists() and not store.whole_blocks():  # It may be discarded already.
                     store.discard()
                 raise
     except sqlite3.OperationalError as error:

@@ -16,12 +16,14 @@ from pvlight.checkpoints.card import MAX_TILE_SIZE, MIN_TILE_SIZE
 from pvlight.data.layout import MANIFEST, SPLITS, assign_splits
 from pvlight.data.masks import IGNORE_INDEX
 from pvlight.errors import InputError, UnreadableError, check_range, library_call, warn
-from pvlight.files import PathLike, atomic_outputs, check_writable
+from pvlight.files import PathLike, name_of
+from pvlight.folders import check_out, result_folder
 from pvlight.geo.georeference import parse_crs
 from pvlight.geo.ground import mean_gsd
-from pvlight.geo.mosaic import Faults, assemble, list_sheets
+from pvlight.geo.mosaic import assemble, list_sheets
 from pvlight.geo.pixels import Colours, check_colours, read_mosaic
 from pvlight.geo.raster import burn, write_raster
+from pvlight.geo.sheets import Faults
 from pvlight.geo.vectors import Vectors, clipped, read_labels, united
 from pvlight.geo.windows import box_of
 from pvlight.inventory.array_files import OWN_FIELDS
@@ -96,7 +98,7 @@ def tile(
     check_range("--tile-size", tile_size, MIN_TILE_SIZE, MAX_TILE_SIZE)
     check_range("group_size_m", group_size_m, 1, 100_000)
     out, colours = Path(out), Colours(bands, value_range)
-    check_writable(out)
+    check_out(out)
     if taken := [out / name for name in (MANIFEST, "images", "masks") if (out / name).exists()]:
         raise InputError(f"{taken[0]} exists. Choose another folder, or delete the earlier data set.")
     mosaic = assemble(list_sheets(image_paths(image), []), gsd, origin, source_crs)
@@ -110,7 +112,7 @@ def tile(
     _check_labels(polygons, extent)
     size = tile_size or 32 * int(np.clip(round(_TILE_M / gsd / 32), 4, 20))
 
-    with atomic_outputs(out) as stage:
+    with result_folder(out, "data set") as stage:
         tiles = DataFrame(_cut_tiles(extent, colours, polygons, size, stage), columns=_COLUMNS)
         side = _block_side(tiles, round(group_size_m / (size * gsd)))
         tiles["spatial_group"] = _group_names(tiles, side, size, extent)
@@ -195,7 +197,7 @@ def _group_names(tiles: DataFrame, side: int, size: int, extent: Extent) -> list
     """Name each tile's block by the place of its middle, so that other imagery gets other names."""
     middles = shapely.points((tiles[["column", "row"]].to_numpy(int) // side + 0.5) * side * size)
     places = shapely.get_coordinates(extent.grid.project(middles, parse_crs("EPSG:4326", "CRS")))
-    prefix = "" if extent.grid.placed else f"{Path(extent.mosaic.first.path).stem} "
+    prefix = "" if extent.grid.placed else f"{Path(name_of(extent.mosaic.first.path)).stem} "
     return [f"{prefix}{latitude:.6f},{longitude:.6f}" for longitude, latitude in places]
 
 

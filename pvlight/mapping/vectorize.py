@@ -8,6 +8,7 @@ import tempfile
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 from typing import Any, Literal, overload
 
@@ -28,6 +29,7 @@ from pvlight.geo.cog import MAX_COG_PIXELS
 from pvlight.geo.georeference import output_crs
 from pvlight.geo.mosaic import assemble, list_sheets
 from pvlight.geo.pixels import Colours, check_colours
+from pvlight.geo.services import area_to_fetch, find_service
 from pvlight.geo.vectors import Vectors
 from pvlight.geo.windows import shape_of
 from pvlight.inference.model import Model, ModelOptions, as_model
@@ -65,6 +67,7 @@ def vectorize(
     positive_values: Sequence[float | str] | None = None,
     mask_threshold: float | None = None,
     aoi: Vectors | None = None,
+    layer: str | None = None,
     gsd: float | None = None,
     origin: Sequence[float] | None = None,
     source_crs: str | None = None,
@@ -112,7 +115,8 @@ def vectorize(
         mask_threshold: With `mask`, the value above which a pixel is PV. 0 suits an id for each object.
         aoi: Map only inside these polygons: a vector file, a GeoDataFrame, or a shapely geometry in the
             image's coordinate system.
-        gsd: The metres per pixel of an image that does not state them.
+        layer: The layer to map, if `image` is the URL of a WMS or a WMTS. It needs `aoi`.
+        gsd: The metres per pixel of an image that does not state them, or at which a service is fetched.
         origin: The (x, y) of the top left corner of an image that has no position.
         source_crs: The coordinate system of an image that names none, such as `EPSG:25833`.
         bands: The bands of red, green and blue, counted from 1. With `mask`, the one band to read.
@@ -188,19 +192,23 @@ def vectorize(
     inputs = local_paths([*images, *sheets, model_file, aoi, *further.files()])
     if out:
         check_out(out, FILE_NAMES, inputs)
-    mosaic = assemble(sheets, gsd, origin, source_crs)
+    load_model = cache(lambda: as_model(BUILTIN if model is None else model, **model_options))
+    if service := find_service(images, layer):
+        area = area_to_fetch(aoi, source_crs)
+        mosaic = service.mosaic(area, gsd if gsd or mask else load_model().gsd)
+    else:
+        mosaic = assemble(sheets, gsd, origin, source_crs)
     warn_each(f"{fault} The other sheets are mapped." for fault in mosaic.unreadable.values())
     result_crs = output_crs(mosaic.georeference, crs)
     cure = "keep the image's own system with --crs"
     warn_each(mosaic.georeference.datum_cautions(result_crs, "The arrays' positions", cure))
     source: Source
     if mask:
-        source = MaskSource(bands, options.threshold, mosaic.first, mask_reading)
+        source = MaskSource(bands, options.threshold, mosaic, mask_reading)
     else:
         colours = Colours(bands, value_range)
         check_colours(mosaic.sheets, colours)
-        loaded = as_model(BUILTIN if model is None else model, **model_options)
-        source = NetworkSource(loaded, colours, mosaic)
+        source = NetworkSource(load_model(), colours, mosaic)
     if min_existence and (because := source.calibration.no_existence_because):
         raise InputError(f"--min-existence needs existence probabilities, and there are none: {because}.")
 
@@ -263,7 +271,7 @@ def _lasting_folder() -> Path:
 
 def _put_together(finished: FinishedBlocks, survey: Survey) -> PVMap:
     arrays, dropped = survey.select(survey.measure(finished.outlines()), survey.provenance["min_existence"])
-    frame, register = finished.frame(None), survey.layers.register
+    frame, register = finished.frame(), survey.layers.register
     if buildings := survey.layers.buildings:
         frame = frame.with_buildings(buildings.footprints)
     places = register.likely_unseen(arrays.outlines, frame.ground) if register else ()

@@ -6,14 +6,17 @@ from dataclasses import dataclass, replace
 from functools import partial
 from importlib.metadata import version
 from itertools import zip_longest
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import shapely
 from numpy.typing import NDArray
+from shapely import Geometry
 
 from pvlight.geo.cog import encoded_part
 from pvlight.geo.georeference import Georeference
+from pvlight.geo.pixels import is_blank
+from pvlight.geo.raster import touched_squares
 from pvlight.geo.windows import Shape, Window, within
 from pvlight.inventory.backdrop import cluster_windows, thumbnails
 from pvlight.inventory.frame import sum_plots
@@ -24,6 +27,9 @@ from pvlight.outlines.tracing import Span
 
 Advance = Callable[[float], object]
 """A callback that is given the km² that were done since its last call."""
+
+# Ground is accounted for in squares of this side. It closes the specks of nodata in shadows and highlights.
+_SQUARE_M = 1.0
 
 
 @dataclass(frozen=True)
@@ -58,12 +64,20 @@ class Plan:
         return repr((version("pvlight"), place, settings))
 
 
+class Seen(NamedTuple):
+    """The ground on which a block has ``valid`` pixels, and on which they are not all black or white."""
+
+    valid: Geometry
+    shown: Geometry
+
+
 @dataclass(frozen=True)
 class BlockResult:
     index: tuple[int, int]
     traces: list[Piece]
     picture: bytes
     plot_sums: NDArray[Any]
+    seen: Seen
     probabilities: bytes | None
     notes: Notes
 
@@ -100,11 +114,24 @@ def _trace(plan: Plan, block: Block, reading: Reading, field: Field) -> BlockRes
     core = within(block.core, block.context)
     values, wanted = reading.values[..., *core], reading.wanted[core]
     probabilities = field.probabilities[within(block.core, block.field)]
+    valid, is_pv = reading.valid[core], probabilities > plan.outliner.threshold
+    is_plain = valid & ~is_pv
+    if values.ndim == 3:
+        is_plain &= ~is_blank(values)
+    side = max(1, round(_SQUARE_M / plan.grid.pixel_m2**0.5))
+    notes = replace(
+        field.notes,
+        checksum=reading.checksum(),
+        plain_pixels=int(np.count_nonzero(is_plain)),
+        pv_pixels=int(np.count_nonzero(is_pv)),
+        arrays=len(traces),
+    )
     return BlockResult(
         index=block.index,
         traces=traces,
         picture=thumbnails(values, wanted, block.core, plan.panels),
         plot_sums=sum_plots(probabilities, plan.outliner.threshold, block.core, plan.grid),
+        seen=Seen(*(touched_squares(one, block.core, side) for one in (valid, is_plain | is_pv))),
         probabilities=encoded_part(probabilities) if plan.keeps_probabilities else None,
-        notes=replace(field.notes, pixels=int(np.count_nonzero(wanted)), arrays=len(traces)),
+        notes=notes,
     )
