@@ -5,16 +5,19 @@ lack the user's token. So the capabilities are read here, and GDAL fetches the p
 """
 
 import re
+import time
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from http.client import HTTPException
+from http.client import HTTPException, HTTPResponse
+from urllib.error import HTTPError
 from urllib.parse import quote, unquote_plus, urlsplit
 from xml.etree.ElementTree import Element, ParseError, fromstring
 
 from pvlight.errors import InputError, UnreadableError
-from pvlight.geo.locations import open_url
+from pvlight.geo.locations import PAUSES_S, open_url
 
 _MAX_BYTES = 50_000_000
+_BUSY = (429, 502, 503, 504)
 # A URL that was copied from a browser or a GIS holds some of these. Any other parameter may be a token.
 _OWN_PARAMETERS = {
     *("service", "request", "version", "acceptversions", "layer", "layers", "style", "styles", "format"),
@@ -85,7 +88,7 @@ def read_layers(url: str) -> dict[str, Layer]:
 
 
 def with_parameters(url: str, parameters: Mapping[str, str]) -> str:
-    """Return ``url`` with ``parameters`` in place of its standard ones. Its others stay as they were typed."""
+    """Return ``url`` with ``parameters`` in place of its standard ones. Its others stay as typed."""
     added = [f"{quote(name)}={quote(value, safe='')}" for name, value in parameters.items()]
     return urlsplit(url)._replace(query="&".join([*other_parameters(url), *added]), fragment="").geturl()
 
@@ -103,7 +106,7 @@ def layer_in(url: str) -> str | None:
 
 def _fetch(url: str) -> Element:
     """Return the XML at ``url``, without the namespaces, which differ between versions."""
-    with open_url(url) as reply:
+    with _reply_to(url) as reply:
         start = reply.read(256)
         if b"<" not in start[:8] and start.strip():
             raise ValueError("it sends no XML")
@@ -112,6 +115,18 @@ def _fetch(url: str) -> Element:
     for element in root.iter():
         element.tag = element.tag.rpartition("}")[2]
     return root
+
+
+def _reply_to(url: str) -> HTTPResponse:
+    """Ask a server again for as long as it says that it is busy, and there are pauses left."""
+    for pause in PAUSES_S:
+        try:
+            return open_url(url)
+        except HTTPError as error:
+            if error.code not in _BUSY:
+                raise
+        time.sleep(pause)
+    return open_url(url)
 
 
 def _wms_layers(root: Element) -> Iterator[Layer]:
@@ -171,7 +186,13 @@ def _matrices(matrix_set: Element) -> list[TileMatrix]:
         (scale,), corner = _numbers(element, "ScaleDenominator"), _numbers(element, "TopLeftCorner")
         matrices.append(
             TileMatrix(
-                _name(matrix_set), _name(element), crs, scale, corner, (tile_height, tile_width), (rows, columns)
+                _name(matrix_set),
+                _name(element),
+                crs,
+                scale,
+                corner,
+                (tile_height, tile_width),
+                (rows, columns),
             )
         )
     return matrices

@@ -20,6 +20,8 @@ from pvlight.files import PathLike
 Location = Path | str
 """A path on disk or, as text, a URL or a ``/vsi…`` path, whose double slashes a ``Path`` would drop."""
 
+PAUSES_S = (0.25, 0.5, 1, 2, 4)
+"""The pauses between the tries of a request."""
 TIMEOUT_S = 30
 """A server that sends nothing for this long has failed."""
 PICTURE_SUFFIXES = {".bmp", ".jp2", ".jpeg", ".jpg", ".png", ".tif", ".tiff", ".webp"}

@@ -40,6 +40,8 @@ GDAL_CACHE_BYTES = 64 * 2**20
 
 _SYNTHETIC_TAG = "PVLIGHT_SYNTHETIC"
 _WORLD_FILE = re.compile(rb"(\s*[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?(\s+|$)){6}")
+# GDAL's WMS driver names its own blocks, and advises taking a failed tile as empty.
+_WMS_DETAILS = re.compile(r"^.*GDALWMS: (Unable to download.*?(?=HTTP status))?|\sAdd the HTTP.*", re.DOTALL)
 _SAMPLE_PX = 256
 _HUGE = 3.4e38  # This is just under the largest float32.
 # Transparent, and opaque in each data type.
@@ -127,7 +129,8 @@ def open_raster(path: Location) -> Iterator[DatasetReader]:
                 )
             yield dataset
     except (RasterioError, CPLE_BaseError) as error:
-        problem = f"{path} cannot be read as an image ({redacted(str(error.__cause__ or error), path)})."
+        reason = _WMS_DETAILS.sub("", redacted(str(error.__cause__ or error), path))
+        problem = f"{path} cannot be read as an image ({' '.join(reason.split())})."
         if is_remote(path):  # A traceback would show GDAL's own error, with the URL's secrets.
             cure = "Check its address and its server, and run the same command again."
             raise UnreadableError(f"{problem} {cure}") from None

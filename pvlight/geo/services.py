@@ -20,7 +20,14 @@ from geopandas import GeoSeries
 from rasterio import Affine
 
 from pvlight.errors import InputError, UnreadableError
-from pvlight.geo.capabilities import Layer, TileMatrix, layer_in, other_parameters, read_layers, with_parameters
+from pvlight.geo.capabilities import (
+    Layer,
+    TileMatrix,
+    layer_in,
+    other_parameters,
+    read_layers,
+    with_parameters,
+)
 from pvlight.geo.georeference import CRS, Georeference, parse_crs, placed_at
 from pvlight.geo.ground import check_gsd, mean_gsd, same_gsd, transformer
 from pvlight.geo.locations import TIMEOUT_S, Location, ServiceLayer, login_of, without_login
@@ -141,7 +148,9 @@ class Service:
         """Return whether ``url`` is on the host that the user named. No other is sent the user's secrets."""
         return urlsplit(url).hostname == urlsplit(self.url).hostname
 
-    def _described(self, kind: str, request: Mapping[str, str], grid: Georeference, tile: Shape) -> ServiceLayer:
+    def _described(
+        self, kind: str, request: Mapping[str, str], grid: Georeference, tile: Shape
+    ) -> ServiceLayer:
         """Describe the layer to GDAL's WMS driver. It then raises an error for every tile that fails."""
         (left, top), (right, bottom) = grid.transform * (0, 0), grid.transform * grid.shape[::-1]
         window = {"UpperLeftX": left, "UpperLeftY": top, "LowerRightX": right, "LowerRightY": bottom}
@@ -219,7 +228,7 @@ def _has_northing_first(crs: CRS) -> bool:
 
 
 def _distortion(grid: Georeference) -> int:
-    """Rank a grid. The imagery is most likely kept in a system with true areas, and least likely in degrees."""
+    """Rank a grid. Imagery is most often kept in a system with true areas, and seldom in degrees."""
     return 2 if grid.crs.is_geographic else int(grid.area_error() > 0.005)
 
 
@@ -248,7 +257,10 @@ def _window_around(pixels: shapely.Geometry, margin: int) -> Window:
 
 def _tiles(wanted: shapely.Geometry, window: Window) -> list[Window]:
     """Return the squares of the service's grid that ``wanted`` touches, as far as they lie in ``window``."""
-    if wanted.area > MAX_SHEETS * _SHEET_PX**2 or math.prod(shape_of(window)) > 100 * MAX_SHEETS * _SHEET_PX**2:
+    if (
+        wanted.area > MAX_SHEETS * _SHEET_PX**2
+        or math.prod(shape_of(window)) > 100 * MAX_SHEETS * _SHEET_PX**2
+    ):
         raise InputError(f"--aoi needs more than the limit of {MAX_SHEETS:,} tiles. Map it in parts.")
     shapely.prepare(wanted)
     tops, lefts = (np.arange(span.start // _SHEET_PX * _SHEET_PX, span.stop, _SHEET_PX) for span in window)

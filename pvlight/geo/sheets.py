@@ -19,7 +19,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pvlight.errors import InputError, UnreadableError
-from pvlight.geo.locations import Location, ServiceLayer, is_remote, location_of, open_url
+from pvlight.geo.locations import PAUSES_S, Location, ServiceLayer, is_remote, location_of, open_url
 from pvlight.geo.raster import Raster, describe, forget_cached, open_raster
 from pvlight.geo.windows import Window, common, shape_of, window_at, within
 
@@ -27,8 +27,6 @@ T = TypeVar("T")
 Faults = dict[str, str]
 """The error message of each sheet that could not be read, by the sheet's name."""
 
-# The pauses between the tries of a read from a server.
-_PAUSES_S = (0.25, 0.5, 1, 2, 4)
 # Once all tries have failed, the server is taken to be down for this long, or until it answers.
 _OUTAGE_S = 60
 # Public map services ask their users to open no more connections than about this.
@@ -110,7 +108,7 @@ def read_patiently(read: Callable[[Sheet, Window], T], sheet: Sheet, window: Win
     """Read a window of a sheet. A server is asked again after each pause, unless that was just in vain."""
     if not is_remote(sheet.source):
         return read(sheet, window)
-    pauses = [] if time.monotonic() < _down_until.get(sheet.path, 0) else list(_PAUSES_S)
+    pauses = [] if time.monotonic() < _down_until.get(sheet.path, 0) else list(PAUSES_S)
     while True:
         try:
             reading = read(sheet, window)

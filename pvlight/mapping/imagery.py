@@ -181,7 +181,9 @@ def open_imagery(pv_map: PVMap, given: Images | None = None, folder: PathLike | 
     if not record:
         raise InputError("The map does not name its imagery. Give the orthophotos of its place as --imagery.")
     if record["layer"]:
-        raise InputError(f"The map's imagery is a service's layer {record['layer']}. Give its URL as --imagery.")
+        raise InputError(
+            f"The map's imagery is a service's layer {record['layer']}. Give its URL as --imagery."
+        )
     roots = [*(one.absolute().parent for one in pv_map.folders), Path.cwd()]
     problem = "is neither beside the map nor in the working folder"
     for sheets in _sets_of_files(record["sheets"], pv_map.inputs, roots):
@@ -196,7 +198,9 @@ def _checked(mosaic: Mosaic, record: Record, ground: SearchedGround, backdrop: B
     imagery = Imagery(mosaic, Colours(record.get("bands"), record.get("value_range")), ground.grid)
     check_colours(mosaic.sheets, imagery.colours)
     if (share := imagery.covered_share(ground)) < _MIN_COVERED:
-        raise InputError(f"The imagery covers {share:.0%} of the map's ground. Give all of it with --imagery.")
+        raise InputError(
+            f"The imagery covers {share:.0%} of the map's ground. Give all of it with --imagery."
+        )
     if record and backdrop and not imagery.shows(backdrop):
         raise InputError(
             f"This is other imagery than the map was made from, {listed(record['sheets'])}. Give that with "
@@ -226,7 +230,9 @@ def _placed(sheets: Sequence[Location], record: Record, grid: Georeference) -> M
     return Mosaic(grid.resampled(first.shape), sheets_of(first, 0, 0), first, {})
 
 
-def _sets_of_files(names: Sequence[str], inputs: Sequence[Path], roots: Sequence[Path]) -> Iterator[list[Location]]:
+def _sets_of_files(
+    names: Sequence[str], inputs: Sequence[Path], roots: Sequence[Path]
+) -> Iterator[list[Location]]:
     """Yield the files of these ``names`` among the ``inputs``, and then in each folder that has them all."""
     wanted = Counter(names)
     known = {file for file in inputs if file.name in wanted and file.is_file()}

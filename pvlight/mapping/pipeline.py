@@ -23,9 +23,10 @@ from pvlight.errors import InputError, UnreadableError, check_range, warn
 from pvlight.files import name_of
 from pvlight.geo.cog import write_cog
 from pvlight.geo.ground import mean_gsd
+from pvlight.geo.locations import ServiceLayer
 from pvlight.geo.mosaic import Mosaic
 from pvlight.geo.sheets import Faults, Sheet
-from pvlight.geo.vectors import Polygons, clipped, united
+from pvlight.geo.vectors import clipped, united
 from pvlight.geo.windows import Window, box_of, shape_of, within
 from pvlight.inventory.arrays import EXISTENCE
 from pvlight.inventory.backdrop import Backdrop, assemble_panels
@@ -105,8 +106,9 @@ def finish_blocks(store: Store, plan: Plan, extent: Extent, runner: Runner) -> "
     notes = list(tally.notes.values())
     faults = extent.mosaic.unreadable | {name: why for one in notes for name, why in one.faults.items()}
     faults |= _changed_sheets(store, plan, [one for one in extent.mosaic.sheets if one.name not in faults])
-    _report_faults(faults, extent.mosaic)
-    return FinishedBlocks(store, plan, extent, notes, faults)
+    finished = FinishedBlocks(store, plan, extent, notes, faults)
+    _report_faults(faults, extent.mosaic, finished.ground)
+    return finished
 
 
 class _Tally:
@@ -196,10 +198,12 @@ def _changed_sheets(store: Store, plan: Plan, sheets: Sequence[Sheet]) -> Faults
     return changes
 
 
-def _report_faults(faults: Faults, mosaic: Mosaic) -> None:
-    """Warn of the sheets that failed during the run, and refuse a map without any other."""
-    if all(sheet.name in faults for sheet in mosaic.sheets):
-        raise UnreadableError(faults[mosaic.sheets[0].name])
+def _report_faults(faults: Faults, mosaic: Mosaic, ground: SearchedGround) -> None:
+    """Warn of the sheets that failed during the run, and refuse a map of nothing else."""
+    if ground.area.is_empty:
+        if faults:
+            raise UnreadableError(faults[min(faults)])
+        warn(f"Every pixel to be mapped is transparent or nodata, or is blank. Check {mosaic.first.path}.")
     names = sorted(faults.keys() - mosaic.unreadable.keys())
     for name in names[:_NAMED_FAULTS]:
         warn(f"{faults[name]} The other sheets are mapped.")
@@ -219,8 +223,13 @@ class FinishedBlocks:
 
     @cached_property
     def footprint(self) -> Geometry:
-        """The readable sheets, as far as they lie in the area of interest."""
-        return self.extent.footprint_without(self.faults)
+        """The sheets that count, as far as they lie in the area of interest.
+
+        A file that is damaged or has changed is left out as a whole, so the blocks do not show in the map.
+        What a service sent before it failed is as good as the rest.
+        """
+        is_service = isinstance(self.extent.mosaic.first.path, ServiceLayer)
+        return self.extent.footprint_without(() if is_service else self.faults)
 
     @cached_property
     def ground(self) -> SearchedGround:
@@ -231,11 +240,9 @@ class FinishedBlocks:
         # Where little but the arrays has a colour, as in a drawing, black or white is the ground itself.
         if sum(one.plain_pixels for one in self.notes) >= sum(one.pv_pixels for one in self.notes):
             valid = _without_collars(valid, shown, _LARGEST_BLANK_ROOF_M2 / self.extent.grid.pixel_m2)
-        parts = shapely.get_parts(valid.simplify(0, preserve_topology=False))
-        area = united(clipped(parts, self.footprint)).normalize()
-        if area.is_empty and not self.faults:
-            image = self.extent.mosaic.first.path
-            warn(f"Every pixel to be mapped is transparent or nodata, or is blank. Check {image} in a GIS.")
+        area = united(clipped(shapely.get_parts(valid), self.footprint))
+        # Without the corners that the blocks left on its edges, it is the same for any size of them.
+        area = area.normalize().simplify(0, preserve_topology=False).normalize()
         return SearchedGround(self.extent.grid, area)
 
     def outlines(self) -> GeoDataFrame:
@@ -250,7 +257,6 @@ class FinishedBlocks:
         if self.extent.aoi:
             polygons = clipped(polygons, self.extent.aoi)
         if self.faults:
-            # A sheet counts as a whole, also if some blocks could read their part of it.
             lost = self.extent.footprint.difference(self.footprint).buffer(-_STRAY_PX, join_style="mitre")
             shapely.prepare(lost)
             is_cut = shapely.intersects(lost, polygons)

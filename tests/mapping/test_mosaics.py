@@ -8,7 +8,7 @@ from PIL import Image
 from pyproj import CRS
 from rasterio import Affine
 
-from pvlight import InputError, PvlightWarning, vectorize
+from pvlight import IncompleteError, InputError, PvlightWarning, vectorize
 from tests.helpers import (
     UTM,
     blobs,
@@ -84,7 +84,8 @@ def test_with_a_network_neither_blocks_nor_sheets_change_a_byte_or_add_work(
 
     def run(image, **options):
         wary.calls.clear()
-        found = mapped(image, model, tta=tta, probabilities=True, aoi=aoi, **options)
+        arrays, summary = mapped(image, model, tta=tta, probabilities=True, aoi=aoi, **options)
+        found = arrays, summary | {"imagery": None}
         with rasterio.open(tmp_path / "out" / "probabilities.tif") as raster:
             return found, raster.read().tobytes(), raster.transform, sum(wary.calls)
 
@@ -218,9 +219,10 @@ def test_an_unreadable_sheet_is_named_the_rest_is_kept_and_mending_it_completes_
     if "gone" in damage:
         sheet.unlink()
 
-    with pytest.warns(PvlightWarning, match=r"1_1\.tif"):
-        found, summary = mapped(image, block_size=32)
-    assert (found, summary["complete"], summary["unreadable"]) == (expected, False, [str(sheet)])
+    with pytest.warns(PvlightWarning, match=r"1_1\.tif"), pytest.raises(IncompleteError):
+        mapped(image, block_size=32)
+    found, summary = results(tmp_path / "out")
+    assert (found, summary["complete"], summary["unreadable"]) == (expected, False, ["1_1.tif"])
     sheet.write_bytes(intact)
     assert mapped(image, block_size=32) == whole
     assert "Resuming" in notes.text
@@ -233,4 +235,4 @@ def test_a_lone_truncated_raster_is_an_error_that_leaves_the_earlier_results(map
     with pytest.raises(InputError, match=r"a\.tif cannot be read as an image"):
         mapped(image, block_size=32)
     assert results(tmp_path / "out") == before
-    assert {path.name for path in (tmp_path / "out").iterdir()} == files
+    assert {path.name for path in (tmp_path / "out").iterdir()} == {*files, ".pvlight-work"}

@@ -62,6 +62,7 @@ def test_its_own_probabilities_name_the_threshold_that_they_were_cut_at(tmp_path
 
 
 @pytest.mark.parametrize("dtype", [np.uint8, np.float32])
-def test_a_mask_that_declares_pv_as_nodata_warns(tmp_path, dtype):
+def test_a_mask_that_declares_pv_as_nodata_keeps_it(tmp_path, dtype):
     with pytest.warns(PvlightWarning, match="declares 1 as nodata"):
-        vectorize(save_raster(tmp_path / "a.tif", box_mask().astype(dtype), nodata=1), mask=True)
+        pv_map = vectorize(save_raster(tmp_path / "a.tif", box_mask().astype(dtype), nodata=1), mask=True)
+    assert pv_map.summary["area_m2"] == pytest.approx(32, abs=0.002)
