@@ -83,7 +83,9 @@ def redacted(text: str, location: Location) -> str:
     """
     if not is_remote(location):
         return text
-    url = location.url if isinstance(location, ServiceLayer) else str(location)
+    url = str(location)
+    if isinstance(location, ServiceLayer):
+        url, text = location.url, text.replace(location.xml, location)
     text, query = without_secrets(text), url.partition("?")[2]
     if query:
         text = text.replace(f"?{query}", "").replace(query.rpartition("/")[2] or query, "…")

@@ -58,7 +58,11 @@ class Sheet:
     header: str
 
     def has_another_stamp(self) -> bool:
-        return self.stamp is not None and stamp_of(self.path, self.source) != self.stamp
+        if self.stamp is None:
+            return False
+        now = stamp_of(self.path, self.source)
+        is_server_down = now is None and is_remote(self.source)
+        return now != self.stamp and not is_server_down
 
     def has_another_header(self) -> bool:
         try:

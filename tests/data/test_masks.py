@@ -87,7 +87,7 @@ def test_the_command_takes_the_values_as_a_flag_or_a_key(saved, command_line, tm
 
 
 def test_a_stated_value_is_pv_even_if_it_is_declared_as_nodata(saved):
-    with pytest.raises(InputError, match="positive.values.255"):
+    with pytest.raises(InputError, match=r"positive.values.255"):
         mapped_pixels(path := saved(MASK * 255, nodata=255))
     assert mapped_pixels(path, positive_values=1) == 0
     assert mapped_pixels(path, positive_values=255) == 3200

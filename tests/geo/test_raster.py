@@ -2,11 +2,8 @@
 
 import os
 import struct
-import subprocess
-import sys
 import zipfile
 import zlib
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -21,6 +18,7 @@ from rasterio.enums import ColorInterp
 from rasterio.vrt import WarpedVRT
 
 from pvlight import InputError, PvlightWarning, measure, vectorize
+from tests.geo.range_server import range_server
 from tests.helpers import UTM, box_mask, fake_model, photo_of, save_picture, save_raster
 
 pytestmark = pytest.mark.filterwarnings("error::pvlight.PvlightWarning")
@@ -227,13 +225,8 @@ def test_a_raster_in_an_archive_is_read_through_gdal(tmp_path):
 def test_a_cog_at_a_url_is_read_through_gdal(tmp_path, monkeypatch, prefix):
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     save_raster(tmp_path / "a.tif", box_mask(), driver="COG")
-    # GDAL holds the interpreter's lock during some requests, so the server needs a process of its own.
-    script = Path(__file__).with_name("range_server.py")
-    with subprocess.Popen([sys.executable, script], cwd=tmp_path, stdout=subprocess.PIPE) as server:
-        try:
-            url = f"{prefix}http://127.0.0.1:{int(server.stdout.readline())}"
-            assert vectorize(f"{url}/a.tif", mask=True, out=tmp_path / "out").arrays.total_bounds == BOUNDS
-            with pytest.raises(InputError, match=r"b\.tif cannot be read.*404"):
-                vectorize(f"{url}/b.tif", mask=True)
-        finally:
-            server.kill()
+    with range_server(tmp_path) as address:
+        url = prefix + address
+        assert vectorize(f"{url}/a.tif", mask=True, out=tmp_path / "out").arrays.total_bounds == BOUNDS
+        with pytest.raises(InputError, match=r"b\.tif cannot be read.*404"):
+            vectorize(f"{url}/b.tif", mask=True)

@@ -17,7 +17,8 @@ def contents(folder):
     """The bytes of each file, but for GeoPackage and DXF, which hold the time at which they were written."""
     return {
         path.relative_to(folder): path.suffix in (".gpkg", ".dxf") or path.read_bytes()
-        for path in folder.rglob("*.*")
+        for path in folder.rglob("[!.]*.*")
+        if ".pvlight" not in path.parts
     }
 
 
@@ -95,7 +96,7 @@ def test_an_incomplete_map_is_written_and_ends_with_status_3(command_line, capsy
     with pytest.raises(SystemExit) as stop:
         command_line("vectorize", *sheets, tmp_path / "out", "--mask")
     assert stop.value.code == 3
-    assert f"error: The result is incomplete: {sheets[4]} could not be read" in capsys.readouterr().err
+    assert "error: The result is incomplete: 1_1.tif could not be read" in capsys.readouterr().err
     assert read_map(tmp_path / "out").summary["complete"] is False
 
 

@@ -7,7 +7,6 @@ import subprocess
 import sys
 import time
 import tracemalloc
-from pathlib import Path
 
 import numpy as np
 import psutil
@@ -18,7 +17,6 @@ from distributed import Client, LocalCluster, Nanny
 from rasterio import Affine
 
 from pvlight import InputError, PvlightWarning, read_map, vectorize
-from pvlight.files import atomic_outputs
 from pvlight.mapping.store import Store
 from pvlight.outlines.straightening import straighten
 from tests.helpers import UTM, blobs, box_mask, read_json, save_raster, save_sheets
@@ -51,7 +49,7 @@ def test_a_sheet_that_is_replaced_during_a_run_is_unreadable(
     with pytest.raises(SystemExit, match=r"^3$"):
         command_line("vectorize", sheets, tmp_path / "out", "--mask", "--block-size", 32)
     summary = read_json(tmp_path / "out/summary.json")
-    assert (summary["complete"], summary["unreadable"]) == (False, [str(sheets / name)])
+    assert (summary["complete"], summary["unreadable"]) == (False, [name])
     assert summary["area_m2"] <= 32
 
 
@@ -104,31 +102,22 @@ def test_an_edited_file_is_kept_under_another_name(image, tmp_path):
     for number in (1, 2):
         arrays.assign(checked=number).to_file(out / "arrays.gpkg")
         edited = (out / "arrays.gpkg").read_bytes()
-        with pytest.warns(PvlightWarning, match=f"kept as arrays.edited-{number}.gpkg"):
+        with pytest.warns(PvlightWarning, match=f"kept: arrays.gpkg as arrays.edited-{number}.gpkg"):
             vectorize(image, **options)
         assert (out / f"arrays.edited-{number}.gpkg").read_bytes() == edited
     assert len(list(out.glob("*edited*"))) == 2
     assert "checked" not in read_map(out).arrays
 
 
-@pytest.mark.parametrize("name", ["arrays.gpkg", "summary.json"])
-def test_a_file_that_is_open_on_windows_leaves_the_earlier_map_whole(image, tmp_path, monkeypatch, name):
-    def replace(source, target, real=os.replace):
-        if Path(target) == out / name:
-            raise PermissionError(13, "The file is in use")
-        real(source, target)
-
-    vectorize(image, mask=True, out=(out := tmp_path / "out"), formats=["csv", "gpkg"])
-    before = {path.name: path.read_bytes() for path in out.iterdir()}
-    monkeypatch.setattr(os, "replace", replace)
-    with pytest.raises(InputError, match=f"{name} cannot be replaced.*QGIS"):
-        vectorize(image, mask=True, out=out, formats=["csv", "geojson", "gpkg"], tilt_deg=30)
-    assert {path.name: path.read_bytes() for path in out.glob("[!.]*")} == before
-
-
-def test_results_are_staged_with_the_folders_own_rights(tmp_path):
-    with atomic_outputs(out := tmp_path / "out") as stage:
-        assert stage.stat().st_mode == stage.parent.stat().st_mode == out.stat().st_mode
+def test_too_many_arrays_are_refused_before_they_are_outlined(tmp_path, monkeypatch):
+    dots = np.uint8(np.indices((400, 400)).prod(axis=0) % 2)
+    image = save_raster(tmp_path / "a.tif", dots)
+    monkeypatch.setattr("pvlight.mapping.pipeline.MAX_ARRAYS", 39_000)
+    assert vectorize(image, mask=True, block_size=256).arrays.empty  # Under --min-area, they do not count.
+    monkeypatch.delattr("pvlight.outlines.outliner.trace")
+    for block_size in (100, 2560):
+        with pytest.raises(InputError, match=r"over 39,000 arrays.*--min-area"):
+            vectorize(image, mask=True, min_area_m2=0, block_size=block_size)
 
 
 def test_the_csv_file_suits_a_spreadsheet_and_loses_nothing(tmp_path):

@@ -1,10 +1,12 @@
 import os
 import resource
+import shutil
 import signal
 import sqlite3
 import subprocess
 import sys
 from contextlib import closing, contextmanager
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -83,7 +85,7 @@ def test_after_ctrl_c_the_same_call_goes_on_and_leaves_only_its_results(job, war
     assert "10 of 15 blocks are already done" in notes.text
     assert results(out) == whole
     assert 0 < sum(wary.calls) < views
-    assert {path.name for path in out.iterdir()} == set(read_map(out).summary["files"])
+    assert {path.name for path in out.iterdir()} == {".pvlight", *read_map(out).summary["files"]}
 
 
 def test_ctrl_c_ends_the_command_with_130_and_the_same_command_goes_on(command_line, tmp_path):
@@ -121,7 +123,7 @@ def unchanged(tmp_path_factory):
 @pytest.mark.parametrize("change", CHANGES)
 def test_work_of_another_setting_model_or_input_is_not_reused(job, unchanged, notes, tmp_path, change):
     def files(folder):
-        return {path.name: path.read_bytes() for path in folder.iterdir()}
+        return {path.name: path.read_bytes() for path in folder.glob("[!.]*")}
 
     interrupt(**job)
     if change == "pixels":  # With the same sizes and times, as `cp -p` would leave them.
@@ -137,6 +139,37 @@ def test_work_of_another_setting_model_or_input_is_not_reused(job, unchanged, no
     assert "Resuming" not in notes.text
 
 
+TOUCHES = {
+    "chmod": lambda path: path.chmod(0o444),
+    "hard link": lambda path: path.with_name(f".{path.name}").hardlink_to(path),
+    "touch": lambda path: os.utime(path, (0, 0)),
+    "copy": lambda path: Path(shutil.copy(path, path.with_name(".copy"))).replace(path),
+}
+
+
+@pytest.mark.parametrize("touch", TOUCHES)
+@pytest.mark.parametrize("is_during_the_run", [False, True])
+def test_sheets_that_are_touched_but_not_changed_lose_no_work(
+    job, unchanged, notes, monkeypatch, touch, is_during_the_run
+):
+    def touch_all():
+        for path in list(job["image"].iterdir()):
+            TOUCHES[touch](path)
+
+    def touch_and_save(self, result, save=Store.save):
+        if len(self) == 10:
+            touch_all()
+        save(self, result)
+
+    if is_during_the_run:
+        monkeypatch.setattr(Store, "save", touch_and_save)
+    else:
+        interrupt(**job)
+        touch_all()
+    assert vectorize(**job).arrays.equals(unchanged)
+    assert is_during_the_run or "10 of 15 blocks are already done" in notes.text
+
+
 def test_a_run_killed_at_random_moments_ends_with_the_uninterrupted_result(command_line, tmp_path):
     image, flags = (
         save_raster(tmp_path / "a.tif", blobs()),
@@ -148,7 +181,7 @@ def test_a_run_killed_at_random_moments_ends_with_the_uninterrupted_result(comma
         run = subprocess.run([sys.executable, "-c", KILLED, str(calls), *arguments], capture_output=True)
         assert run.returncode == -signal.SIGKILL
     assert "Resuming" in command_line(*arguments)
-    for path in (tmp_path / "whole").iterdir():
+    for path in (tmp_path / "whole").glob("[!.]*"):
         assert (tmp_path / "out" / path.name).read_bytes() == path.read_bytes()
 
 

@@ -13,6 +13,7 @@ from scipy.special import expit, logit
 
 from pvlight import InputError, NotCalibratedError, PvlightWarning, vectorize
 from tests.helpers import (
+    FLAT_400,
     RELEASED,
     UTM,
     box_mask,
@@ -24,6 +25,7 @@ from tests.helpers import (
     save_raster,
 )
 
+AREA_M2 = pytest.approx(32, abs=0.01)
 BOX = shapely.box(680_002, 5_399_993, 680_010, 5_399_997)
 without_warnings = pytest.mark.filterwarnings("error::UserWarning", "error::RuntimeWarning")
 
@@ -36,7 +38,7 @@ def image(tmp_path):
 
 @without_warnings
 def test_an_array_across_tiles_is_one_measured_polygon(image, tmp_path):
-    pv_map = vectorize(image, fake_model(), calibrate=True, tta="d4", gsd=0.1, out=tmp_path)
+    pv_map = vectorize(image, fake_model(), calibrate=True, tta="d4", gsd=0.1, out=tmp_path, **FLAT_400)
     (polygon,), (fields,) = read_arrays(tmp_path)
     assert polygon.hausdorff_distance(BOX) < 1e-3
     # Grid north lies 1.84° east of true north here, and 32 m² are 16.4 modules.
@@ -107,7 +109,9 @@ def test_a_picture_smaller_than_a_tile_works(tmp_path, suffix):
 def test_bands_and_value_range_settle_a_deep_image(tmp_path):
     photo = photo_of(box_mask()).astype(np.uint16) * 16
     image = save_raster(tmp_path / "deep.tif", np.concatenate([0 * photo[:2], photo]))
-    assert vectorize(image, fake_model(), bands=(3, 4, 5), value_range=(0, 4080)).summary["modules"] == 16
+    assert (
+        vectorize(image, fake_model(), bands=(3, 4, 5), value_range=(0, 4080)).summary["area_m2"] == AREA_M2
+    )
 
 
 @without_warnings
@@ -156,7 +160,7 @@ def test_an_area_of_a_huge_raster_is_mapped_and_one_over_the_limit_is_refused(tm
     with pytest.raises(InputError, match="the limit of 1,000,000 blocks"):
         vectorize(image, fake_model(), block_size=16)
     (tmp_path / "aoi.csv").write_text(f'id,WKT\n1,"{BOX.buffer(1).wkt}"\n')
-    assert vectorize(image, fake_model(), aoi=tmp_path / "aoi.csv").summary["modules"] == 16
+    assert vectorize(image, fake_model(), aoi=tmp_path / "aoi.csv").summary["area_m2"] == AREA_M2
 
 
 @pytest.mark.filterwarnings("error:.*no record")
@@ -207,12 +211,8 @@ def test_without_out_nothing_is_printed_or_left_behind_even_after_an_error(image
     assert files() == []
 
 
-def test_without_out_the_probabilities_last_as_long_as_their_map(image, files):
-    pv_map = vectorize(image, fake_model(), probabilities=True)
+def test_without_out_the_probabilities_outlast_their_map(image):
+    path = vectorize(image, fake_model(), probabilities=True).probabilities
     gc.collect()
-    with rasterio.open(pv_map.probabilities) as raster:
+    with rasterio.open(path) as raster:
         assert np.array_equal(raster.read(1) > 0.5, box_mask())
-    assert pv_map.probabilities in files()
-    del pv_map
-    gc.collect()
-    assert files() == []
