@@ -10,9 +10,8 @@ import os
 import posixpath
 import re
 import shutil
-import tempfile
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any
 from uuid import uuid4
@@ -29,27 +28,6 @@ PathLike = str | os.PathLike[str]
 # added on writing can be told from one that belongs to the text.
 _FORMULA_START = r"'*(?:\s*[=+\-@]|[\t\r])"
 _NEEDS_APOSTROPHE, _ADDED_APOSTROPHE = f"^(?={_FORMULA_START})", f"^'(?={_FORMULA_START})"
-
-
-@contextmanager
-def atomic_outputs(folder: Path, scratch: Path | None = None) -> Iterator[Path]:
-    """Yield a staging folder whose files move into ``folder`` once all of them are written.
-
-    If the block fails, ``folder`` stays as it was. The staging folder is made in ``scratch``, which must
-    be on the same disk, or else in ``folder`` itself.
-    """
-    if folder.is_file():
-        raise InputError(f"{folder} is a file. Give a folder for the results.")
-    folder.mkdir(parents=True, exist_ok=True)
-    # On Windows, files from a folder of `tempfile` would stay readable to their owner alone.
-    partial = (scratch or folder) / f".partial-{uuid4().hex[:8]}"
-    stage = partial / "new"
-    stage.mkdir(parents=True)
-    try:
-        yield stage
-        _move_all(sorted(stage.iterdir()), folder, backups=partial)
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)
 
 
 @contextmanager
@@ -145,57 +123,12 @@ def check_path(name: str, value: object, or_else: str = "") -> None:
         raise InputError(f"{name} must be {kinds}, but its type is {type(value).__name__}.")
 
 
-def check_writable(folder: Path) -> None:
-    """Fail now, and create nothing, if ``folder`` could not take results later."""
-    nearest = next(path for path in (folder, *folder.absolute().parents) if os.path.lexists(path))
-    try:
-        tempfile.TemporaryFile(dir=nearest).close()
-    except OSError as error:
-        raise InputError(
-            f"Cannot write to {folder}: {error.strerror}. Choose another output folder."
-        ) from error
-
-
-def check_not_overwritten(source: Path, outputs: Iterable[Path]) -> None:
-    """Refuse ``outputs`` of which one is the input ``source``, under whichever name."""
-    if any(path.exists() and source.exists() and path.samefile(source) for path in outputs):
-        raise InputError(f"The results would replace the input {source}. Choose another output folder.")
-
-
 def is_url(path: PathLike) -> bool:
     return "://" in os.fspath(path)
 
 
 def is_onnx(path: PathLike) -> bool:
     return os.fspath(path).lower().endswith(".onnx")
-
-
-def _move_all(staged: list[Path], folder: Path, backups: Path) -> None:
-    """Move the ``staged`` files into ``folder``, and undo all moves if one fails."""
-    with ExitStack() as undo:
-        for path in staged:
-            target = folder / path.name
-            backup = backups / f"old-{path.name}"
-            if target.is_dir():
-                raise InputError(f"{target} is a folder. Move it, or choose another output folder.")
-            is_kept = target.exists() and path != staged[-1]  # After the last move, nothing can fail.
-            if is_kept:
-                try:
-                    backup.hardlink_to(target)
-                except OSError:  # Not every file system has hard links.
-                    shutil.copy2(target, backup)
-            try:
-                path.replace(target)
-            except PermissionError as error:
-                raise InputError(
-                    f"{target} cannot be replaced ({error.strerror}), so no file was changed. Close it in "
-                    "programs such as QGIS or Excel, and run the command again."
-                ) from error
-            if is_kept:
-                undo.callback(os.replace, backup, target)
-            else:
-                undo.callback(os.replace, target, path)
-        undo.pop_all()
 
 
 def _locate(url: PathLike) -> tuple[Any, str]:
