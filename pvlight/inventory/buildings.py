@@ -1,6 +1,6 @@
 """Which buildings each array lies on, and the list of buildings with their totals."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -44,7 +44,11 @@ class BuildingTotals(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Buildings:
-    """The buildings near a grid, in the order of their names. Their own ``fields`` are text."""
+    """The buildings near a grid, in the order of their names.
+
+    Attributes:
+        fields: Their own fields as text, by their number. A stored map has only those of buildings with PV.
+    """
 
     names: Series
     footprints: Polygons
@@ -80,8 +84,19 @@ class Buildings:
     def near(self, area: shapely.Geometry) -> Self:
         """Return the buildings that an array in ``area`` may lie on."""
         kept = np.sort(near_pairs(self.footprints, np.array([area]), 2 * _LEAN_M / self.pixel_m)[0])
-        names, fields = (one.iloc[kept].reset_index(drop=True) for one in (self.names, self.fields))
-        return type(self)(names, self.footprints[kept], fields, self.pixel_m)
+        fields = self.fields.loc[self.fields.index.intersection(kept)]
+        fields = fields.set_axis(np.searchsorted(kept, fields.index))
+        return type(self)(
+            self.names.iloc[kept].reset_index(drop=True), self.footprints[kept], fields, self.pixel_m
+        )
+
+    def with_fields_of(self, names: Series) -> Self:
+        """Drop the own fields of all buildings but these. A cadastre's may name the owners."""
+        return replace(self, fields=self.fields[self.names.isin(names).to_numpy()[self.fields.index]])
+
+    @property
+    def lacks_fields(self) -> bool:
+        return len(self.fields) < len(self.names) and len(self.fields.columns) > 0
 
     def totals(self, arrays: GeoDataFrame, grid: Georeference, crs: CRS) -> BuildingTotals:
         """List the buildings with PV, with the zones, yields and register's statuses that ``arrays`` have."""
@@ -107,6 +122,11 @@ class Buildings:
         table = table.join(self._positions(on.to_numpy(int), grid, crs))
         table = table[[name for name in _COLUMNS if name in table]]
         table = with_own_fields(table, self.fields, taken=_COLUMNS).reset_index(drop=True)
+        if self.lacks_fields and len(added := on.difference(self.fields.index)):
+            warn(
+                f"{len(added):,} building(s) had no PV when the footprints were read, so their own fields "
+                "are empty. Give --buildings again to fill them."
+            )
 
         kwp_off = float(arrays["kwp"].iloc[off].sum())
         findings = Findings(

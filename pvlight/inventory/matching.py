@@ -40,6 +40,8 @@ _NEIGHBOURS, _ARRAYS_PER_SITE, _ROOFS_PER_SITE, _PARTNERS = 3, 12, 15, 4
 # The odds of a match are its density of positions times this area: nine in ten plants are seen, and an array
 # that belongs to none stands on each hectare. A further site on the same roof is far rarer.
 _FIRST_SITE_M2, _FURTHER_SITE_M2 = 100_000, 1_500
+# Arrays of up to this size are common.
+_COMMON_M2 = 200
 # The odds that arrays are one plant fall by 1/e with each such gap, and are higher on one building.
 _JOINED, _JOINED_GAP_M, _ONE_BUILDING, _SEVERAL_BUILDINGS = 0.7, 5, 3, 0.05
 # This share of the powers is simply wrong. Those of a town spread over a factor of about e².
@@ -341,7 +343,9 @@ def _proposals(links: DataFrame, exactness: _Exactness) -> tuple[DataFrame, Data
     """Return the matches that are worth weighing, and each ``match`` with each of its ``site``s."""
     misfit = exactness.misfit(links["kwp"], links["area_m2"])
     links = links.assign(density=exactness.density(links))
-    odds = _FIRST_SITE_M2 * links["density"] * links["prior"] * exactness.size_odds(misfit)[0]
+    odds = (
+        _first_site_m2(links, exactness) * links["density"] * links["prior"] * exactness.size_odds(misfit)[0]
+    )
     alone = links.assign(odds=odds)[odds > 1].sort_values("odds", ascending=False, kind="stable")
     alone = alone.groupby("site").head(_ROOFS_PER_SITE)
 
@@ -364,8 +368,9 @@ def _proposals(links: DataFrame, exactness: _Exactness) -> tuple[DataFrame, Data
     by_match = shared.assign(log_odds=np.log(_FURTHER_SITE_M2 * shared["density"])).groupby("match")
     together = by_match[["roof", "area_m2", "prior"]].first().join(by_match[["kwp", "log_odds"]].sum())
     right = exactness.size_odds(exactness.misfit(together["kwp"], together["area_m2"]))[1]
+    first_m2 = _first_site_m2(together, exactness)
     with np.errstate(divide="ignore"):
-        together["log_odds"] += np.log(_FIRST_SITE_M2 / _FURTHER_SITE_M2 * together["prior"] * right)
+        together["log_odds"] += np.log(first_m2 / _FURTHER_SITE_M2 * together["prior"] * right)
     together = together[together["log_odds"] > 0]
     shared = shared.assign(match=len(alone) + together.index.get_indexer(shared["match"]))
     shared = shared[shared["match"] >= len(alone)]
@@ -376,6 +381,12 @@ def _proposals(links: DataFrame, exactness: _Exactness) -> tuple[DataFrame, Data
         [one[["match", "site", "on", "offset_m", "density"]] for one in (alone, shared)], ignore_index=True
     )
     return concat([alone[columns], together[columns]], ignore_index=True), sites
+
+
+def _first_site_m2(matches: DataFrame, exactness: _Exactness) -> Series:
+    """The larger a plant and a roof both are, the less likely it is that they meet by chance."""
+    smaller_m2 = np.fmin(matches["area_m2"], matches["kwp"] / exactness.kwp_per_m2)
+    return _FIRST_SITE_M2 * np.maximum(smaller_m2 / _COMMON_M2, 1)
 
 
 def _refitted(

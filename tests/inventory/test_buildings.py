@@ -1,8 +1,10 @@
 import pytest
+from pandas import Series
 from shapely import box, contains_xy
 
 import pvlight
-from pvlight import InputError
+from pvlight import InputError, PvlightWarning
+from pvlight.inventory.buildings import Buildings
 from tests.helpers import FLAT_400
 from tests.review.town import area, frame
 
@@ -107,3 +109,14 @@ def test_the_list_has_the_footprints_own_fields_and_a_position(tmp_path):
         ]
         assert contains_xy(houses.geometry, table["x"][:2], table["y"][:2]).all()
         assert contains_xy(houses.to_crs(4326).geometry, table["longitude"][:2], table["latitude"][:2]).all()
+
+
+def test_a_building_whose_fields_were_dropped_is_listed_without_them():
+    houses = frame([area(x, 0, x + 10, 10) for x in (0, 100, 120)], name=list("abc"), owner=list("XYZ"))
+    pv_map = pvlight.measure(houses)
+    grid, arrays = pv_map.grid, pv_map.arrays[1:]
+    arrays = arrays.set_geometry(grid.to_pixels(arrays.geometry.to_numpy(), arrays.crs))
+    buildings = Buildings.read(houses, "name", grid).with_fields_of(Series(["c"])).near(arrays.union_all())
+    with pytest.warns(PvlightWarning, match=r"1 building.*--buildings"):
+        table = buildings.totals(arrays, grid, grid.crs).table
+    assert table[["building", "owner"]].fillna("").to_numpy().tolist() == [["b", ""], ["c", "Z"]]

@@ -95,8 +95,9 @@ def test_the_building_decides_between_arrays_of_one_size():
         [area(0, 0, 8, 4), area(22, 0, 29, 4)],
         [area(0, 0, 11, 5), area(11.5, 0, 13, 2), area(0, 5.5, 1.5, 7)],
         [area(0, 3 * row, 60, 3 * row + 2) for row in range(40)],
+        [area(0, 105 * row, 900, 105 * row + 100) for row in range(8)],
     ],
-    ids=["two faces", "house and barn", "fragments", "rows in a field"],
+    ids=["two faces", "house and barn", "fragments", "rows in a field", "solar park"],
 )
 def test_a_plant_may_be_several_arrays(arrays):
     table = held(arrays, [point(10, 2)], [shapely.area(arrays).sum() / 5]).register
