@@ -9,12 +9,11 @@ import shapely
 from geopandas import GeoDataFrame
 from numpy.typing import ArrayLike, NDArray
 from pandas import DataFrame, Series, concat, factorize
-from shapely import Geometry
 
 from pvlight.errors import InputError, warn, warn_each
 from pvlight.geo.georeference import Georeference
 from pvlight.geo.vector_files import as_text
-from pvlight.geo.vectors import Polygons, clipped, intersections, near_pairs, vertex_counts
+from pvlight.geo.vectors import Polygons, intersections, near_pairs, vertex_counts
 from pvlight.inventory.arrays import (
     GONE_FIELDS,
     complete_ids,
@@ -42,9 +41,6 @@ _VOTERS, _AGREEMENT_M = 500, 0.75
 _MANY, _LEAST_SHARED = 10, 0.2
 # Maps that state no searched ground are of the same place if their arrays come this near.
 _SAME_PLACE_M = 100
-
-# An earlier array was searched for if this share of it lies in valid imagery.
-MIN_SEARCHED = 0.9
 
 
 @dataclass(frozen=True, eq=False)
@@ -184,10 +180,6 @@ class EarlierMap:
         if own_ids is not None:
             ids = ids.fillna(own_ids[numbers_of(own_ids) > self.highest_id].astype(ids.dtype))
         return complete_ids(ids, self.highest_id)
-
-
-def mostly_inside(outlines: Polygons, area: Geometry) -> NDArray[np.bool_]:
-    return shapely.area(clipped(outlines, area)) >= MIN_SEARCHED * shapely.area(outlines)
 
 
 def _areas_in(outlines: Polygons, ground: SearchedGround | None) -> NDArray[np.float64]:

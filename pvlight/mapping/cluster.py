@@ -6,14 +6,13 @@ import math
 import os
 import signal
 import time
+from collections import deque
 from collections.abc import Iterator, Sequence
-from concurrent import futures
 from concurrent.futures import FIRST_COMPLETED, CancelledError, ThreadPoolExecutor, wait
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
 from importlib.metadata import version
-from itertools import islice
 from multiprocessing import resource_tracker
 from pathlib import Path
 from typing import Any
@@ -90,7 +89,7 @@ def _local_cluster(workers: int, device: str | None) -> Iterator[Client]:
     cluster = partial(
         SpecCluster, nannies, {"cls": Scheduler, "options": here}, silence_logs=logging.CRITICAL
     )
-    with dask.config.set(settings), _environment_restored(), ExitStack() as stack:
+    with _environment_restored(), dask.config.set(settings), ExitStack() as stack:
         with ThreadPoolExecutor(1, initializer=_block_interrupts) as starter:
             started = starter.submit(lambda: stack.enter_context(cluster())).result()
         client = stack.enter_context(Client(started, set_as_default=False))
@@ -102,15 +101,13 @@ def _local_cluster(workers: int, device: str | None) -> Iterator[Client]:
 @contextmanager
 def _environment_restored() -> Iterator[None]:
     """Undo the variables that Dask sets in this process, for its workers to inherit."""
-    before = {name: os.environ.get(name) for name in dask.config.get("distributed.nanny.pre-spawn-environ")}
+    before = dict(os.environ)
     try:
         yield
     finally:
-        for name, value in before.items():
-            if value is None:
-                os.environ.pop(name, None)
-            else:
-                os.environ[name] = value
+        for name in os.environ.keys() - before.keys():
+            del os.environ[name]
+        os.environ.update(before)
 
 
 def _block_interrupts() -> None:
@@ -140,6 +137,7 @@ class _Crew:
 
     Attributes:
         resource: The name of the Dask resource that those workers have, and that the job's tasks ask for.
+        has_newcomer: A worker passed its check in the last call of ``threads``.
     """
 
     def __init__(self, client: Client, plan: Plan, block: Block) -> None:
@@ -162,12 +160,14 @@ class _Crew:
         return sum(one["nthreads"] for one in enlisted.values())
 
     def _check(self, workers: list[str]) -> list[str]:
+        self.has_newcomer = False
         if not workers:
             return []
         replies = self._client.run(_enlist, *self._arguments, workers=workers, on_error="return")
         # One that cannot be reached has died meanwhile, and is checked again if it returns.
         faults = {worker: one for worker, one in replies.items() if one and not _is_disconnection(one)}
         self._refused |= faults.keys()
+        self.has_newcomer = None in replies.values()
         return [
             f"The worker {worker} is not used. It needs pvlight {version('pvlight')}, and the same files at "
             f"the same paths: {fault}"
@@ -201,29 +201,46 @@ async def _fetched(task: Future) -> list[BlockResult]:
     return await task
 
 
+class _Submitted:
+    """A square of blocks on the cluster, and its ``results`` on their way here."""
+
+    def __init__(self, client: Client, plan: Plan, square: Sequence[Block], resource: str) -> None:
+        self.square, key = list(square), f"map-blocks-{uuid4()}"
+        self.task = client.submit(partial(_task, plan, square), key=key, resources={resource: 1})
+        # `task.result()` would never return if the last worker died with the result.
+        self.results = asyncio.run_coroutine_threadsafe(_fetched(self.task), client.loop.asyncio_loop)
+
+
+def _stranded(client: Client, running: Sequence[_Submitted]) -> list[_Submitted]:
+    """Return the tasks that no worker has. Dask does not give them to one that gains the resource later."""
+    assigned = {key for keys in client.processing().values() for key in keys}
+    return [one for one in running if one.task.key not in assigned and not one.task.done()]
+
+
 def _results(client: Client, plan: Plan, blocks: Sequence[Block]) -> Iterator[BlockResult]:
     crew = _Crew(client, plan, blocks[0])
     while not client.nthreads():  # A scheduler may be started long before its workers.
         time.sleep(_POLL_SECONDS)
     # Each thread gets several tasks, so that none waits long for the last.
     side = max(1, min(math.isqrt(len(blocks) // (4 * max(1, crew.threads()))), _MAX_SQUARE))
-    squares = iter(in_squares(blocks, side))
-    running: set[futures.Future[list[BlockResult]]] = set()
+    waiting = deque(in_squares(blocks, side))
+    running: list[_Submitted] = []
     staffed_at = time.monotonic()
-    while True:
-        if threads := crew.threads():
+    while waiting or running:
+        threads = crew.threads()
+        if threads or crew.has_newcomer:
             staffed_at = time.monotonic()
+        for one in _stranded(client, running) if crew.has_newcomer else []:
+            one.task.cancel()
+            running.remove(one)
+            waiting.appendleft(one.square)
         # Only a few tasks are submitted at a time, so that results cannot pile up on the workers.
-        for square in islice(squares, max(0, 3 * max(1, threads) - len(running))):
-            key = f"map-blocks-{uuid4()}"
-            task = client.submit(partial(_task, plan, square), key=key, resources={crew.resource: 1})
-            # `task.result()` would never return if the last worker died with the result.
-            running.add(asyncio.run_coroutine_threadsafe(_fetched(task), client.loop.asyncio_loop))
-        if not running:
-            return
-        done, running = wait(running, _POLL_SECONDS, FIRST_COMPLETED)
-        for one in done:
-            yield from one.result()
+        while waiting and len(running) < 3 * max(1, threads):
+            running.append(_Submitted(client, plan, waiting.popleft(), crew.resource))
+        done, _ = wait([one.results for one in running], _POLL_SECONDS, FIRST_COMPLETED)
+        running = [one for one in running if one.results not in done]
+        for results in done:
+            yield from results.result()
         if not (done or threads) and time.monotonic() - staffed_at > _LOST_SECONDS:
             raise PvlightError(
                 f"No worker has been at hand for {_LOST_SECONDS} s. The finished blocks are saved, and the "

@@ -89,7 +89,7 @@ def test_a_job_without_workers_ends_and_can_be_resumed(lone_worker, notes, tmp_p
         if len(fetched) == 4:
             while not task.done():
                 await asyncio.sleep(0.01)
-            await worker.close()
+            await asyncio.to_thread(client.sync, worker.close)
             monkeypatch.setattr("pvlight.mapping.cluster._LOST_SECONDS", 0)
         return await task
 
@@ -104,7 +104,6 @@ def test_a_job_without_workers_ends_and_can_be_resumed(lone_worker, notes, tmp_p
     assert "Resuming" in notes.text
 
 
-@pytest.mark.skip
 def test_a_worker_that_returns_on_its_port_goes_on(lone_worker, tmp_path, monkeypatch):
     (client, worker), save, returned = lone_worker, Store.save, []
     job = {"image": save_raster(tmp_path / "a.tif", blobs()), "mask": True, "block_size": 32}
