@@ -18,4 +18,4 @@ resume: false # resume from OUT/last.ckpt
 init: null # a checkpoint whose weights to fine-tune, or builtin
 tile_size: null # side of the network's input in validation and prediction; null: the size of the val tiles
 tta: d4 # the TTA mode that is calibrated after training, in addition to none
-method: temperature # temperature, platt, isotonic or auto
+method: auto # auto, temperature, platt or isotonic

@@ -1,7 +1,7 @@
 calibration:
   _target_: pvlight.CalibrationCallback
   ignore_index: 255
-  method: ${method} # auto needs groups of tiles, so it means temperature until the final calibration
+  method: ${method}
 best:
   _target_: lightning.pytorch.callbacks.ModelCheckpoint
   filename: best

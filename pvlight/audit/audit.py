@@ -20,7 +20,8 @@ from pvlight.audit.report import (
     thin_evidence,
     unlike_the_record,
 )
-from pvlight.audit.statistics import AuditFigures, audit_figures, choose_method
+from pvlight.audit.statistics import AuditFigures, audit_figures
+from pvlight.calibration.choice import Choice, choose_for_sigmoid
 from pvlight.calibration.record import CalibrationRecord
 from pvlight.calibration.scaling import METHODS
 from pvlight.calibration.tallies import fit_record
@@ -128,7 +129,7 @@ def calibrate(
     model: Model | PathLike,
     *,
     split: str = "val",
-    method: str = "temperature",
+    method: str = AUTO,
     architecture: Mapping[str, Any] | None = None,
     gsd: float | None = None,
     group_pattern: str | None = None,
@@ -143,7 +144,8 @@ def calibrate(
         data: A folder of labelled tiles, or a `manifest.jsonl`.
         model: A `Model`, the path of a checkpoint or of an ONNX model, or `builtin`.
         split: The split to fit to: `train`, `val` or `test`.
-        method: `temperature`, `platt`, `isotonic` or `auto`. All are fitted, and this one is put to use.
+        method: `temperature`, `platt` or `isotonic`. All are fitted, and this one is put to use. `auto` keeps
+            the temperature, unless Platt's fit is clearly better on held-out groups.
         architecture: The `model.*` settings of weights that were trained elsewhere, such as
             `{"name": "unet", "encoder": "resnet34"}`.
         gsd: The metres per pixel of tiles that do not state them.
@@ -258,18 +260,24 @@ def fit_to_tiles(model: Model, tiles: Sequence[Tile], method: str) -> tuple[Mode
     """
     logits = {tta: LogitFile() for tta in ("none", model.tta)}
     predictions = predict_tiles(model, tiles, list(logits), logits)
-    if method == AUTO:
-        method = choose_method(predictions.groups)
+    choice = choose_for_sigmoid(predictions.groups) if method == AUTO else Choice(method)
+    if choice.because:
+        log.info("%s", choice)
     weights = model.network.fingerprint()
     groups = hashed_groups(tile.group for tile in tiles)
     records = _records_that_still_hold(model)
     matched = {}
     for tta, counts in predictions.totals.items():
         record = fit_record(
-            counts, fingerprint=weights, tta=tta, tile_size=model.tile_size, gsd=model.gsd, method=method
+            counts,
+            fingerprint=weights,
+            tta=tta,
+            tile_size=model.tile_size,
+            gsd=model.gsd,
+            method=choice.method,
         )
         fit, matched[tta] = _fit_arrays(model, record, logits[tta])
-        records[tta] = replace(record, groups=groups, arrays=[asdict(fit)])
+        records[tta] = replace(record, groups=groups, arrays=[asdict(fit)], chosen_because=choice.because)
     network = model.network.calibrated_on(model.predictor.backend)
     fitted = replace(model, network=network, records=records, file=None, no_records_because=None)
     return fitted, predictions, matched[model.tta]
@@ -330,7 +338,9 @@ def _records_that_still_hold(model: Model) -> dict[str, CalibrationRecord]:
 
 def _fit_arrays(model: Model, record: CalibrationRecord, logits: LogitFile) -> tuple[ArrayFit, Matched]:
     """Outline the logits as the model would with this record, and fit the existence probability to them."""
-    model = replace(model, records={record.tta: record}, options=replace(model.options, tta=record.tta))
+    model = replace(
+        model, records={record.stored_under: record}, options=replace(model.options, tta=record.tta)
+    )
     matcher = ArrayMatcher(model)
     logits.replay(matcher)
     matched = matcher.matched()
@@ -372,6 +382,7 @@ def _audit(
         "record_tta": record.tta if record else None,
         "tile_size": model.tile_size,
         "gsd": model.gsd,
+        "chosen_because": record.chosen_because if record else None,
         "unreliable": record.unreliable if record else None,
         "warnings": issued_warnings(),
         "worst_groups": [group.figures for group in worst],

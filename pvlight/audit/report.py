@@ -14,6 +14,7 @@ from PIL import Image, ImageColor
 from pvlight.audit.predictions import TileErrors
 from pvlight.audit.statistics import AuditFigures
 from pvlight.calibration.charts import Curve, counted_curves, reliability_diagram, threshold_curves
+from pvlight.calibration.choice import Choice
 from pvlight.calibration.record import CalibrationRecord
 from pvlight.calibration.scores import Bin
 from pvlight.checkpoints.groups import known_groups
@@ -164,6 +165,8 @@ def _verdict(audit: Summary) -> Iterator[str]:
         held = audit["methods"][audit["method"]]["out_of_fold"]
         yield f"The fit gives T* = {temperature} and τ* = {best}."
         yield f"These figures come from the pixels used for the fit. {_out_of_fold(held)}"
+    if because := audit["chosen_because"]:
+        yield str(Choice(audit["method"], because))
     if better := audit["better_method"]:
         yield (
             f"On groups that it was not fitted to, {_NAMES[better]} has a clearly lower NLL than "

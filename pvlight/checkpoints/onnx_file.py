@@ -98,7 +98,7 @@ class OnnxFile:
             )
         try:
             about = formats.ONNX_MODEL.migrate(json.loads(description))
-            records = {one["tta"]: CalibrationRecord.from_dict(one) for one in about["records"]}
+            records = {one["tta"] or "none": CalibrationRecord.from_dict(one) for one in about["records"]}
             card = ModelCard.of({CARD_KEY: about[CARD_KEY]})
             return cls(
                 content, about["output"], about["precision"], about["probe"], card, records, about["tta"]

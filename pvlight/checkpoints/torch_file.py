@@ -10,6 +10,7 @@ import pickle
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -17,7 +18,8 @@ from torch import Tensor
 
 from pvlight import formats
 from pvlight.calibration.record import CalibrationRecord
-from pvlight.checkpoints.card import weights_path
+from pvlight.calibration.scalers import weight_checksums
+from pvlight.checkpoints.card import CARD_KEY, weights_path
 from pvlight.checkpoints.groups import stored_record
 from pvlight.checkpoints.onnx_file import OnnxFile
 from pvlight.errors import InputError, NotCalibratedError
@@ -31,6 +33,8 @@ HEADS = ("segmentation_head.0.weight", "segmentation_head.head.4.weight")
 
 # This is deep enough for any nesting in use, and stops the recursion if a dict contains itself.
 _MAX_DEPTH = 4
+_BY_COMMAND = "run `pvlight calibrate DATA CHECKPOINT OUT`"
+_BY_CALLBACK = "call Trainer.validate with a CalibrationCallback and then Trainer.save_checkpoint"
 
 
 def load_calibration(path: PathLike, tta: str = "none", trust: bool = False) -> CalibrationRecord:
@@ -43,7 +47,7 @@ def load_calibration(path: PathLike, tta: str = "none", trust: bool = False) -> 
             `.onnx` file from `pvlight export`. It may be a URL that fsspec opens, such as
             `s3://bucket/best.ckpt`, or `builtin` for the network that `load_segmenter("builtin")` gives.
         tta: The test-time augmentation that your logits are computed with: `none`, `flips`, `rot4` or `d4`.
-            Each mode has its own record, and the callback's is `none`.
+            Each mode has its own record. A record whose mode is unknown is found under `none`.
         trust: Whether to open a file that holds pickled objects, which can run code.
 
     Returns:
@@ -63,12 +67,17 @@ def load_calibration(path: PathLike, tta: str = "none", trust: bool = False) -> 
         torch.Size([2, 64, 64])
     """
     path = weights_path(path)
-    records = OnnxFile.read(path).records if is_onnx(path) else stored_records(read_checkpoint(path, trust))
+    if is_onnx(path):
+        records, advice = OnnxFile.read(path).records, _BY_COMMAND
+    else:
+        checkpoint = read_checkpoint(path, trust)
+        records, advice = stored_records(checkpoint), _advice(checkpoint)
     if tta not in records:
         others = f", only for {', '.join(records)}" if records else ""
+        option = "--tta MODE" if advice == _BY_COMMAND else "the callback's tta="
         raise NotCalibratedError(
-            f"The checkpoint has no calibration record for tta={tta!r}{others}. "
-            "`pvlight calibrate DATA CHECKPOINT OUT --tta MODE` fits one for none, flips, rot4 or d4."
+            f"The checkpoint has no calibration record for tta={tta!r}{others}. To get one, {advice}, and "
+            f"name the mode with {option}."
         )
     return records[tta]
 
@@ -169,7 +178,7 @@ def store_records(
         tta: The TTA mode that later jobs use by default.
         none_because: The reason to report to the user if there are no records.
     """
-    by_mode = {record.tta: stored_record(record) for record in records}
+    by_mode = {record.stored_under: stored_record(record) for record in records}
     checkpoint[RECORDS_KEY] = formats.RECORD_SET.stamp(
         {"records": by_mode, "tta": tta, "none_because": none_because}
     )
@@ -192,22 +201,27 @@ def stored_records(checkpoint: Checkpoint) -> dict[str, CalibrationRecord]:
     """Return the records that match the checkpoint's weights, by TTA mode. Raise if there are none."""
     if RECORDS_KEY not in checkpoint:
         if "pytorch-lightning_version" in checkpoint and "optimizer_states" not in checkpoint:
-            raise _not_calibrated("it was saved with weights only, which skips every callback")
-        raise _not_calibrated("it was not saved by a Trainer with a CalibrationCallback")
+            raise _not_calibrated(checkpoint, "it was saved with weights only, which skips every callback")
+        raise _not_calibrated(checkpoint, "it was not saved by a Trainer with a CalibrationCallback")
     try:
         entry = formats.RECORD_SET.migrate(checkpoint[RECORDS_KEY])
         records = [CalibrationRecord.from_dict(stored) for stored in entry["records"].values()]
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise InputError(
             f"The checkpoint's calibration cannot be read: {str(error).rstrip('.')}. "
-            "`pvlight calibrate DATA CHECKPOINT OUT` fits a new one."
+            f"To get a new one, {_advice(checkpoint)}."
         ) from error
     if not records:
-        raise _not_calibrated(entry.get("none_because") or "none was fitted")
-    weights = fingerprint(checkpoint.get("state_dict", {}))
-    current = {record.tta: record for record in records if record.fingerprint == weights}
+        raise _not_calibrated(checkpoint, entry.get("none_because") or "none was fitted")
+    state = checkpoint.get("state_dict", {})
+    weights, checksums = fingerprint(state), weight_checksums(state)
+    current = {
+        record.stored_under: replace(record, checksums=checksums)
+        for record in records
+        if record.fingerprint == weights
+    }
     if not current:
-        raise _not_calibrated("its weights were changed after the record was fitted")
+        raise _not_calibrated(checkpoint, "its weights were changed after the record was fitted")
     return current
 
 
@@ -219,9 +233,12 @@ def _flattened(nested: Mapping, prefix: str, depth: int) -> Iterator[tuple[str, 
             yield from _flattened(value, f"{prefix}{key}.", depth - 1)
 
 
-def _not_calibrated(reason: str) -> NotCalibratedError:
+def _not_calibrated(checkpoint: Checkpoint, reason: str) -> NotCalibratedError:
     return NotCalibratedError(
-        f"The checkpoint has no calibration record, because {reason}. To get one, run "
-        "`pvlight calibrate DATA CHECKPOINT OUT`, or call Trainer.validate with a CalibrationCallback and "
-        "then Trainer.save_checkpoint."
+        f"The checkpoint has no calibration record, because {reason}. To get one, {_advice(checkpoint)}."
     )
+
+
+def _advice(checkpoint: Checkpoint) -> str:
+    """Return how to calibrate a checkpoint. The command is only for pvlight's own, binary networks."""
+    return _BY_COMMAND if CARD_KEY in checkpoint else _BY_CALLBACK

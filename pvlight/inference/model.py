@@ -226,7 +226,12 @@ class Model:
         """Yield the reasons why this model's probabilities may not be true."""
         if self.no_records_because and self.options.calibrate is None:
             yield f"The probabilities are raw, not calibrated. {self.no_records_because}"
-        if (record := self.record) and record.tta != self.record_tta:
+        if (record := self.record) and record.tta is None:
+            yield (
+                "The calibration was fitted through extract=, to logits that may not be the network's own. "
+                "`pvlight calibrate` fits one for this way of predicting."
+            )
+        elif record and record.tta != self.record_tta:
             yield (
                 f"The checkpoint has no record for TTA {self.record_tta}, so the record for no TTA is used. "
                 f"`pvlight calibrate --tta {self.record_tta}` fits one."

@@ -146,7 +146,7 @@ class OnnxNetwork:
 
     def file(self, card: ModelCard, records: Iterable[CalibrationRecord], tta: str) -> OnnxFile:
         weights = self.fingerprint()
-        bound = {record.tta: replace(record, fingerprint=weights) for record in records}
+        bound = {record.stored_under: replace(record, fingerprint=weights) for record in records}
         return OnnxFile(self.graph, LOGITS, self.precision, self.probe, card, bound, tta)
 
     def serialize(self, card: ModelCard, records: Iterable[CalibrationRecord], tta: str) -> bytes:

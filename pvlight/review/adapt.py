@@ -110,12 +110,11 @@ def adapt(
         >>> better = pvlight.adapt("map", "review", "adapted")  # doctest: +SKIP
         >>> pvlight.vectorize("ortho.tif", better)  # doctest: +SKIP
     """
-    folder = None if isinstance(pv_map, PVMap) else Path(pv_map)
     pv_map, _ = sampled_map(pv_map)
     plots, arrays = checked_ground(pv_map, review)
     start = _starting_model(pv_map, model, device, trust_checkpoint)
     check_out(out, [BEST, FILE, SUMMARY], [start.path])
-    source = open_imagery(pv_map, imagery, folder)
+    source = open_imagery(pv_map, imagery)
     plots = plots[:: max(1, math.ceil(len(plots) / MAX_PLOTS))]
     is_held_out = held_out(plots, arrays)
 

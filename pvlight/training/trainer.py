@@ -27,7 +27,6 @@ from pvlight.callback.callback import CalibrationCallback
 from pvlight.checkpoints.torch_file import Checkpoint, read_checkpoint, write_checkpoint
 from pvlight.data.masks import IGNORE_INDEX
 from pvlight.errors import InputError
-from pvlight.inference.model import AUTO
 
 PRECISION_NAMES: dict[torch.dtype, Any] = {
     torch.float32: "32-true",
@@ -46,11 +45,7 @@ def build_trainer(cfg: DictConfig, gsd: float | None, device: torch.device, dtyp
             raise InputError(f"trainer.{key} must be a whole number, not {cfg.trainer[key]!r}.")
     # Paths reach these objects directly: `instantiate` would resolve a "${" in one a second time.
     out = str(cfg.out)
-    callbacks = [
-        instantiate(node, **{"method": "temperature"} if node.get("method") == AUTO else {})
-        for node in (cfg.get("callbacks") or {}).values()
-        if node
-    ]
+    callbacks = [instantiate(node) for node in (cfg.get("callbacks") or {}).values() if node]
     for callback in callbacks:
         if isinstance(callback, ModelCheckpoint):
             callback.dirpath = callback.dirpath or os.path.realpath(out)

@@ -98,7 +98,7 @@ def test_auto_belongs_to_jobs_that_fit(tmp_path, caplog):
     data = save_tiles(tmp_path / "data")
     with caplog.at_level(logging.INFO, "pvlight"):
         model = pvlight.calibrate(data, fake_model(), method="auto", tta="none").model
-    assert "auto keeps temperature: a choice needs 10 groups, not 2" in caplog.text
+    assert "auto keeps temperature: Platt's fit" in caplog.text
     assert model.record.method == "temperature"
     with pytest.raises(InputError, match="calibrate or train"):
         pvlight.evaluate(data, model, method="auto")
