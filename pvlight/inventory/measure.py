@@ -37,7 +37,7 @@ from pvlight.inventory.pvmap import PVMap, local_paths, open_map, read_map
 from pvlight.inventory.stored import (
     open_survey,
     unchecked_arrays,
-    with_own_surface,
+    with_own_files,
     without_added_fields,
 )
 from pvlight.inventory.summary import Provenance, without_network
@@ -255,7 +255,7 @@ def _measure_again(pv_map: PVMap, survey: Survey) -> tuple[Survey, Arrays, Check
         )
         survey = replace(survey, frame=None)  # Its sample is used up, and has left its trace in the outlines.
     if is_edited:
-        return *_measure_edited(pv_map, with_own_surface(survey, pv_map) if stored else survey), None
+        return *_measure_edited(pv_map, with_own_files(survey, pv_map)), None
 
     own_m2 = pv_map.summary["assumptions"]["min_area_m2"]
     if survey.assumptions.min_area_m2 < own_m2:

@@ -14,11 +14,12 @@ from pvlight.geo.georeference import CRS
 from pvlight.geo.locations import location_of
 from pvlight.geo.vectors import Polygons
 from pvlight.inventory.arrays import Assumptions, distinct_names, layer_fields
+from pvlight.inventory.buildings import Buildings
 from pvlight.inventory.layers import TOTALS, Layers, LayerSources
 from pvlight.inventory.pvmap import PVMap, local_paths
 from pvlight.inventory.roofs import Roofs, fit_roofs, roof_fields, roofs_from_dict, roofs_from_fields
 from pvlight.inventory.summary import Summary, layer_paths, provenance_of, without_paths
-from pvlight.inventory.survey import WHEN_MADE, Arrays, Survey, added_fields
+from pvlight.inventory.survey import WHEN_MADE, Arrays, Survey, added_fields, kept_buildings
 from pvlight.inventory.survey_file import same_values
 
 # Another build of the libraries may fit the same heights a little differently.
@@ -33,7 +34,7 @@ def reopen(pv_map: PVMap, sources: LayerSources) -> tuple[Survey, Arrays]:
     for name in sources.given():
         if _differs(name, pv_map, survey, arrays):
             warn(f"--{name} is not what the map was made with. The figures are those of the new one.")
-    return with_own_surface(survey, pv_map) if pv_map.survey else survey, arrays
+    return with_own_files(survey, pv_map), arrays
 
 
 def open_survey(pv_map: PVMap, sources: LayerSources, assumptions: Assumptions) -> Survey:
@@ -60,10 +61,29 @@ def open_survey(pv_map: PVMap, sources: LayerSources, assumptions: Assumptions) 
         earlier_warnings=tuple(message for message in messages if message not in outdated),
     )
     # An earlier release kept one tilt and one facing of each roof, and not its faces.
-    return survey if stored else with_own_surface(survey, pv_map)
+    return survey if stored else _with_own_surface(survey, pv_map)
 
 
-def with_own_surface(survey: Survey, pv_map: PVMap) -> Survey:
+def with_own_files(survey: Survey, pv_map: PVMap) -> Survey:
+    """Add what a map does not keep and an added array needs, if it is at hand and unchanged."""
+    if not pv_map.survey:  # `open_survey` has read its files.
+        return survey
+    return _with_own_footprints(_with_own_surface(survey, pv_map), pv_map)
+
+
+def _with_own_footprints(survey: Survey, pv_map: PVMap) -> Survey:
+    """Add the fields of the buildings that had no PV."""
+    layers = survey.layers
+    if layers.buildings and layers.buildings.lacks_fields:
+        for source in _candidates(layers.names["buildings"], pv_map):
+            with suppress(InputError):  # The file of that name is something else.
+                buildings = Buildings.read(source, layers.names["building_field"], survey.grid)
+                if _are_own_buildings(buildings, pv_map):
+                    return replace(survey, layers=replace(layers, buildings=buildings))
+    return survey
+
+
+def _with_own_surface(survey: Survey, pv_map: PVMap) -> Survey:
     """Add the map's own surface model, if it is at hand and still shows the map's roofs."""
     known, names = survey.known, survey.layers.names
     if known is None or survey.layers.surface:
@@ -134,8 +154,18 @@ def _differs(name: str, pv_map: PVMap, survey: Survey, arrays: Arrays) -> bool:
     if name == "dsm":
         return survey.known is not None and not _are_alike(arrays.roofs, survey.known.roofs)
     key = "earlier" if name == "previous" else name
-    own = pv_map.survey and pv_map.survey["layers"][key]
-    return bool(own) and not same_values(own, survey.stored_layers()[key])
+    if not (own := pv_map.survey and pv_map.survey["layers"][key]):
+        return False
+    given = getattr(survey.layers, key)
+    return not (
+        _are_own_buildings(given, pv_map) if name == "buildings" else same_values(own, given.to_dict())
+    )
+
+
+def _are_own_buildings(buildings: Buildings, pv_map: PVMap) -> bool:
+    stored = (pv_map.survey or {})["layers"]["buildings"]
+    own, ground = Buildings.from_dict(stored), pv_map.frame.ground if pv_map.frame else None
+    return same_values(stored, kept_buildings(buildings, ground, own.names[own.fields.index]).to_dict())
 
 
 def _read_again(pv_map: PVMap, summary: Summary, given: LayerSources) -> tuple[Layers, LayerSources]:

@@ -28,6 +28,7 @@ from pvlight.inventory.arrays import (
     measure_sizes,
 )
 from pvlight.inventory.backdrop import Backdrop
+from pvlight.inventory.buildings import Buildings
 from pvlight.inventory.changes import Changes, EarlierMap
 from pvlight.inventory.edits import figures_of, marks_of
 from pvlight.inventory.energy import yearly_output
@@ -191,17 +192,10 @@ class Survey:
             gone=None if tables.gone is None else self._projected(tables.gone),
             register=tables.register,
             frame=self.frame,
-            survey=self._to_dict(arrays, on_map, checked),
+            survey=self._to_dict(arrays, on_map, tables.buildings, checked),
             backdrop=self.backdrop or Backdrop.blank(self._shown(arrays), self.grid),
             inputs=self.inputs,
         )
-
-    def stored_layers(self) -> dict[str, Any]:
-        """Return the layers as a map keeps them. Footprints far from the searched ground are of no use."""
-        layers = self.layers
-        if layers.buildings and self.ground:
-            layers = replace(layers, buildings=layers.buildings.near(self.ground.area))
-        return layers.to_dict()
 
     @property
     def _states_tilts(self) -> bool:
@@ -309,12 +303,19 @@ class Survey:
     def _shown(self, arrays: Arrays) -> Polygons:
         return arrays.outlines if len(arrays) else np.array([shapely.box(0, 0, *self.grid.shape[::-1])])
 
-    def _to_dict(self, arrays: Arrays, on_map: GeoDataFrame, checked: Checked | None) -> dict[str, Any]:
-        """Return what `reopen` needs beside the map's other files. It holds none of a user's own fields."""
-        numbers = [name for name, kind in added_fields(self.layers).items() if kind != "str"]
+    def _to_dict(
+        self, arrays: Arrays, on_map: GeoDataFrame, listed: DataFrame | None, checked: Checked | None
+    ) -> dict[str, Any]:
+        """Return what `reopen` needs beside the map's other files, and no field that those do not show."""
+        layers = self.layers
+        if layers.buildings and listed is not None:
+            layers = replace(
+                layers, buildings=kept_buildings(layers.buildings, self.ground, listed["building"])
+            )
+        numbers = [name for name, kind in added_fields(layers).items() if kind != "str"]
         stored = {
             "grid": self.grid.to_dict(),
-            "layers": self.stored_layers(),
+            "layers": layers.to_dict(),
             "outlines": arrays.outlines,
             "roofs": roofs_to_dict(arrays.roofs) if self.layers.has("dsm") else None,
             "dropped": self.dropped,
@@ -330,3 +331,8 @@ class Survey:
 def added_fields(layers: Layers) -> dict[str, str]:
     """Return the fields that these layers give each array, with their types."""
     return ({"zone": "str"} if layers.zones else {}) | layer_fields(layers.names)
+
+
+def kept_buildings(buildings: Buildings, ground: SearchedGround | None, listed: Series) -> Buildings:
+    """Return what a map keeps: the footprints near its ``ground``, and the fields of the ``listed`` ones."""
+    return (buildings.near(ground.area) if ground else buildings).with_fields_of(listed)

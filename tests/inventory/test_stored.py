@@ -136,6 +136,20 @@ def test_a_map_keeps_no_footprint_far_from_its_area_and_no_copy_of_a_users_field
     assert b"Secret" not in contents(tmp_path / "measured")
 
 
+def test_a_building_without_pv_keeps_its_fields_to_itself_until_a_check_finds_an_array_on_it(project):
+    features([TRUTH[0], TRUTH[-1]], name=["a", "b"], owner=["Miller", "Hidden"]).to_file(project / "own.gpkg")
+    review = review_of(
+        mapped(project, buildings=project / "own.gpkg", building_field="name", out=project / "map")
+    )
+    assert b"Hidden" not in contents(project / "map")
+    assert pvlight.estimate(project / "map", review).buildings["owner"][:2].tolist() == ["Miller", "Hidden"]
+
+    features([TRUTH[1], TRUTH[-1]], name=["a", "b"], owner=["Other", "Town"]).to_file(project / "own.gpkg")
+    checked, said = warnings_of(pvlight.estimate, project / "map", review)
+    assert "--buildings" in said
+    assert checked.buildings["owner"][:2].fillna("").tolist() == ["Miller", ""]
+
+
 def test_an_earlier_releases_paths_and_secrets_reach_no_new_file(tmp_path, monkeypatch):
     monkeypatch.undo()
     old = shutil.copytree(VILLAGE / "map", tmp_path / "old")
