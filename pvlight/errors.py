@@ -12,9 +12,10 @@ import sys
 import traceback
 import warnings
 from collections.abc import Collection, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from itertools import takewhile
+from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
@@ -23,8 +24,9 @@ _URL = re.compile(
     r"(?:/vsi\w+[/?]+(?:\S*?url=)?)*(?P<scheme>[a-z][a-z0-9+]*)(?:://|%3A%2F%2F)(?P<rest>\S*[^\s.,:;'\"`)])",
     re.I,
 )
+_WORD_START = r"(?<![^\s'\"`(=,\[{])"
 # An absolute path can hold spaces, so this finds only its start.
-_PATH_START = re.compile(r"(?<![^\s'\"`(=,\[{])(?:/|[A-Za-z]:[\\/]|\\\\)")
+_PATH_START = re.compile(_WORD_START + r"(?:/|[A-Za-z]:[\\/]|\\\\)")
 
 
 class PvlightError(Exception):
@@ -36,7 +38,7 @@ class PvlightError(Exception):
     """
 
     def __init__(self, message: object = "") -> None:
-        super().__init__(without_secrets(str(message)))
+        super().__init__(shown_text(str(message)))
 
 
 class InputError(PvlightError, ValueError):
@@ -98,16 +100,17 @@ class PvlightWarning(UserWarning):
     """
 
 
-# The warnings of each running library call, from the outermost in, as ordered sets. A new thread has none.
-_running_calls: ContextVar[tuple[dict[str, None], ...]] = ContextVar("running_calls", default=())
+# The warnings of each running library call, from the outermost in. A new thread has none. Each maps a
+# message as it is shown to its copy for a result.
+_running_calls: ContextVar[tuple[dict[str, str], ...]] = ContextVar("running_calls", default=())
 
 
 def warn(message: str) -> None:
     """Issue a warning that points at the first line outside pvlight. A library call says each only once."""
-    message, calls = without_secrets(message), _running_calls.get()
+    message, stored, calls = shown_text(message), public_text(message), _running_calls.get()
     is_repeated = any(message in issued for issued in calls)
     for issued in calls:
-        issued[message] = None
+        issued[message] = stored
     if not is_repeated:
         modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe()))
         inside = takewhile(lambda name: name.startswith(("pvlight.", "contextlib")), modules)
@@ -133,12 +136,19 @@ def library_call() -> Iterator[None]:
 def issued_warnings() -> list[str]:
     """Return the warnings that the innermost library call has issued so far, as a result may hold them."""
     calls = _running_calls.get()
-    return [public_text(message) for message in calls[-1]] if calls else []
+    return list(calls[-1].values()) if calls else []
 
 
 def without_secrets(text: str) -> str:
     """Cut each URL in ``text`` down to its host and its file's name. Any other part may hold a secret."""
     return _URL.sub(_short_url, text)
+
+
+def shown_text(text: str) -> str:
+    """Return ``text`` for a terminal or a log: without secrets, and with paths from the working folder on."""
+    with suppress(FileNotFoundError):  # The working folder has been deleted.
+        text = re.sub(_WORD_START + re.escape(f"{Path.cwd()}{os.sep}"), "", text)
+    return without_secrets(text)
 
 
 def public_text(text: str) -> str:

@@ -2,7 +2,8 @@
 
 The files are first written into a hidden subfolder. Renaming that commits them. Then the earlier result's
 files are all taken away, and only then are the new ones moved in, so the two never lie side by side. If the
-process is killed among these moves, the next reader or writer of the folder finishes them.
+process is killed among these moves, the next reader or writer of the folder finishes them. A result's JSON
+file is the first to go and the last to come, so other programs can tell from it that the result is whole.
 
 The hidden subfolder also records the hash of each file that was written. Only a file that still has its
 hash is ever deleted. Any other was made or edited by someone else, and is kept under another name.
@@ -176,9 +177,9 @@ def _finish_moves(folder: Path) -> None:
         return
     plan = _Plan(**json.loads((committed / _PLAN).read_bytes()))
     recorded = _recorded_hashes(folder)
-    waiting = _names_in(committed / _NEW)
+    waiting = sorted(_names_in(committed / _NEW), key=lambda name: name.endswith(".json"))
     moves, kept = [], []
-    for name in (*waiting, *plan.stale):
+    for name in (*reversed(waiting), *plan.stale):
         old = folder / name
         if not old.parent.resolve().is_relative_to(folder.resolve()):  # The plan may come from elsewhere.
             raise InputError(f"{old} lies outside {folder}. Choose another output folder.")

@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import pytest
 
 from pvlight.errors import InputError, PvlightWarning, issued_warnings, library_call, public_text, warn
@@ -46,3 +48,11 @@ def test_stored_text_names_files_without_their_folders(tmp_path):
     assert public_text(text) == "a b.tif (c.tif), 'd.tif' and 2026: 3 kWh/m², 1 / 2."
     assert name_of(f"{folder}/zones.gpkg|layername=a/b") == "zones.gpkg|layername=a/b"
     assert name_of(f"{folder}/") == name_of(folder / "x" / "..") == "2026"
+
+
+def test_a_message_adds_no_folder_to_a_relative_path(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    message = f"{tmp_path / 'sheets' / 'a.tif'} is damaged."
+    assert str(InputError(message)) == f"{Path('sheets', 'a.tif')} is damaged."
+    with pytest.warns(PvlightWarning, match="^sheets"):
+        assert call(message)[1] == ["a.tif is damaged."]

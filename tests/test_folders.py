@@ -81,6 +81,7 @@ def test_a_kill_at_any_move_leaves_one_whole_result_and_every_edit(tmp_path):
         left = content(folder)
         assert not {"old", "new"} <= set(left.values())
         assert "edit" in left.values()
+        assert "more/c.json" not in left or left.keys() >= set(NAMES)
         (folder / "b.html").write_text("edit after the kill")
         with reading(folder):
             whole = content(folder)

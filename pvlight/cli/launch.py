@@ -24,7 +24,7 @@ from omegaconf import DictConfig
 
 from pvlight.checkpoints.card import BUILTIN
 from pvlight.cli import commands, settings
-from pvlight.errors import IncompleteError, PvlightError, PvlightWarning, without_secrets
+from pvlight.errors import IncompleteError, PvlightError, PvlightWarning, shown_text
 from pvlight.files import is_onnx
 from pvlight.inference.allocator import keep_freed_memory
 from pvlight.training.config import config_errors, escaped
@@ -146,5 +146,5 @@ def _plain_errors() -> Iterator[None]:
 
 
 def _one_line(message: object) -> str:
-    lines = without_secrets(str(message)).splitlines()
+    lines = shown_text(str(message)).splitlines()
     return " ".join(line.strip() for line in lines if line.strip())
