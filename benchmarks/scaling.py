@@ -28,7 +28,7 @@ from tabulate import tabulate
 PLOT_PX = 40
 
 
-def save_mask(path, mask, gsd, top=0, left=0):
+def save_mask(path, mask, gsd, top=0, left=0, nodata=None):
     place = Affine(gsd, 0, 690_000, 0, -gsd, 5_336_000) * Affine.translation(left, top)
     profile = {
         "dtype": "uint8",
@@ -36,6 +36,7 @@ def save_mask(path, mask, gsd, top=0, left=0):
         "transform": place,
         "compress": "deflate",
         "tiled": True,
+        "nodata": nodata,
     }
     with rasterio.open(path, "w", "GTiff", *mask.shape[::-1], 1, **profile) as file:
         file.write(mask.astype(np.uint8), 1)
@@ -108,6 +109,23 @@ def zones(folder, arrays):
     return town(folder, arrays) | {"zones": save_polygons(folder / "zones.gpkg", boxes), "zone_field": "name"}
 
 
+def void_background(folder, arrays):
+    """The town in a mask whose background is nodata."""
+    return {"image": save_mask(folder / "a.tif", town_mask(math.isqrt(arrays)), 0.5, nodata=0)}
+
+
+def gaps(folder, arrays):
+    """The town with a gap beside each array, so that the searched ground has as many holes."""
+    mask = town_mask(math.isqrt(arrays))
+    return {"image": save_mask(folder / "a.tif", mask + 255 * np.roll(mask, 20, 0), 0.5, nodata=255)}
+
+
+def too_many(folder, millions):
+    """More arrays than the limit, of one pixel each. The time is that until they are refused."""
+    is_odd = np.arange(round(2000 * millions**0.5)) % 2 == 1
+    return {"image": save_mask(folder / "a.tif", is_odd[:, None] & is_odd, 1.5)}
+
+
 def sheets(folder, count):
     """Sheets of 40 px in one folder, with one array each."""
     for left, top in plot_corners(count):
@@ -117,16 +135,20 @@ def sheets(folder, count):
 
 CASES = {farm: 10, slanted_farm: 2.5, pinholes: 2_500, holes: 400, town: 1_000}
 CASES |= {footprints: 1_000, border: 1_000, zones: 400, sheets: 200}
+CASES |= {void_background: 1_000, gaps: 1_000, too_many: 6}
 
 
 def mapped(options):
     """Return the arrays, seconds and peak megabytes of one call."""
-    from pvlight import vectorize
+    from pvlight import InputError, vectorize
 
     warnings.simplefilter("ignore")
     with tempfile.TemporaryDirectory() as out:
         start = time.process_time()
-        arrays = vectorize(mask=True, out=out, **options).summary["arrays"]
+        try:
+            arrays = vectorize(mask=True, out=out, **options).summary["arrays"]
+        except InputError:
+            arrays = "refused"
         seconds = time.process_time() - start
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     return arrays, seconds, peak / 1e6

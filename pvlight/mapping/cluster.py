@@ -208,7 +208,8 @@ class _Submitted:
         self.square, key = list(square), f"map-blocks-{uuid4()}"
         self.task = client.submit(partial(_task, plan, square), key=key, resources={resource: 1})
         # `task.result()` would never return if the last worker died with the result.
-        self.results = asyncio.run_coroutine_threadsafe(_fetched(self.task), client.loop.asyncio_loop)
+        loop: Any = client.loop
+        self.results = asyncio.run_coroutine_threadsafe(_fetched(self.task), loop.asyncio_loop)
 
 
 def _stranded(client: Client, running: Sequence[_Submitted]) -> list[_Submitted]:

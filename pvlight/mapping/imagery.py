@@ -274,7 +274,7 @@ def _warped(pixels: Pixels, steps: NDArray[np.float64], shape: Shape) -> Pixels:
 
     def warp(band: NDArray, resampling: Image.Resampling) -> NDArray:
         picture = Image.fromarray(band)
-        return np.array(picture.transform(shape[::-1], Image.Transform.AFFINE, steps.ravel(), resampling))
+        return np.array(picture.transform(shape[::-1], Image.Transform.AFFINE, [*steps.flat], resampling))
 
     valid = warp(valid.view(np.uint8), Image.Resampling.NEAREST) > 0
     rgb = np.stack([warp(band, Image.Resampling.BILINEAR) for band in rgb])

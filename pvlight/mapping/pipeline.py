@@ -268,10 +268,11 @@ class FinishedBlocks:
         return found.iloc[np.lexsort([bottom, right, left, top.round()])]
 
     def provenance(self, min_existence: float | None) -> Provenance:
-        source = self.plan.source
-        is_imagery = isinstance(source, NetworkSource)
+        source, imagery = self.plan.source, None
+        if isinstance(source, NetworkSource):
+            imagery = imagery_record(self.extent.mosaic, source.colours)
         return {
-            "imagery": imagery_record(self.extent.mosaic, source.colours) if is_imagery else None,
+            "imagery": imagery,
             "complete": not self.faults,
             "unreadable": sorted(map(name_of, self.faults)),
             "aoi": self.extent.aoi_name,
