@@ -27,11 +27,12 @@ NO_SOLIDS = "3D solids, as in CityGML or a multipatch, are not read: convert the
 _KEEP_TEXT = {"OGR_GEOJSON_DATE_AS_STRING": "YES", "GML_FIELDTYPES": "ALWAYS_STRING"}
 # After an @, GDAL does not warn of an option that the file's format lacks.
 _TABLE_OPTIONS = {
-    "@HEADERS": "FORCE",
     "@EMPTY_STRING_AS_NULL": "YES",
     "@GEOM_POSSIBLE_NAMES": "WKT,geometry,geom,the_geom",
     "@KEEP_GEOM_COLUMNS": "NO",
 }
+# Each kind of table has its own word for "the first row is the header, whatever it holds".
+_HEADERS = {".csv": "YES", ".tsv": "YES", ".xlsx": "FORCE", ".ods": "FORCE"}
 _SEQUENCES = (".geojsonl", ".geojsons")
 
 
@@ -50,16 +51,18 @@ def read_file(source: str, with_fields: bool) -> GeoDataFrame:
         layer = _chosen_layer(path, dict(zip(settings[::2], settings[1::2], strict=True)))
         geojson = _geojson_text(path)
         is_sequence = bool(geojson) and name.lower().endswith(_SEQUENCES)
+        headers = _HEADERS.get(Path(name_of(name)).suffix.lower())
         features = read_frame(
             _as_collection(geojson) if is_sequence else ogr_name(path),
             0 if is_sequence else layer,
             columns=None if with_fields or subset else [],
             where=subset or None,
             max_features=MAX_FEATURES + 1,
+            **({"@HEADERS": headers} if headers else {}),
         )
         if subset and features.empty:
             raise InputError(f"No feature of {path} is in the subset {subset!r}. Check its spelling.")
-        if name_of(name).lower().endswith((".csv", ".tsv", ".xlsx", ".ods")):
+        if headers:
             return _without_empty_rows(features)
         if not subset:
             _warn_of_skipped_features(geojson, len(features), name_of(name))

@@ -10,7 +10,7 @@ import pvlight
 from pvlight import InputError, PvlightWarning
 from tests.review.town import CRS, area, frame
 
-pytestmark = pytest.mark.usefixtures("undrawn")
+pytestmark = [pytest.mark.usefixtures("undrawn"), pytest.mark.filterwarnings("error::RuntimeWarning")]
 ROOFS = frame([area(0, 0, 8, 4), area(20, 0, 28, 4)])
 TEXTS = {
     "zeros": ["007", "008"],

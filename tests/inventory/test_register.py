@@ -2,6 +2,7 @@
 
 import numpy as np
 import pandas
+import pyogrio
 import pytest
 import shapely
 from pandas.testing import assert_frame_equal
@@ -12,7 +13,10 @@ from pvlight import InputError, PvlightWarning
 from tests.helpers import FLAT_400
 from tests.review.town import CRS, NORTH, WEST, area, frame, mapped
 
-pytestmark = [pytest.mark.filterwarnings("error::pvlight.PvlightWarning"), pytest.mark.usefixtures("undrawn")]
+pytestmark = [
+    pytest.mark.filterwarnings("error::pvlight.PvlightWarning", "error::RuntimeWarning"),
+    pytest.mark.usefixtures("undrawn"),
+]
 
 
 def point(east, south):
@@ -199,7 +203,9 @@ def from_text(tmp_path, text, **options):
 )
 def test_a_table_as_people_save_it_gives_the_same_result(tmp_path, text):
     table = from_text(tmp_path, text)
-    assert table[["status", "plant", "name", "register_kwp"]].fillna(0).to_numpy().tolist() == [
+    assert table[["status", "plant", "name", "register_kwp"]].astype(object).fillna(
+        0
+    ).to_numpy().tolist() == [
         ["matched", "1", "Mühle", 9.8],
         ["matched", "2", "007", 1250.5],
         ["not_searched", "3", "none", 3],
@@ -234,3 +240,10 @@ def test_coordinates_in_metres_are_in_the_maps_system_unless_another_is_named(tm
     table = pandas.DataFrame({"Rechtswert": east.x, "Hochwert": east.y, "kWp": 9.8})
     pv_map = pvlight.measure(ARRAYS, register=table, register_field="kWp", register_crs="EPSG:25833", crs=CRS)
     assert pv_map.register.loc[0, ["status", "x"]].tolist() == ["matched", pytest.approx(WEST + 4, abs=0.01)]
+
+
+def test_a_workbook_whose_cells_are_all_text_is_read(tmp_path):
+    cells = {"id": ["007"], "Lon": ["11,447752"], "Lat": ["48,726972"], "kWp": ["9,8"]}
+    pyogrio.write_dataframe(pandas.DataFrame(cells), tmp_path / "a.xlsx")
+    table = pvlight.measure(ARRAYS, register=tmp_path / "a.xlsx", register_field="kWp").register
+    assert table.loc[0, ["status", "plant", "register_kwp"]].tolist() == ["matched", "007", 9.8]
