@@ -83,9 +83,8 @@ def write_csv(path: Path, table: "DataFrame", byte_order_mark: bool) -> None:
     Args:
         byte_order_mark: Start with the mark without which Excel misreads everything but ASCII.
     """
-    table = table.replace(_NEEDS_APOSTROPHE, "'", regex=True)
-    names = [re.sub(_NEEDS_APOSTROPHE, "'", str(name)) for name in table.columns]
-    header = ",".join(name if name.isidentifier() else '"' + name.replace('"', '""') + '"' for name in names)
+    table = _with_replaced_text(table, _NEEDS_APOSTROPHE, "'")
+    header = ",".join(name if name.isidentifier() else '"' + name.replace('"', '""') + '"' for name in table)
     with path.open("w", newline="", encoding="utf-8-sig" if byte_order_mark else "utf-8") as file:
         file.write(header + "\r\n")
         table.to_csv(file, header=False, index=False, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\r\n")
@@ -97,8 +96,7 @@ def read_csv(path: Path, types: Mapping[str, str]) -> "DataFrame":
 
     types = {re.sub(_NEEDS_APOSTROPHE, "'", name): kind for name, kind in types.items()}
     table = pandas.read_csv(path, dtype=types, keep_default_na=False, na_values=[""])
-    table = table.rename(columns=lambda name: re.sub(_ADDED_APOSTROPHE, "", name))
-    return table.replace(_ADDED_APOSTROPHE, "", regex=True)
+    return _with_replaced_text(table, _ADDED_APOSTROPHE, "")
 
 
 def name_of(source: PathLike) -> str:
@@ -129,6 +127,14 @@ def is_url(path: PathLike) -> bool:
 
 def is_onnx(path: PathLike) -> bool:
     return os.fspath(path).lower().endswith(".onnx")
+
+
+def _with_replaced_text(table: "DataFrame", pattern: str, text: str) -> "DataFrame":
+    """Replace ``pattern`` in the columns' names and in their text."""
+    table = table.rename(columns=lambda name: re.sub(pattern, text, str(name)))
+    for name in table.columns[table.notna().any()]:  # pandas 2 would retype a column that has only gaps.
+        table[name] = table[name].replace(pattern, text, regex=True)
+    return table
 
 
 def _locate(url: PathLike) -> tuple[Any, str]:

@@ -150,7 +150,7 @@ _LAYERS = {
 _REGISTER = {
     "--register": _file("register", "plants to hold the map against: points, polygons or a CSV file"),
     "--register-field": _flag("register_field", "the field that holds each plant's kWp", "NAME"),
-    "--register-crs": _flag("register_crs", "the coordinate system of a register that names none", "CRS"),
+    "--register-crs": _flag("register_crs", "its coordinate system, if it names none or a wrong one", "CRS"),
 }
 _EXPORTING = {
     "--int8": _switch("int8", "quantize for speed on a CPU, and calibrate anew; needs --data"),
