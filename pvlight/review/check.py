@@ -59,9 +59,8 @@ def check(
     check_out(out)
     path = Path(out, FILE)
     pv_map, _ = sampled_map(pv_map)
-    folder = next(iter(pv_map.folders), None)
     check_out(Path(out, ESTIMATE), [SUMMARY], [one / SUMMARY for one in pv_map.folders])
-    session = Session(pv_map, path, open_imagery(pv_map, imagery, folder))
+    session = Session(pv_map, path, open_imagery(pv_map, imagery))
     with _listening(port, review_id(session)) as listener:
         with reading(out):
             is_new = not path.exists()

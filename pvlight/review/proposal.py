@@ -1,13 +1,14 @@
 """Outlines for an array that the model missed, from the colours around a click.
 
 The picture is turned so that the edges near the click run along its axes. A region then grows from the click
-over the pixels of like colour and texture, once for each of a ladder of tolerances. Of these regions, the one
-that is most like an array is proposed: its border is sharp, and it fills its bounding box. The others are
-offered as the smaller and the larger outlines.
+over the pixels of like colour and texture, once for each of a ladder of tolerances. The one that is most like
+an array is squared off, its sides are moved onto the edges, and it is proposed. The other regions are offered
+as the smaller and the larger outlines.
 
-The constants were tuned on the South Tyrol val scenes, with `python -m benchmarks.checking proposals`.
+The constants were tuned on the South Tyrol val scenes. `benchmarks/checking.py` measures the proposals.
 """
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -26,12 +27,13 @@ REACH_M = 28
 
 _REACH_PX = 130  # A region reaches about 20 m from the click, and so spans a plot.
 _AXES_REACH_PX = 25
-_TOLERANCES = np.geomspace(2, 40, 16)
+_TOLERANCES = np.geomspace(2, 60, 18)
+_CLEAR_CONTRAST = 25  # What stands out by more is no likelier an array, and often a whole roof.
 _BRIGHTNESS_WEIGHT, _TEXTURE_WEIGHT = 0.7, 3.0
 _BLUR_PX, _SEED_PX = 1.5, 4
 _GAP_PX, _BRIDGE_PX = 3, 7  # Frames between modules are closed, and narrow bridges to other things are cut.
-_RECTANGULAR = 0.85  # A region that fills this share of its box becomes that box.
-_SPILL_PX = 0.4  # A region spills this far over the array's blurred edge.
+_RECTANGULAR = 0.85  # A region that has this IoU with its box becomes that box.
+_OFFSETS_PX = np.arange(-1.5, 1.6, 0.25)
 _STEP = 1.25  # The next outline that is offered has about this many times the area.
 _MODULE_M = 1.0, 1.7
 
@@ -60,12 +62,9 @@ def propose(rgb: NDArray[np.uint8], pixel_size: tuple[float, float], x: float, y
     edges = np.linalg.norm(np.gradient(features, axis=(1, 2)), axis=(0, 1))
 
     if regions := _growing_regions(distances):
-        likeliest = regions[
-            max(regions, key=lambda tolerance: _likeness(regions[tolerance], tolerance, edges))
-        ]
-        offered = _distinct(list(regions.values()), likeliest)
-        outlines = [_squared_off(region) for region in offered]
-        best = sum(int(region.sum() < likeliest.sum()) for region in offered)
+        likeness = [_likeness(region, tolerance, edges) for tolerance, region in regions.items()]
+        outlines = [_squared_off(region) for region in regions.values()]
+        outlines, best = _in_steps(outlines, _on_edges(outlines[np.argmax(likeness)], edges))
     else:  # Nothing stands out, so one module is offered, whose sides can be dragged.
         half = np.divide(_MODULE_M, 2 * GSD)
         outlines, best = [shapely.box(*(_REACH_PX - half), *(_REACH_PX + half))], 0
@@ -129,24 +128,33 @@ def _likeness(region: Region, tolerance: float, edges: Field) -> float:
     border = region & ~ndimage.minimum_filter(region, 3, mode="constant")
     sharpness = np.exp(np.log(edges[border] + 0.1).mean())
     compactness = region.sum() ** 0.6 / border.sum() ** 1.5
-    return float(sharpness * tolerance * region[box].mean() ** 0.5 * compactness)
-
-
-def _distinct(regions: list[Region], best: Region) -> list[Region]:
-    """Return the ``best`` region and those that differ from it, and from each other, visibly."""
-    steps = [round(np.log(region.sum() / best.sum()) / np.log(_STEP)) for region in regions]
-    return list((dict(zip(steps, regions, strict=True)) | {0: best}).values())
+    return float(sharpness * min(tolerance, _CLEAR_CONTRAST) * region[box].mean() ** 0.5 * compactness)
 
 
 def _squared_off(region: Region) -> Polygon:
-    """Return a rectangle if one fits the region, and else its outline with straight edges."""
+    """Return the region's outline with straight sides, or a rectangle if that fits nearly as well."""
     trace = Polygon(staircases(region)[0].exterior)
     # The box leaves out the rows and columns that the region barely enters.
     columns, rows = (np.flatnonzero(sums > sums.max() / 2) for sums in (region.sum(0), region.sum(1)))
     box = shapely.box(columns[0], rows[0], columns[-1] + 1, rows[-1] + 1)
-    if box.intersection(trace).area > _RECTANGULAR * box.union(trace).area:
-        outline = box
-    else:
-        outline = straighten(trace, unit=4) or trace.simplify(3)
-    parts = shapely.get_parts(outline.buffer(-_SPILL_PX, join_style="mitre"))
-    return max(parts, key=shapely.area)
+    straight = straighten(trace, unit=4) or trace.simplify(3)
+    has_more_corners = len(straight.exterior.coords) > len(box.exterior.coords)
+    return box if has_more_corners and (box & trace).area > _RECTANGULAR * (box | trace).area else straight
+
+
+def _on_edges(outline: Polygon, edges: Field) -> Polygon:
+    """Move all sides in or out to where the picture changes most. A tolerance ends anywhere in the blur."""
+
+    def sharpness(polygon: Polygon) -> float:
+        x, y = shapely.get_coordinates(polygon.segmentize(1)).T
+        return float(ndimage.map_coordinates(edges, [y - 0.5, x - 0.5], order=1).mean())
+
+    moved = (outline.buffer(offset, join_style="mitre") for offset in _OFFSETS_PX)
+    return max((one for one in moved if isinstance(one, Polygon) and one.area), key=sharpness)
+
+
+def _in_steps(outlines: list[Polygon], best: Polygon) -> Proposals:
+    """Return the ``best`` outline among those that differ visibly from it, and from each other."""
+    by_step = {round(math.log(one.area / best.area, _STEP)): one for one in (*outlines, best)}
+    steps = sorted(by_step)
+    return Proposals([by_step[step] for step in steps], steps.index(0))

@@ -28,7 +28,7 @@ from werkzeug.exceptions import HTTPException
 
 from pvlight.errors import PvlightError
 from pvlight.review.corrections import Change, OtherPlotError, enclosed
-from pvlight.review.session import ESTIMATE, Session
+from pvlight.review.session import Session
 
 _HEADERS = {
     "Content-Security-Policy": "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; "
@@ -168,7 +168,7 @@ def _api(session: Session, keys: Keys, stop: Callable[[], None]) -> Blueprint:
     @api.post("/estimate")
     def estimate() -> ResponseReturnValue:
         report = f"/report/{keys.report}" if session.finish() else None
-        return {"report": report, "folder": str(corrections.path.with_name(ESTIMATE))}
+        return {"report": report, "folder": str(session.result_folder)}
 
     @api.post("/quit")
     def end() -> Response:

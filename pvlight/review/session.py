@@ -4,6 +4,7 @@ Positions are in metres, as in `corrections`.
 """
 
 import io
+import logging
 import math
 import threading
 from collections.abc import Sequence
@@ -21,6 +22,8 @@ from pvlight.review.corrections import Corrections
 from pvlight.review.estimate import estimate
 from pvlight.review.proposal import GSD, REACH_M, Proposals, propose
 
+log = logging.getLogger(__name__)
+
 ESTIMATE = "estimate"
 _SURROUNDINGS_M = 30
 # Only a square on imagery finer than 4 cm is reduced by this, and a plot on imagery finer than 2 cm.
@@ -35,13 +38,14 @@ class Session:
 
     Attributes:
         corrections: The review.
-        result: The latest estimate, as it was written.
+        result: The latest estimate, as it was written to ``result_folder``.
     """
 
     def __init__(self, pv_map: PVMap, path: Path, imagery: Imagery) -> None:
         self._map, self._imagery = pv_map, imagery
         self._pixel_size = imagery.grid.pixel_size
         self.corrections = Corrections(path, imagery.grid)
+        self.result_folder = path.with_name(ESTIMATE)
         self.result: PVMap | None = None
         self._estimated: list[bytes] | None = None
         self._estimating = threading.Lock()
@@ -76,10 +80,10 @@ class Session:
             if not review.plots["checked"].all():
                 return None
             content = shapely.to_wkb([*review.plots.geometry, *review.arrays.geometry]).tolist()
-            if content != self._estimated:
-                folder = self.corrections.path.with_name(ESTIMATE)
-                estimate(self._map, review).write(folder)
-                self.result, self._estimated = read_map(folder), content
+            if content != self._estimated or not self.result_folder.exists():
+                estimate(self._map, review).write(self.result_folder)
+                log.info("The estimate is in %s.", self.result_folder)
+                self.result, self._estimated = read_map(self.result_folder), content
             return self.result
 
     def _window(self, bounds: Bounds, margin_m: float) -> Window:

@@ -53,6 +53,10 @@ export class Editor {
     return this.#view.element.classList.contains("bare");
   }
 
+  get canClosePolygon() {
+    return this.tool === "polygon" && this.points.length > 2;
+  }
+
   /** Take up a tool, or put it down. Any sketch, drag or proposal ends. */
   use(tool) {
     Object.assign(this, { tool, points: [], remark: "" });
@@ -121,7 +125,7 @@ export class Editor {
     } else if (press && !press.isDrag && !this.#isSecondClick(event)) {
       runOnPlot(() => (this.tool ? this.#setPoint(press.start) : this.#removeOrPropose(press.start)));
     } else if (press && !press.isDrag) {
-      runOnPlot(() => this.tool === "polygon" && this.points.length > 2 && this.closePolygon());
+      runOnPlot(() => this.canClosePolygon && this.closePolygon());
     }
   }
 
@@ -134,7 +138,8 @@ export class Editor {
   #isSecondClick(event) {
     const last = this.#lastClick;
     this.#lastClick = event;
-    return last && event.timeStamp - last.timeStamp < DOUBLE_CLICK_MS && pixelsBetween(event, last) <= CLICK_PX;
+    const isSoonAfter = last && event.timeStamp - last.timeStamp < DOUBLE_CLICK_MS;
+    return isSoonAfter && pixelsBetween(event, last) <= CLICK_PX;
   }
 
   /** Let the next click count, wherever the last one was. */
@@ -168,7 +173,7 @@ export class Editor {
     const isOn = (other) => distance(point, other) < this.#reach;
     if (this.tool !== "polygon" && this.points.length === 2) {
       this.#finishSketch(rectangle(this.points, point));
-    } else if (this.points.length > 2 && isOn(this.points[0])) {
+    } else if (this.canClosePolygon && isOn(this.points[0])) {
       this.closePolygon();
     } else if (!this.points.some((other) => distance(point, other) === 0)) {
       this.points.push(point);
@@ -191,7 +196,7 @@ export class Editor {
 
   /** Return the outline around the point, or else one beside it, since a sliver has no inside to click. */
   #outlineAt(point, outlines = this.#review.plot.outlines) {
-    const gapTo = (outline) => Math.min(...outline.flatMap(sidesOf).map((side) => distanceToSide(side, point)));
+    const gapTo = (one) => Math.min(...one.flatMap(sidesOf).map((side) => distanceToSide(side, point)));
     return outlines.find((outline) => contains(outline, point)) ?? nearest(outlines, gapTo, this.#reach);
   }
 
@@ -204,7 +209,8 @@ export class Editor {
     if (this.tool || this.areOutlinesHidden) return undefined;
     const rings = this.#review.plot.outlines.flat();
     const corner = nearest(rings.flat(), (one) => distance(one, point), this.#reach);
-    return corner ? [corner] : nearest(rings.flatMap(sidesOf), (side) => distanceToSide(side, point), this.#reach);
+    if (corner) return [corner];
+    return nearest(rings.flatMap(sidesOf), (side) => distanceToSide(side, point), this.#reach);
   }
 }
 

@@ -14,7 +14,8 @@ export function sidesOf(ring) {
 
 /** A point is inside if a ray from it crosses the rings an odd number of times. */
 export function contains(polygon, [x, y]) {
-  const isCrossed = ([a, b]) => a[1] > y !== b[1] > y && x < a[0] + ((b[0] - a[0]) * (y - a[1])) / (b[1] - a[1]);
+  const isCrossed = ([[x1, y1], [x2, y2]]) =>
+    y1 > y !== y2 > y && x < x1 + ((x2 - x1) * (y - y1)) / (y2 - y1);
   return polygon.flatMap(sidesOf).filter(isCrossed).length % 2 === 1;
 }
 

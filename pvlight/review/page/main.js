@@ -11,8 +11,8 @@ import { View } from "./view.js";
 const RETRY_MS = 1000;
 const ZOOM_STEP = 2;
 const HINTS = {
-  plot: "Click a false outline to remove it, and a missed array to add it. Drag corners and sides. Scroll to zoom.",
-  square: "Scan the bright ground for arrays, and click any that has no outline. Scroll to zoom, and drag to move.",
+  plot: "Click a false outline to remove it, and a missed array to add it. Drag corners and sides.",
+  square: "Scan the bright ground for arrays, and click any that has no outline. Scroll to zoom.",
   proposal: "If the proposal does not fit, grow or shrink it, drag its sides, or undo it and draw.",
   rectangle: ["Click a corner of the array.", "Click the next corner.", "Click the opposite side."],
   cut: [
@@ -42,7 +42,7 @@ const hasPlot = () => review.plot !== null;
 /** For each button, what it does (`act`), when it `can` be used, and whether it `isOn`. */
 const actions = {
   accept: {
-    can: () => hasPlot() && (!editor.points.length || (editor.tool === "polygon" && editor.points.length > 2)),
+    can: () => hasPlot() && (!editor.points.length || editor.canClosePolygon),
     act: () => (editor.points.length ? editor.closePolygon() : accept()),
   },
   noPv: { can: hasPlot, act: () => accept([]) },
@@ -177,7 +177,7 @@ async function start() {
 
 function render() {
   const unsaved = unsavedCount();
-  const kept = unsaved ? ` This browser keeps your ${unsaved} unsaved change(s) until they can be saved.` : "";
+  const kept = unsaved ? ` This browser keeps your ${unsaved} unsaved change(s) for now.` : "";
   setText("trouble", trouble && trouble + kept);
   byId("trouble").hidden = !trouble;
   byId("checking").hidden = !isStarted || review.number === null;
@@ -236,7 +236,8 @@ function trigger(button) {
 
 function onKey(event) {
   const key = event.key === " " ? "Space" : event.key;
-  const isForFocused = ["Enter", "Space"].includes(key) && event.target.matches("button, a");
+  const isOnControl = event.target.matches(":is(header, main) :is(button, a)");
+  const isForFocused = isOnControl && ["Enter", "Space"].includes(key);
   if (byId("guide").open || event.altKey || isForFocused) return;
   const name = `${event.ctrlKey ? "Control+" : ""}${event.metaKey ? "Meta+" : ""}${key}`.toLowerCase();
   const button = buttons.find((one) => one.dataset.keys?.toLowerCase().split(" ").includes(name));

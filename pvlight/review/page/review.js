@@ -1,7 +1,7 @@
 // The review as this tab knows it: its plots, the one in view, and the changes that can be undone.
 //
-// A change is shown at once and saved in the background. Whenever nothing waits to be saved, the tab takes over
-// what the file holds, which another tab or QGIS may have changed too.
+// A change is shown at once and saved in the background. Whenever nothing waits to be saved, the tab takes
+// over what the file holds, which another tab or QGIS may have changed too.
 
 import { flush, post, unsavedCount } from "./outbox.js";
 import { ask, fetchPicture } from "./server.js";
@@ -42,7 +42,8 @@ export class Review {
     if (this.number !== number) return;
     this.plot = plot;
     this.#onChange();
-    this.#loadAround(number);
+    // On a small machine, loading at once would delay the frame that shows this plot.
+    requestAnimationFrame(() => setTimeout(() => this.#loadAround(number)));
   }
 
   /** Tick the plot and go on. With `outlines`, it gets those in the same step. */

@@ -39,12 +39,15 @@ function storedToken() {
 }
 
 async function send(method, path, token, body) {
-  const headers = { Authorization: `Bearer ${encodeURIComponent(token)}`, "Content-Type": "application/json" };
+  const headers = {
+    Authorization: `Bearer ${encodeURIComponent(token)}`,
+    "Content-Type": "application/json",
+  };
   let response;
   try {
     response = await fetch(path, { method, headers, body: JSON.stringify(body) });
   } catch {
-    const cure = `Run the same \`pvlight check\` again. This tab looks for it on port ${location.port}.`;
+    const cure = `Run the same command again. If it prints another port, add --port ${location.port}.`;
     throw new ServerError(`The server has stopped. ${cure}`, 0);
   }
   if (!response.ok) {

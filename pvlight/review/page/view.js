@@ -20,7 +20,7 @@ export class View {
   constructor(element) {
     this.element = element;
     this.#canvas = element.querySelector("canvas");
-    new ResizeObserver(() => this.#drawAll()).observe(element);
+    new ResizeObserver(() => this.#onResize()).observe(element);
   }
 
   /** Show a plot as a whole, unless it is already shown. */
@@ -84,6 +84,11 @@ export class View {
     return plus(times(minus(point, this.#centre), this.pixelsPerMetre), times(this.#size, 0.5));
   }
 
+  #onResize() {
+    [this.#canvas.width, this.#canvas.height] = times(this.#size, devicePixelRatio);
+    this.#drawAll();
+  }
+
   #drawAll() {
     if (!this.#plot) return;
     this.#drawPicture();
@@ -101,10 +106,10 @@ export class View {
     const { picture, pictureBounds } = this.#plot;
     const corner = this.#toPixels(pictureBounds.slice(0, 2));
     const size = minus(this.#toPixels(pictureBounds.slice(2)), corner);
-    // Setting the size also clears the canvas.
-    [this.#canvas.width, this.#canvas.height] = times(this.#size, devicePixelRatio);
     const context = this.#canvas.getContext("2d");
-    context.scale(devicePixelRatio, devicePixelRatio);
+    const density = this.#canvas.width / this.#size[0];
+    context.setTransform(density, 0, 0, density, 0, 0);
+    context.clearRect(0, 0, ...this.#size);
     context.imageSmoothingQuality = "medium";
     context.drawImage(picture, ...corner, ...size);
   }
