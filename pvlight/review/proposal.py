@@ -35,6 +35,7 @@ _GAP_PX, _BRIDGE_PX = 3, 7  # Frames between modules are closed, and narrow brid
 _RECTANGULAR = 0.85  # A region that has this IoU with its box becomes that box.
 _OFFSETS_PX = np.arange(-1.5, 1.6, 0.25)
 _STEP = 1.25  # The next outline that is offered has about this many times the area.
+_USUAL_M2 = 20  # A region that is far smaller is often a single module of a larger array.
 _MODULE_M = 1.0, 1.7
 
 Field = NDArray[np.float32]
@@ -108,7 +109,7 @@ def _features(rgb: Field) -> Field:
 
 
 def _growing_regions(distances: Field) -> dict[float, Region]:
-    """Return the region around the middle for each tolerance that gives a distinct one."""
+    """Return the region around the middle for each tolerance at which it could be an array."""
     # An opening and a closing of the distances close and open the regions of all tolerances at once.
     distances = ndimage.grey_closing(ndimage.grey_opening(distances, _GAP_PX), _BRIDGE_PX)
     regions = {}
@@ -118,7 +119,8 @@ def _growing_regions(distances: Field) -> dict[float, Region]:
             region = labels == own
             if region.mean() > 0.5:
                 break
-            regions[tolerance] = region
+            if region.sum() * GSD**2 >= math.prod(_MODULE_M):
+                regions[tolerance] = region
     return regions
 
 
@@ -128,7 +130,8 @@ def _likeness(region: Region, tolerance: float, edges: Field) -> float:
     border = region & ~ndimage.minimum_filter(region, 3, mode="constant")
     sharpness = np.exp(np.log(edges[border] + 0.1).mean())
     compactness = region.sum() ** 0.6 / border.sum() ** 1.5
-    return float(sharpness * min(tolerance, _CLEAR_CONTRAST) * region[box].mean() ** 0.5 * compactness)
+    size = min(region.sum() * GSD**2 / _USUAL_M2, 1) ** 0.2
+    return float(sharpness * min(tolerance, _CLEAR_CONTRAST) * region[box].mean() ** 0.5 * compactness * size)
 
 
 def _squared_off(region: Region) -> Polygon:
