@@ -26,10 +26,10 @@ PLOT_M = 20
 """A plot's side. It holds about one house, which a person checks at a glance."""
 
 PLOT_SUMS = np.dtype([("cell", "<i8"), ("ground", "<u4"), ("pv", "<u4"), ("doubt", "<u8")])
-"""A plot's valid pixels, those above the threshold, and Σ p (1 − p). As integers they add up in any order."""
+"""A cell's valid pixels, those above the threshold, and Σ p (1 − p). As integers they add up in any order."""
 
 # Each term has a share of the sample, and a power that keeps a few large arrays from taking all of it.
-# Doubt finds wrong outlines, PV finds confident mistakes, and ground finds the arrays that were missed.
+# Doubt finds wrong outlines, PV finds confident mistakes, and ground leaves no cell without a chance.
 # The shares were chosen on the South Tyrol val scenes.
 _TERMS = {"doubt": (0.45, 0.75), "pv": (0.4, 0.5), "ground": (0.15, 1.0)}
 _DOUBT_UNIT = 2**16
@@ -49,7 +49,7 @@ def _columns(grid: Georeference) -> int:
 
 
 def sum_plots(probabilities: NDArray, threshold: float, window: Window, grid: Georeference) -> NDArray[Any]:
-    """Return the ``PLOT_SUMS`` of the plots that have valid pixels in ``window``. NaN marks the others."""
+    """Return the ``PLOT_SUMS`` of the cells that have valid pixels in ``window``. NaN marks the others."""
     side = plot_side(grid)
     rows, columns = (np.arange(span.start // side, (span.stop - 1) // side + 1) for span in window)
     tops, lefts = (
@@ -83,24 +83,25 @@ class SamplingFrame:
         has_pv: Whether each cell has a pixel above the threshold. Earlier releases did not store it.
         is_built: Whether each cell holds the middle of a building, if the map was made with buildings.
         edit: A hash of the outlines, if they were edited after the ground was searched.
+        zones: The map's zones, which only earlier releases stored here.
     """
 
     ground: SearchedGround
     cells: NDArray[np.int64]
     steps: NDArray[np.uint8]
-    zones: Zones | None
     has_pv: NDArray[np.bool_] | None = None
     is_built: NDArray[np.bool_] | None = None
     edit: str = ""
+    zones: Zones | None = None
 
     @classmethod
-    def of(cls, blocks: Iterable[NDArray[Any]], ground: SearchedGround, zones: Zones | None = None) -> Self:
+    def of(cls, blocks: Iterable[NDArray[Any]], ground: SearchedGround) -> Self:
         """Add up the blocks' ``PLOT_SUMS``, and weigh the cells."""
         sums = np.concatenate([_inside(one, ground) for one in blocks])
         cells, owners = np.unique(sums["cell"], return_inverse=True)
         weights = sum(_term(name, np.bincount(owners, sums[name])) for name in _TERMS)
         has_pv = np.bincount(owners, sums["pv"]) > 0
-        return cls(ground, cells, in_steps(np.asarray(weights)), zones, has_pv)
+        return cls(ground, cells, in_steps(np.asarray(weights)), has_pv)
 
     @property
     def grid(self) -> Georeference:
@@ -156,12 +157,6 @@ class SamplingFrame:
         positions = np.searchsorted(self.cells, cells[is_searched])
         return np.bincount(positions, areas[is_searched], len(self.cells)).astype(float)
 
-    @property
-    def searched_area(self) -> Geometry:
-        return self.ground.area
-
-    footprint = searched_area
-
     def save(self, path: Path) -> None:
         zones = self.zones.to_dict() if self.zones else None
         about = formats.SAMPLING_FRAME.stamp(
@@ -186,24 +181,14 @@ class SamplingFrame:
         zones = Zones.from_dict(about["zones"]) if about["zones"] else None
         if "has_pv" not in flags:  # An earlier release's footprint includes the cells that hold only nodata.
             footprint = clipped(np.array([footprint]), _united(cells, grid))[0]
-        return cls(SearchedGround(grid, footprint), cells, steps, zones, edit=about.get("edit", ""), **flags)
+        return cls(
+            SearchedGround(grid, footprint), cells, steps, edit=about.get("edit", ""), zones=zones, **flags
+        )
 
 
 def _term(name: str, sums: NDArray[Any]) -> NDArray[np.float64]:
     share, power = _TERMS[name]
     return share * sums**power / max((sums**power).sum(), 1)
-
-
-def in_whole_plots(
-    shapes: NDArray[np.object_], blocks: Iterable[NDArray[Any]], grid: Georeference
-) -> NDArray[np.bool_]:
-    """Return which shapes are no larger than a plot, and touch only plots in which every pixel is valid."""
-    sums, side = np.concatenate(list(blocks)), plot_side(grid)
-    cells, owners = np.unique(sums["cell"], return_inverse=True)
-    whole = cells[np.bincount(owners, sums["ground"]) == side**2]
-    left, top, right, bottom = (shapely.bounds(shapes) // side).astype(int).T
-    corners = [row * _columns(grid) + column for row in (top, bottom) for column in (left, right)]
-    return np.isin(corners, whole).all(axis=0) & (right - left <= 1) & (bottom - top <= 1)
 
 
 def _squares(cells: NDArray[np.int64], grid: Georeference) -> NDArray[np.object_]:

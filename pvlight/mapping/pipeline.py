@@ -283,7 +283,7 @@ class FinishedBlocks:
         }
 
     def frame(self) -> SamplingFrame:
-        return SamplingFrame.of(map(self.store.plot_sums, self.store.blocks), self.ground, None)
+        return SamplingFrame.of(map(self.store.plot_sums, self.store.blocks), self.ground)
 
     def backdrop(self, arrays: GeoDataFrame, places: Iterable[Geometry] = ()) -> Backdrop:
         """Return the panels, and close-ups of the ``places`` and of the ``arrays`` that matter most."""

@@ -5,8 +5,8 @@ import pytest
 import shapely
 from pyproj import Transformer
 
-from pvlight import InputError, PvlightWarning, vectorize
-from tests.helpers import box_mask, read_arrays, read_json, save_raster, save_sheets
+from pvlight import IncompleteError, InputError, PvlightWarning, read_map, vectorize
+from tests.helpers import FLAT_400, box_mask, read_arrays, read_json, save_raster, save_sheets
 
 pytestmark = pytest.mark.usefixtures("undrawn")
 # From x = 2 to 10 m, 32 m²; from 10 to 15 m, 10 m²; from 0.5 to 2.5 m, 4 m².
@@ -38,7 +38,7 @@ def by_zones(tmp_path):
     def run(zones, image=None, **options):
         image = image or save_raster(tmp_path / "a.tif", MASK)
         zones = save_zones(tmp_path, zones) if isinstance(zones, list) else zones
-        options = {"zone_field": "name", "formats": ["geojson", "csv"]} | options
+        options = {"zone_field": "name", "formats": ["geojson", "csv"], **FLAT_400} | options
         return vectorize(image, mask=True, zones=zones, out=tmp_path, **options)
 
     return run
@@ -75,6 +75,9 @@ def test_each_array_counts_for_the_zone_that_holds_most_of_it_and_the_totals_add
         ("-2+3", "'-2+3"),
         ('a;"b",\nc', 'a;"b",\nc'),
         ("09162000", "09162000"),
+        ("12-01-05", "12-01-05"),
+        ("1e5", "1e5"),
+        ("nan", "nan"),
         (9162, "9162"),
     ],
 )
@@ -83,6 +86,8 @@ def test_names_stay_text(by_zones, tmp_path, name, cell):
     assert [row[0] for row in rows(tmp_path / "zones.csv")] == [cell, "(no name)"]
     assert all(cell in row for row in rows(tmp_path / "arrays.csv", None))
     assert {one["zone"] for one in read_arrays(tmp_path)[1]} == {str(name)}
+    stored = read_map(tmp_path)
+    assert {stored.zones["zone"][0], *stored.arrays["zone"]} == {str(name)}
 
 
 def test_polygons_of_one_name_are_one_zone_and_overlapping_zones_count_an_array_once(by_zones, tmp_path):
@@ -101,8 +106,8 @@ def test_a_polygon_that_is_in_the_file_twice_holds_no_more_than_once(by_zones, t
 def test_an_unreadable_sheet_is_not_mapped_share(by_zones, tmp_path):
     sheet = save_sheets(tmp_path / "sheets", MASK, size=(120, 40)) / "0_1.tif"
     sheet.write_bytes(sheet.read_bytes()[:1000])
-    with pytest.warns(PvlightWarning, match=r"0_1\.tif"):
-        assert by_zones([("a", strip(0, 16))], sheet.parent).summary["complete"] is False
+    with pytest.warns(PvlightWarning, match=r"0_1\.tif"), pytest.raises(IncompleteError):
+        by_zones([("a", strip(0, 16))], sheet.parent)
     assert rows(tmp_path / "zones.csv")[0][-1] == "0.75"
 
 

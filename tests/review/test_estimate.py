@@ -10,6 +10,7 @@ import pytest
 import shapely
 from geopandas.testing import assert_geodataframe_equal
 from rasterio import Affine
+from rasterio.features import rasterize
 
 import pvlight
 from pvlight import InputError, PvlightWarning
@@ -91,6 +92,33 @@ def test_a_map_that_found_nothing_leaves_room_for_what_no_square_met(tmp_path):
     # A fifth of the ground is checked. It meets none of 13 scattered arrays in 5% of draws.
     assert summary["kwp_expected"] == summary["kwp_interval"][0] == 0
     assert summary["kwp_interval"][1] == pytest.approx(13 * 30 * KWP_PER_M2, rel=0.4)
+
+
+@pytest.mark.parametrize("blank", ["outside the area", "unreadable"])
+def test_arrays_zones_and_sample_are_of_the_same_ground(tmp_path, blank):
+    mask = rasterize(FOUND, (800, 800), transform=GRID, dtype="uint8")
+    options = {
+        "mask": True,
+        "zones": frame([area(0, 0, 400, 400)], name=["all"]),
+        "zone_field": "name",
+        **FLAT_400,
+    }
+    save_raster(tmp_path / "a.tif", mask[:450], GRID)
+    south = save_raster(tmp_path / "b.tif", mask[450:], GRID * Affine.translation(0, 450))
+    if blank == "outside the area":
+        pv_map = pvlight.vectorize(tmp_path, aoi=area(0, 0, 400, 225), **options)
+    else:
+        south.write_bytes(south.read_bytes()[:1000])
+        with pytest.raises(pvlight.IncompleteError) as stop:
+            pvlight.vectorize(tmp_path, **options)
+        pv_map = stop.value.pv_map
+    review = checked(pvlight.draw_sample(pv_map, 400))
+    zones = pvlight.estimate(pv_map, review).zones
+    assert review.plots.area.sum() == pytest.approx(400 * 225, rel=1e-3)
+    assert zones["mapped_share"][0] == pytest.approx(225 / 400, abs=1e-3)
+    assert zones["area_m2_expected"][0] == pytest.approx(
+        TRUTH.clip(area(0, 0, 400, 225)).area.sum(), rel=1e-3
+    )
 
 
 def test_an_array_is_reviewed_only_if_all_of_it_was_seen(tmp_path):
