@@ -87,7 +87,8 @@ class Population:
 
 
 def figures(estimates, lows, highs):
-    held, width = np.mean((lows <= 1) & (highs >= 1)), np.median(highs - lows)
+    # Where a sample has seen all PV, the lower end is the truth itself, but for rounding.
+    held, width = np.mean((lows.round(9) <= 1) & (highs.round(9) >= 1)), np.median(highs - lows)
     return f"{held:.1%}, {width:.0%}, {np.median(abs(estimates - 1)):.1%}, {np.mean(estimates - 1):+.1%}"
 
 

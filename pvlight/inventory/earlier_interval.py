@@ -5,6 +5,7 @@ So its interval rests on a prior that the map misses little.
 """
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 from scipy.special import stdtrit
@@ -22,6 +23,10 @@ class EarlierEvidence(Evidence):
     """The evidence of plots alone. ``missed`` is what they hold in arrays that the map does not touch."""
 
     missed: float
+
+    @cached_property
+    def residuals(self) -> Floats:
+        return self.checked - self.slopes * self.mapped
 
     def more_plots_to_halve(self) -> int | None:
         larger = plots = self.strata[0]

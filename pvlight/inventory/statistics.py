@@ -103,7 +103,9 @@ class Evidence:
 
     @cached_property
     def residuals(self) -> Floats:
-        return self.checked - self.slopes * self.mapped
+        # With the slope of the total, a plot that was certain to be drawn counts as exactly what it holds.
+        slopes = np.where(_inclusion(self.strata) == 1, self.slopes.mean(), self.slopes)
+        return self.checked - slopes * self.mapped
 
     def estimate(self) -> float:
         """Return the estimate of the total, which is never less than what was seen."""
@@ -139,15 +141,25 @@ class Evidence:
             spread = unseen / stratum.inclusion
             lacking, surplus = self.residuals[units].clip(min=0), -self.residuals[units].clip(max=0)
 
-            # A map that is seen to miss arrays may also miss a large or a remote one.
-            largest = np.max(lacking * np.sqrt(1 - stratum.inclusion) / stratum.inclusion)
-            one_missed = self.array * stratum.unseen_per_seen() + largest
-            one_false = self.slopes.mean() * np.mean(self.mapped[units] * (1 / stratum.inclusion - 1))
+            # One more error: a typical one, on top of the largest that was met, as others may be larger yet.
+            scale = np.sqrt(1 - stratum.inclusion) / stratum.inclusion
+            one_missed = self.array * stratum.unseen_per_seen() + np.max(lacking * scale)
+            one_false = np.max(surplus * scale)
+            if drawn is self.strata[0]:
+                one_false += self._one_false_plot(stratum)
             less_lacking, more_lacking = _gamma_margins(lacking @ unseen, lacking**2 @ spread, one_missed)
             less_surplus, more_surplus = _gamma_margins(surplus @ unseen, surplus**2 @ spread, one_false)
             below += [less_lacking, more_surplus]
             above += [more_lacking, less_surplus]
         return float(np.linalg.norm(below)), float(np.linalg.norm(above))
+
+    def _one_false_plot(self, plots: Stratum) -> float:
+        """Return what a false plot in the sample would imply for the outlines that nobody looked at."""
+        drawn = self.strata[0]
+        count, size = drawn.counts.sum(), plots.expected_size(plots.rank)
+        per_unchecked_plot = max(self.total - self.mapped.sum(), 0) / (count - len(drawn))
+        # If few plots are left, that is still one whole plot.
+        return float(self.slopes.mean() * per_unchecked_plot * max((count - size) / size, 1))
 
 
 def fit_slopes(strata: list[Stratum], mapped: Floats, checked: Floats) -> Floats:

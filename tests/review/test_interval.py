@@ -70,6 +70,13 @@ def test_nine_intervals_in_ten_hold_the_truth_however_the_map_errs(missed, false
     assert np.median(high - low) < widest * truth
 
 
+def test_it_holds_when_all_but_a_few_plots_are_checked():
+    district = District(0, 0.3, hamlets=1)
+    plots, truth = len(district.design.units["plot"]) - 2, district.true.sum()
+    intervals = [district.evidence(seed, plots).interval() for seed in range(100)]
+    assert np.mean([low - 1e-6 <= truth <= high for low, high in intervals]) >= 0.87
+
+
 def test_the_larger_sample_that_it_asks_for_about_halves_the_interval():
     district, ratios = District(0.1, 1), []
     for seed in range(20):
