@@ -25,8 +25,6 @@ _URL = re.compile(
     re.I,
 )
 _WORD_START = r"(?<![^\s'\"`(=,\[{])"
-# An absolute path can hold spaces, so this finds only its start.
-_PATH_START = re.compile(_WORD_START + r"(?:/|[A-Za-z]:[\\/]|\\\\)")
 
 
 class PvlightError(Exception):
@@ -100,17 +98,16 @@ class PvlightWarning(UserWarning):
     """
 
 
-# The warnings of each running library call, from the outermost in. A new thread has none. Each maps a
-# message as it is shown to its copy for a result.
-_running_calls: ContextVar[tuple[dict[str, str], ...]] = ContextVar("running_calls", default=())
+# The warnings of each running library call, from the outermost in, as ordered sets. A new thread has none.
+_running_calls: ContextVar[tuple[dict[str, None], ...]] = ContextVar("running_calls", default=())
 
 
 def warn(message: str) -> None:
     """Issue a warning that points at the first line outside pvlight. A library call says each only once."""
-    message, stored, calls = shown_text(message), public_text(message), _running_calls.get()
+    message, calls = shown_text(message), _running_calls.get()
     is_repeated = any(message in issued for issued in calls)
     for issued in calls:
-        issued[message] = stored
+        issued[message] = None
     if not is_repeated:
         modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe()))
         inside = takewhile(lambda name: name.startswith(("pvlight.", "contextlib")), modules)
@@ -136,7 +133,7 @@ def library_call() -> Iterator[None]:
 def issued_warnings() -> list[str]:
     """Return the warnings that the innermost library call has issued so far, as a result may hold them."""
     calls = _running_calls.get()
-    return list(calls[-1].values()) if calls else []
+    return [public_text(message) for message in calls[-1]] if calls else []
 
 
 def without_secrets(text: str) -> str:
@@ -152,10 +149,11 @@ def shown_text(text: str) -> str:
 
 
 def public_text(text: str) -> str:
-    """Return ``text`` without the secrets of its URLs, and without the folders of its absolute paths."""
-    text = without_secrets(text)
-    for start in reversed([match.start() for match in _PATH_START.finditer(text)]):
-        text = text[:start] + _after_folders(text[start:])
+    """Return ``text`` without the secrets of its URLs, and without the folders of its paths."""
+    text, start = without_secrets(text), 0
+    while word := re.compile(_WORD_START + r"[^\s'\"`(]").search(text, start):
+        text = text[: word.start()] + _after_folders(text[word.start() :])
+        start = word.end()
     return text
 
 
@@ -169,10 +167,15 @@ def _short_url(match: re.Match[str]) -> str:
 
 
 def _after_folders(text: str) -> str:
-    """Drop the folders from the path that ``text`` starts with: those that exist, and any up to a space."""
-    ends = [match.end() for match in re.finditer(r"[\\/]", text)]
-    existing = max((end for end in ends if os.path.isdir(text[:end])), default=0)  # noqa: PTH112
-    rest = re.sub(r"^[^\s'\"]*[\\/](?=[^\s\\/])", "", text[existing:])
+    """Drop the folders from the path that ``text`` starts with, if it does.
+
+    A folder's name can hold spaces, so the disk is asked where the path's folders end.
+    """
+    ends = (match.end() for match in re.finditer(r"[\\/]+", text))
+    existing = max(takewhile(lambda end: os.path.isdir(text[:end]), ends), default=0)  # noqa: PTH112
+    rest = text[existing:]
+    if existing or re.match(r"/|[A-Za-z]:[\\/]|\\\\", text):  # The rest may be of another machine.
+        rest = re.sub(r"^[^\s'\"]*[\\/](?=[^\s\\/])", "", rest)
     return rest if rest[:1].strip() else text  # A slash on its own is no path.
 
 

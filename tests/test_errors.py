@@ -50,9 +50,10 @@ def test_stored_text_names_files_without_their_folders(tmp_path):
     assert name_of(f"{folder}/") == name_of(folder / "x" / "..") == "2026"
 
 
-def test_a_message_adds_no_folder_to_a_relative_path(tmp_path, monkeypatch):
+def test_a_message_shows_a_path_from_the_working_folder_and_a_result_only_its_name(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    message = f"{tmp_path / 'sheets' / 'a.tif'} is damaged."
-    assert str(InputError(message)) == f"{Path('sheets', 'a.tif')} is damaged."
-    with pytest.warns(PvlightWarning, match="^sheets"):
-        assert call(message)[1] == ["a.tif is damaged."]
+    (sheets := Path("Müller (private)", "my sheets")).mkdir(parents=True)
+    error = InputError(f"The sheet {tmp_path / sheets / 'a.tif'} is damaged.")
+    assert str(error) == f"The sheet {sheets / 'a.tif'} is damaged."
+    with pytest.warns(PvlightWarning, match="my sheets"):
+        assert call(str(error))[1] == ["The sheet a.tif is damaged."]

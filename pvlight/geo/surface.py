@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import reduce
 from typing import NamedTuple, Self
 
@@ -44,6 +44,9 @@ _MAX_PIXELS = 10_000
 _STRIP_PX = 256
 # Where sheets overlap, a height this far below the other's is not the surface.
 _LOWER_M = 1.5
+# Two sheets are compared within this distance of these places along their seam. No wall or cliff makes a
+# step this high at all of them.
+_SEAM_M, _SEAM_PLACES, _MAX_STEP_M = 8, (0.1, 0.3, 0.5, 0.7, 0.9), 25
 # A run of equal pixels up to this long is one cell of a coarser model that was enlarged.
 _MAX_CELL_M = 2.5
 # Enlarging by a quarter makes a quarter of such runs longer than one pixel. Chance makes far fewer.
@@ -70,6 +73,11 @@ class _Sheet:
     metres_per_value: float
     is_crs_assumed: bool
     is_unit_assumed: bool
+
+    @property
+    def extent(self) -> Polygons:
+        """The sheet's one rectangle, in its own coordinate system."""
+        return self.grid.project(np.array([shapely.box(0, 0, *self.grid.shape[::-1])]), self.grid.crs)
 
 
 @dataclass(frozen=True)
@@ -114,7 +122,9 @@ class SurfaceModel:
             )
         for own in dict.fromkeys(sheet.grid.crs for sheet in reaching):
             warn_each(grid.datum_cautions(own, "The surface model's heights", "warp it to the map's system"))
-        return cls(reaching, grid)
+        model = cls(reaching, grid)
+        model._check_seams()
+        return model
 
     @property
     def is_unit_assumed(self) -> bool:
@@ -148,6 +158,38 @@ class SurfaceModel:
                     if not sheets_left[number]:
                         yield number, reduce(_joined, parts.pop(number))
 
+    def _check_seams(self) -> None:
+        """Refuse sheets whose ground is at different heights where they meet, as that of two units is."""
+        reach_px = _SEAM_M / self.grid.pixel_m2**0.5
+        extents = np.array([self.grid.to_pixels(one.extent, one.grid.crs)[0] for one in self.sheets])
+        grown = shapely.buffer(extents, reach_px / 4, join_style="mitre")
+        pairs = shapely.STRtree(grown).query(grown, "intersects").T
+        pairs = pairs[pairs[:, 0] < pairs[:, 1]]
+        seams = shapely.oriented_envelope(shapely.intersection(*grown[pairs.T]))
+        pairs, seams = pairs[shapely.area(seams) > 0], seams[shapely.area(seams) > 0]
+        diagonals = shapely.linestrings(shapely.get_coordinates(seams).reshape(-1, 5, 2)[:, [0, 2]])
+        points = shapely.line_interpolate_point(diagonals[:, None], _SEAM_PLACES, normalized=True)
+        places = shapely.buffer(points, reach_px)
+
+        levels = np.full((2, *places.shape), np.nan)
+        for number in np.unique(pairs):
+            rows, sides = np.nonzero(pairs == number)
+            alone = replace(self, sheets=[self.sheets[number]])
+            with suppress(UnreadableError):  # It is refused once an array needs it.
+                for place, heights in alone.heights(places[rows].ravel()):
+                    row, column = divmod(place, len(_SEAM_PLACES))
+                    up = heights.points[:, 2]
+                    if len(up := up[up > 0]):  # The others may be voids.
+                        levels[sides[row], rows[row], column] = up.min()
+        for pair, steps in zip(pairs, np.abs(levels[0] - levels[1]), strict=True):
+            steps = steps[~np.isnan(steps)]
+            if len(steps) > len(_SEAM_PLACES) / 2 and steps.min() > _MAX_STEP_M:
+                one, other = (name_of(self.sheets[number].path) for number in pair)
+                raise InputError(
+                    f"The heights of {one} and {other} differ by {np.median(steps):,.0f} m where they meet. "
+                    "One has another unit, or is no surface model. Convert it, or leave it out of --dsm."
+                )
+
     def _overlaps(self, shapes: Polygons) -> Iterator[tuple[_Sheet, NDArray[np.intp], Polygons]]:
         """Yield each sheet that reaches some shapes, their numbers, and those shapes in its system."""
         trees: dict[CRS, shapely.STRtree] = {}
@@ -157,8 +199,7 @@ class SurfaceModel:
                 projected = self.grid.project(shapes, crs)
                 projected[~np.isfinite(shapely.bounds(projected)).all(axis=1)] = None
                 trees[crs] = shapely.STRtree(projected)
-            (extent,) = sheet.grid.project(np.array([shapely.box(0, 0, *sheet.grid.shape[::-1])]), crs)
-            numbers = trees[crs].query(extent, "intersects")
+            numbers = trees[crs].query(sheet.extent[0], "intersects")
             if len(numbers):
                 yield sheet, numbers, trees[crs].geometries[numbers]
 

@@ -30,6 +30,12 @@ _LIMITS = {"ghi": (1.2, 1.2, 50), "dni": (0.95, 0.2, 10), "dhi": (0.75, 1.2, 30)
 _SOLAR_CONSTANT = 1361
 # If more than this share of the light is beyond those limits, the file is of another place.
 _MAX_BEYOND = 0.01
+# A clear noon lets about three quarters of the sun's light through. Btu and J/cm² would read as a quarter.
+_MIN_CLEARNESS = 0.4
+# With the sun over 15°, even a storm leaves some light.
+_LIT_COSINE = 0.26
+# PVGIS's own files have a dark day or two. Up to this share of the year's sun, they count as published.
+_MAX_DARK = 0.01
 # Gaps are filled if each is at most a day long, and a column lacks at most 1% of the year.
 _MAX_GAP_HOURS, _MAX_MISSING_HOURS = 24, 87
 # On real files, both fits are within two minutes of the truth. Hills on one side or morning fog can lead the
@@ -60,10 +66,14 @@ class Weather:
             {one: file.hours[one].where(file.hours[one].between(*_RANGES[one])) for one in LABELS}
         )
         hours[_IRRADIANCE] = hours[_IRRADIANCE].clip(lower=0)
-        _check_gaps(hours, name)
-        _check_light(hours, name)
         sun = _Sun(DatetimeIndex(hours.index), file.latitude, file.longitude)
+        _check_gaps(hours, name)
+        _check_light(hours, sun, name)
+        # Loggers write 0 for a gap. Whole days of that would mislead the fit, and single hours need it.
+        is_dark_day = hours["ghi"].groupby(hours.index.date).transform("sum") == 0
+        hours = _without_darkness(hours, is_dark_day, sun.noon_cosines, name)
         minutes = _fitted_minutes(hours, sun, file.stated_minutes, name)
+        hours = _without_darkness(hours, hours["ghi"] == 0, sun.cosines(minutes), name)
         limits = _limits(sun, minutes)
         if (hours["ghi"] - limits["ghi"]).clip(lower=0).sum() > _MAX_BEYOND * hours["ghi"].sum():
             raise InputError(
@@ -101,6 +111,7 @@ class _Sun:
         declination = solarposition.declination_spencer71(days)
         self._mean = np.sin(np.radians(latitude)) * np.sin(declination)
         self._amplitude = np.cos(np.radians(latitude)) * np.cos(declination)
+        self.noon_cosines = self._mean + self._amplitude
         ahead_minutes = 4 * longitude + solarposition.equation_of_time_spencer71(days)
         self._minutes_from_noon = 60 * (starts.hour.to_numpy() - 12) + ahead_minutes
 
@@ -110,16 +121,28 @@ class _Sun:
         return (self._mean + self._amplitude * np.cos(hour_angles)).clip(min=0)
 
 
-def _check_gaps(hours: DataFrame, name: str) -> None:
+def _check_gaps(hours: DataFrame, name: str, note: str = "") -> None:
     for column, label in LABELS.items():
         is_missing = hours[column].isna()
         longest = is_missing.groupby((~is_missing).cumsum()).sum().max()
         if longest > _MAX_GAP_HOURS or is_missing.sum() > _MAX_MISSING_HOURS:
             raise InputError(
                 f"{name} has no {label} from {_RANGES[column][0]} to {_RANGES[column][1]:,} in "
-                f"{_hours_text(is_missing)}. Only gaps of up to a day, and {_MAX_MISSING_HOURS} hours in "
-                "all, are filled. Give a fuller file."
+                f"{_hours_text(is_missing)}.{note} Only gaps of up to a day, and {_MAX_MISSING_HOURS} "
+                "hours in all, are filled. Give a fuller file."
             )
+
+
+def _without_darkness(
+    hours: DataFrame, is_dark: Series, cosines: NDArray[np.float64], name: str
+) -> DataFrame:
+    """Make gaps of the hours that have no light although the sun is up, if they are enough to matter."""
+    is_dark = is_dark & (cosines > _LIT_COSINE)
+    if cosines[is_dark].sum() <= _MAX_DARK * cosines.sum():
+        return hours
+    hours = hours.assign(**{column: hours[column].mask(is_dark) for column in _IRRADIANCE})
+    _check_gaps(hours, name, " An irradiance of 0 by day counts as a gap.")
+    return hours
 
 
 def _hours_text(chosen: Series) -> str:
@@ -127,13 +150,19 @@ def _hours_text(chosen: Series) -> str:
     return f"{chosen.sum():,} hour(s), first in hour {first.hour + 1} of {first.day} {first:%B}"
 
 
-def _check_light(hours: DataFrame, name: str) -> None:
+def _check_light(hours: DataFrame, sun: _Sun, name: str) -> None:
     """Refuse totals that no place on Earth has."""
     total, diffuse = hours["ghi"].sum() / 1000, hours["dhi"].sum() / 1000
     if total < 200 or not 0.03 * total < diffuse < 1.02 * total:
         raise InputError(
             f"{name} has a global irradiance of {total:,.0f} kWh/m² a year and a diffuse one of "
             f"{diffuse:,.0f}, which no place has. Give a file that has both, in W/m²."
+        )
+    brightest, above_the_air = hours["ghi"].quantile(0.995), _SOLAR_CONSTANT * sun.noon_cosines.max()
+    if brightest < _MIN_CLEARNESS * above_the_air:
+        raise InputError(
+            f"The brightest hours of {name} have {brightest:,.0f} W/m², far less than a clear sky gives at "
+            "the latitude that its first line states. Correct that, or give the irradiance in W/m²."
         )
 
 

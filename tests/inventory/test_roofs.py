@@ -375,3 +375,18 @@ def test_the_synthetic_villages_surface_model_has_the_pitches_of_its_footprints(
     pitches = geopandas.read_file(files["buildings"]).set_index("name")["pitch_deg"]
     assert len(found) > 2
     assert found["tilt_deg"].tolist() == pytest.approx(pitches[found["building"]].tolist(), abs=1)
+
+
+@pytest.mark.parametrize(("scale", "offset_m"), [(1 / 0.3048, 0), (1, 150)], ids=["feet", "no heights"])
+def test_a_sheet_that_does_not_fit_its_neighbour_is_refused_by_name(tmp_path, scale, offset_m):
+    with rasterio.open(save_surface(tmp_path / "whole.tif", gable)) as whole:
+        heights, transform, crs = whole.read(1), whole.transform, whole.crs
+    (sheets := tmp_path / "sheets").mkdir()
+    save_raster(sheets / "west.tif", heights[:, :40], transform, crs)
+    east = transform * rasterio.Affine.translation(40, 0)
+    save_raster(sheets / "east.tif", heights[:, 40:], east, crs)
+    shape = shapely.MultiPolygon([SOUTH, shapely.box(-25, 0, -24.9, 0.1)])
+    assert tilt_of(sheets, shape) == pytest.approx(35, abs=0.5)
+    save_raster(sheets / "west.tif", heights[:, :40] * scale + offset_m, transform, crs)
+    with pytest.raises(pvlight.InputError, match=r"east\.tif and west\.tif differ by"):
+        tilt_of(sheets, shape)

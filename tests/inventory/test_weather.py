@@ -147,3 +147,22 @@ def test_long_gaps_and_other_files_are_refused_with_their_cause(tmp_path):
     (tmp_path / "year.epw").write_text("<html>")
     with pytest.raises(InputError, match="cannot be read as an EPW"):
         yields(tmp_path / "year.epw")
+
+
+def test_darkness_by_day_is_a_gap(tmp_path, truth):
+    rows = table()
+    for day in range(150, 190, 4):
+        rows.loc[24 * day + 9 : 24 * day + 14, [GHI, DNI, DHI]] = 0
+    with pytest.warns(PvlightWarning, match="60 hour"):
+        assert yields(epw(tmp_path, rows)) == pytest.approx(truth, rel=0.005)
+    rows.loc[24 * 200 : 24 * 240, [GHI, DNI, DHI]] = 0
+    with pytest.raises(InputError, match="0 by day counts as a gap"):
+        yields(epw(tmp_path, rows))
+
+
+@pytest.mark.parametrize("factor", [0.317, 0.36], ids=["Btu", "J/cm²"])
+def test_irradiance_in_a_larger_unit_is_refused(tmp_path, factor):
+    rows = table()
+    rows[[GHI, DNI, DHI]] *= factor
+    with pytest.raises(InputError, match="far less than a clear sky"):
+        yields(epw(tmp_path, rows))
