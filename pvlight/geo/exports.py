@@ -73,11 +73,16 @@ def write_geopackage(
         shutil.copyfile(file, path)
 
 
+def layer_names(path: Path) -> list[str]:
+    """Return the names of the layers that have shapes."""
+    return [name for name, kind in pyogrio.list_layers(ogr_name(path)) if kind]
+
+
 def read_layer(path: Path, name: str) -> tuple[GeoDataFrame, dict[str, str]]:
     """Return the layer of this name, in any letter case, and its metadata."""
     file = ogr_name(path)
     try:
-        names = {own.lower(): own for own, kind in pyogrio.list_layers(file) if kind}
+        names = {own.lower(): own for own in layer_names(path)}
         if name not in names:
             raise InputError(
                 f"{path} has no layer {name}, only {', '.join(names) or 'tables'}. Keep the layers' names."

@@ -13,7 +13,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-import pyogrio
 import shapely
 from geopandas import GeoDataFrame
 from numpy.typing import NDArray
@@ -23,8 +22,7 @@ from pvlight import formats
 from pvlight.errors import InputError, check_range, library_call, listed, warn
 from pvlight.files import PathLike, check_path
 from pvlight.folders import reading, result_folder
-from pvlight.geo.exports import read_layer, write_geopackage
-from pvlight.geo.locations import ogr_name
+from pvlight.geo.exports import layer_names, read_layer, write_geopackage
 from pvlight.geo.vectors import Polygons, read_features
 from pvlight.inventory.arrays import EXISTENCE, repaired, without_overlaps
 from pvlight.inventory.expected import cut_by
@@ -288,8 +286,8 @@ def _read(path: Path) -> Review:
         _undo_interrupted_edit(path)
         (plots, about), (arrays, _) = read_layer(path, "plots"), read_layer(path, "arrays")
         formats.REVIEW.migrate({"format": int(about.get("format", 1))})
-        for name, shapes in pyogrio.list_layers(ogr_name(path)):
-            if shapes and name.lower() not in ("plots", "arrays"):
+        for name in layer_names(path):
+            if name.lower() not in ("plots", "arrays"):
                 _check_other_layer(name, read_layer(path, name.lower())[0], plots)
     return Review(plots, arrays)
 

@@ -67,6 +67,13 @@ def test_checking_every_plot_gives_the_truth_exactly(pv_map):
     assert result.zones["kwp_expected"][0] == pytest.approx(large, abs=0.03)
 
 
+def test_the_estimate_counts_by_area_where_each_outline_has_whole_modules(tmp_path):
+    small = [area(x, 5, x + 2.5, 6) for x in range(5, 400, 40)]  # Each has room for 1.28 modules.
+    pv_map = mapped(tmp_path, small)
+    summary = pvlight.estimate(pv_map, checked(pvlight.draw_sample(pv_map), frame(small))).summary
+    assert (summary["modules"], summary["modules_expected"]) == (10, 13)
+
+
 def test_with_only_missed_arrays_the_estimate_is_the_maps_total_plus_their_weighted_area(pv_map):
     review = pvlight.draw_sample(pv_map, 60, squares=8)
     sample = verify(as_review(review), pv_map)
