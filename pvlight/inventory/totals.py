@@ -132,7 +132,8 @@ def about_outlines(summary: Summary) -> Iterator[str]:
     if is_checked(summary):
         yield (
             "The outlines are no estimate. They are corrected only on the checked ground, and elsewhere they "
-            "include false arrays and lack missed ones."
+            "include false arrays and lack missed ones. Each is rounded to whole modules, and the "
+            "estimate is not."
         )
     if summary["method"] and (because := summary["no_existence_because"]):
         yield f"Existence probabilities are not available, because {because}."

@@ -34,8 +34,8 @@ _MAX_BEYOND = 0.01
 _MIN_CLEARNESS = 0.4
 # With the sun over 15°, even a storm leaves some light.
 _LIT_COSINE = 0.26
-# PVGIS's own files have a dark day or two. Up to this share of the year's sun, they count as published.
-_MAX_DARK = 0.01
+# PVGIS's own files have a few dark days. Up to this share of the year's sun, they count as published.
+_MAX_DARK = 0.015
 # Gaps are filled if each is at most a day long, and a column lacks at most 1% of the year.
 _MAX_GAP_HOURS, _MAX_MISSING_HOURS = 24, 87
 # On real files, both fits are within two minutes of the truth. Hills on one side or morning fog can lead the

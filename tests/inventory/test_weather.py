@@ -166,3 +166,9 @@ def test_irradiance_in_a_larger_unit_is_refused(tmp_path, factor):
     rows[[GHI, DNI, DHI]] *= factor
     with pytest.raises(InputError, match="far less than a clear sky"):
         yields(epw(tmp_path, rows))
+
+
+def test_a_year_as_pvgis_publishes_it_needs_no_warning(real_data):
+    path = real_data / "weather/piedmont.epw"
+    published = pvlib.iotools.read_epw(path)[0]["ghi"].sum()
+    assert Weather.read(path).hours["ghi"].sum() == pytest.approx(published, rel=1e-3)
