@@ -2,8 +2,7 @@
 
     python -m benchmarks.services DATA/scenes/site*.tif
 
-The server is the tests' MapProxy, which sends JPEG. The WMTS is given on the file's own grid, and in Web
-Mercator.
+The server is the tests' MapProxy. Its WMTS has the file's own pixels, and JPEG tiles in Web Mercator.
 """
 
 import argparse

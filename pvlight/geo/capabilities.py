@@ -24,8 +24,9 @@ _OWN_PARAMETERS = {
     *("srs", "crs", "bbox", "width", "height", "transparent", "exceptions"),
     *("tilematrixset", "tilematrix", "tilerow", "tilecol"),
 }
-# JPEG is what orthophotos are kept in. A PNG of them is several times as large, or has only 256 colours.
-_FORMATS = ("image/jpeg", "image/png", "image/tiff")
+# Compressing an orthophoto again loses faint arrays: up to a quarter of their area with JPEG. Many servers
+# reduce a PNG to 256 colours.
+_FORMATS = ("image/tiff", "image/png", "image/jpeg")
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,7 @@ class Layer:
     Attributes:
         degrees: Its west, south, east and north, if it states them.
         systems: The coordinate systems that it is drawn in. Those in which it states its extent come first.
+        bounds: Its extent in each of those, in the order of x and y that the ``version`` has.
         template: The address of a tile, if the service has no parameters for one.
         defaults: The style, and the value of each dimension, such as the time.
     """
@@ -62,6 +64,7 @@ class Layer:
     degrees: tuple[float, ...] | None
     version: str = "1.0.0"
     systems: list[str] = field(default_factory=list)
+    bounds: dict[str, tuple[float, ...]] = field(default_factory=dict)
     matrices: list[TileMatrix] = field(default_factory=list)
     template: str | None = None
     defaults: dict[str, str] = field(default_factory=dict)
@@ -135,12 +138,14 @@ def _wms_layers(root: Element) -> Iterator[Layer]:
     def below(parent: Element, systems: list[str], degrees: tuple[float, ...] | None) -> Iterator[Layer]:
         """Layers inherit their parents' coordinate systems and extent."""
         for element in parent.findall("Layer"):
-            stated = [box.get("CRS") or box.get("SRS", "") for box in element.findall("BoundingBox")]
+            stated = {
+                box.get("CRS") or box.get("SRS", ""): _sides(box) for box in element.findall("BoundingBox")
+            }
             offered = [*" ".join([*_texts(element, "CRS"), *_texts(element, "SRS")]).split(), *systems]
             own = list(dict.fromkeys([*(one for one in stated if one in offered), *offered]))
             extent = _wms_degrees(element) or degrees
             if name := element.findtext("Name", "").strip():
-                yield Layer(name, image_format, extent, root.get("version", "1.1.1"), own)
+                yield Layer(name, image_format, extent, root.get("version", "1.1.1"), own, stated)
             yield from below(element, own, extent)
 
     for capability in root.findall("Capability"):
@@ -149,9 +154,13 @@ def _wms_layers(root: Element) -> Iterator[Layer]:
 
 def _wms_degrees(layer: Element) -> tuple[float, ...] | None:
     if (box := layer.find("LatLonBoundingBox")) is not None:
-        return tuple(float(box.attrib[side]) for side in ("minx", "miny", "maxx", "maxy"))
+        return _sides(box)
     sides = ("westBoundLongitude", "southBoundLatitude", "eastBoundLongitude", "northBoundLatitude")
     return _numbers(layer, *(f"EX_GeographicBoundingBox/{side}" for side in sides)) or None
+
+
+def _sides(box: Element) -> tuple[float, ...]:
+    return tuple(float(box.attrib[side]) for side in ("minx", "miny", "maxx", "maxy"))
 
 
 def _wmts_layers(root: Element) -> Iterator[Layer]:

@@ -17,6 +17,7 @@ from xml.etree.ElementTree import Element, SubElement, tostring
 import numpy as np
 import shapely
 from geopandas import GeoSeries
+from numpy.typing import NDArray
 from rasterio import Affine
 
 from pvlight.errors import InputError, UnreadableError
@@ -35,14 +36,14 @@ from pvlight.geo.mosaic import MAX_SHEETS, SUFFIXES, Mosaic
 from pvlight.geo.raster import describe
 from pvlight.geo.sheets import Sheet, header_hash
 from pvlight.geo.vectors import Vectors, clipped, read_features, source_name, united
-from pvlight.geo.windows import Shape, Window, common, shape_of, window_at, within
+from pvlight.geo.windows import Shape, Window, box_of, common, shape_of, window_at, within
 
 log = logging.getLogger(__name__)
 
 # The side of a sheet, and of one request to a WMS. Every service allows this much.
 _SHEET_PX = 512
-# The network sees this much around the area of interest.
-_MARGIN_PX = 64
+# A layer of up to this side is laid out whole, as its file would be. Its tiles then lie alike for any area.
+_WHOLE_LAYER_PX = 50_000
 # By the standard, a WMTS states its scales for pixels of this size.
 _SCREEN_PIXEL_M = 0.00028
 # Some servers offer every coordinate system that they know, and those that matter come first.
@@ -61,9 +62,9 @@ class Service:
             raise InputError("No model states the resolution to fetch. Give it in metres, such as --gsd 0.2.")
         check_gsd(gsd)
         grid, source = self._wmts(area, gsd) if self.layer.matrices else self._wms(area, gsd)
-        wanted = self._wanted(area, grid)
-        window = common(_window_around(wanted, _MARGIN_PX), window_at(0, 0, grid.shape))
-        if window is None:
+        wanted, whole = self._wanted(area, grid), window_at(0, 0, grid.shape)
+        window = common(_window_around(wanted), whole) if self.layer.matrices else whole
+        if window is None or not wanted.intersection(box_of(window)).area:
             raise self._elsewhere()
         first, sheets = describe(source), []
         for part in _tiles(wanted, window):
@@ -98,13 +99,18 @@ class Service:
         if not grids:
             raise self._elsewhere()
         code = min(grids, key=lambda code: _distortion(grids[code]))
-        grid, is_new = grids[code], self.layer.version >= "1.3"
+        grid = grids[code]
+        is_new = self.layer.version >= "1.3"
+        is_swapped = is_new and _has_northing_first(grid.crs)
+        if bounds := self.layer.bounds.get(code):
+            lower, upper = np.reshape(bounds, (2, 2))[:, :: -1 if is_swapped else 1]
+            grid = _whole_layer(grid, lower, upper) or grid
         request = {
             "Version": self.layer.version,
             "ServerUrl": with_parameters(without_login(urlsplit(self.url)), {}),
             "Layers": quote(self.layer.name, safe=""),
             "CRS" if is_new else "SRS": code,
-            "BBoxOrder": "yxYX" if is_new and _has_northing_first(grid.crs) else "xyXY",
+            "BBoxOrder": "yxYX" if is_swapped else "xyXY",
             "ImageFormat": quote(self.layer.format),
             "Transparent": "FALSE" if self.layer.format == "image/jpeg" else "TRUE",
         }
@@ -237,7 +243,19 @@ def _grid_around(area: GeoSeries, crs: CRS, gsd: float) -> Georeference:
     pixel = placed_at(_centre(area, crs), gsd, crs, (1, 1)).transform
     endless = Georeference(Affine.scale(pixel.a, pixel.e), crs, (1, 1))
     pixels = shapely.GeometryCollection(list(endless.to_pixels(area.to_numpy(), area.crs)))
-    return endless.cropped(_window_around(pixels, _MARGIN_PX))
+    return endless.cropped(_window_around(pixels))
+
+
+def _whole_layer(grid: Georeference, lower: NDArray, upper: NDArray) -> Georeference | None:
+    """Return a grid like ``grid`` that fills the box between two corners, unless that is too large."""
+    width, height = upper - lower
+    shape = round(height / -grid.transform.e), round(width / grid.transform.a)
+    if not 0 < min(shape) <= max(shape) <= _WHOLE_LAYER_PX:
+        return None
+    corner = Affine.translation(float(lower[0]), float(upper[1]))
+    return Georeference(
+        corner * Affine.scale(float(width / shape[1]), float(-height / shape[0])), grid.crs, shape
+    )
 
 
 def _grid_of(matrix: TileMatrix, crs: CRS) -> Georeference:
@@ -250,9 +268,11 @@ def _grid_of(matrix: TileMatrix, crs: CRS) -> Georeference:
     return Georeference(Affine(step, 0, x, 0, -step, y), crs, shape)
 
 
-def _window_around(pixels: shapely.Geometry, margin: int) -> Window:
-    left, top, right, bottom = (math.floor(one) for one in pixels.bounds)
-    return slice(top - margin, bottom + 1 + margin), slice(left - margin, right + 1 + margin)
+def _window_around(pixels: shapely.Geometry) -> Window:
+    """Return the bounds of ``pixels``. Small ones are widened, because a network needs surroundings."""
+    left, top, right, bottom = (round(one) for one in pixels.bounds)
+    down, across = (max(0, _SHEET_PX - length) // 2 for length in (bottom - top, right - left))
+    return slice(top - down, bottom + down), slice(left - across, right + across)
 
 
 def _tiles(wanted: shapely.Geometry, window: Window) -> list[Window]:

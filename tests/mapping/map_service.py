@@ -67,7 +67,7 @@ def _write_cache(image, folder):
             "mercator": {"base": "GLOBAL_WEBMERCATOR", "num_levels": 22},
             "degrees": {"base": "GLOBAL_GEODETIC", "origin": "nw", "num_levels": 23},
         },
-        "globals": {"image": {"paletted": False}, "cache": {"base_dir": "."}},
+        "globals": {"cache": {"base_dir": "."}},
     }
     (folder / "mapproxy.yaml").write_text(json.dumps(config))
 
