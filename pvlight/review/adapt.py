@@ -154,7 +154,7 @@ def held_out(plots: Polygons, arrays: Polygons) -> NDArray[np.bool_]:
 
     array, plot = shapely.STRtree(plots).query(arrays, predicate="intersects")
     pv_px = np.bincount(places[plot], shapely.area(shapely.intersection(plots[plot], arrays[array])), count)
-    with_pv = np.count_nonzero(pv_px >= 1)
+    with_pv = int((pv_px >= 1).sum())
     if with_pv < 2:
         raise InputError(
             f"The checked plots hold PV in {with_pv} place(s), and adapting needs one to learn from and "

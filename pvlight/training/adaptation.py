@@ -19,7 +19,7 @@ from lightning.pytorch import Trainer, seed_everything
 from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.utilities.warnings import PossibleUserWarning
 from torch import Tensor, nn
-from torch.optim import AdamW
+from torch.optim import AdamW, Optimizer
 from tqdm import tqdm
 
 from pvlight.data.dataset import Tile
@@ -38,14 +38,21 @@ STEPS, MAX_TIME = 600, timedelta(minutes=4)
 # The crops on false positives are chosen anew for each epoch.
 _STEPS_PER_EPOCH = 50
 _CROP_PX, _BATCH_SIZE = 128, 8
-_OPTIMIZER = partial(AdamW, lr=6e-4, weight_decay=0.0)
+_OPTIMIZER: partial[Optimizer] = partial(AdamW, lr=6e-4, weight_decay=0.0)
 _ENCODER_LR_FACTOR = 0.3
-TUNED_SHARE = 0.7
-"""The tuned weights' share of the result."""
+TUNED_SHARE = 0.5
+"""The tuned weights' share of the result. With more, held-out plots gained nothing and California lost."""
 _SHARES = CropShares(on_pv=0.5, on_errors=0.2)
 # With milder augmentation than it was trained with, the built-in model would unlearn shadows and grey roofs.
+# Nets are its costliest mistake, and a sample may meet none of them.
 _AUGMENTATION = Augmentation(
-    scale_jitter=0.25, colour_jitter=0.3, shadows=0.2, decoys=0.2, dark_modules=0.05, pasted_arrays=0.05
+    scale_jitter=0.25,
+    colour_jitter=0.3,
+    shadows=0.2,
+    decoys=0.3,
+    nets=0.3,
+    dark_modules=0.05,
+    pasted_arrays=0.05,
 )
 # Background above this probability is a near miss, and is shown as often as a false positive.
 _NEAR_MISS = 0.1

@@ -34,6 +34,7 @@ class DataSettings:
     colour_jitter: float
     shadows: float
     decoys: float
+    nets: float
     dark_modules: float
     pasted_arrays: float
 
