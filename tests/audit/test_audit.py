@@ -12,6 +12,7 @@ from sklearn.metrics import jaccard_score, log_loss
 
 import pvlight
 from pvlight import InputError, PvlightWarning, load_calibration, load_segmenter
+from pvlight.checkpoints.groups import stored_record
 from tests.helpers import (
     RELEASED,
     TINY_CHECKPOINT,
@@ -34,7 +35,7 @@ def test_calibrate_needs_only_val_spares_its_input_and_keeps_other_modes(roofs, 
     audit.write(tmp_path)
     report, record = read_json(tmp_path / "calibration.json"), load_calibration(calibrated, "flips")
     assert source.read_bytes() == before
-    assert load_calibration(calibrated, "d4") == load_calibration(source, "d4")
+    assert stored_record(load_calibration(calibrated, "d4")) == stored_record(load_calibration(source, "d4"))
     without_tta = pvlight.calibrate(tmp_path / "data", source, tta="none").model.record
     assert load_calibration(calibrated).temperature == pytest.approx(without_tta.temperature)
     assert record.temperature != pytest.approx(without_tta.temperature)

@@ -1,5 +1,6 @@
 import hashlib
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ from scipy.special import expit
 
 import pvlight
 from pvlight import InputError, NotCalibratedError, PvlightWarning, load_calibration, load_segmenter
+from pvlight.checkpoints.groups import hashed_groups
 from tests.helpers import RELEASED, TINY_CHECKPOINT, edit_checkpoint, fake_model
 
 
@@ -66,7 +68,11 @@ def test_a_saved_model_opens_with_its_card_records_mode_and_probabilities(scene,
     model.save(tmp_path / "new/model.ckpt")
     saved = pvlight.load_model(tmp_path / "new/model.ckpt")
     assert [path.name for path in (tmp_path / "new").iterdir()] == ["model.ckpt"]
-    assert (saved.card, saved.records, saved.tta) == (model.card, model.records, "none")
+    assert saved.card == replace(model.card, train_groups=hashed_groups(model.card.train_groups))
+    assert saved.records == {
+        tta: replace(record, groups=hashed_groups(record.groups)) for tta, record in model.records.items()
+    }
+    assert saved.tta == "none"
     assert saved.sha256 == hashlib.sha256((tmp_path / "new/model.ckpt").read_bytes()).hexdigest()
     assert np.array_equal(saved.probabilities(scene), model.probabilities(scene))
 
