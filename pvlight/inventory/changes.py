@@ -37,6 +37,11 @@ _SAME_IOU = 0.6
 _MAX_OFFSET_M = 15
 # This many arrays vote on that offset. Each supports those that are within this distance of its own.
 _VOTERS, _AGREEMENT_M = 500, 0.75
+# One sheet of a map may have an offset of its own, which this many neighbouring arrays must share. So many
+# such parts are looked for.
+_LEAST_IN_PART, _MAX_PARTS = 5, 30
+# Of their nearest neighbours, under this share lie in place.
+_MOST_IN_PLACE = 0.4
 # Two maps that both have this many arrays on common ground share at least this part of them.
 _MANY, _LEAST_SHARED = 10, 0.2
 # Maps that state no searched ground are of the same place if their arrays come this near.
@@ -50,7 +55,7 @@ class Changes:
     Attributes:
         fields: Each array's ``id``, ``status`` and ``added_m2``.
         gone: The earlier arrays that the map lacks.
-        new_outside_previous: The number of new arrays that lie where the earlier map did not search.
+        new_outside_previous: The number of new arrays that the earlier map did not search for.
         highest_id: The highest number that either map, or any before them, has used as an id.
         shift_m: How far the earlier map as a whole lay off, which was taken out.
         not_searched: The number of earlier arrays that were taken out of ``gone``.
@@ -85,12 +90,17 @@ class Changes:
 
 @dataclass(frozen=True, eq=False)
 class EarlierMap:
-    """The ``arrays`` of an earlier map, and the ground that it ``searched``, if that is known."""
+    """The ``arrays`` of an earlier map, and the ground that it ``searched``, if that is known.
+
+    It kept no array under ``min_area_m2``, and found and ``dropped`` these outlines.
+    """
 
     arrays: GeoDataFrame
     searched: SearchedGround | None
     highest_id: int
     grid: Georeference
+    min_area_m2: float
+    dropped: Polygons
 
     @classmethod
     def of(cls, pv_map: PVMap, grid: Georeference) -> Self:
@@ -110,7 +120,9 @@ class EarlierMap:
             raise _elsewhere()
         # The id of an array that went in an earlier round is never given out again.
         highest = max(highest_number(arrays["id"]), pv_map.summary.get("change", {}).get("highest_id", 0))
-        return cls(arrays, searched, highest, grid)
+        dropped = pv_map.survey["dropped"] if pv_map.survey else np.empty(0, object)
+        dropped = grid.to_pixels(pv_map.grid.project(dropped, grid.crs), grid.crs)
+        return cls(arrays, searched, highest, grid, pv_map.summary["assumptions"]["min_area_m2"], dropped)
 
     def to_dict(self) -> dict[str, Any]:
         searched = self.searched.to_dict() if self.searched else None
@@ -119,7 +131,8 @@ class EarlierMap:
     @classmethod
     def from_dict(cls, stored: dict[str, Any]) -> Self:
         searched = SearchedGround.from_dict(stored["searched"]) if stored["searched"] else None
-        return cls(stored["arrays"], searched, stored["highest_id"], Georeference.from_dict(stored["grid"]))
+        values: dict[str, Any] = {"searched": searched, "grid": Georeference.from_dict(stored["grid"])}
+        return cls(**stored | values)
 
     def compare(
         self, arrays: GeoDataFrame, searched: SearchedGround | None, own_ids: Series | None = None
@@ -134,7 +147,7 @@ class EarlierMap:
         shift = _common_shift(new, self.arrays.geometry.to_numpy(), pixel_m)
         old = shapely.transform(self.arrays.geometry.to_numpy(), lambda xy: xy + shift)
         searched_before = _shifted(self.searched, shift) if self.searched else None
-        links = _link(new, old, pixel_m)
+        links, old = _with_shifted_parts(_link(new, old, pixel_m), new, old, pixel_m)
         looked_now = searched or ground_around(new, self.grid, _SHIFT_M)
         looked_before = searched_before or ground_around(old, self.grid, _SHIFT_M)
         is_old_in_sight = looked_now.covers(old)
@@ -142,7 +155,10 @@ class EarlierMap:
             _check_same_place(looked_now, looked_before, are_known=bool(searched and searched_before))
         _check_aligned(links, min(is_old_in_sight.sum(), looked_before.covers(new).sum()))
         count, new_groups, old_groups = _linked_groups(links, len(new), len(old))
-        is_new = ~np.isin(new_groups, old_groups)
+        is_unmatched = ~np.isin(new_groups, old_groups)
+        is_new = is_unmatched.copy()
+        dropped = shapely.transform(self.dropped, lambda xy: xy + shift)
+        is_new[shapely.STRtree(dropped).query(new, "intersects")[0]] = False
 
         # Each array is judged by its whole group, and at the edge of either map only where both looked.
         area_now = np.bincount(new_groups, _areas_in(new, searched_before), count)
@@ -151,15 +167,11 @@ class EarlierMap:
         growth = (area_now - area_before).astype(float)
         growth[np.abs(growth) <= _tolerance(area_before, edges, pixel_m)] = 0
         whole_areas = np.bincount(new_groups, shapely.area(new), count)
-        added_share = np.where(is_new, 1, growth[new_groups] / whole_areas[new_groups])
+        added_share = np.where(is_unmatched, is_new, growth[new_groups] / whole_areas[new_groups])
         status = np.select([is_new, added_share > 0], ["new", "extended"], "unchanged")
         added_m2 = (arrays["area_m2"].to_numpy() * added_share).round(3)
 
-        unseen = 0
-        if searched_before:
-            unseen = int(np.sum(~searched_before.covers(shapely.centroid(new[is_new]))))
-        if unseen:
-            warn(f"{unseen:,} of the new arrays lie where the earlier map did not search. They may be old.")
+        unseen = self._count_unsought(arrays[is_new], searched_before)
         ids = self._inherited_ids(links, len(new), own_ids)
         is_missing = ~np.isin(old_groups, new_groups)
         changes = Changes(
@@ -171,6 +183,20 @@ class EarlierMap:
             shift_m=round(float(np.hypot(*shift)) * pixel_m, 2),
         )
         return changes.where_searched(is_old_in_sight[is_missing])
+
+    def _count_unsought(self, new: GeoDataFrame, searched_before: SearchedGround | None) -> int:
+        """Count and name the ``new`` arrays that the earlier map would lack even if they were there."""
+        is_outside = np.zeros(len(new), bool)
+        if searched_before:
+            is_outside = ~searched_before.covers(shapely.centroid(new.geometry.to_numpy()))
+        if outside := int(is_outside.sum()):
+            warn(f"{outside:,} of the new arrays lie where the earlier map did not search. They may be old.")
+        if small := int((~is_outside & (new["area_m2"] < self.min_area_m2)).sum()):
+            warn(
+                f"{small:,} of the new arrays are under the earlier map's minimum area, so they may be old. "
+                f"To compare like with like, give --min-area {self.min_area_m2:g}."
+            )
+        return outside + small
 
     def _inherited_ids(self, links: DataFrame, count: int, own_ids: Series | None) -> Series:
         """Give each earlier id to the array that overlaps it most, and number the other arrays."""
@@ -239,6 +265,40 @@ def _common_shift(new: Polygons, old: Polygons, pixel_m: float) -> NDArray[np.fl
     if not is_clear:
         return np.zeros(2)
     return np.median(offsets[from_best <= _SHIFT_M], axis=0) / pixel_m
+
+
+def _with_shifted_parts(
+    links: DataFrame, new: Polygons, old: Polygons, pixel_m: float
+) -> tuple[DataFrame, Polygons]:
+    """Link the arrays in parts of a map that have a shift of their own. Return all links and old outlines."""
+    old, neighbours, count = old.copy(), scipy.spatial.KDTree(_centres(old)), len(links)
+    for _ in range(_MAX_PARTS):
+        ours = np.setdiff1d(np.arange(len(new)), links["new"])
+        theirs = np.setdiff1d(np.arange(len(old)), links["old"])
+        if min(len(ours), len(theirs)) < _LEAST_IN_PART:
+            break
+        shift = _common_shift(new[ours], old[theirs], pixel_m)
+        if not shift.any():
+            break
+        shifted = _moved(old[theirs], np.tile(shift, (len(theirs), 1)))
+        more = _link(new[ours], shifted, pixel_m)
+        found = more["old"].unique()
+        if len(found) < _LEAST_IN_PART:
+            break
+        # Arrays that went and came among others that stayed in place are no shifted part.
+        _, nearest = neighbours.query(_centres(old[theirs[found]]), k=[2, 3])
+        if np.isin(nearest, links["old"]).mean() >= _MOST_IN_PLACE:
+            break
+        old[theirs[found]] = shifted[found]
+        links = concat(
+            [links, more.assign(new=ours[more["new"]], old=theirs[more["old"]])], ignore_index=True
+        )
+    if len(links) > count:
+        warn(
+            f"{len(links) - count:,} arrays lie off their earlier places together, as on a shifted sheet, "
+            "and count as the same arrays."
+        )
+    return links, old
 
 
 def _linked_groups(links: DataFrame, new: int, old: int) -> tuple[int, NDArray[np.intp], NDArray[np.intp]]:

@@ -170,3 +170,31 @@ def test_an_array_of_many_parts_is_the_same_as_those_parts():
     for before, after in (([MultiPolygon(tables)], moved), (tables, [MultiPolygon(moved)])):
         pv_map = compared(before, after)
         assert (set(pv_map.arrays["status"]), len(pv_map.gone)) == ({"unchanged"}, 0)
+
+
+def test_arrays_that_the_earlier_map_filtered_out_are_not_new_in_silence(tmp_path):
+    arrays = [area(10, 10, 18, 14), area(40, 10, 42, 12), area(70, 10, 72, 12)]
+    earlier = pvlight.measure(frame(arrays[:2]), min_area_m2=10)
+    change = pvlight.measure(frame(arrays[:2]), previous=earlier).summary["change"]
+    assert (change["unchanged"]["arrays"], change["added_kwp"]) == (2, 0)
+    earlier = mapped(tmp_path, arrays, min_area_m2=10)
+    with pytest.warns(PvlightWarning, match="2 of the new arrays are under .* --min-area 10"):
+        assert mapped(tmp_path, arrays, previous=earlier).summary["change"]["new_outside_previous"] == 2
+    assert mapped(tmp_path, arrays, previous=earlier, min_area_m2=10).summary["change"]["new"]["arrays"] == 0
+
+
+HOUSES = [area(x, y, x + 8, y + 4) for x in range(0, 240, 40) for y in range(0, 200, 40)]
+
+
+@pytest.mark.parametrize("shifts", [[(0, 0), (0, 0), (0, 7)], [(9, 0), (0, 0), (-3, -6)]])
+def test_the_shift_of_each_sheet_is_taken_out(shifts):
+    after = [affinity.translate(one, *shifts[number // 10]) for number, one in enumerate(HOUSES)]
+    with pytest.warns(PvlightWarning, match="as on a shifted sheet"):
+        pv_map = compared(HOUSES, after[:22] + after[23:])
+    assert (set(pv_map.arrays["status"]), pv_map.gone["id"].tolist()) == ({"unchanged"}, [23])
+
+
+def test_arrays_that_went_and_came_among_others_that_stayed_are_no_shifted_sheet():
+    after = [affinity.translate(one, 0, 7 * (number % 4 == 0)) for number, one in enumerate(HOUSES)]
+    change = compared(HOUSES, after).summary["change"]
+    assert (change["new"]["arrays"], change["unchanged"]["arrays"]) == (8, 22)
