@@ -18,6 +18,7 @@ from pyogrio.errors import DataLayerError, DataSourceError, GeometryError
 
 from pvlight.errors import InputError, warn
 from pvlight.files import name_of
+from pvlight.geo.georeference import parse_crs
 from pvlight.geo.locations import Location, location_of, ogr_name
 
 MAX_FEATURES = 2_000_000
@@ -55,7 +56,7 @@ def read_file(source: str, with_fields: bool) -> GeoDataFrame:
         features = read_frame(
             _as_collection(geojson) if is_sequence else ogr_name(path),
             0 if is_sequence else layer,
-            columns=None if with_fields or subset else [],
+            columns=None if with_fields or subset or headers else [],
             where=subset or None,
             max_features=MAX_FEATURES + 1,
             **({"@HEADERS": headers} if headers else {}),
@@ -63,7 +64,7 @@ def read_file(source: str, with_fields: bool) -> GeoDataFrame:
         if subset and features.empty:
             raise InputError(f"No feature of {path} is in the subset {subset!r}. Check its spelling.")
         if headers:
-            return _without_empty_rows(features)
+            return _in_stated_crs(_without_empty_rows(features), name_of(name))
         if not subset:
             _warn_of_skipped_features(geojson, len(features), name_of(name))
         if with_fields and _numbers_are_ids(features, path, layer, geojson):
@@ -85,6 +86,10 @@ def read_frame(name: str | bytes, layer: str | int, **options: Any) -> GeoDataFr
     if shapes is None:
         shapes = np.full(len(numbers), None)
     return GeoDataFrame(fields, geometry=shapely.from_wkb(shapes, on_invalid="fix"), crs=about["crs"])
+
+
+def spatial_layers(path: Path) -> list[str]:
+    return [name for name, kind in pyogrio.list_layers(ogr_name(path)) if kind]
 
 
 def as_text(values: Series) -> Series:
@@ -163,6 +168,16 @@ def _chosen_layer(path: Location, options: dict[str, str]) -> str:
 def _without_empty_rows(table: GeoDataFrame) -> GeoDataFrame:
     cells = DataFrame(table).drop(columns="geometry").replace(r"^\s*$", None, regex=True)
     return table[cells.notna().any(axis=1) | ~table.geometry.isna()]
+
+
+def _in_stated_crs(table: GeoDataFrame, name: str) -> GeoDataFrame:
+    """Give a table's shapes the system that its column ``crs`` names, as that of ``arrays.csv`` does."""
+    if table.crs or "crs" not in table or table.geometry.isna().all():
+        return table
+    stated = as_text(table["crs"]).dropna().unique()
+    if len(stated) > 1:
+        raise InputError(f"The column crs of {name} names several systems. Convert all its shapes to one.")
+    return table.set_crs(parse_crs(stated[0], f"The column crs of {name}")) if len(stated) else table
 
 
 def _geojson_text(path: Location) -> bytes:

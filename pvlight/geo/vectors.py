@@ -344,7 +344,12 @@ def _check_one_class(labels: GeoDataFrame, source: Vectors) -> None:
 
 
 def _outside(features: GeoDataFrame, name: str, grid: Georeference) -> InputError:
-    message = f"The polygons in {name} lie outside the image. Check both coordinate systems."
+    message = f"The polygons in {name} lie outside the image or the map. Check both coordinate systems."
+    if not features.crs.is_geographic and (np.abs(features.total_bounds) <= (180, 90, 180, 90)).all():
+        message += (
+            " If they are longitudes and latitudes, give a table a column crs that holds EPSG:4326, or save "
+            "any other file with that system."
+        )
     return InputError(message + _pixel_hint(features, grid))
 
 

@@ -8,13 +8,13 @@ import shapely
 from geopandas import GeoDataFrame, GeoSeries
 from pandas import DataFrame, Series, isna
 
-from pvlight.errors import InputError, warn
+from pvlight.errors import InputError, listed, warn
 from pvlight.files import read_csv, write_csv
 from pvlight.formats import MAP_ARRAYS
 from pvlight.geo.exports import converted, position_fields, write_feature_collection, write_geopackage
 from pvlight.geo.georeference import CRS, grid_over, metric_crs
 from pvlight.geo.locations import ogr_name
-from pvlight.geo.vector_files import as_text, read_frame
+from pvlight.geo.vector_files import as_text, read_frame, spatial_layers
 from pvlight.inventory.arrays import EXISTENCE, SIZES
 from pvlight.inventory.summary import Summary
 
@@ -44,8 +44,16 @@ def read_arrays(path: Path, crs: str, more_fields: Mapping[str, str]) -> GeoData
     """Read the arrays of a map, with the same columns and types from each format."""
     if path.suffix == ".csv":
         arrays = _read_csv(path, crs, more_fields)
-    else:
+    elif path.suffix == ".geojson":
         arrays = read_frame(ogr_name(path), 0).reset_index(drop=True)
+    else:
+        own, *others = sorted(spatial_layers(path), key=lambda name: name != path.stem)
+        if others:
+            warn(
+                f"{path} also has the layer {listed(others)}, which is no part of the map and is not read. "
+                f'To measure it, run `pvlight measure "{path.name}|layername={others[0]}" OUT`.'
+            )
+        arrays = read_frame(ogr_name(path), own).reset_index(drop=True)
     types = {**_FIELDS, **more_fields}
     columns = dict.fromkeys(["id", *arrays.columns.drop("geometry"), *types, "geometry"])
     arrays = arrays.reindex(columns=list(columns))

@@ -32,6 +32,8 @@ _NARROWEST_M, _SMALL_SHARE = 1, 0.25
 _MARGIN_M = 500
 # A house and its sheds lie closer together than this.
 _SCATTERED_M = 100
+# A farm or a school may have this many scattered footprints. A name that has more is a kind of building.
+_MOST_SITES = 3
 
 
 class BuildingTotals(NamedTuple):
@@ -62,9 +64,12 @@ class Buildings:
         wider = grid.cropped((slice(-margin, grid.shape[0] + margin), slice(-margin, grid.shape[1] + margin)))
         polygons, fields = read_near(source, "--building-field", field, wider)
         polygons = shapely.transform(polygons, lambda xy: xy - margin)
-        names = fields[field].where(fields[field].notna(), [f"(no name {row + 1})" for row in fields.index])
+        given = fields[field].where(fields[field].str.strip() != "")
+        names = given.where(given.notna(), [f"(no name {row + 1})" for row in fields.index])
         footprints = _united(polygons, names).sort_index()
-        _check_names(fields[field], footprints, pixel_m, f"The field {field} of {source_name(source)}")
+        if kinds := _kinds_among(given, footprints, pixel_m, f"The field {field} of {source_name(source)}"):
+            names = names.mask(names.isin(kinds), [f"{name} ({row + 1})" for row, name in names.items()])
+            footprints = _united(polygons, names).sort_index()
         if field == "building":
             fields = fields.drop(columns=field)
         firsts = fields.set_axis(names.array)[~names.duplicated().to_numpy()].loc[footprints.index]
@@ -183,8 +188,8 @@ def read_buildings_table(path: Path) -> DataFrame:
     return read_table(path, dict.fromkeys(_SUMS, "float") | POSITION_TYPES)
 
 
-def _check_names(names: Series, footprints: GeoSeries, pixel_m: float, what: str) -> None:
-    """Refuse a field that holds kinds of building, such as OpenStreetMap's ``yes``, in place of names."""
+def _kinds_among(names: Series, footprints: GeoSeries, pixel_m: float, what: str) -> list[str]:
+    """Return the names that are kinds of building, such as OpenStreetMap's ``yes``, unless most are."""
     counts = names[~names.index.duplicated()].value_counts()
     shared = footprints.loc[counts.index[counts > 1]].to_numpy()
     parts, owners = shapely.get_parts(shared, return_index=True)
@@ -197,11 +202,18 @@ def _check_names(names: Series, footprints: GeoSeries, pixel_m: float, what: str
             f"{what} names nothing: {counts.iloc[0]:,} footprints are called {counts.index[0]!r}. Give "
             "--building-field a field that differs from building to building, such as an id."
         )
-    if len(scattered):
+    kinds, sites = scattered.index[scattered > _MOST_SITES], scattered.index[scattered <= _MOST_SITES]
+    if len(kinds):
         warn(
-            f"{what} gives footprints that lie far apart the same name: {listed(scattered.index)}. Each name "
-            "is one row of the list of buildings."
+            f"{what} gives many footprints that lie far apart the name {listed(kinds)}, which names nothing. "
+            "Each is a building of its own, with the number of its feature after that name."
         )
+    if len(sites):
+        warn(
+            f"{what} gives footprints that lie far apart the same name: {listed(sites)}. Each name is one "
+            "row of the list of buildings."
+        )
+    return kinds.tolist()
 
 
 def _united(shapes: Polygons, keys: Series) -> GeoSeries:

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from pandas import DataFrame, to_numeric
 
 from pvlight.geo.georeference import Georeference
+from pvlight.geo.vector_files import as_text
 from pvlight.inventory.summary import Summary
 
 # Converting coordinates to another system and back moves them by up to a millimetre or two.
@@ -37,19 +38,43 @@ def figures_of(arrays: DataFrame, names: Iterable[str]) -> DataFrame:
 
 
 def unedited_rows(
-    arrays: GeoDataFrame, grid: Georeference, marks: NDArray[np.float64], figures: DataFrame
+    arrays: GeoDataFrame, grid: Georeference, marks: NDArray[np.float64], fields: DataFrame
 ) -> NDArray[np.intp] | None:
-    """Return the row of each array that has these ``marks`` and ``figures``, or None after an edit."""
-    now = marks_of(arrays, grid)
-    if len(now) != len(marks) or not np.isfinite(now).all():
+    """Return the row of each array that had these ``marks`` and ``fields``, or None after an edit."""
+    rows = _rows_with(marks, arrays, grid)
+    if len(arrays) != len(marks) or (rows < 0).any():
         return None
-    rows = np.arange(len(now))
-    if (np.abs(now - marks) > _SAME_M).any():
-        distances, rows = scipy.spatial.KDTree(now).query(marks, p=np.inf)
-        if distances.max() > _SAME_M:
-            return None
-    is_same = np.isclose(figures_of(arrays, figures.columns).to_numpy(float)[rows], figures, equal_nan=True)
-    return rows if is_same.all() else None
+    return None if _differing(arrays.iloc[rows], fields.select_dtypes("number")) else rows
+
+
+def edited_fields(
+    arrays: GeoDataFrame, grid: Georeference, marks: NDArray[np.float64], fields: DataFrame
+) -> list[str]:
+    """Return the ``fields`` that were changed in arrays whose outlines were not."""
+    rows = _rows_with(marks, arrays, grid)
+    return _differing(arrays.iloc[rows[rows >= 0]], fields[rows >= 0])
+
+
+def _rows_with(marks: NDArray[np.float64], arrays: GeoDataFrame, grid: Georeference) -> NDArray[np.intp]:
+    """Return the row of the array that has each of the ``marks``, or -1 if none has."""
+    now = marks_of(arrays, grid)
+    if now.shape == marks.shape and (np.abs(now - marks) <= _SAME_M).all():
+        return np.arange(len(now))
+    shaped = np.flatnonzero(np.isfinite(now).all(axis=1))
+    _, nearest = scipy.spatial.KDTree(now[shaped]).query(marks, p=np.inf, distance_upper_bound=_SAME_M)
+    return np.append(shaped, -1)[nearest]
+
+
+def _differing(arrays: DataFrame, fields: DataFrame) -> list[str]:
+    now, names = DataFrame(arrays).reindex(columns=fields.columns), []
+    for name, before in fields.items():
+        if before.dtype.kind in "iuf":
+            is_same = np.isclose(figures_of(now, [name])[name], before, equal_nan=True)
+        else:
+            is_same = as_text(now[name]).fillna("").to_numpy() == before.fillna("").to_numpy()
+        if not is_same.all():
+            names.append(name)
+    return names
 
 
 def fit_their_summary(arrays: GeoDataFrame, grid: Georeference, summary: Summary) -> bool:

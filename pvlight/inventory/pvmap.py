@@ -8,6 +8,7 @@ import shutil
 import zlib
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import cached_property
 from itertools import chain, product
@@ -161,7 +162,7 @@ class PVMap:
     def unedited_rows(self) -> NDArray[np.intp] | None:
         """Return the rows of `arrays` in the order in which they were measured, or None after an edit."""
         if self.survey is not None:
-            return unedited_rows(self.arrays, self.grid, self.survey["marks"], self.survey["figures"])
+            return unedited_rows(self.arrays, self.grid, self.survey["marks"], self.survey["fields"])
         return (
             np.arange(len(self.arrays)) if fit_their_summary(self.arrays, self.grid, self.summary) else None
         )
@@ -312,7 +313,8 @@ def write_map(
     pv_map.check_unedited()
     pv_map = _for_another_folder(pv_map)
     summary = pv_map.summary.copy()
-    with result_folder(out, _KIND, stale=FILE_NAMES) as stage:
+    replaces_a_check = not summary["sample"] and _holds_a_checked_map(out)
+    with result_folder(out, _KIND, stale=FILE_NAMES, keep=replaces_a_check) as stage:
         for name in names:
             write_arrays(stage / name, pv_map.arrays, summary)
         if DRAWING in names:
@@ -329,6 +331,12 @@ def write_map(
     pv_map.folders.append(out.absolute())
     raster = out.absolute() / PROBABILITIES if PROBABILITIES in summary["files"] else None
     return replace(pv_map, summary=summary, probabilities=raster, stored_drawing=pv_map._drawing)
+
+
+def _holds_a_checked_map(folder: Path) -> bool:
+    with suppress(KeyError, OSError, TypeError, ValueError):  # There is no summary, or another program's.
+        return bool(json.loads((folder / SUMMARY).read_bytes())["sample"])
+    return False
 
 
 def _for_another_folder(pv_map: PVMap) -> PVMap:

@@ -15,11 +15,19 @@ from pvlight.geo.locations import location_of
 from pvlight.geo.vectors import Polygons
 from pvlight.inventory.arrays import Assumptions, distinct_names, layer_fields
 from pvlight.inventory.buildings import Buildings
+from pvlight.inventory.edits import edited_fields
 from pvlight.inventory.layers import TOTALS, Layers, LayerSources
 from pvlight.inventory.pvmap import PVMap, local_paths
 from pvlight.inventory.roofs import Roofs, fit_roofs, roof_fields, roofs_from_dict, roofs_from_fields
 from pvlight.inventory.summary import Summary, layer_paths, provenance_of, without_paths
-from pvlight.inventory.survey import WHEN_MADE, Arrays, Survey, added_fields, kept_buildings
+from pvlight.inventory.survey import (
+    PROBABILITY_FIELDS,
+    WHEN_MADE,
+    Arrays,
+    Survey,
+    added_fields,
+    kept_buildings,
+)
 from pvlight.inventory.survey_file import same_values
 
 # Another build of the libraries may fit the same heights a little differently.
@@ -42,6 +50,7 @@ def open_survey(pv_map: PVMap, sources: LayerSources, assumptions: Assumptions) 
     stored, summary = pv_map.survey, pv_map.summary
     if stored:
         own = Layers.from_dict(stored["layers"], summary.get("layers", {}))
+        _name_edited_fields(pv_map, stored)
     else:
         summary = without_paths(summary)
         own, sources = _read_again(pv_map, summary, sources)
@@ -130,6 +139,15 @@ def without_added_fields(table: GeoDataFrame, pv_map: PVMap) -> GeoDataFrame:
     names = pv_map.summary.get("layers", {})
     zone = ["zone"] if names.get("zones") or pv_map.zones is not None else []
     return table.drop(columns=[*zone, *layer_fields(names)], errors="ignore")
+
+
+def _name_edited_fields(pv_map: PVMap, stored: dict[str, Any]) -> None:
+    edited = edited_fields(pv_map.arrays, pv_map.grid, stored["marks"], stored["fields"])
+    if lost := [name for name in edited if name not in PROBABILITY_FIELDS]:
+        warn(
+            f"The edits of the arrays' {listed(lost)} are dropped, because pvlight derives that from the "
+            "outlines, the assumptions and the layers. Change those, or use a field of your own."
+        )
 
 
 def _known_arrays(pv_map: PVMap, tilt_deg: float) -> Arrays:

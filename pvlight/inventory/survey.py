@@ -30,7 +30,7 @@ from pvlight.inventory.arrays import (
 from pvlight.inventory.backdrop import Backdrop
 from pvlight.inventory.buildings import Buildings
 from pvlight.inventory.changes import Changes, EarlierMap
-from pvlight.inventory.edits import figures_of, marks_of
+from pvlight.inventory.edits import marks_of
 from pvlight.inventory.energy import yearly_output
 from pvlight.inventory.frame import SamplingFrame
 from pvlight.inventory.layers import INPUTS, TOTALS, Layers
@@ -312,7 +312,6 @@ class Survey:
             layers = replace(
                 layers, buildings=kept_buildings(layers.buildings, self.ground, listed["building"])
             )
-        numbers = [name for name, kind in added_fields(layers).items() if kind != "str"]
         stored = {
             "grid": self.grid.to_dict(),
             "layers": layers.to_dict(),
@@ -320,7 +319,7 @@ class Survey:
             "roofs": roofs_to_dict(arrays.roofs) if self.layers.has("dsm") else None,
             "dropped": self.dropped,
             "marks": marks_of(on_map, self.grid),
-            "figures": figures_of(on_map, [*MEASURED, *PROBABILITY_FIELDS, *numbers]),
+            "fields": DataFrame(on_map[[*MEASURED, *PROBABILITY_FIELDS, *added_fields(layers)]]),
         }
         if checked:
             roofs = roofs_to_dict(checked.mapped.roofs)

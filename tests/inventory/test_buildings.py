@@ -1,3 +1,5 @@
+import warnings
+
 import pytest
 from pandas import Series
 from shapely import box, contains_xy
@@ -120,3 +122,12 @@ def test_a_building_whose_fields_were_dropped_is_listed_without_them():
     with pytest.warns(PvlightWarning, match=r"1 building.*--buildings"):
         table = buildings.totals(arrays, grid, grid.crs).table
     assert table[["building", "owner"]].fillna("").to_numpy().tolist() == [["b", ""], ["c", "Z"]]
+
+
+@pytest.mark.parametrize(("name", "first"), [("yes", "yes (1)"), (" ", "(no name 1)")])
+def test_footprints_with_a_kind_or_a_blank_among_true_names_are_buildings_of_their_own(name, first):
+    houses = frame([area(n * 80, 0, n * 80 + 8, 4) for n in range(10)], name=[name] * 4 + list("zzABCD"))
+    with warnings.catch_warnings(action="ignore"):
+        table = pvlight.measure(houses, buildings=houses, building_field="name").buildings
+    assert table["arrays"].tolist() == [1] * 8 + [2]
+    assert first in table["building"].tolist()

@@ -121,3 +121,20 @@ def test_an_array_beyond_the_map_is_not_put_in_the_zones_that_the_map_had_cut_to
         assert pvlight.measure(pv_map).zones is None
     again = pvlight.measure(pv_map, zones=street.ZONES, zone_field="name")
     assert again.zones["kwp"].tolist() == [kwp_at(60)] * 2
+
+
+@pytest.mark.parametrize(("field", "value"), [("zone", "007"), ("tilt_deg", 10.0)])
+def test_an_edit_of_a_field_that_is_derived_is_named_when_it_is_dropped(pv_map, tmp_path, field, value):
+    pv_map.write(tmp_path)
+    edit(tmp_path / "arrays.geojson", lambda arrays: arrays.assign(**{field: value}))
+    with pytest.warns(PvlightWarning, match="was edited|are dropped"):
+        again = pvlight.measure(tmp_path)
+    assert f"The edits of the arrays' {field} are dropped" in again.summary["warnings"][-1]
+    assert again.arrays[field].tolist() == pv_map.arrays[field].tolist()
+
+
+def test_a_further_layer_of_the_geopackage_is_named(pv_map, tmp_path):
+    pv_map.write(tmp_path, "gpkg")
+    pv_map.arrays[:3].to_file(tmp_path / "arrays.gpkg", layer="corrected")
+    with pytest.warns(PvlightWarning, match="layername=corrected"):
+        assert len(pvlight.measure(tmp_path).arrays) == 11

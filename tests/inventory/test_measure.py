@@ -92,3 +92,14 @@ def test_fields_whose_names_clash_are_all_kept_and_integers_with_gaps_stay_integ
         "c",
     ]
     assert ",7," in (tmp_path / "arrays.csv").read_text("utf-8")
+
+
+@pytest.mark.filterwarnings("ignore:.*names no coordinate system")
+def test_a_table_of_zones_in_degrees_is_refused_with_a_cure_that_works(tmp_path):
+    table = frame([area(-5, -5, 15, 10)], name=["west"]).to_crs(4326).to_wkt()
+    options = {"zones": tmp_path / "zones.csv", "zone_field": "name"}
+    table.to_csv(options["zones"], index=False)
+    with pytest.raises(InputError, match=r"longitudes and latitudes.* column crs"):
+        pvlight.measure(frame(ROOFS), **options)
+    table.assign(crs="EPSG:4326").to_csv(options["zones"], index=False)
+    assert pvlight.measure(frame(ROOFS), **options).arrays["zone"].fillna("").tolist() == ["west", ""]

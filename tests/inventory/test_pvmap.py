@@ -136,6 +136,15 @@ def test_a_warning_about_one_format_reaches_the_summary_and_the_report_of_its_fo
     assert "too long for a spreadsheet" not in read_map(tmp_path / "second").report
 
 
+def test_a_checked_map_is_kept_when_an_unchecked_one_takes_its_place(maps, tmp_path):
+    for _ in range(2):
+        maps["checked"].write(tmp_path)
+    with pytest.warns(PvlightWarning, match="are kept"):
+        maps["plain"].write(tmp_path)
+    assert read_json(tmp_path / "summary.1.json")["kwp_expected"] == maps["checked"].summary["kwp_expected"]
+    assert (tmp_path / "report.1.html").read_text("utf-8") == maps["checked"].report
+
+
 def test_the_probabilities_outlast_their_map(tmp_path):
     path = vectorize(save_raster(tmp_path / "a.tif", MASK), mask=True, probabilities=True).probabilities
     gc.collect()
