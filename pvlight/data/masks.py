@@ -15,7 +15,7 @@ from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.ndimage import maximum_filter
+from scipy.ndimage import label, maximum_filter
 
 from pvlight.errors import InputError, listed, warn
 from pvlight.geo.pixels import TRANSPARENT, brightness, is_colour, read_values
@@ -40,7 +40,7 @@ class MaskReading:
     def decode(self, values: NDArray) -> NDArray[np.uint8]:
         """Return 0 for background, 1 for PV and ``IGNORE_INDEX`` for ignored pixels."""
         if self.threshold is None:
-            is_pv = _is_among(values, self.positive_values)
+            is_pv = _is_among(values, {code for one in self.positive_values for code in _meanings(one)})
         else:
             is_pv = brightness(values) > self.threshold
         is_ignored = np.isnan(values) | _is_among(values, self.ignored_values)
@@ -82,8 +82,10 @@ class Void(IntEnum):
 # A void is the background if it makes up this share of what surrounds the arrays. Many tools declare 0 as
 # nodata by default, also beside faint probabilities, so it needs less.
 _BACKGROUND_SHARES = {Void.ZERO: 0.1, Void.NODATA: 0.6, Void.TRANSPARENT: 0.6}
-# The surroundings of about twenty arrays settle it, in squares whose side is the reach.
-_ENOUGH_SQUARES = 250
+# The surroundings reach beyond a blurred edge, and an island is as large as a block of houses at most.
+_SURROUNDINGS_M, _LARGEST_ISLAND_M2 = 4, 20_000
+# The surroundings of about twenty arrays settle it. So do a few windows without any void.
+_ENOUGH_M2, _ENOUGH_WHOLE_WINDOWS = 4000, 4
 
 
 def voids_in(values: NDArray, known: NDArray[np.bool_]) -> NDArray[np.uint8]:
@@ -94,29 +96,41 @@ def voids_in(values: NDArray, known: NDArray[np.bool_]) -> NDArray[np.uint8]:
     return voids
 
 
-def background_voids(windows: Iterable[tuple[NDArray, NDArray, NDArray]], reach_px: int) -> set[Void]:
+def background_voids(windows: Iterable[tuple[NDArray, NDArray, NDArray]], gsd: float) -> set[Void]:
     """Return the voids that are a mask's background, and so are ground that was searched.
 
-    The background is what the arrays lie in. A true gap touches few of them, and those on one side only.
+    The background is what the arrays lie in, alone or on islands such as their roofs. A true gap touches few
+    of them, and those on one side only.
 
     Args:
         windows: Parts of the mask, each as its values, which of them are PV, and their ``voids_in``. Only as
             many are read as it takes.
-        reach_px: How far around the arrays to look. It must reach beyond a blurred edge.
     """
+    reach_px, whole_windows = max(2, round(_SURROUNDINGS_M / gsd)), 0
     around, anywhere = np.zeros(len(Void), int), np.zeros(len(Void), int)
     for values, is_pv, voids in windows:
-        is_whole = not voids.any()
-        voids = np.where((values == 0) & ~is_pv, np.uint8(Void.ZERO), voids)
-        is_near = is_whole or maximum_filter(is_pv, 2 * reach_px + 1)
-        around += np.bincount(voids[is_near & ~is_pv], minlength=len(Void))
-        anywhere += np.bincount(voids[~is_pv], minlength=len(Void))
-        if around.sum() > _ENOUGH_SQUARES * reach_px**2:
+        kinds = np.where((values == 0) & ~is_pv, np.uint8(Void.ZERO), voids)
+        anywhere += np.bincount(kinds[~is_pv], minlength=len(Void))
+        if voids.any():
+            found = is_pv | _islands(voids == Void.NONE, _LARGEST_ISLAND_M2 / gsd**2)
+            is_near = maximum_filter(found, 2 * reach_px + 1) & ~found
+            around += np.bincount(kinds[is_near], minlength=len(Void))
+        else:
+            whole_windows += 1
+        if around.sum() * gsd**2 > _ENOUGH_M2 or whole_windows == _ENOUGH_WHOLE_WINDOWS:
             break
-    if not around.any():  # Without arrays, voids beside any other background are gaps.
-        return {Void.ZERO} if anywhere[Void.ZERO] > anywhere[Void.NONE] / 9 else set()
+    if not around.any():  # Without arrays, only a ground of zeros is known to be a background.
+        return {Void.ZERO} if anywhere[Void.ZERO] > anywhere[Void.NONE] else set()
     shares = around / around.sum()
     return {void for void, least in _BACKGROUND_SHARES.items() if shares[void] >= least}
+
+
+def _islands(known: NDArray[np.bool_], largest_px: float) -> NDArray[np.bool_]:
+    """Return the small regions that lie wholly in voids. One alone may be all that was photographed."""
+    regions, _ = label(known)
+    is_island = np.bincount(regions.ravel()) <= largest_px
+    is_island[np.r_[0, regions[0], regions[-1], regions[:, 0], regions[:, -1]]] = False
+    return is_island[regions] & (is_island.sum() > 1)
 
 
 def read_mask(path: Path, window: Window | None = None) -> NDArray:
@@ -191,7 +205,7 @@ def check_reading(reading: MaskReading, values: Set[float]) -> None:
     # Masks with an id for each object hold many values too, but seldom end at white.
     holds_ids = reading.threshold == 0 and top > 1 and top not in (255, 65535)
     is_blurred = len(values) > 32 and not holds_ids
-    if absent := set(reading.positive_values) - values:
+    if absent := {one for one in reading.positive_values if values.isdisjoint(_meanings(one))}:
         warn(f"--positive-values names {_listed(absent)}, which no mask holds. They hold {_listed(values)}.")
     if is_blurred and reading.threshold is None:
         warn("The masks hold many values, as blurred or JPEG ones do. If so, use --mask-threshold instead.")
@@ -218,6 +232,11 @@ def warn_if_drawn_in_alpha(values: Set[float], name: str) -> None:
             f"There is no PV in {name}: every pixel is black, or made transparent by an alpha or mask band. "
             "If the mask is drawn in the alpha band, give --positive-values 0."
         )
+
+
+def _meanings(value: float) -> set[float]:
+    """Return a stated value and, as Python makes a number of 0xff0000, the code of the colour it may be."""
+    return {value, TRANSPARENT - value} if 255 < value < 2**24 else {value}
 
 
 def _is_among(values: NDArray, few: Iterable[float]) -> NDArray[np.bool_]:

@@ -45,7 +45,7 @@ TRANSPARENT = -(2**24)
 
 # Nodata is filled with ImageNet's mean colour, because a network would take black for a dark object.
 NODATA_RGB = np.array([124, 116, 104], dtype=np.uint8)[:, None, None]
-# JPEG leaves a black or white collar up to this far from its colour. Black modules and shadows are lighter.
+# JPEG leaves a collar up to this far from its colour. Black modules and shadows are lighter.
 _BLANK_LEVELS = 8
 _SAMPLED_SHEETS = 8
 # The side of the source window that is read at once, and the rows that are held as floats at once.
@@ -113,8 +113,8 @@ def read_mosaic(
 
 
 def is_blank(rgb: NDArray[np.uint8]) -> NDArray[np.bool_]:
-    """Return which pixels are black or white, as the collar of a sheet is that declares no nodata."""
-    return (rgb.max(axis=0) <= _BLANK_LEVELS) | (rgb.min(axis=0) >= 255 - _BLANK_LEVELS)
+    """Return which pixels are black, white or a pure colour such as magenta, as collars are."""
+    return ((rgb <= _BLANK_LEVELS) | (rgb >= 255 - _BLANK_LEVELS)).all(axis=0)
 
 
 def check_colours(sheets: Sequence[Sheet], colours: Colours) -> None:

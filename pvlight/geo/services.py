@@ -250,7 +250,9 @@ def _whole_layer(grid: Georeference, lower: NDArray, upper: NDArray) -> Georefer
     """Return a grid like ``grid`` that fills the box between two corners, unless that is too large."""
     width, height = upper - lower
     shape = round(height / -grid.transform.e), round(width / grid.transform.a)
-    if not 0 < min(shape) <= max(shape) <= _WHOLE_LAYER_PX:
+    # Some services state the box with its axes swapped, and it then lies elsewhere.
+    is_here = shapely.box(*lower, *upper).contains(shapely.Point(grid.transform * grid.centre_xy))
+    if not (is_here and 0 < min(shape) <= max(shape) <= _WHOLE_LAYER_PX):
         return None
     corner = Affine.translation(float(lower[0]), float(upper[1]))
     return Georeference(

@@ -21,7 +21,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from pvlight.errors import InputError, UnreadableError, listed
-from pvlight.files import PathLike, name_of
+from pvlight.files import name_of
 from pvlight.geo.georeference import Georeference
 from pvlight.geo.ground import mean_gsd, shape_at
 from pvlight.geo.locations import Location, ServiceLayer
@@ -164,7 +164,7 @@ def imagery_record(mosaic: Mosaic, colours: Colours) -> Record:
     }
 
 
-def open_imagery(pv_map: PVMap, given: Images | None = None, folder: PathLike | None = None) -> Imagery:
+def open_imagery(pv_map: PVMap, given: Images | None = None) -> Imagery:
     """Open the imagery that a map was made from, or raise an error that names ``--imagery``.
 
     A map of a mask, or of an earlier release, has no record of its imagery, and takes any of its place.

@@ -36,7 +36,14 @@ from pvlight.inventory.searched import SearchedGround
 from pvlight.inventory.summary import Provenance
 from pvlight.mapping.blocks import Block, Extent, in_squares
 from pvlight.mapping.imagery import imagery_record
-from pvlight.mapping.sources import MaskSource, NetworkSource, Notes, Reading, check_one_pv_value
+from pvlight.mapping.sources import (
+    MaskSource,
+    NetworkSource,
+    Notes,
+    Reading,
+    check_no_white_collar,
+    check_one_pv_value,
+)
 from pvlight.mapping.store import Store
 from pvlight.mapping.worker import Advance, BlockResult, Plan, map_blocks
 
@@ -49,7 +56,7 @@ _FEWEST_COUNTED = 8
 _NAMED_FAULTS = 8
 # A straightened outline may reach this far beyond the pixels that it was traced from.
 _STRAY_PX = 2
-# A larger black or white patch is a gap in the imagery, even if imagery lies all around it.
+# A larger blank patch is a gap in the imagery, even if imagery lies all around it.
 _LARGEST_BLANK_ROOF_M2 = 2000
 
 
@@ -233,7 +240,7 @@ class FinishedBlocks:
 
     @cached_property
     def ground(self) -> SearchedGround:
-        """The footprint, without its nodata and without the sheets' black or white collars."""
+        """The footprint, without its nodata and without the sheets' collars."""
         valid, shown = (
             united(np.array(own)) for own in zip(*map(self.store.seen, self.store.blocks), strict=True)
         )
@@ -254,6 +261,7 @@ class FinishedBlocks:
         }
         found = GeoDataFrame(fields, geometry=outlines.polygons)
         polygons = outlines.polygons
+        check_no_white_collar(polygons, self.extent.grid, self.notes)
         if self.extent.aoi:
             polygons = clipped(polygons, self.extent.aoi)
         if self.faults:

@@ -5,18 +5,20 @@ import random
 import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from copy import copy
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import NamedTuple, TypeVar
 
 import numpy as np
+import shapely
 from numpy.typing import NDArray
 
 from pvlight.data.masks import (
     IGNORE_INDEX,
     MaskReading,
+    Void,
     background_voids,
     check_pv_share,
     check_reading,
@@ -26,6 +28,7 @@ from pvlight.data.masks import (
     warn_if_drawn_in_alpha,
 )
 from pvlight.errors import InputError, UnreadableError, warn, warn_each
+from pvlight.geo.georeference import Georeference
 from pvlight.geo.ground import mean_gsd, shape_at
 from pvlight.geo.mosaic import Mosaic
 from pvlight.geo.pixels import TRANSPARENT, Colours, read_mosaic, read_values
@@ -47,8 +50,10 @@ Progress = Callable[[float], object]
 # Resampling and half precision can push probabilities this far outside [0, 1].
 _OVERSHOOT = 1e-3
 _NO_NETWORK = "--mask runs no network"
-# A mask's background is told from its gaps by what lies this close to the arrays, in some of its windows.
-_SURROUNDINGS_M, _SURVEYED_WINDOWS, _SURVEYED_PX = 4, 256, 2048
+# A mask's background is told from its gaps in at most this many windows of this side.
+_SURVEYED_WINDOWS, _SURVEYED_PX = 256, 2048
+# The edge of a mask cuts an array over less than one of these. A collar takes a whole side.
+_LONGEST_EDGE_M, _LONGEST_EDGE_SHARE = 75, 0.15
 
 
 @dataclass
@@ -248,8 +253,11 @@ class MaskSource(Source):
             warn(f"{raster.path} is cut at 0.5. For the arrays that came with it, give --threshold {own}.")
         if raster.nodata == 1 and not stated:
             warn(f"{raster.path} declares 1 as nodata, which is read as PV all the same. Unset nodata.")
-        reach_px = max(2, round(_SURROUNDINGS_M / mean_gsd(mosaic.georeference.pixel_size)))
-        self.background = sorted(background_voids(self._surveyed(mosaic.sheets), reach_px))
+        self._pixel_m = mean_gsd(mosaic.georeference.pixel_size)
+        self.background = sorted(self._background_of(mosaic.sheets, skips_unreadable=True))
+        self._own_backgrounds: dict[str, set[Void]] = {}
+        if len(mosaic.sheets) == 1:
+            self._own_backgrounds[mosaic.sheets[0].name] = set()
         self.settings = self.band, stated, self.background
 
     def prediction(self, notes: Sequence[Notes]) -> Prediction:
@@ -273,16 +281,32 @@ class MaskSource(Source):
 
         def read_sheet(sheet: Sheet, window: Window) -> SheetPixels:
             values, probabilities, known = self._read_sheet(sheet, window, notes)
-            if known.all() or not self.background:
-                return SheetPixels(probabilities, known, ~known)
-            is_background = np.isin(voids_in(values, known), self.background, kind="table")
-            return SheetPixels(np.where(known, probabilities, 0), known | is_background, ~known)
+            valid = known
+            if not known.all():
+                valid = known | self._is_background(voids_in(values, known), sheet)
+                probabilities = np.where(known, probabilities, 0)
+            # A collar of zeros cannot be told from ground without PV, so neither covers another sheet.
+            return SheetPixels(probabilities, valid, blank=probabilities == 0)
 
         valid = paste(block.sheets, block.context, read_sheet, field, notes.faults)
         return Reading(field, valid, block.wanted(valid), notes)
 
-    def _surveyed(self, sheets: Sequence[Sheet]) -> Iterator[tuple[NDArray, NDArray, NDArray]]:
-        """Yield windows from all over the mask, as ``background_voids`` takes them."""
+    def _is_background(self, voids: NDArray[np.uint8], sheet: Sheet) -> NDArray[np.bool_]:
+        """Return which of a sheet's ``voids`` are the background of the mosaic, or of that sheet alone."""
+        is_background = np.isin(voids, self.background)
+        if voids[~is_background].any():
+            if sheet.name not in self._own_backgrounds:
+                self._own_backgrounds[sheet.name] = self._background_of([sheet], skips_unreadable=False)
+            is_background |= np.isin(voids, [*self._own_backgrounds[sheet.name]])
+        return is_background
+
+    def _background_of(self, sheets: Sequence[Sheet], skips_unreadable: bool) -> set[Void]:
+        return background_voids(self._surveyed(sheets, skips_unreadable), self._pixel_m)
+
+    def _surveyed(
+        self, sheets: Sequence[Sheet], skips_unreadable: bool
+    ) -> Iterator[tuple[NDArray, NDArray, NDArray]]:
+        """Yield windows from all over the ``sheets``, as ``background_voids`` takes them."""
         draw, read = random.Random(0), partial(self._read_sheet, notes=Notes())
         windows = [
             (sheet, top, left)
@@ -292,7 +316,7 @@ class MaskSource(Source):
         ]
         for sheet, top, left in _some(windows, draw):
             window = common(window_at(top, left, (_SURVEYED_PX, _SURVEYED_PX)), sheet.part) or sheet.part
-            with suppress(UnreadableError):  # The run names the sheet.
+            with suppress(UnreadableError) if skips_unreadable else nullcontext():
                 values, probabilities, known = read_patiently(read, sheet, window)
                 yield values, known & (probabilities > self.threshold), voids_in(values, known)
 
@@ -354,4 +378,22 @@ def check_one_pv_value(pv_values: Collection[float]) -> None:
         raise InputError(
             "The mask holds the integers 0, 1, 255, and some parts hold no 1. Give --positive-values 1 "
             "if 255 is to be ignored, or --positive-values 1,255 if both are PV."
+        )
+
+
+def check_no_white_collar(outlines: NDArray[np.object_], grid: Georeference, notes: Sequence[Notes]) -> None:
+    """Refuse a mask in which 255 was taken as PV, and runs along the edge as no array does."""
+    is_mostly_pv = sum(one.pv_pixels - one.plain_pixels for one in notes) > 0  # It may be inverted.
+    if is_mostly_pv or not any(255 in one.pv_values for one in notes):
+        return
+    edge = shapely.box(0, 0, *grid.shape[::-1]).buffer(-2, join_style="mitre").boundary
+    shapely.prepare(edge)
+    longest = shapely.length(shapely.intersection(outlines[shapely.intersects(edge, outlines)], edge)).max(
+        initial=0
+    )
+    metres = longest * grid.pixel_m2**0.5
+    if metres > _LONGEST_EDGE_M and longest > _LONGEST_EDGE_SHARE * edge.length:
+        raise InputError(
+            f"One white region runs along {metres:,.0f} m of the mask's edge, as a collar does. Leave it out "
+            "with --aoi or, if it is PV, give --positive-values 255."
         )

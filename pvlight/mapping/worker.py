@@ -65,7 +65,7 @@ class Plan:
 
 
 class Seen(NamedTuple):
-    """The ground on which a block has ``valid`` pixels, and on which they are not all black or white."""
+    """The ground on which a block has ``valid`` pixels, and on which they are not all blank."""
 
     valid: Geometry
     shown: Geometry

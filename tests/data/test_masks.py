@@ -68,6 +68,7 @@ def test_a_plain_mask_needs_no_setting(saved, pixels_of, values, profile):
             "0xff0000",
             {"positive_values": "#FF0000"},
         ),
+        (painted(((255, 0, 0), MASK)), {}, "0xff0000", {"positive_values": [0xFF0000]}),
         (MASK * np.arange(160, dtype=np.uint16), {}, "id for each.*threshold 0", {"mask_threshold": 0}),
         (MASK * 7 + OTHER * 3, {}, "0, 3, 7.*--positive-values", {"positive_values": [7]}),
         (MASK * np.float32(8) - 4, {}, "mask.threshold", {"mask_threshold": 0}),
@@ -89,7 +90,8 @@ def test_the_command_takes_the_values_as_a_flag_or_a_key(saved, command_line, tm
 def test_a_stated_value_is_pv_even_if_it_is_declared_as_nodata(saved):
     with pytest.raises(InputError, match=r"positive.values.255"):
         mapped_pixels(path := saved(MASK * 255, nodata=255))
-    assert mapped_pixels(path, positive_values=1) == 0
+    with pytest.warns(PvlightWarning, match="no mask holds"):
+        assert mapped_pixels(path, positive_values=1) == 0
     assert mapped_pixels(path, positive_values=255) == 3200
 
 

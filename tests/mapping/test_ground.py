@@ -8,9 +8,9 @@ import shapely
 from geopandas import GeoDataFrame
 from rasterio import Affine
 from rasterio.enums import ColorInterp
-from scipy.ndimage import gaussian_filter
+from scipy.ndimage import gaussian_filter, maximum_filter
 
-from pvlight import IncompleteError, draw_sample, read_map, vectorize
+from pvlight import IncompleteError, InputError, draw_sample, read_map, vectorize
 from tests.helpers import fake_model, photo_of, save_raster
 
 pytestmark = pytest.mark.usefixtures("undrawn")
@@ -36,8 +36,8 @@ def as_bytes(*bands):
     return np.array(bands, np.uint8).squeeze()
 
 
-def blurred(pv):
-    soft = gaussian_filter(pv.astype(np.float32), 1)
+def blurred(pv, sigma=1):
+    soft = gaussian_filter(pv.astype(np.float32), sigma)
     return np.where(soft > 0.02, soft, np.float32(np.nan))
 
 
@@ -48,6 +48,12 @@ VOID_BACKGROUNDS = {
     "alpha": lambda pv: (as_bytes(*[255 * pv] * 4), RGBA, {}),
     "mask band": lambda pv: (as_bytes(pv), {"valid": pv}, {}),
     "NaN around blurred edges": lambda pv: (blurred(pv), {}, {}),
+    "NaN around wide blurs": lambda pv: (blurred(pv, 4), {}, {"threshold": 0.4}),
+    "255 around roofs": lambda pv: (
+        as_bytes(np.where(maximum_filter(pv, 17), 1 + pv, 255)),
+        {"nodata": 255},
+        {"positive_values": 2},
+    ),
     "0 beside other classes": lambda pv: (
         as_bytes(np.where(pv, 7, 3 * (ROWS % 40 < 12))),
         {"nodata": 0},
@@ -80,12 +86,26 @@ def test_a_masks_void_background_is_searched_and_its_gaps_are_not(tmp_path, kind
     assert draw_sample(pv_map).plots.union_all().area == pytest.approx(80 * 20 * columns)
 
 
-def test_a_void_background_does_not_cover_the_arrays_of_another_sheet(tmp_path):
-    sheets = [
-        save_raster(tmp_path / name, as_bytes(PV & part), PLACE, nodata=0)
-        for name, part in (("a.tif", WEST), ("b.tif", ~WEST))
-    ]
-    assert len(vectorize(sheets, mask=True).arrays) == 24
+@pytest.mark.parametrize("nodata", [0, None])
+def test_a_masks_background_does_not_cover_the_arrays_of_another_sheet(tmp_path, nodata):
+    for name, part in (("a.tif", WEST), ("b.tif", ~WEST)):
+        save_raster(tmp_path / name, as_bytes(PV & part), PLACE, nodata=nodata)
+    assert len(vectorize(tmp_path, mask=True).arrays) == 24
+
+
+def test_one_sheet_may_have_a_void_background_and_another_a_gap(tmp_path):
+    save_raster(tmp_path / "a.tif", as_bytes(np.where(ROWS < 120, PV, 9)[:, :160]), PLACE, nodata=9)
+    east = as_bytes(np.where(PV, 1, 9)[:, 160:])
+    save_raster(tmp_path / "b.tif", east, PLACE * Affine.translation(160, 0), nodata=9)
+    assert vectorize(tmp_path, mask=True, **zones()).zones["mapped_share"].tolist() == [0.75, 1]
+
+
+def test_a_masks_white_collar_is_refused_and_both_cures_work(tmp_path):
+    image = save_raster(tmp_path / "a.tif", as_bytes(255 * (PV | (COLUMNS >= 200))), PLACE)
+    with pytest.raises(InputError, match=r"collar.*--aoi.*--positive-values 255"):
+        vectorize(image, mask=True)
+    assert len(vectorize(image, mask=True, aoi=box(0, 99)).arrays) == 20
+    assert len(vectorize(image, mask=True, positive_values=255).arrays) == 21
 
 
 @pytest.mark.parametrize("block_size", [48, 2560])
@@ -108,13 +128,13 @@ def test_a_sheet_that_is_readable_in_part_is_left_out_of_everything(tmp_path, bl
 
 @pytest.mark.parametrize(
     ("colour", "profile"),
-    [(0, {}), (255, {}), (0, {"compress": "jpeg", "jpeg_quality": 95, "tiled": True})],
+    [(0, {}), (255, {}), ([255, 0, 255], {}), (0, {"compress": "jpeg", "jpeg_quality": 95, "tiled": True})],
 )
 @pytest.mark.parametrize("is_on_top", [True, False])
 def test_imagery_beats_a_collar_that_is_not_declared(tmp_path, colour, profile, is_on_top):
     photo = photo_of(PV)
     save_raster(tmp_path / "b.tif", photo[..., 160:], PLACE * Affine.translation(160, 0))
-    collared = np.where(WEST, photo, np.uint8(colour))
+    collared = np.where(WEST, photo, np.uint8(colour).reshape(-1, 1, 1))
     save_raster(tmp_path / ("c.tif" if is_on_top else "a.tif"), collared, PLACE, **profile)
     summary = vectorize(tmp_path, fake_model(gsd=0.5), tta="none").summary
     assert (summary["arrays"], summary["area_m2"]) == (24, pytest.approx(24 * 32, rel=0.01))

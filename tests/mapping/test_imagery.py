@@ -28,7 +28,7 @@ def project(tmp_path, monkeypatch):
 
 
 def opened(project, given=None):
-    return open_imagery(read_map(project / "map"), given, project / "map")
+    return open_imagery(read_map(project / "map"), given)
 
 
 def test_a_moved_project_gives_the_networks_pixels_and_the_imagerys_own(project, tmp_path):

@@ -121,8 +121,8 @@ def test_a_folder_files_in_any_order_and_a_vrt_are_the_one_file(mapped, notes, t
 
 def test_the_last_sheet_by_its_links_name_covers_the_others(mapped, tmp_path):
     (tmp_path / "links").mkdir()
-    for link, name, pixels in (("1.tif", "z.tif", 0 * box_mask()), ("2.tif", "a.tif", box_mask())):
-        (tmp_path / "links" / link).symlink_to(save_raster(tmp_path / name, pixels))
+    for link, name, pixels in (("1.tif", "z.tif", 1 - box_mask()), ("2.tif", "a.tif", box_mask())):
+        (tmp_path / "links" / link).symlink_to(save_raster(tmp_path / name, 0.1 + 0.8 * pixels))
     assert mapped(tmp_path / "links")[1]["area_m2"] == 32
 
 
