@@ -198,10 +198,14 @@ def scenes(work, *images):
 
 
 def large(work, image):
-    """The imagery is a VRT whose thousands of sheets are all the same file, laid side by side."""
-    folder, side_px = Path(work, "large"), 2400
+    """The imagery is a VRT of 1,024 sheets of 1 km², which are all one file: the scene, repeated."""
+    folder, side_px = Path(work, "large"), 6667
     grid = large_map(folder).grid
-    shutil.copyfile(image, Path(work, "sheet.tif"))
+    with rasterio.open(image) as file:
+        pixels = np.tile(file.read([1, 2, 3]), (3, 3))[:, :side_px, :side_px]
+        profile = file.profile | {"width": side_px, "height": side_px, "count": 3}
+    with rasterio.open(Path(work, "sheet.tif"), "w", **profile) as file:
+        file.write(pixels)
     count = int(np.ceil(max(grid.shape) * grid.transform.a / 0.15 / side_px))
     source = (
         '<SimpleSource><SourceFilename relativeToVRT="1">sheet.tif</SourceFilename>'
