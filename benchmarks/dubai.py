@@ -2,7 +2,7 @@
 
     python -m benchmarks.dubai DATA/dubai OUT weighted    # or unweighted. Each takes about 3 CPU minutes.
 
-It saves the logits of every picture, which `benchmarks.choice` reads.
+It saves the logits of the val and test pictures, which `benchmarks.choice` reads.
 """
 
 import argparse

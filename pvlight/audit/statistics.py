@@ -4,7 +4,6 @@ The pixels of a scene err together, so whole groups of tiles are the samples. Cr
 method on groups that it was not fitted to, and the 95% intervals come from resampling groups.
 """
 
-import logging
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, replace
 from typing import Any
@@ -13,15 +12,13 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.special import ndtr, stdtrit
 
-from pvlight.calibration.choice import choose_for_sigmoid, sigmoid_held_out, why_not_better
+from pvlight.calibration.choice import sigmoid_held_out, why_not_better
 from pvlight.calibration.counts import GroupCounts, LogitCounts
 from pvlight.calibration.evaluation import warn_if_worse
 from pvlight.calibration.fitting import refit_scaling
 from pvlight.calibration.record import CalibrationRecord
 from pvlight.calibration.scaling import METHODS, Scaling
 from pvlight.calibration.scores import BEST, GRID, Point, Scores, confusion, near_best, points, score, search
-
-log = logging.getLogger(__name__)
 
 MIN_GROUPS = 10
 """Fewer groups do not show how much groups vary, so they give no interval."""
@@ -142,13 +139,6 @@ def audit_figures(
     )
 
 
-def choose_method(groups: GroupCounts) -> str:
-    """Choose by the callback's rule, with whole groups in place of its images, and log the choice."""
-    choice = choose_for_sigmoid(groups)
-    log.info("%s", choice)
-    return choice.method
-
-
 def cross_validate(groups: GroupCounts) -> dict[str, OutOfFold]:
     """Cross-validate each method. The result is empty if any fold leaves only one class to fit to."""
     held_out = held_out_folds(groups.pools)
@@ -218,10 +208,10 @@ def _figure_intervals(groups: GroupCounts, scaling: Scaling, scores: Scores, poi
 def _clearly_better(groups: GroupCounts, fitted: Mapping[str, Scaling | None], than: str) -> str | None:
     """Return the method with the lowest held-out NLL of those that beat ``than`` by the rule of `auto`."""
     held_out = sigmoid_held_out(groups, fitted)
-    if held_out is None:
+    if not held_out:
         return None
-    better = [name for name in fitted if not why_not_better(held_out, name, than)]
-    return max(better, key=lambda name: held_out.gain(name, over=than), default=None)
+    better = [name for name in fitted if not why_not_better(held_out[name], held_out[than])]
+    return max(better, key=lambda name: held_out[name].gain(over=held_out[than]), default=None)
 
 
 def _out_of_fold(groups: GroupCounts, held_out: list[NDArray[np.bool_]], method: str) -> OutOfFold:

@@ -14,7 +14,6 @@ from scipy.special import expit
 
 from pvlight.calibration.evaluation import Evaluation
 from pvlight.calibration.histogram import LogitHistogram, filled_cells
-from pvlight.calibration.scaling import METHODS
 from pvlight.calibration.scores import N_BINS, Bin, Point, Scores, binned
 from pvlight.calibration.tensors import check_shapes, class_codes
 from pvlight.errors import InputError, check_range
@@ -29,7 +28,8 @@ _MAX_MODELS = 20
 # Okabe and Ito's palette, whose colours colour-blind readers can tell apart.
 _COLOURS = ("#D55E00", "#0072B2", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
 _MARKERS = "os^Dv"
-_METHODS = ("raw", *METHODS, "bias")
+# A bias is to a softmax what Platt's fit is to a sigmoid, and is drawn like it.
+_STYLES = {"raw": 0, "temperature": 1, "platt": 2, "bias": 2, "isotonic": 3}
 
 Band = tuple[str, Sequence[tuple[float, float] | None]]
 """A method's name, and the interval of the share of positives in each of its bins."""
@@ -127,12 +127,14 @@ def reliability_diagram(
     xlabel: str = "Predicted probability",
 ) -> Figure:
     """Plot each method's share of positives against its mean probability per bin, above the pixel counts."""
-    figure = Figure(figsize=(5.6, 7), dpi=110, layout="constrained")
+    figure = Figure(figsize=(5.6, 7), dpi=110)
+    legend_rows = 1 + len(methods) + bool(band)
+    figure.subplots_adjust(left=0.12, right=0.97, bottom=0.09 + 0.03 * legend_rows, top=0.95, hspace=0.06)
     curves, counts = figure.subplots(2, sharex=True, height_ratios=(3, 1))
     _frame(curves, f"Share of pixels that are {positive}")
     for position, (name, scores) in enumerate(methods.items()):
         label = f"{name}: ECE {scores.ece:.2%}, MCE {scores.mce:.1%}"
-        colour = _curve(curves, scores.bins, _METHODS.index(name), label).get_color()
+        colour = _curve(curves, scores.bins, _STYLES[name], label).get_color()
         width = 1 / len(scores.bins) / (len(methods) + 1)
         centres = [one.lower + (position + 1) * width for one in scores.bins]
         counts.bar(centres, [one.pixels for one in scores.bins], width, color=colour, log=True)
@@ -141,7 +143,8 @@ def reliability_diagram(
             rows = np.reshape([(one.mean_probability, *ends) for one, ends in pairs if ends], (-1, 3))
             curves.fill_between(*rows.T, color=colour, alpha=0.2, linewidth=0, label=f"{name}: 95% band")
     curves.set_title(title, parse_math=False)
-    figure.legend(loc="outside lower center", frameon=False)
+    figure.legend(loc="lower center", frameon=False)
+    counts.minorticks_off()
     counts.set(xlabel=xlabel, ylabel="Pixels")
     counts.set_ylim(bottom=0.7)
     return figure
@@ -233,7 +236,7 @@ def _class_panels(names: Sequence[str], classes: Sequence[Mapping[str, Scores]],
     for axes, methods in zip(panels, classes, strict=True):
         _diagonal(axes)
         for name, scores in methods.items():
-            _curve(axes, scores.bins, _METHODS.index(name), name).set_markersize(2.5)
+            _curve(axes, scores.bins, _STYLES[name], name).set_markersize(2.5)
         errors = (scores.foreground_ece for scores in methods.values())
         text = " → ".join("none" if error is None else f"{error:.1%}" for error in errors)
         axes.text(0.04, 0.9, text, fontsize="small", backgroundcolor=(1, 1, 1, 0.8))

@@ -9,6 +9,7 @@ from torchmetrics import Metric
 
 from pvlight.calibration.counts import LogitCounts
 from pvlight.calibration.tensors import (
+    COUNTED_AT_ONCE,
     IGNORED,
     LARGEST_LOGIT,
     NO_PIXELS,
@@ -27,8 +28,6 @@ _CELL_LOGITS = np.arange(-_CELLS // 2, _CELLS // 2, dtype=np.int16).view(np.floa
 _ASCENDING = np.argsort(_CELL_LOGITS, kind="stable")
 _INFINITE_CELLS = np.flatnonzero(np.isinf(_CELL_LOGITS)).tolist()
 _NAN_CELLS = np.flatnonzero(np.isnan(_CELL_LOGITS))
-# Each chunk takes a table of all cells, so chunks are larger than elsewhere.
-_CPU_CHUNK = 2**20
 
 
 class LogitHistogram(Metric):
@@ -75,7 +74,7 @@ class LogitHistogram(Metric):
         # Nothing is added in place: a refused batch must change nothing, and inference mode makes states
         # read-only.
         counts = self.counts
-        for chunk, codes in chunks(logits, target, self.ignore_index, _CPU_CHUNK):
+        for chunk, codes in chunks(logits, target, self.ignore_index, COUNTED_AT_ONCE):
             counted = _count(chunk, codes)
             if counted[:, _INFINITE_CELLS].any():  # This is rare, so no pass is spent on it beforehand.
                 counted = _count(finite_logits(chunk).clamp_(-LARGEST_LOGIT, LARGEST_LOGIT), codes)

@@ -10,7 +10,7 @@ from torch import Tensor
 from torchmetrics import Metric
 
 from pvlight.calibration.scores import N_BINS
-from pvlight.calibration.softmax import gaps_of, top_class, top_label
+from pvlight.calibration.softmax import first_with_one, gaps_of, top_label
 from pvlight.calibration.tensors import (
     IGNORED,
     MAX_CLASSES,
@@ -138,8 +138,8 @@ class _TopLabelError(_BinnedCalibrationError):
             else:
                 probabilities = _checked(chunk.values, chunk.ignored)
                 confidence = probabilities.amax(dim=0)
-                gaps = torch.sub(probabilities, confidence, out=chunk.scratch[0])
-                predicted = top_class(gaps, gaps)
+                gaps = torch.sub(probabilities, confidence, out=chunk.scratch)
+                predicted = first_with_one(gaps.sign_().add_(1))
             codes = predicted.int().eq_(chunk.labels.int())
             yield confidence, codes if chunk.ignored is None else codes.masked_fill_(chunk.ignored, IGNORED)
 

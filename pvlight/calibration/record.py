@@ -55,7 +55,7 @@ class CalibrationRecord:
         pixels: The number of labelled pixels that it was fitted to.
         positive_pixels: How many of those are positive, summed over the classes or labels.
         unreliable: Why the fit should not be trusted, or None.
-        groups: The names of the groups of tiles that it was fitted to. The callback stores none.
+        groups: Salted hashes of the groups of tiles that it was fitted to. The callback stores none.
         channels: The number of channels of the head that the callback saw. A binary head has 1 or 2.
         arrays: The fit to whole objects that `calibrate` adds, as a list of dicts. The callback has none.
         task: `binary`, `multiclass` or `multilabel`.

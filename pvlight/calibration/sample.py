@@ -10,9 +10,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from pvlight.calibration.choice import HeldOut, run_numbers
+from pvlight.calibration.choice import HeldOut, RunSums, run_numbers
 from pvlight.calibration.scaling import MAX_SLOPE, MIN_SLOPE, Scaling, in_float32, why_at_bound
-from pvlight.calibration.softmax import Pixels, exponentials
+from pvlight.calibration.softmax import LOG2_E, LOWEST_EXPONENT, Pixels, exponentials
 from pvlight.calibration.tensors import LARGEST_LOGIT, NO_PIXELS, BadValuesError, Ranks, chunk_pixels
 
 # With 2²⁰ pixels, sampling adds about 0.001 to the ECE of a calibrated network. With more than 16 classes
@@ -35,6 +35,9 @@ _MAX_NLL_SHARE = 0.99
 # Each bias has a Gaussian prior of this variance. It only affects a class of a few pixels.
 _BIAS_VARIANCE = 9.0
 _LARGEST_BIAS = 15.0
+# A class keeps half of its bias if that varies between the runs by this share of a typical bias. Across
+# splits of Dubai's train and val scenes, this cut the share of new scenes that a bias harms from 25% to 7%.
+_HALF_KEPT_AT = 0.5
 # L-BFGS stops at these relative gradients. The rough one leaves the NLL within 0.01% of its lowest.
 _TOLERANCES = {"temperature": 3e-5, "bias": 3e-4}
 _ROUGH_TOLERANCE = 2e-3
@@ -62,19 +65,26 @@ class Sample:
     def summed_true_gaps(self) -> float:
         return sum(pixels.weighted_sum(pixels.true_gaps) for pixels in self.chunks())
 
+    def runs(self) -> list[NDArray[np.bool_]]:
+        """Return which pixels belong to each run of consecutive images."""
+        images = np.unique(self.images)
+        run_of = run_numbers(len(images))
+        members = (images[run_of == run] for run in np.unique(run_of))
+        return [(self.images >= run[0]) & (self.images <= run[-1]) for run in members]
+
     def where(self, is_kept: NDArray[np.bool_]) -> "Sample":
         gaps = self.gaps.compress(is_kept, axis=1)
         return Sample(gaps, self.labels[is_kept], self.weights[is_kept], self.images[is_kept])
 
     def chunks(self) -> Iterator[Pixels]:
         step = min(chunk_pixels(len(self.gaps)), len(self.labels))
-        memory = torch.empty(2 * len(self.gaps) * step, dtype=torch.float32, device="cpu")
+        memory = torch.empty(len(self.gaps) * step, dtype=torch.float32, device="cpu")
         for start in range(0, len(self.labels), step):
             part = slice(start, start + step)
             stored = torch.from_numpy(self.gaps[:, part])
-            gaps, scratch = memory[: 2 * stored.numel()].view(2, *stored.shape)
+            gaps = memory[: stored.numel()].view(stored.shape).copy_(stored)
             labels = torch.from_numpy(self.labels[part]).long()
-            yield Pixels(gaps.copy_(stored), labels, self.weights[part], scratch)
+            yield Pixels(gaps, labels, self.weights[part])
 
 
 class Sampler:
@@ -107,8 +117,10 @@ class Sampler:
 
     def add(self, pixels: Pixels, images: NDArray[np.int64], positions: range) -> None:
         """Count the pixels, which are the same ``positions`` of each of the ``images``, and keep some."""
-        others = pixels.scratch.copy_(pixels.gaps).scatter_(0, pixels.labels[None], -torch.inf)
-        margins = (pixels.true_gaps - others.amax(dim=0)).half().cpu().numpy()
+        true_gaps = pixels.true_gaps
+        best_other = pixels.gaps.scatter_(0, pixels.labels[None], -torch.inf).amax(dim=0)
+        pixels.gaps.scatter_(0, pixels.labels[None], true_gaps[None])
+        margins = (true_gaps - best_other).half().cpu().numpy()
         strata = (margins.view(np.uint16) >> _DROPPED_BITS).astype(np.intp)
         labels = pixels.labels.cpu().numpy()
         self._by_stratum += np.bincount(strata, pixels.weights, _STRATA)
@@ -210,9 +222,22 @@ def fit_temperature(sampler: Sampler) -> tuple[Scaling, str | None]:
 
 
 def fit_biases(sampler: Sampler, temperature: Scaling) -> Scaling:
-    """Fit softmax(z / T + b), starting from the fitted ``temperature``."""
+    """Fit softmax(z / T + b), starting from the fitted ``temperature``.
+
+    The best bias on these images also holds what the network gets wrong in just these scenes, which would
+    harm new ones. So a class keeps its bias only as far as the runs of images agree on it.
+    """
     start = Scaling("bias", temperature.parameters | {"biases": [0.0] * sampler.classes})
-    return _refined(sampler, start)[0]
+    best, _ = _refined(sampler, start)
+    biases, is_present = np.array(best.parameters["biases"]), sampler.class_pixels > 0
+    sums = _stacked([_sums(sampler.sample.where(run), best) for run in sampler.sample.runs()])
+    typical_bias = max(np.sqrt(np.mean(biases[is_present] ** 2)), 1e-6)
+    kept = 1 / (1 + (sums.offset_spread() / (_HALF_KEPT_AT * typical_bias)) ** 4)
+    plain_slope, best_slope = (1 / fit.parameters["temperature"] for fit in (temperature, best))
+    slope = plain_slope + kept[is_present].mean() * (best_slope - plain_slope)
+    return Scaling(
+        "bias", {"temperature": in_float32(1 / slope), "biases": list(map(in_float32, kept * biases))}
+    )
 
 
 def softmax_held_out(sample: Sample, fits: list[Scaling]) -> HeldOut | None:
@@ -220,26 +245,37 @@ def softmax_held_out(sample: Sample, fits: list[Scaling]) -> HeldOut | None:
 
     Return None if a run leaves one class only to fit to.
     """
-    images, image_of = np.unique(sample.images, return_inverse=True)
-    run_of = run_numbers(len(images))[image_of]
-    shape = (run_of.max() + 1, len(sample.gaps))
-    pixels = np.zeros(shape)
-    losses = {fit.method: np.zeros(shape) for fit in fits}
-    areas = {fit.method: np.zeros(shape[1]) for fit in fits}
-    for run in range(shape[0]):
-        held, rest = sample.where(run_of == run), sample.where(run_of != run)
+    rows: dict[str, list[RunSums]] = {fit.method: [] for fit in fits}
+    for run in sample.runs():
+        held, rest = sample.where(run), sample.where(~run)
         if np.count_nonzero(rest.class_pixels) < 2:
             return None
-        pixels[run] = held.class_pixels
         for fit in fits:
-            scaling, _ = _fit(rest, fit, is_rough=True)
-            for chunk in (one.scaled(scaling) for one in held.chunks()):
-                numerators = exponentials(chunk.gaps, chunk.scratch)
-                total = numerators.sum(dim=0)
-                nll = (total.log() - chunk.true_gaps).numpy()
-                losses[fit.method][run] += np.bincount(chunk.labels.numpy(), chunk.weights * nll, shape[1])
-                areas[fit.method] += _weighted_probabilities(numerators, total, chunk).sum(dim=1).numpy()
-    return HeldOut(pixels, losses, areas)
+            rows[fit.method].append(_sums(held, _fit(rest, fit, is_rough=True)[0]))
+    return {method: _stacked(runs) for method, runs in rows.items()}
+
+
+def _sums(run: Sample, scaling: Scaling) -> RunSums:
+    """Return the sums of one run, in shape (classes,)."""
+    classes = len(run.gaps)
+    losses, areas, squares, noise = np.zeros((4, classes))
+    for chunk in (one.scaled(scaling) for one in run.chunks()):
+        true_gaps, labels = chunk.true_gaps, chunk.labels.numpy()
+        numerators = exponentials(chunk.gaps)
+        total = numerators.sum(dim=0)
+        nll = (total.log() - true_gaps).numpy()
+        losses += np.bincount(labels, chunk.weights * nll, classes)
+        # The noise is Σ (weight × (label − p))², whose terms with the label exist only for the true class.
+        noise += np.bincount(labels, chunk.weights**2 * (1 - 2 * np.exp(-nll)), classes)
+        weighted = _weighted_probabilities(numerators, total, chunk)
+        areas += weighted.sum(dim=1).numpy()
+        noise += weighted.mul_(weighted).sum(dim=1).numpy()
+        squares += weighted.div_(torch.from_numpy(chunk.weights).float()).sum(dim=1).numpy()
+    return RunSums(run.class_pixels, losses, areas, areas - squares, noise)
+
+
+def _stacked(runs: list[RunSums]) -> RunSums:
+    return RunSums(*map(np.array, zip(*runs, strict=True)))
 
 
 def _draws(images: NDArray[np.int64], positions: range) -> NDArray[np.float32]:
@@ -320,8 +356,12 @@ def _nll(
     offsets = None if biases is None else torch.from_numpy(biases - biases.max()).float()
     log_totals = expected_gaps = 0.0
     areas = np.zeros(len(sample.gaps))
+    memory = torch.zeros(0, dtype=torch.float32, device="cpu")
     for chunk in sample.chunks():
-        numerators = exponentials(chunk.gaps, chunk.scratch, temperature, offsets)
+        exponents = torch.mul(chunk.gaps, LOG2_E / temperature, out=memory.resize_as_(chunk.gaps))
+        if offsets is not None:
+            exponents += offsets[:, None] * LOG2_E
+        numerators = exponents.clamp_(min=LOWEST_EXPONENT).exp2_()
         total = numerators.sum(dim=0)
         log_totals += chunk.weighted_sum(total.log())
         probabilities = _weighted_probabilities(numerators, total, chunk)

@@ -1,4 +1,7 @@
-"""A softmax: computing it in chunks, and scoring it."""
+"""A softmax: computing it in chunks, and scoring it.
+
+A step over a chunk is about three times as fast in place as into a new tensor, so steps use up their input.
+"""
 
 import math
 from collections.abc import Iterable
@@ -16,9 +19,9 @@ from pvlight.calibration.scores import N_BINS, Scores, scores_of
 from pvlight.calibration.tensors import LARGEST_LOGIT, BadValuesError, ClassChunk, bin_indices
 
 # Lower powers of 2 add nothing to a sum of at least 1, and their squares would be slow denormal numbers.
-_LOWEST_EXPONENT = -60.0
+LOWEST_EXPONENT = -60.0
 # On an AMD CPU, torch's exp2 is four times as fast as its exp.
-_LOG2_E = math.log2(math.e)
+LOG2_E = math.log2(math.e)
 
 
 @dataclass(frozen=True)
@@ -30,13 +33,11 @@ class Pixels:
             is that of the logits. The next chunk overwrites them.
         labels: The true class of each pixel, on the same device.
         weights: How many pixels each one stands for. Ignored pixels have 0.
-        scratch: A tensor like ``gaps`` to compute in. A new one for each step would cost more than the step.
     """
 
     gaps: Tensor
     labels: Tensor
     weights: NDArray[np.float64]
-    scratch: Tensor
 
     @classmethod
     def of(cls, chunk: ClassChunk) -> Self:
@@ -44,25 +45,21 @@ class Pixels:
             weights = np.ones(len(chunk.labels))
         else:
             weights = (~chunk.ignored).cpu().numpy().astype(np.float64)
-        return cls(gaps_of(chunk), chunk.labels, weights, chunk.scratch[1])
+        return cls(gaps_of(chunk), chunk.labels, weights)
 
     @cached_property
     def true_gaps(self) -> Tensor:
         return self.gaps.gather(0, self.labels[None])[0].clamp_(min=-LARGEST_LOGIT)
 
-    @cached_property
-    def predicted(self) -> Tensor:
-        return top_class(self.gaps, self.scratch)
-
     def scaled(self, scaling: Scaling) -> "Pixels":
         """Return the same pixels with the gaps of their calibrated logits."""
         if scaling.method == "raw":
             return self
-        gaps = self.gaps.clamp(min=-LARGEST_LOGIT).div_(scaling.parameters["temperature"])
+        gaps = self.gaps.clamp(min=-LARGEST_LOGIT).mul_(1 / scaling.parameters["temperature"])
         if scaling.method == "bias":
             gaps += torch.tensor(scaling.parameters["biases"], device="cpu").to(gaps.device)[:, None]
             gaps -= gaps.amax(dim=0)
-        return Pixels(gaps, self.labels, self.weights, self.scratch)
+        return Pixels(gaps, self.labels, self.weights)
 
     def weighted_sum(self, values: Tensor) -> float:
         return float((self.weights * values.cpu().numpy()).sum())
@@ -81,21 +78,23 @@ class TopLabelSums:
         self.sums = np.zeros((3, N_BINS))
         self.losses = np.zeros(2)
 
-    def add(self, pixels: Pixels) -> NDArray[np.float64]:
-        """Add the pixels. Return the confidence of each one that is wrong, and 0 for the others."""
+    def add(self, pixels: Pixels) -> tuple[NDArray[np.int64], NDArray[np.floating]]:
+        """Add the pixels, and use up their raw gaps. Return each one's top class and its probability."""
         pixels = pixels.scaled(self.scaling)
-        is_correct = (pixels.predicted == pixels.labels).cpu().numpy()
-        numerators = exponentials(pixels.gaps, pixels.scratch)
+        true_gaps = pixels.true_gaps
+        numerators = exponentials(pixels.gaps)
         confidence = numerators.sum(dim=0).reciprocal_()
-        log_true = pixels.true_gaps + confidence.log()
-        brier = numerators.mul_(numerators).sum(dim=0) * confidence**2 - 2 * log_true.exp() + 1
+        log_true = true_gaps + confidence.log()
+        squares = numerators.mul_(numerators)
+        brier = squares.sum(dim=0) * confidence**2 - 2 * log_true.exp() + 1
         self.losses += -pixels.weighted_sum(log_true), pixels.weighted_sum(brier)
+        predicted = first_with_one(squares).long().cpu().numpy()
         bins = bin_indices(confidence, N_BINS).long().cpu().numpy()
-        weighted_confidence = pixels.weights * confidence.cpu().numpy()
+        probability = confidence.cpu().numpy()
         self.sums[0] += np.bincount(bins, pixels.weights, N_BINS)
-        self.sums[1] += np.bincount(bins, weighted_confidence, N_BINS)
-        self.sums[2] += np.bincount(bins, pixels.weights * is_correct, N_BINS)
-        return weighted_confidence * ~is_correct
+        self.sums[1] += np.bincount(bins, pixels.weights * probability, N_BINS)
+        self.sums[2] += np.bincount(bins, pixels.weights * (predicted == pixels.labels.cpu().numpy()), N_BINS)
+        return predicted, probability
 
     def scores(self) -> Scores:
         nll, brier = self.losses / self.sums[0].sum()
@@ -107,7 +106,7 @@ def scores_by_class(chunks: Iterable[Pixels], classes: int, scaling: Scaling) ->
     sums = np.zeros((3, classes, N_BINS))
     total = 0.0
     for pixels in chunks:
-        probabilities = exponentials(pixels.scaled(scaling).gaps, pixels.scratch)
+        probabilities = exponentials(pixels.scaled(scaling).gaps)
         probabilities /= probabilities.sum(dim=0)
         true_bins = bin_indices(probabilities.gather(0, pixels.labels[None])[0], N_BINS)
         np.add.at(sums[2], (pixels.labels.numpy(), true_bins.numpy()), pixels.weights)
@@ -127,7 +126,7 @@ def scores_by_class(chunks: Iterable[Pixels], classes: int, scaling: Scaling) ->
 
 
 def gaps_of(chunk: ClassChunk) -> Tensor:
-    """Subtract each pixel's largest logit, into the first scratch tensor. Only ignored pixels may be NaN."""
+    """Subtract each pixel's largest logit, into the chunk's scratch. Only ignored pixels may be NaN."""
     logits = chunk.values
     top = logits.amax(dim=0)
     if not math.isfinite(top.sum()):
@@ -137,32 +136,24 @@ def gaps_of(chunk: ClassChunk) -> Tensor:
         top = logits.amax(dim=0)
         if top.sum().isnan():
             raise BadValuesError("Some logits are NaN. Check whether the network has diverged.")
-    return torch.sub(logits, top, out=chunk.scratch[0])
+    return torch.sub(logits, top, out=chunk.scratch)
 
 
 def top_label(gaps: Tensor) -> tuple[Tensor, Tensor]:
     """Return the highest probability of each pixel, and the first class that has it. It uses up ``gaps``."""
-    numerators = gaps.mul_(_LOG2_E).exp2_()
-    confidence = numerators.sum(dim=0).reciprocal_()
-    highest = numerators.floor_().mul_(_countdown(gaps)).amax(dim=0)
-    return confidence, len(gaps) - highest
+    numerators = gaps.mul_(LOG2_E).exp2_()
+    return numerators.sum(dim=0).reciprocal_(), first_with_one(numerators)
 
 
-def top_class(gaps: Tensor, scratch: Tensor) -> Tensor:
-    """Return the first class whose gap is 0. On a CPU this is several times as fast as ``argmax``."""
-    # The factor takes every class with a gap far below 0, and leaves the others at their countdown.
-    highest = torch.add(_countdown(gaps), gaps, alpha=2.0**126, out=scratch).amax(dim=0)
-    return (len(gaps) - highest).long()
+def first_with_one(values: Tensor) -> Tensor:
+    """Return, as a float, the first class whose value is 1, and use up the values. None may be higher.
+
+    On a CPU this is several times as fast as ``argmax``.
+    """
+    countdown = torch.arange(len(values), 0, -1, dtype=values.dtype, device=values.device)[:, None]
+    return len(values) - values.floor_().mul_(countdown).amax(dim=0)
 
 
-def exponentials(gaps: Tensor, out: Tensor, temperature: float = 1.0, biases: Tensor | None = None) -> Tensor:
-    """Write the numerators of softmax(gaps / temperature + biases) to ``out``. No bias is above 0."""
-    if biases is None:
-        torch.mul(gaps, _LOG2_E / temperature, out=out)
-    else:
-        torch.add(biases[:, None] * _LOG2_E, gaps, alpha=_LOG2_E / temperature, out=out)
-    return out.clamp_(min=_LOWEST_EXPONENT).exp2_()
-
-
-def _countdown(gaps: Tensor) -> Tensor:
-    return torch.arange(len(gaps), 0, -1, dtype=gaps.dtype, device=gaps.device)[:, None]
+def exponentials(gaps: Tensor) -> Tensor:
+    """Turn gaps into the numerators of their softmax, in place. That of the top class is 1."""
+    return gaps.mul_(LOG2_E).clamp_(min=LOWEST_EXPONENT).exp2_()

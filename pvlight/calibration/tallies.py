@@ -228,9 +228,14 @@ class SoftmaxTally:
             pixels = Pixels.of(chunk)
             self._sampler.add(pixels, numbers[chunk.images], chunk.positions)
             if self._exact:
-                raw, *_ = (sums.add(pixels) for sums in self._exact)
-                confident_errors[chunk.images, 0] += raw.reshape(-1, len(chunk.positions)).sum(axis=1)
-                labels, predicted = pixels.labels.cpu().numpy(), pixels.predicted.cpu().numpy()
+                for sums in self._exact[1:]:  # The raw scaling comes last, since it uses up the gaps.
+                    sums.add(pixels)
+                predicted, confidence = self._exact[0].add(pixels)
+                labels = pixels.labels.cpu().numpy()
+                errors = (confidence * pixels.weights * (predicted != labels)).reshape(
+                    -1, len(chunk.positions)
+                )
+                confident_errors[chunk.images, 0] += errors.sum(axis=1)
                 self._predicted[0] += np.bincount(predicted, pixels.weights, self.classes)
                 self._predicted[1] += np.bincount(
                     labels, pixels.weights * (labels == predicted), self.classes

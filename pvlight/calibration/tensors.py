@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from functools import cache
+from functools import cache, reduce
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -23,6 +23,8 @@ MAX_CLASSES = 2**15
 """Labels are kept as int16."""
 CPU_CHUNK = 2**18
 """On a CPU, temporaries of this many values stay in the cache, and memory does not grow with the batch."""
+COUNTED_AT_ONCE = 2**20
+"""Each count starts from a new table of all cells, so it takes more values than that."""
 # An accelerator needs more values to be kept busy.
 _ACCELERATOR_CHUNK = 2**24
 
@@ -46,7 +48,7 @@ class ClassChunk(NamedTuple):
         values: The predictions in shape (classes, pixels). They may be a view of the caller's tensor.
         labels: The class of each pixel as int64, which is 0 where the pixel is ignored.
         ignored: Which pixels are ignored, or None if none are.
-        scratch: Two tensors like ``values`` to compute in. All chunks of a batch share their memory.
+        scratch: A tensor like ``values`` to compute in. All chunks of a batch share its memory.
     """
 
     values: Tensor
@@ -103,7 +105,7 @@ def class_chunks(values: Tensor, target: Tensor, ignore_index: IgnoreIndex) -> I
     size = chunk_pixels(classes) if values.device.type == "cpu" else _ACCELERATOR_CHUNK // classes
     size = min(size, target.numel())
     dtype = torch.promote_types(values.dtype, torch.float32)
-    memory = torch.empty(2 * classes * size, dtype=dtype, device=values.device)
+    memory = torch.empty(classes * size, dtype=dtype, device=values.device)
     for images in _ranges(len(values), max(1, size // area)):
         columns = values[images.start : images.stop].transpose(0, 1).flatten(1)
         labels = target[images.start : images.stop].flatten()
@@ -112,7 +114,7 @@ def class_chunks(values: Tensor, target: Tensor, ignore_index: IgnoreIndex) -> I
             chunk = columns[:, part].to(dtype)
             if chunk.stride(1) != 1:
                 chunk = chunk.contiguous()
-            scratch = memory[: 2 * chunk.numel()].view(2, *chunk.shape)
+            scratch = memory[: chunk.numel()].view(chunk.shape)
             indices, ignored = _class_indices(labels[part], classes, ignore_index)
             yield ClassChunk(chunk, indices, ignored, scratch, slice(images.start, images.stop), positions)
 
@@ -208,10 +210,7 @@ def is_ignored(target: Tensor, ignore_index: IgnoreIndex) -> Tensor:
 def count_cells(cells: Tensor, size: int) -> Tensor:
     """Count how often each value of ``range(size)`` occurs in the int32 ``cells``, which hold no other."""
     if cells.device.type == "cpu":
-        # A sparse row adds up its repeated columns, twice as fast as bincount, which checks the range first.
-        ones = _ones(len(cells).bit_length())[: len(cells)]
-        row = csr_array((ones, cells.numpy(), np.array([0, len(cells)], np.int32)), shape=(1, size))
-        return torch.from_numpy(row.toarray()[0])
+        return reduce(torch.add, (_count_on_cpu(part.numpy(), size) for part in cells.split(COUNTED_AT_ONCE)))
     # bincount has been slow or missing on MPS, where only 32-bit integers add atomically.
     counts = torch.zeros(size, dtype=torch.int32, device=cells.device)
     return counts.scatter_add_(0, cells.long(), torch.ones_like(cells, dtype=torch.int32))
@@ -318,9 +317,15 @@ def _ranges(length: int, most: int) -> Iterator[range]:
     return (range(start, min(start + step, length)) for start in range(0, length, step))
 
 
+def _count_on_cpu(cells: NDArray[np.int32], size: int) -> Tensor:
+    """A sparse row adds up its repeated columns, faster than bincount, which first finds their range."""
+    row = csr_array((_ones()[: len(cells)], cells, np.array([0, len(cells)], np.int32)), shape=(1, size))
+    return torch.from_numpy(row.toarray()[0])
+
+
 @cache
-def _ones(bits: int) -> NDArray[np.int32]:
-    return np.ones(2**bits, np.int32)
+def _ones() -> NDArray[np.int32]:
+    return np.ones(COUNTED_AT_ONCE, np.int32)
 
 
 def _is_distributed() -> bool:

@@ -72,8 +72,9 @@ def tensorboards(trainer: Trainer) -> list[Any]:
 
 def forget_figures(trainer: Trainer, prefix: str, names: Iterable[str]) -> None:
     """Drop the values of an earlier pass. Any that are there at the end of this one are the module's own."""
+    logged = trainer.callback_metrics
     for name in names:
-        trainer.callback_metrics.pop(prefix + name, None)
+        logged.pop(prefix + name, None)
 
 
 def prepare_tensorboard(

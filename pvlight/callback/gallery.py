@@ -16,6 +16,7 @@ from torch import Tensor
 from pvlight.calibration.charts import short_name
 from pvlight.calibration.record import CalibrationRecord
 from pvlight.calibration.scaling import Scaling
+from pvlight.calibration.softmax import top_label
 from pvlight.calibration.tensors import IgnoreIndex, Ranks, is_ignored, plain_tensor
 
 # In pixels of the picture.
@@ -67,25 +68,17 @@ class Gallery:
         numbers = self._numbering.next_images(len(errors))
         if self.task == "binary":
             logits, target = (one[:, None] if one.ndim == 3 else one for one in (logits, target))
+            if logits.shape != target.shape or logits.shape[1:2] != (1,):
+                return
         if not self.size or logits.ndim != 4:
             return
         worst = errors.max(axis=1)
         for row in np.argsort(-worst, kind="stable")[: self.size].tolist():
             if worst[row] <= (self.examples[-1].errors if len(self.examples) == self.size else 0):
                 break
-            label = int(errors[row].argmax())
-            shape = _thumbnail_shape(*logits.shape[2:])
-            if self.task == "multiclass":
-                confidence, top = _resized(logits[row], shape).float().softmax(dim=0).max(dim=0)
-                values, top_class, labels = confidence, top.numpy(), _resized(target[row], shape)
-            else:
-                values, labels = (_resized(one[row, label], shape) for one in (logits, target))
-                top_class = None
-            labels = labels.long().masked_fill(is_ignored(labels, self.ignore_index), -1)
             images = _input_images(batch, len(logits))
-            rgb = None if images is None else _stretched(_resized(images[row], shape))
-            caption = f"image {numbers[row]}"
-            new = Example(worst[row], label, caption, rgb, labels.numpy(), values.float().numpy(), top_class)
+            image = None if images is None else plain_tensor(images)[row]
+            new = self._example(errors[row], f"image {numbers[row]}", image, logits[row], target[row])
             self._keep([*self.examples, new])
 
     def finish(self, ranks: Ranks) -> None:
@@ -127,6 +120,25 @@ class Gallery:
         for text in drawn.get_texts():
             text.set(parse_math=False, fontsize="small")
         return figure
+
+    def _example(
+        self, errors: NDArray[np.float64], caption: str, image: Tensor | None, logits: Tensor, target: Tensor
+    ) -> Example:
+        label = int(errors.argmax())
+        shape = _thumbnail_shape(*logits.shape[1:])
+        stride = max(1, max(logits.shape[1:]) // _SIDE)
+        logits, target = logits[..., ::stride, ::stride], target[..., ::stride, ::stride]
+        top_class = None
+        if self.task == "multiclass":
+            rows = logits.flatten(1).float().nan_to_num()
+            values, top = (one.view(target.shape) for one in top_label(rows.sub_(rows.amax(dim=0))))
+            top_class = _resized(top, shape).long().numpy()
+        else:
+            values, target = logits[label], target[label]
+        labels = _resized(target.long().masked_fill(is_ignored(target, self.ignore_index), -1), shape)
+        rgb = None if image is None else _stretched(_resized(image[:3].float(), shape))
+        thumbnail = _resized(values, shape).float().numpy()
+        return Example(errors[label], label, caption, rgb, labels.numpy(), thumbnail, top_class)
 
     def _keep(self, examples: list[Example]) -> None:
         self.examples = nlargest(self.size, examples, key=lambda one: one.errors)
@@ -173,7 +185,6 @@ def _thumbnail_shape(height: int, width: int) -> tuple[int, int]:
 
 def _resized(planes: Tensor, shape: tuple[int, int]) -> Tensor:
     """Resize the last two axes by nearest neighbour, onto the CPU."""
-    planes = plain_tensor(planes)
     for axis, side in zip((-2, -1), shape, strict=True):
         nearest = (2 * np.arange(side) + 1) * planes.shape[axis] // (2 * side)
         planes = planes.index_select(axis, torch.from_numpy(nearest).to(planes.device))
@@ -181,9 +192,9 @@ def _resized(planes: Tensor, shape: tuple[int, int]) -> Tensor:
 
 
 def _stretched(image: Tensor) -> NDArray[np.float32]:
-    """Return the first three channels, or else the first, as RGB in 0..1, however they were normalized."""
-    channels = image[:3] if len(image) >= 3 else image[:1].expand(3, -1, -1)
-    rgb = channels.float().nan_to_num(0, 0, 0).permute(1, 2, 0).numpy()
+    """Return three channels, or else the first, as RGB in 0..1, however they were normalized."""
+    channels = image if len(image) == 3 else image[:1].expand(3, -1, -1)
+    rgb = channels.nan_to_num(0, 0, 0).permute(1, 2, 0).numpy()
     low, high = np.quantile(rgb, [0.005, 0.995])
     return ((rgb - low) / max(high - low, 1e-12)).clip(0, 1)
 

@@ -56,6 +56,21 @@ def test_a_compiled_network_or_module_needs_no_setting(tmp_path, whole):
         assert validate(tmp_path, module).temperature == TEMPERATURE
 
 
+@pytest.mark.parametrize("part", ["module", "step"])
+def test_a_module_that_was_compiled_and_validated_without_the_callback_works_too(tmp_path, part):
+    torch.compiler.reset()
+    module = Closed()
+    module.model = torch.nn.Sequential(torch.nn.Identity(), torch.nn.Hardtanh(-99, 99))
+    if part == "module":
+        module = torch.compile(module, backend="eager")
+    else:
+        module.step = torch.compile(module.step, backend="eager")
+    trainer(tmp_path).validate(module, batches(LOGITS, TARGET), verbose=False)
+    for _ in range(2):
+        assert validate(tmp_path, module).temperature == TEMPERATURE
+    assert "forward" not in vars(module.model)
+
+
 @pytest.mark.parametrize(("pack", "key"), [(lambda z: {"out": z, "aux": -z}, "out"), (lambda z: (z, -z), 0)])
 def test_logits_key_picks_one_of_several_outputs(tmp_path, pack, key):
     assert validate(tmp_path, Closed(pack), logits_key=key).temperature == TEMPERATURE

@@ -173,6 +173,26 @@ def test_a_validation_that_cannot_be_fitted_warns_and_training_goes_on(tmp_path,
         load_calibration(runner.checkpoint_callback.best_model_path)
 
 
+@pytest.mark.parametrize("void", [255, -1])
+def test_a_void_label_without_ignore_index_stops_the_run_at_its_batch(tmp_path, void):
+    target, runner = TARGET.clone(), trainer(tmp_path, CalibrationCallback())
+    target[5, 0, 0] = void  # The sanity check does not get this far.
+    with pytest.raises(InputError, match=rf"labels \[{void}\].*set ignore_index={void}\."):
+        runner.fit(Toy(), loader(), DataLoader(TensorDataset(LOGITS, target), 2))
+    assert (runner.current_epoch, runner.fit_loop.epoch_loop.val_loop.batch_progress.current.ready) == (0, 3)
+
+
+def test_the_reason_for_a_missing_record_is_stored_without_folders(tmp_path, monkeypatch):
+    monkeypatch.setattr(torch.optim.LBFGS, "step", lambda *_: (tmp_path / "cache" / "kernel.so").read_bytes())
+    runner = trainer(tmp_path, CalibrationCallback(), enable_checkpointing=False)
+    with pytest.warns(PvlightWarning, match="kernel.so"):
+        runner.validate(Toy(), loader(), verbose=False)
+    runner.save_checkpoint(tmp_path / "a.ckpt", weights_only=False)
+    content = (tmp_path / "a.ckpt").read_bytes()
+    assert b"kernel.so" in content
+    assert str(tmp_path).encode() not in content
+
+
 def test_a_failing_optimizer_does_not_even_trip_early_stopping(tmp_path, monkeypatch):
     monkeypatch.setattr(torch.optim.LBFGS, "step", lambda *_: 1 / 0)
     runner = trainer(tmp_path, CalibrationCallback(), EarlyStopping("val/nll_calibrated"))

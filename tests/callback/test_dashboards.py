@@ -1,4 +1,8 @@
+import io
+
+import numpy as np
 import pytest
+import torch
 from lightning.pytorch.loggers import CSVLogger, MLFlowLogger, TensorBoardLogger
 from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
@@ -9,15 +13,16 @@ from tensorboard.plugins.hparams.metadata import (
 )
 
 from pvlight import CalibrationCallback
+from pvlight.callback.gallery import Gallery
 from pvlight.errors import PvlightWarning
-from tests.callback.toy import Toy, loader, trainer
+from tests.callback.toy import TASKS, Identity, Toy, batches, drawn_for, loader, trainer
 
 pytestmark = pytest.mark.filterwarnings("ignore::lightning.fabric.utilities.warnings.PossibleUserWarning")
 
 
 def fit(folder, logger):
     module, runner = Toy(), trainer(folder, CalibrationCallback(), logger=logger)
-    module.hparams["width"] = 3
+    module.hparams.update(width=3, root=str(folder / "tiles"))
     runner.fit(module, loader(), loader())
     return runner
 
@@ -35,12 +40,63 @@ def test_tensorboard_gets_diagrams_per_epoch_a_layout_and_hyperparameters(tmp_pa
         info.name.tag for info in parse_experiment_plugin_data(plugin["_hparams_/experiment"]).metric_infos
     }
     assert {"val/iou", "val/temperature"} <= tags <= set(events.Tags()["scalars"])
+    noted = parse_session_start_info_plugin_data(plugin["_hparams_/session_start_info"]).hparams
+    assert (noted["width"].number_value, noted["root"].string_value) == (3, "tiles")
     assert (
-        parse_session_start_info_plugin_data(plugin["_hparams_/session_start_info"])
-        .hparams["width"]
-        .number_value
-        == 3
+        b"auto keeps temperature" in events.Tensors("val/method/text_summary")[0].tensor_proto.string_val[0]
     )
+
+
+@pytest.mark.parametrize("task", TASKS)
+def test_tensorboard_shows_the_images_with_the_most_confident_errors(tmp_path, task, monkeypatch):
+    class Described(Identity):
+        def validation_step(self, batch, batch_idx):
+            return {"logits": batch["logits"], "target": batch["mask"]}
+
+    def noting(gallery, *arguments, draw=Gallery.picture):
+        shown.extend(one.caption for one in gallery.examples)
+        return draw(gallery, *arguments)
+
+    shown = []
+    monkeypatch.setattr(Gallery, "picture", noting)
+    logits, target = drawn_for(task, (9, 3, 24, 32))
+    logits[7] *= -1
+    logits[2, :, :12] *= -1
+    logits[4] *= -1  # This one would be the worst, but has hardly any labels.
+    target[4, ..., 1:] = 255
+    images = torch.zeros(9, 3, 48, 64, dtype=torch.uint8)
+    images[7, 1], images[2, 2] = 255, 255
+    data = [
+        {"mask": target[i : i + 3], "image": images[i : i + 3] / 255, "logits": logits[i : i + 3]}
+        for i in (0, 3, 6)
+    ]
+    callback = CalibrationCallback(task=task, ignore_index=255, worst_images=2)
+    runner = trainer(tmp_path, callback, logger=[TensorBoardLogger(tmp_path), CSVLogger(tmp_path, "csv")])
+    runner.validate(Described(), torch.utils.data.DataLoader(data, None), verbose=False)
+
+    assert shown == ["image 7", "image 2"]
+    (event,) = EventAccumulator(runner.logger.log_dir).Reload().Images("val/worst_images")
+    picture = np.asarray(Image.open(io.BytesIO(event.encoded_image_string)))
+    assert picture[[100, 270], 100].tolist() == [[0, 255, 0], [0, 0, 255]]
+    assert not list(tmp_path.rglob("worst*.png"))
+
+
+@pytest.mark.parametrize(
+    ("logits_shape", "target_shape"),
+    [
+        ((2, 2, 4, 6, 6), (2, 1, 4, 6, 6)),
+        ((2, 1, 4, 6, 6), (2, 4, 6, 6)),
+        ((2, 1, 90), (2, 90)),
+        ((90,), (90,)),
+    ],
+)
+def test_volumes_and_sequences_have_no_worst_images(tmp_path, logits_shape, target_shape, monkeypatch):
+    monkeypatch.setattr("pvlight.callback.callback.evaluation_charts", lambda *_: {})
+    torch.manual_seed(0)
+    data = batches(torch.randn(logits_shape), torch.randint(2, target_shape), 90)
+    runner = trainer(tmp_path, CalibrationCallback(task="binary"), logger=TensorBoardLogger(tmp_path))
+    runner.validate(Identity(), data, verbose=False)
+    assert EventAccumulator(runner.logger.log_dir).Reload().Tags()["images"] == []
 
 
 def test_any_other_logger_gets_pictures_in_its_folder(tmp_path):
@@ -72,3 +128,15 @@ def test_mlflow_gets_them_as_artifacts(tmp_path, monkeypatch):
     fit(tmp_path, logger)
     artifacts = logger.experiment.list_artifacts(logger.run_id, "calibration")
     assert "calibration/reliability-step0000008.png" in [one.path for one in artifacts]
+
+
+def test_mlflow_gets_the_figures_of_each_class_beside_their_mean(tmp_path, monkeypatch):
+    monkeypatch.setenv("MLFLOW_ALLOW_FILE_STORE", "true")
+    monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
+    logger = MLFlowLogger(tracking_uri=(tmp_path / "mlruns").as_uri())
+    callback = CalibrationCallback(task="multiclass", class_names=["road", "car (parked)"])
+    runner = trainer(tmp_path, callback, logger=logger)
+    runner.validate(Identity(), batches(*drawn_for("multiclass", (2, 2, 8, 8))), verbose=False)
+    stored = logger.experiment.get_run(logger.run_id).data.metrics
+    assert stored["val/iou_road"] == runner.callback_metrics["val/iou/road"]
+    assert stored["val/iou"] == pytest.approx((stored["val/iou_road"] + stored["val/iou_car _parked_"]) / 2)

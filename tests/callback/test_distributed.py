@@ -49,12 +49,23 @@ def test_two_ranks_hold_the_same_fit_of_each_task_as_one_process(results, tmp_pa
         assert first == second
         assert first["record"]["pixels"] == record.pixels
         temperature = CalibrationRecord.from_dict(first["record"]).temperature
-        assert temperature == pytest.approx(record.temperature, rel=0.005)
+        assert temperature == pytest.approx(record.temperature, rel=5e-4)
         for name in ("val/ece", "val/nll", "val/iou", "test/ece", "test/dice"):
             assert first["figures"][name] == pytest.approx(figures[name], abs=1e-6)
         assert first["figures"]["test/ece_calibrated"] == pytest.approx(
-            figures["test/ece_calibrated"], abs=2e-3
+            figures["test/ece_calibrated"], abs=1e-4
         )
+
+
+@pytest.mark.parametrize(("task", "method"), [("multiclass", "bias"), ("binary", "platt")])
+def test_two_ranks_make_the_choice_of_one_process(results, tmp_path, task, method):
+    first, second = (torch.load(results / f"{task}-{rank}.pt") for rank in (0, 1))
+    alone = two_ranks.chosen(tmp_path, task)
+    assert first == second
+    assert (first["method"], first["chosen_because"]) == (method, alone.chosen_because)
+    assert first["methods"][method]["thresholds"] == alone.methods[method].thresholds
+    for name, value in alone.methods[method].parameters.items():
+        assert first["methods"][method]["parameters"][name] == pytest.approx(value, abs=5e-3)
 
 
 def test_the_workers_of_ddp_spawn_can_be_sent_the_callback_and_write_its_record(results):

@@ -4,8 +4,8 @@ import pytest
 import torch
 from lightning.pytorch.callbacks import EMAWeightAveraging, ModelCheckpoint, StochasticWeightAveraging
 
-from pvlight import CalibrationCallback, NotCalibratedError, TemperatureScaler, load_calibration
-from tests.callback.toy import Toy, loader, trainer
+from pvlight import CalibrationCallback, InputError, NotCalibratedError, TemperatureScaler, load_calibration
+from tests.callback.toy import Identity, Toy, batches, drawn_for, loader, trainer
 from tests.helpers import histogram_of
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -95,3 +95,51 @@ def test_a_resumed_run_keeps_the_record_until_it_fits_a_new_one(tmp_path, epochs
     resumed.save_checkpoint(tmp_path / "resumed.ckpt")
     assert resumed.global_step == 4 * epochs
     assert has_true_record(tmp_path / "resumed.ckpt")
+    with pytest.raises(InputError, match="other weights"):
+        resumed.callbacks[0].record.wrap(Toy().net)
+
+
+def test_a_run_of_an_earlier_release_resumes_with_the_default_callback():
+    earlier = "{'logits_key': 'logits', 'target_key': 'target', 'ignore_index': None, 'method': 'temperature'"
+    assert CalibrationCallback().state_key == f"CalibrationCallback{earlier}, 'dataloader_idx': 0}}"
+
+
+@pytest.mark.parametrize("changed", ["net.weight", "norm.running_mean"])
+def test_wrap_takes_any_part_of_the_validated_weights_and_refuses_others(tmp_path, changed):
+    module, callback = Toy(), CalibrationCallback()
+    module.norm = torch.nn.BatchNorm2d(1)
+    fit(tmp_path, callback, module=module)
+    records = callback.record, load_calibration(tmp_path / "step=8.ckpt")
+    network = torch.nn.Sequential(module.net, module.norm).double()
+    for record in records:
+        record.wrap(network)
+    module.state_dict()[changed].add_(1e-3)
+    for record in records:
+        with pytest.raises(InputError, match=f"other weights.*{changed.partition('.')[2]}"):
+            record.wrap(network)
+        assert record.wrap(network, check_weights=False).network is network
+
+
+@pytest.mark.parametrize("tta", [None, "flips"])
+def test_a_record_of_extracted_logits_claims_only_what_it_was_told(tmp_path, tta):
+    def averaged(module, outputs, batch):
+        return (module(batch[0]) + module(batch[0].flip(-1)).flip(-1)) / 2, batch[1]
+
+    fit(tmp_path, CalibrationCallback(extract=averaged, tta=tta))
+    record = load_calibration(tmp_path / "step=8.ckpt", tta=tta or "none")
+    assert (record.tta, record.tile_size) == (tta, None)
+
+
+def test_the_advice_for_a_multiclass_checkpoint_without_a_record_works(tmp_path):
+    module, data = Identity(), batches(*drawn_for("multiclass", (4, 3, 8, 8)))
+    runner = trainer(tmp_path, CalibrationCallback(task="multiclass"), max_steps=1)
+    runner.fit(module, data)
+    runner.save_checkpoint(tmp_path / "a.ckpt")
+    with pytest.raises(NotCalibratedError, match=r"get one, call Trainer\.validate.*save_checkpoint\.$"):
+        load_calibration(tmp_path / "a.ckpt")
+    runner.validate(module, data, verbose=False)
+    runner.save_checkpoint(tmp_path / "a.ckpt")
+    assert load_calibration(tmp_path / "a.ckpt").task == "multiclass"
+    with pytest.raises(NotCalibratedError, match="the callback's tta=") as error:
+        load_calibration(tmp_path / "a.ckpt", tta="d4")
+    assert "pvlight calibrate" not in str(error.value)

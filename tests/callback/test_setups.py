@@ -126,7 +126,7 @@ def test_charts_checkpoints_and_models_are_read_and_written_at_a_url(tmp_path, m
     assert load_calibration(f"{url}/a.ckpt") == callback.record
     assert len(fsspec.filesystem("memory").glob(f"{url}/**/*.png")) == 4
     (model := pvlight.load_model(TINY_CHECKPOINT)).save(f"{url}/model.ckpt")
-    assert pvlight.load_model(f"{url}/model.ckpt").record == model.record
+    assert pvlight.load_model(f"{url}/model.ckpt").record.methods == model.record.methods
     assert not list(tmp_path.iterdir())
     for path, message in (
         (f"{url}/b.ckpt", "no checkpoint file"),

@@ -7,8 +7,18 @@ from lightning.pytorch.loggers import CSVLogger
 from matplotlib.text import Text
 from sklearn.metrics import brier_score_loss, f1_score, jaccard_score, log_loss
 from torch.nn.functional import one_hot
+from torch.utils.data import DataLoader
+from torchvision import tv_tensors
 
-from pvlight import CalibrationCallback, InputError, PvlightWarning, load_calibration
+from pvlight import (
+    BinaryECE,
+    CalibrationCallback,
+    InputError,
+    MulticlassECE,
+    PvlightWarning,
+    TemperatureScaler,
+    load_calibration,
+)
 from pvlight.calibration.charts import evaluation_charts
 from pvlight.calibration.evaluation import figure_names
 from pvlight.callback import callback as callback_module
@@ -85,6 +95,47 @@ def test_ignored_pixels_and_an_ignored_class_have_no_part(tmp_path, ignored):
     assert logged["iou"] == pytest.approx(
         jaccard_score(labels, rows.argmax(1), labels=labels.unique(), average="macro")
     )
+
+
+@pytest.mark.parametrize("task", TASKS)
+@pytest.mark.parametrize("ignored", [[254, 255], (254, 255), np.array([255, 254]), range(254, 256)])
+def test_several_ignored_labels_count_as_one(tmp_path, task, ignored):
+    logits, target = drawn_for(task, (4, 3, 12, 12))
+    target[..., :2] = 255
+    expected = validate(tmp_path, logits, target, task=task, ignore_index=255)
+    target[..., 0] = 254
+    assert validate(tmp_path, logits, target.byte(), task=task, ignore_index=ignored) == expected
+    assert load_calibration(tmp_path / "a.ckpt") == expected[0]
+
+
+class Described(torch.Tensor):
+    """Like MONAI's MetaTensor in a batch, it carries a description of each image, and cannot be flattened."""
+
+    @classmethod
+    def __torch_function__(cls, func, types, args=(), kwargs=None):
+        assert func not in (torch.Tensor.reshape, torch.Tensor.flatten, torch.Tensor.view)
+        return super().__torch_function__(func, types, args, kwargs)
+
+
+@pytest.mark.parametrize("task", TASKS)
+@pytest.mark.parametrize("kind", ["subclass", "torchvision", "monai"])
+def test_subclasses_of_tensors_count_as_plain_ones(tmp_path, task, kind):
+    logits, target = drawn_for(task, (4, 3, 12, 12))
+    if kind == "monai":
+        monai = pytest.importorskip("monai.data")
+        samples = [tuple(map(monai.MetaTensor, pair)) for pair in zip(logits, target, strict=True)]
+        (batch,) = monai.DataLoader(samples, batch_size=4)
+    elif kind == "torchvision":
+        batch = tv_tensors.Image(logits), tv_tensors.Mask(target)
+    else:
+        batch = logits.as_subclass(Described), target.as_subclass(Described)
+    callback = CalibrationCallback(task=task)
+    trainer(tmp_path, callback).validate(Identity(), DataLoader([batch], None), verbose=False)
+    assert callback.record == validate(tmp_path, logits, target, 4, task=task)[0]
+    metric = MulticlassECE(3, from_logits=True) if task == "multiclass" else BinaryECE(from_logits=True)
+    assert metric(*batch) == metric(logits, target)
+    assert TemperatureScaler().fit(*batch).temperature == TemperatureScaler().fit(logits, target).temperature
+    assert callback.record.mask(batch[0]).tolist() == callback.record.mask(logits).tolist()
 
 
 @pytest.mark.parametrize("method", ["temperature", "platt", "isotonic"])
@@ -228,3 +279,19 @@ def test_the_charts_use_the_class_names_as_plain_text_and_never_say_pv(tmp_path,
     assert "perfectly calibrated" in text
     assert "PV" not in text
     assert len(list(tmp_path.rglob("*.png"))) == 2
+
+
+def test_the_panels_are_ordered_by_foreground_ece_and_show_it(tmp_path, monkeypatch):
+    charts, names = {}, ["sky", "car", "road", "car"]
+    monkeypatch.setattr(callback_module, "log_chart", lambda _, __, name, chart: charts.update({name: chart}))
+    logits, target = drawn_for("multiclass", (4, 4, 32, 32))
+    logits[:, 2] += 4
+    callback = CalibrationCallback(task="multiclass", method="temperature", class_names=names)
+    runner = trainer(tmp_path, callback, logger=CSVLogger(tmp_path))
+    (logged,) = runner.validate(Identity(), batches(logits, target), verbose=False)
+    errors = [logged[f"val/foreground_ece/{name}"] for name in ("sky", "car 1", "road", "car 3")]
+    panels = charts["val/reliability_by_class"].axes
+    assert panels[0].get_title() == "road"
+    assert [one.texts[0].get_text().split()[-1] for one in panels] == [
+        f"{e:.1%}" for e in sorted(errors)[::-1]
+    ]

@@ -10,6 +10,7 @@ from pathlib import Path
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 
+from benchmarks.choice import weighted_logits
 from pvlight import BinaryECE, CalibrationCallback
 from tests.callback.toy import Identity, Toy, batches, drawn_for, loader, trainer
 
@@ -20,6 +21,11 @@ TASKS_AND_SHAPES = [
     ("multilabel", (1, 2, 32, 32)),
     ("multiclass", (1, 3, 32, 32)),
 ]
+# The ranks merge their pools of images at different times, and one has a repeated sample.
+WEIGHTED = {
+    "multiclass": (weighted_logits([1, 2, 4, 8, 16], 1.5, 0, images=65, side=24), {}),
+    "binary": (weighted_logits([1, 10], 1.5, 0, images=65, side=24), {"target_recall": 0.9}),
+}
 
 
 class Logging(Toy):
@@ -49,6 +55,13 @@ def validated_and_tested(folder, task, shape, **options):
     return callback.record, figures | held_out
 
 
+def chosen(folder, task, **options):
+    data, arguments = WEIGHTED[task]
+    callback = CalibrationCallback(task=task, **arguments)
+    trainer(folder, callback, **options).validate(Identity(), batches(*data, 8), verbose=False)
+    return callback.record
+
+
 def main(folder):
     if "LOCAL_RANK" not in os.environ:  # This is not the second rank, which `ddp` starts below.
         trained(folder / "workers", "ddp_fork", 3, 2)  # It is ddp_spawn without the imports.
@@ -61,6 +74,8 @@ def main(folder):
         record, figures = validated_and_tested(folder, task, shape, devices=2, strategy="ddp")
         rank = torch.distributed.get_rank()
         torch.save({"record": record.to_dict(), "figures": figures}, folder / f"{case}-{rank}.pt")
+    for task in WEIGHTED:
+        torch.save(chosen(folder, task, devices=2, strategy="ddp").to_dict(), folder / f"{task}-{rank}.pt")
 
 
 if __name__ == "__main__":
