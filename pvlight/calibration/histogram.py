@@ -18,6 +18,7 @@ from pvlight.calibration.tensors import (
     chunks,
     count_cells,
     finite_logits,
+    flat_parts,
     ignored_labels,
 )
 from pvlight.errors import InputError
@@ -74,10 +75,10 @@ class LogitHistogram(Metric):
         # Nothing is added in place: a refused batch must change nothing, and inference mode makes states
         # read-only.
         counts = self.counts
-        for chunk, codes in chunks(logits, target, self.ignore_index, COUNTED_AT_ONCE):
-            counted = _count(chunk, codes)
+        for values, labels in flat_parts(logits, target, COUNTED_AT_ONCE):
+            counted = self._count(values, labels)
             if counted[:, _INFINITE_CELLS].any():  # This is rare, so no pass is spent on it beforehand.
-                counted = _count(finite_logits(chunk).clamp_(-LARGEST_LOGIT, LARGEST_LOGIT), codes)
+                counted = self._count(finite_logits(values).clamp_(-LARGEST_LOGIT, LARGEST_LOGIT), labels)
             counts = counted.to(counts.device, torch.int64).add_(counts)
         self.counts = counts
 
@@ -87,6 +88,18 @@ class LogitHistogram(Metric):
         if nan_count:
             raise BadValuesError(f"{nan_count:,} logits are NaN. Check whether the network has diverged.")
         return self.counts
+
+    def _count(self, logits: Tensor, target: Tensor) -> Tensor:
+        """Count the negative and the positive pixels of flat tensors in each cell."""
+        # Only one tensor is large, and of one size. More would come fresh from the system for each batch,
+        # which costs more than the count.
+        cells = torch.empty(max(len(logits), COUNTED_AT_ONCE), dtype=torch.int32, device=logits.device)
+        end = 0
+        for chunk, codes in chunks(logits, target, self.ignore_index):
+            start, end = end, end + len(chunk)
+            own = cells[start:end].copy_(chunk.half().view(torch.int16))
+            own.add_(_CELLS // 2).add_(codes, alpha=_CELLS)
+        return count_cells(cells[:end], (IGNORED + 1) * _CELLS).view(-1, _CELLS)[:IGNORED]
 
 
 def filled_cells(histogram: LogitHistogram | LogitCounts) -> LogitCounts:
@@ -103,9 +116,3 @@ def filled_cells(histogram: LogitHistogram | LogitCounts) -> LogitCounts:
     if not cells.size:
         raise BadValuesError(NO_PIXELS)
     return LogitCounts(_CELL_LOGITS[cells].astype(np.float64), counts[0, cells], counts[1, cells])
-
-
-def _count(logits: Tensor, codes: Tensor) -> Tensor:
-    """Count a chunk's negative and positive pixels in each cell."""
-    cells = logits.half().view(torch.int16).int().add_(_CELLS // 2).add_(codes, alpha=_CELLS)
-    return count_cells(cells, (IGNORED + 1) * _CELLS).view(-1, _CELLS)[:IGNORED]

@@ -21,7 +21,7 @@ LARGEST_LOGIT = torch.finfo(torch.float16).max
 NO_PIXELS = "No pixels were counted: either there were none, or all of them are ignored."
 MAX_CLASSES = 2**15
 """Labels are kept as int16."""
-CPU_CHUNK = 2**18
+CPU_CHUNK = 2**17
 """On a CPU, temporaries of this many values stay in the cache, and memory does not grow with the batch."""
 COUNTED_AT_ONCE = 2**20
 """Each count starts from a new table of all cells, so it takes more values than that."""
@@ -82,17 +82,21 @@ class Ranks:
         return values
 
 
-def chunks(
-    values: Tensor, target: Tensor, ignore_index: IgnoreIndex, cpu_size: int = CPU_CHUNK
-) -> Iterator[tuple[Tensor, Tensor]]:
+def chunks(values: Tensor, target: Tensor, ignore_index: IgnoreIndex) -> Iterator[tuple[Tensor, Tensor]]:
     """Yield flat chunks of ``values``, each with its int32 class codes: 0, 1 or ``IGNORED``."""
+    for chunk, labels in flat_parts(values, target, CPU_CHUNK):
+        yield chunk, class_codes(labels, ignore_index)
+
+
+def flat_parts(values: Tensor, target: Tensor, cpu_size: int) -> Iterator[tuple[Tensor, Tensor]]:
+    """Yield binary predictions and their labels in flat parts. An accelerator gets far larger ones."""
     values, target = plain_tensor(values), plain_tensor(target)
     check_shapes(values, target)
     values = values.reshape(-1)
     target = target.reshape(-1).to(values.device)
     size = cpu_size if values.device.type == "cpu" else 2**30
     for start in range(0, len(values), size):
-        yield values[start : start + size], class_codes(target[start : start + size], ignore_index)
+        yield values[start : start + size], target[start : start + size]
 
 
 def class_chunks(values: Tensor, target: Tensor, ignore_index: IgnoreIndex) -> Iterator[ClassChunk]:
