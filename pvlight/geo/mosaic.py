@@ -20,7 +20,7 @@ from tqdm import tqdm
 from pvlight.errors import InputError, UnreadableError, listed, warn
 from pvlight.geo.georeference import Georeference, check_rectified, locate, parse_crs
 from pvlight.geo.ground import mean_gsd
-from pvlight.geo.locations import PICTURE_SUFFIXES, Location, absolute, location_of
+from pvlight.geo.locations import PICTURE_SUFFIXES, Location, ServiceLayer, absolute, location_of
 from pvlight.geo.raster import Raster, describe
 from pvlight.geo.sheets import Faults, Sheet, header_hash, stamp_of
 from pvlight.geo.windows import Window, common, shape_of, window_at
@@ -48,6 +48,10 @@ class Mosaic:
     first: Raster
     unreadable: Faults
     source_crs: str | None = None
+
+    @property
+    def is_service(self) -> bool:
+        return isinstance(self.first.path, ServiceLayer)
 
 
 def list_sheets(

@@ -114,7 +114,7 @@ def read_mosaic(
 
 def is_blank(rgb: NDArray[np.uint8]) -> NDArray[np.bool_]:
     """Return which pixels are black, white or a pure colour such as magenta, as collars are."""
-    return ((rgb <= _BLANK_LEVELS) | (rgb >= 255 - _BLANK_LEVELS)).all(axis=0)
+    return np.logical_and.reduce((rgb <= _BLANK_LEVELS) | (rgb >= 255 - _BLANK_LEVELS))
 
 
 def check_colours(sheets: Sequence[Sheet], colours: Colours) -> None:

@@ -130,7 +130,8 @@ def open_raster(path: Location) -> Iterator[DatasetReader]:
             yield dataset
     except (RasterioError, CPLE_BaseError) as error:
         reason = _WMS_DETAILS.sub("", redacted(str(error.__cause__ or error), path))
-        problem = f"{path} cannot be read as an image ({' '.join(reason.split())})."
+        subject = f"The layer {path}" if isinstance(path, ServiceLayer) else path
+        problem = f"{subject} cannot be read as an image ({' '.join(reason.split())})."
         if is_remote(path):  # A traceback would show GDAL's own error, with the URL's secrets.
             cure = "Check its address and its server, and run the same command again."
             raise UnreadableError(f"{problem} {cure}") from None

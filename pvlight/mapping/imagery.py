@@ -24,7 +24,7 @@ from pvlight.errors import InputError, UnreadableError, listed
 from pvlight.files import name_of
 from pvlight.geo.georeference import Georeference
 from pvlight.geo.ground import mean_gsd, shape_at
-from pvlight.geo.locations import Location, ServiceLayer
+from pvlight.geo.locations import Location
 from pvlight.geo.mosaic import Mosaic, assemble, list_sheets, sheets_of
 from pvlight.geo.pixels import NODATA_RGB, Colours, Pixels, check_colours, read_mosaic
 from pvlight.geo.raster import check_size, describe
@@ -154,10 +154,9 @@ class Imagery:
 def imagery_record(mosaic: Mosaic, colours: Colours) -> Record:
     """Return what a map keeps of the imagery that its network saw."""
     files = list(dict.fromkeys(sheet.path for sheet in mosaic.sheets))
-    is_service = isinstance(files[0], ServiceLayer)
     return {
-        "sheets": [str(path) if is_service else name_of(path) for path in files],
-        "layer": str(files[0]) if is_service else None,
+        "sheets": [str(path) if mosaic.is_service else name_of(path) for path in files],
+        "layer": str(files[0]) if mosaic.is_service else None,
         "bands": None if colours.bands is None else [int(band) for band in colours.bands],
         "value_range": None if colours.value_range is None else [float(end) for end in colours.value_range],
         "source_crs": mosaic.source_crs,

@@ -23,7 +23,6 @@ from pvlight.errors import InputError, UnreadableError, check_range, warn
 from pvlight.files import name_of
 from pvlight.geo.cog import write_cog
 from pvlight.geo.ground import mean_gsd
-from pvlight.geo.locations import ServiceLayer
 from pvlight.geo.mosaic import Mosaic
 from pvlight.geo.sheets import Faults, Sheet
 from pvlight.geo.vectors import clipped, united
@@ -54,6 +53,8 @@ MAX_ARRAYS = 5_000_000
 _SQUARE = 32
 _FEWEST_COUNTED = 8
 _NAMED_FAULTS = 8
+# The share of an area that a service may lack at its edges, and the least of a mask that has values.
+_FEW_GAPS, _MOSTLY_GAPS = 0.02, 0.25
 # A straightened outline may reach this far beyond the pixels that it was traced from.
 _STRAY_PX = 2
 # A larger blank patch is a gap in the imagery, even if imagery lies all around it.
@@ -115,6 +116,8 @@ def finish_blocks(store: Store, plan: Plan, extent: Extent, runner: Runner) -> "
     faults |= _changed_sheets(store, plan, [one for one in extent.mosaic.sheets if one.name not in faults])
     finished = FinishedBlocks(store, plan, extent, notes, faults)
     _report_faults(faults, extent.mosaic, finished.ground)
+    if not faults:
+        _warn_of_gaps(finished)
     return finished
 
 
@@ -190,8 +193,10 @@ def _changed_sheets(store: Store, plan: Plan, sheets: Sequence[Sheet]) -> Faults
     """Return the faults of those ``sheets`` that no longer hold the pixels that were mapped."""
     touched = {sheet.name for sheet in sheets if sheet.has_another_stamp()}
     changes: Faults = {}
+    files = {sheet.path: sheet for sheet in sheets if sheet.name in touched}  # A VRT is many sheets.
+    replaced = {path for path, sheet in files.items() if sheet.has_another_header()}
     for sheet in sheets:
-        if sheet.name in touched and sheet.has_another_header():
+        if sheet.path in replaced:
             changes |= sheet.as_changed()
     for block in store.blocks:
         suspects = [one for one in block.sheets if one.name in touched and one.name not in changes]
@@ -207,15 +212,34 @@ def _changed_sheets(store: Store, plan: Plan, sheets: Sequence[Sheet]) -> Faults
 
 def _report_faults(faults: Faults, mosaic: Mosaic, ground: SearchedGround) -> None:
     """Warn of the sheets that failed during the run, and refuse a map of nothing else."""
-    if ground.area.is_empty:
-        if faults:
-            raise UnreadableError(faults[min(faults)])
-        warn(f"Every pixel to be mapped is transparent or nodata, or is blank. Check {mosaic.first.path}.")
+    if faults and ground.area.is_empty:
+        raise UnreadableError(faults[min(faults)])
     names = sorted(faults.keys() - mosaic.unreadable.keys())
+    if names and mosaic.is_service:
+        warn(f"{len(names):,} of the service's {len(mosaic.sheets):,} tiles failed. {faults[names[0]]}")
+        return
     for name in names[:_NAMED_FAULTS]:
         warn(f"{faults[name]} The other sheets are mapped.")
     if len(names) > _NAMED_FAULTS:
         warn(f"{len(names) - _NAMED_FAULTS:,} more sheets could not be read.")
+
+
+def _warn_of_gaps(finished: "FinishedBlocks") -> None:
+    """Warn if far less was searched than the user will expect."""
+    extent, searched = finished.extent, finished.ground.area.area
+    name = extent.mosaic.first.path
+    if not searched:
+        warn(f"Every pixel to be mapped is transparent or nodata, or is blank. Check {name}.")
+    elif extent.mosaic.is_service and extent.aoi and (missing := 1 - searched / extent.aoi.area) > _FEW_GAPS:
+        warn(
+            f"The layer {name} is blank in {missing:.0%} of --aoi, which was not searched. If it should have "
+            "imagery there, its server is failing: run the command again later."
+        )
+    elif isinstance(finished.plan.source, MaskSource) and searched < _MOSTLY_GAPS * extent.footprint.area:
+        warn(
+            f"Only {searched / extent.footprint.area:.0%} of {name} was searched, and the rest is taken as "
+            "gaps. If that is its background, unset its nodata or its transparency."
+        )
 
 
 @dataclass(frozen=True)
@@ -235,8 +259,7 @@ class FinishedBlocks:
         A file that is damaged or has changed is left out as a whole, so the blocks do not show in the map.
         What a service sent before it failed is as good as the rest.
         """
-        is_service = isinstance(self.extent.mosaic.first.path, ServiceLayer)
-        return self.extent.footprint_without(() if is_service else self.faults)
+        return self.extent.footprint_without(() if self.extent.mosaic.is_service else self.faults)
 
     @cached_property
     def ground(self) -> SearchedGround:

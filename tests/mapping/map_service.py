@@ -86,6 +86,9 @@ def _faulty(service):
             status = "401 Unauthorized"
         if not status:
             return service(environ, start_response)
+        if status.startswith("204"):
+            start_response(status, [])
+            return []
         start_response(status, [("Content-Type", "text/xml")])
         return [b"<ServiceExceptionReport><ServiceException>Busy</ServiceException></ServiceExceptionReport>"]
 

@@ -93,6 +93,12 @@ def test_a_masks_background_does_not_cover_the_arrays_of_another_sheet(tmp_path,
     assert len(vectorize(tmp_path, mask=True).arrays) == 24
 
 
+def test_a_mask_that_is_mostly_gaps_says_so(tmp_path):
+    image = save_raster(tmp_path / "a.tif", as_bytes(PV), PLACE, valid=COLUMNS < 40)
+    with pytest.warns(match=r"Only 17% of .*a\.tif was searched"):
+        vectorize(image, mask=True)
+
+
 def test_one_sheet_may_have_a_void_background_and_another_a_gap(tmp_path):
     save_raster(tmp_path / "a.tif", as_bytes(np.where(ROWS < 120, PV, 9)[:, :160]), PLACE, nodata=9)
     east = as_bytes(np.where(PV, 1, 9)[:, 160:])

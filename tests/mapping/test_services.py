@@ -10,7 +10,7 @@ import shapely
 from geopandas import GeoSeries
 from rasterio import Affine
 
-from pvlight import IncompleteError, InputError, vectorize
+from pvlight import IncompleteError, InputError, PvlightWarning, vectorize
 from pvlight.geo.services import find_service
 from pvlight.geo.windows import window_at
 from pvlight.inference.model import as_model
@@ -103,6 +103,14 @@ def test_failed_tiles_are_unread_ground_and_a_second_run_finishes(server, notes,
         vectorize(server(fails=(0, 10**6), status=status) + path, **job)
     assert_all_found(vectorize(server() + path, **job))
     assert "Resuming" in notes.text
+
+
+def test_blank_tiles_are_not_searched_and_their_share_is_named(server):
+    with pytest.warns(PvlightWarning, match=r"blank in \d\d% of --aoi"):
+        pv_map = vectorize(
+            server(fails=(2, 10**6), status="204 No Content") + WMS, MODEL, layer="ortho", aoi=AOI
+        )
+    assert pv_map.frame.ground.area_m2 < 0.7 * AOI.area[0]
 
 
 def test_a_tile_that_fails_a_few_times_is_asked_for_again(server):
