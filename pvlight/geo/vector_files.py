@@ -37,8 +37,11 @@ _HEADERS = {".csv": "YES", ".tsv": "YES", ".xlsx": "FORCE", ".ods": "FORCE"}
 _SEQUENCES = (".geojsonl", ".geojsons")
 
 
-def read_file(source: str, with_fields: bool) -> GeoDataFrame:
-    """Read the layer that ``source`` names. In a table without shapes, each geometry is None."""
+def read_file(source: str, with_fields: bool, fid_as_id: bool = True) -> GeoDataFrame:
+    """Read the layer that ``source`` names. In a table without shapes, each geometry is None.
+
+    With ``fid_as_id``, the features' numbers, such as a GeoPackage's ``fid``, stand in for a field ``id``.
+    """
     layer, _, subset = source.partition("|subset=")
     name, *settings = re.split(r"\|(layername|layerid|geometrytype)=", layer)
     path = location_of(name)
@@ -67,7 +70,7 @@ def read_file(source: str, with_fields: bool) -> GeoDataFrame:
             return _in_stated_crs(_without_empty_rows(features), name_of(name))
         if not subset:
             _warn_of_skipped_features(geojson, len(features), name_of(name))
-        if with_fields and _numbers_are_ids(features, path, layer, geojson):
+        if with_fields and _numbers_are_ids(features, path, layer, geojson, fid_as_id):
             features["id"] = features.index
     return features
 
@@ -128,8 +131,8 @@ def _explained(source: str, subset: str) -> Iterator[None]:
         raise
     except UnicodeDecodeError as error:
         raise InputError(
-            f"The text in {source} is not in the encoding {error.encoding}. Save it as UTF-8 or, for a "
-            "shapefile, write the right encoding into its .cpg file, such as 1252."
+            f"The text in {source} is not in the encoding {error.encoding}. Save it as UTF-8, which Excel "
+            'calls "CSV UTF-8". For a shapefile, write the right encoding into its .cpg file, such as 1252.'
         ) from error
     except GeometryError as error:
         raise InputError(f"{source} holds no plain polygons ({error}). {NO_SOLIDS}.") from error
@@ -201,10 +204,14 @@ def _warn_of_skipped_features(geojson: bytes, read: int, name: str) -> None:
         )
 
 
-def _numbers_are_ids(features: GeoDataFrame, path: Location, layer: str, geojson: bytes) -> bool:
+def _numbers_are_ids(
+    features: GeoDataFrame, path: Location, layer: str, geojson: bytes, fid_as_id: bool
+) -> bool:
     """Return whether GDAL's numbers are a GeoPackage's keys or GeoJSON's ids, and not a count from 0."""
     if "id" in features.columns.str.lower():
         return False
+    if not fid_as_id and not geojson:
+        return pyogrio.read_info(ogr_name(path), layer)["fid_column"].lower() == "id"
     if not features.index.equals(RangeIndex(len(features))):
         return True
     if geojson:

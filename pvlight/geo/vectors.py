@@ -66,7 +66,7 @@ def read_near(source: Vectors, flag: str, field: str, grid: Georeference) -> tup
 
     The fields include ``field``. They are indexed by the number of the polygon's feature, counted from 0.
     """
-    features = _read_for(grid, source, all_fields=True)
+    features = _read_for(grid, source, all_fields=True, fid_as_id=field == "id")
     named_field(features, flag, field, source_name(source))
     near, _ = _on_grid(features, source_name(source), grid)
     is_near = shapely.area(near) > 0
@@ -78,8 +78,10 @@ def named_field(features: GeoDataFrame, flag: str, field: str, name: str) -> Ser
     fields = features.columns.drop(features.geometry.name)
     if field not in fields:
         names = ", ".join(map(str, fields)) or "none"
-        hint = " A table's first row must be its header." if features.geometry.isna().all() else ""
-        raise InputError(f"{flag} must name a field of {name}, which has: {names}.{hint}")
+        message = f"{flag} must name a field of {name}, which has: {names}."
+        if features.geometry.isna().all():
+            message += ' A table\'s first row must be its header, so delete any title or "sep=" above it.'
+        raise InputError(message)
     if features[field].dtype.kind == "f" and features[field].abs().max() > 2**53:
         raise InputError(
             f"The numbers in {field} are too long to tell apart in a field with gaps. Save them as text."
@@ -130,11 +132,11 @@ def read_features(source: Vectors, crs: CRS | None, name: str) -> GeoDataFrame:
     return parts[~parts.index.duplicated()].set_geometry(shapes, crs=parts.crs).reset_index(drop=True)
 
 
-def read_source(source: Vectors, own: CRS | None, all_fields: bool) -> GeoDataFrame:
+def read_source(source: Vectors, own: CRS | None, all_fields: bool, fid_as_id: bool = True) -> GeoDataFrame:
     """Return the features, indexed from 0, in the system that they state. A bare geometry is in ``own``."""
     name = source_name(source)
     if isinstance(source, str | os.PathLike):
-        features = read_file(os.fspath(source), all_fields)
+        features = read_file(os.fspath(source), all_fields, fid_as_id)
     elif isinstance(source, Geometry):
         features = GeoDataFrame(geometry=[source], crs=own)
     elif isinstance(source, GeoSeries):
@@ -226,10 +228,12 @@ def united(shapes: Polygons) -> Geometry:
     return shapely.disjoint_subset_union_all(parts) if len(parts) else MultiPolygon()
 
 
-def _read_for(grid: Georeference, source: Vectors, all_fields: bool = False) -> GeoDataFrame:
+def _read_for(
+    grid: Georeference, source: Vectors, all_fields: bool = False, fid_as_id: bool = True
+) -> GeoDataFrame:
     """Read the polygons that are to be placed on ``grid``, with their coordinate system settled."""
     name = source_name(source)
-    features = _read_polygons(source, name, grid.crs, all_fields)
+    features = _read_polygons(source, name, grid.crs, all_fields, fid_as_id)
     if not grid.placed and features.crs != grid.crs:
         raise InputError(
             f"The image has no position, so it is unclear where the polygons of {name} lie on it. If they "
@@ -264,9 +268,11 @@ def _on_grid(features: GeoDataFrame, name: str, grid: Georeference) -> tuple[Pol
     return pixels, shapely.area(polygons) * scales
 
 
-def _read_polygons(source: Vectors, name: str, own: CRS | None, all_fields: bool = False) -> GeoDataFrame:
+def _read_polygons(
+    source: Vectors, name: str, own: CRS | None, all_fields: bool, fid_as_id: bool = True
+) -> GeoDataFrame:
     """Return a row for each single polygon, in the system that it states. A bare geometry is in ``own``."""
-    features = read_source(source, own, all_fields)
+    features = read_source(source, own, all_fields, fid_as_id)
     if len(features) and features.geometry.isna().all():
         raise InputError(
             f"No feature of {name} has a geometry that can be read. A table needs it as WKT, in a column of "

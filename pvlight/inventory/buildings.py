@@ -20,7 +20,7 @@ from pvlight.inventory.arrays import with_own_fields
 from pvlight.inventory.summary import Findings
 
 _SUMS = {"arrays": 4, "area_m2": 4, "modules": 4, "kwp": 6, "kwh_per_year": 2}  # With their decimals.
-_COLUMNS = ["building", "zone", *_SUMS, "register_status", *POSITION_TYPES]
+_COLUMNS = ["building", "zone", *_SUMS, "register_status", "plants", "register_kwp", *POSITION_TYPES]
 # A building takes the first of these that one of its arrays has.
 _REGISTER_STATUSES = ["unregistered", "other_size", "matched"]
 # In an orthophoto, a roof leans and overhangs by up to about this far beyond its footprint.
@@ -103,8 +103,10 @@ class Buildings:
     def lacks_fields(self) -> bool:
         return len(self.fields) < len(self.names) and len(self.fields.columns) > 0
 
-    def totals(self, arrays: GeoDataFrame, grid: Georeference, crs: CRS) -> BuildingTotals:
-        """List the buildings with PV, with the zones, yields and register's statuses that ``arrays`` have."""
+    def totals(
+        self, arrays: GeoDataFrame, grid: Georeference, crs: CRS, register: DataFrame | None = None
+    ) -> BuildingTotals:
+        """List the buildings with PV, with what ``arrays`` and the ``register``'s table say of each."""
         shares = self.shares(arrays.geometry.to_numpy())
         main = shares.drop_duplicates("array").set_index("array")["building"].reindex(range(len(arrays)))
         off, no_building = np.flatnonzero(main.isna()), len(self.names)
@@ -124,6 +126,10 @@ class Buildings:
         if "register_status" in arrays:
             ranks = own["register_status"].map(_REGISTER_STATUSES.index).groupby(rows["building"]).min()
             table["register_status"] = as_text(ranks.loc[on].map(dict(enumerate(_REGISTER_STATUSES))))
+        if register is not None:
+            plants = register.dropna(subset="plant").groupby("building")
+            table["plants"] = as_text(table["building"].map(plants["plant"].agg("; ".join)))
+            table["register_kwp"] = table["building"].map(plants["register_kwp"].sum(min_count=1).round(6))
         table = table.join(self._positions(on.to_numpy(int), grid, crs))
         table = table[[name for name in _COLUMNS if name in table]]
         table = with_own_fields(table, self.fields, taken=_COLUMNS).reset_index(drop=True)
@@ -185,7 +191,7 @@ class Buildings:
 
 
 def read_buildings_table(path: Path) -> DataFrame:
-    return read_table(path, dict.fromkeys(_SUMS, "float") | POSITION_TYPES)
+    return read_table(path, dict.fromkeys([*_SUMS, "register_kwp"], "float") | POSITION_TYPES)
 
 
 def _kinds_among(names: Series, footprints: GeoSeries, pixel_m: float, what: str) -> list[str]:

@@ -61,7 +61,7 @@ def checked_map(survey: Survey, mapped: Arrays, check: Check) -> PVMap:
     is_touched = np.isin(np.arange(len(mapped)), cut_by(check.ground, mapped.outlines)["shape"])
     before = mapped.rows(is_touched)
     after = survey.measure(_corrected_outlines(before.table, check))
-    kept, _ = survey.select(after)
+    kept, dropped = survey.select(after)
     is_reviewed = _were_seen_whole(kept.outlines, before.outlines, check, survey)
     corrected = _merged(mapped.rows(~is_touched), kept, is_reviewed, mapped.table["id"])
 
@@ -81,7 +81,15 @@ def checked_map(survey: Survey, mapped: Arrays, check: Check) -> PVMap:
     else:
         comparison = Comparison(survey, check.ground, check.strata, mapped, after, corrected)
         findings, zones = comparison.estimates(sample)
+    unchecked = _outside(survey.dropped, check)
+    survey = replace(survey, dropped=unchecked[shapely.area(unchecked) > 0]).without(dropped)
     return survey.to_map(corrected, Checked(mapped, check.to_dict(), findings, zones))
+
+
+def _outside(outlines: Polygons, check: Check) -> Polygons:
+    """Return the part of each outline that is not on checked ground."""
+    checked = united(shapely.buffer(check.ground, SLIVER_PX, join_style="mitre"))
+    return shapely.difference(outlines, clipped(shapely.buffer(shapely.envelope(outlines), 1), checked))
 
 
 def _corrected_outlines(arrays: GeoDataFrame, check: Check) -> GeoDataFrame:
@@ -90,8 +98,7 @@ def _corrected_outlines(arrays: GeoDataFrame, check: Check) -> GeoDataFrame:
     An array keeps its id and its fields. If it was split, its largest part does, and new arrays get none.
     """
     old = arrays.geometry.to_numpy()
-    checked = united(shapely.buffer(check.ground, SLIVER_PX, join_style="mitre"))
-    outside = shapely.difference(old, clipped(shapely.buffer(shapely.envelope(old), 1), checked))
+    outside = _outside(old, check)
     # Growing the pieces and shrinking their union closes the seams along the plots' edges.
     grown = united(shapely.buffer(np.concatenate([outside, check.drawn]), 2 * SLIVER_PX, join_style="mitre"))
     new = shapely.get_parts(shapely.buffer(shapely.get_parts(grown), -2 * SLIVER_PX, join_style="mitre"))

@@ -6,8 +6,8 @@ has odds from its distance, its size and its building. `packing` chooses among a
 so a site leaves the nearest array to the neighbour that needs it.
 
 Registers differ in how exact they are. So the power for each square metre, the spread of the powers and of
-the positions, and the share of the sites that lie right on their roof are fitted to the register itself, by
-expectation maximization.
+the positions, and the shares of the sites that lie right on their array or in its building are fitted to the
+register itself, by expectation maximization.
 """
 
 from dataclasses import dataclass, field
@@ -25,7 +25,11 @@ from pvlight.inventory.buildings import Buildings
 from pvlight.inventory.packing import Options
 
 REACH_M = 20
-"""A site is matched to no array that is farther off, unless both are on one building."""
+"""A site is matched to no array that is farther off, unless both are on one building or both are large."""
+SCATTER = 0.2
+"""The usual standard deviation of log(power / area)."""
+# The point of a large plant may be its gate. It reaches as far as the plant is wide, up to this limit.
+_LONGEST_REACH_M, _USUAL_KWP_PER_M2 = 100, 0.2
 # An address point lies up to this far from its plant. Beyond that, the odds fade over a few metres.
 _OFFSET_M, _FADE_M = 15, 3
 # A house's array reaches up to this far from its centre.
@@ -51,8 +55,10 @@ _FRAGMENT = 0.2
 # One that is farther off joins a site that has under 1 / this of its area, if that makes the sizes agree.
 _TOO_SMALL, _AGREEING = 1.5, 1.25
 _FITS = 6
-# The usual standard deviation of log(power / area). What is assumed counts as this many matches in a spread.
-_SCATTER, _ASSUMED_MATCHES = 0.2, 100
+# Points that scatter around their arrays fall into the building too, and give a fitted share of up to this.
+_ON_PLOT_BY_CHANCE = 0.25
+# What is assumed counts as this many matches in a spread.
+_ASSUMED_MATCHES = 100
 
 
 class Matches(NamedTuple):
@@ -94,7 +100,8 @@ class _Exactness:
     """How a register relates to its arrays. A misfit is the logarithm of a power over the expected one."""
 
     kwp_per_m2: float
-    on_roof: float = 0.3
+    on_array: float = 0.1
+    on_plot: float = 0.2
     misfits: _Spread = field(default_factory=_Spread)
     offsets: _Spread = field(default_factory=_Spread)
 
@@ -103,7 +110,7 @@ class _Exactness:
 
     def size_odds(self, misfit: NDArray[np.float64]) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
         """Return the odds from a size, and the part of them that takes the power to be right."""
-        normal = np.exp(-0.5 * (misfit / _SCATTER) ** 2) / (2 * np.pi) ** 0.5 / _SCATTER
+        normal = np.exp(-0.5 * (misfit / SCATTER) ** 2) / (2 * np.pi) ** 0.5 / SCATTER
         right = (1 - _WRONG_SIZE) * self.misfits.at(misfit, normal)
         wrong = _WRONG_SIZE / np.pi / (1 + misfit**2)
         return np.nan_to_num((right + wrong) * _LOG_SIZE_RANGE, nan=1), np.nan_to_num(right * _LOG_SIZE_RANGE)
@@ -113,7 +120,8 @@ class _Exactness:
         offsets = links["offset_m"].to_numpy()
         flat = np.exp(-0.5 * ((offsets - _OFFSET_M).clip(min=0) / _FADE_M) ** 2) / _OFFSET_M
         off = self.offsets.at(offsets, flat) / links["ring_m"]
-        return (self.on_roof * links["on"] + (1 - self.on_roof) * off).to_numpy()
+        on = self.on_array * links["on_array"] + self.on_plot * links["on_plot"]
+        return (on + (1 - self.on_array - self.on_plot) * off).to_numpy()
 
 
 @dataclass(frozen=True, eq=False)
@@ -123,8 +131,8 @@ class Candidates:
     Attributes:
         members: Each ``roof`` with each of its ``array``s.
         links: Each ``site`` with each ``roof`` in its reach, their ``kwp`` and ``area_m2``, the roof's
-            ``prior`` odds, and the density of the site's position if it was put ``on`` its roof. If it was
-            not, it lies ``offset_m`` off, somewhere on a ring whose length is ``ring_m``.
+            ``prior`` odds, and the density of the site's position if it was put ``on_array``, or anywhere
+            ``on_plot``. Otherwise it lies ``offset_m`` off, somewhere on a ring whose length is ``ring_m``.
         gaps: Each ``array`` with each ``other`` that is near and not on another building, and their ``gap``.
     """
 
@@ -153,7 +161,7 @@ class Candidates:
         plots = _plots(sites, outlines, buildings, shares)
         in_polygons = plots[shapely.area(sites)[plots["site"]] > 0]
         members, roofs = _roofs(outlines, gaps, building, in_polygons)
-        links = _links(sites, outlines, plots, members, roofs)
+        links = _links(sites, kwp, outlines, plots, members, roofs)
         ours, theirs = building.to_numpy()[gaps["array"]], building.to_numpy()[gaps["other"]]
         gaps = gaps[(ours == theirs) | np.isnan(ours) | np.isnan(theirs)]
         return cls(kwp, shapely.area(outlines), members, links.assign(kwp=kwp[links["site"]]), gaps)
@@ -163,11 +171,20 @@ class Candidates:
         misfit = _Exactness(kwp_per_m2).misfit(self.links["kwp"], self.links["area_m2"])
         return self.links["site"][np.abs(misfit) < np.log(3)].nunique()
 
+    def filling(self, kwp_per_m2: float) -> NDArray[np.bool_]:
+        """Return which sites lie at a single array or building that has just their power."""
+        links = self.links[(self.links["prior"] >= 1) & (self.links["offset_m"] <= _OFFSET_M)]
+        misfit = _Exactness(kwp_per_m2).misfit(links["kwp"], links["area_m2"])
+        return np.isin(np.arange(len(self.kwp)), links["site"][np.abs(misfit) < np.log(_TOO_SMALL)])
+
     def match(self, kwp_per_m2: float, is_left_out: NDArray[np.bool_]) -> Matches:
         """Match the sites that are not left out. ``kwp_per_m2`` is where the fit of that figure starts."""
         of_sites, of_arrays = np.full(len(self.kwp), -1), np.full(len(self.areas_m2), -1)
         links, exactness = self.links[~is_left_out[self.links["site"]]], _Exactness(kwp_per_m2)
         for fit in range(_FITS + 1):
+            if fit == _FITS // 2 and exactness.on_plot < _ON_PLOT_BY_CHANCE:
+                is_near = links["offset_m"] <= _OFFSET_M
+                links = links.assign(on_plot=links["on_plot"].mask(is_near, links["on_array"]))
             table, sites = _proposals(links, exactness)
             arrays = table[["roof"]].reset_index(names="match").merge(self.members)
             items = np.r_[sites["site"], len(self.kwp) + arrays["array"]].astype(int)
@@ -309,33 +326,48 @@ def _sets(keys: object, arrays: object, gaps: object) -> DataFrame:
 
 
 def _links(
-    sites: NDArray[np.object_], outlines: Polygons, plots: DataFrame, members: DataFrame, roofs: DataFrame
+    sites: NDArray[np.object_],
+    kwp: NDArray[np.float64],
+    outlines: Polygons,
+    plots: DataFrame,
+    members: DataFrame,
+    roofs: DataFrame,
 ) -> DataFrame:
-    near = (
-        _distances(sites, outlines, REACH_M, ["site", "array", "edge_m"])
-        .groupby("site")
-        .head(_ARRAYS_PER_SITE)
-    )
-    near = concat(
-        [near, plots[["site", "array"]].assign(edge_m=np.inf).groupby("site").head(_ARRAYS_PER_SITE)]
-    )
+    names, wanted_m2 = ["site", "array", "edge_m"], np.nan_to_num(kwp) / _USUAL_KWP_PER_M2
+    large = np.where(wanted_m2 > REACH_M**2, sites, np.array(None))
+    far = _distances(large, outlines, _LONGEST_REACH_M, names)
+    kinds = [
+        _distances(sites, outlines, REACH_M, names),
+        far[far["edge_m"] > REACH_M],
+        plots[["site", "array"]].assign(edge_m=np.inf),
+    ]
+    near = concat([one.groupby("site").head(_ARRAYS_PER_SITE) for one in kinds])
     links = near.merge(members).groupby(["site", "roof"], as_index=False)["edge_m"].min()
+    width_m = np.minimum(wanted_m2[links["site"]], roofs["area_m2"].to_numpy()[links["roof"]]) ** 0.5
+    links["reach_m"] = width_m.clip(REACH_M, _LONGEST_REACH_M)
+    held = plots.merge(members).groupby(["site", "roof"])["plot_m2"].agg(["first", "size"])
+    links = links.join(held, on=["site", "roof"])
+    links = links[(links["edge_m"] <= links["reach_m"]) | links["size"].notna()].reset_index(drop=True)
     roof = roofs.iloc[links["roof"]].set_axis(links.index)
     site_xy = shapely.get_coordinates(shapely.centroid(sites))[links["site"]]
     distance = np.hypot(site_xy[:, 0] - roof["x"], site_xy[:, 1] - roof["y"])
     radius = np.sqrt(roof["area_m2"] / np.pi)
 
     # The offset from a large roof counts from its edge, and is spread over a longer ring.
-    offset = np.minimum(distance, links["edge_m"] + _SMALL_ROOF_M)
+    offset = np.minimum(distance, links["edge_m"] * (REACH_M / links["reach_m"]) + _SMALL_ROOF_M)
     ring = 2 * np.pi * np.hypot(distance, radius / 2) * (1 + radius / _OFFSET_M)
 
     # A site with a polygon or a building is on a roof that lies there. Another is on one that it touches.
-    on = (links["edge_m"] <= _ON_M) / (np.pi * (radius + _ON_M) ** 2)
-    held = plots.merge(members).groupby(["site", "roof"])["plot_m2"].agg(["first", "size"])
-    held = links.join(held, on=["site", "roof"])
-    on = on.mask(links["site"].isin(plots["site"]), (held["size"] / roof["arrays"] / held["first"]).fillna(0))
+    touching = (links["edge_m"] <= _ON_M) / (np.pi * (radius + _ON_M) ** 2)
+    in_plot = (links["size"] / roof["arrays"] / links["first"]).fillna(0)
+    on_plot = touching.mask(links["site"].isin(plots["site"]), in_plot)
     return links[["site", "roof"]].assign(
-        area_m2=roof["area_m2"], prior=roof["prior"], on=on, offset_m=offset, ring_m=ring
+        area_m2=roof["area_m2"],
+        prior=roof["prior"],
+        on_array=touching.mask(shapely.area(sites)[links["site"]] > 0, on_plot),
+        on_plot=on_plot,
+        offset_m=offset,
+        ring_m=ring,
     )
 
 
@@ -377,9 +409,8 @@ def _proposals(links: DataFrame, exactness: _Exactness) -> tuple[DataFrame, Data
 
     alone = alone.assign(log_odds=np.log(alone["odds"]), match=np.arange(len(alone)))
     columns = ["roof", "kwp", "area_m2", "log_odds"]
-    sites = concat(
-        [one[["match", "site", "on", "offset_m", "density"]] for one in (alone, shared)], ignore_index=True
-    )
+    of_sites = ["match", "site", "on_array", "on_plot", "offset_m", "density"]
+    sites = concat([alone[of_sites], shared[of_sites]], ignore_index=True)
     return concat([alone[columns], together[columns]], ignore_index=True), sites
 
 
@@ -403,12 +434,13 @@ def _refitted(
     misfits = np.nan_to_num(assumed.misfit(table["kwp"], table["area_m2"]))
     mean = of_right_size @ misfits / (of_right_size.sum() + few)
     of_sites = probabilities[sites["match"].to_numpy(int)]
-    on_roof = of_sites * (exactness.on_roof * sites["on"] / sites["density"]).to_numpy(float)
+    on_array = of_sites * (exactness.on_array * sites["on_array"] / sites["density"]).to_numpy(float)
+    on_plot = of_sites * (exactness.on_plot * sites["on_plot"] / sites["density"]).to_numpy(float)
+    off = (of_sites - on_array - on_plot).clip(min=0)
     return _Exactness(
         kwp_per_m2=assumed_kwp_per_m2 * np.exp(mean),
-        on_roof=(on_roof.sum() + assumed.on_roof / few) / (of_sites.sum() + 1 / few),
+        on_array=(on_array.sum() + assumed.on_array / few) / (of_sites.sum() + 1 / few),
+        on_plot=(on_plot.sum() + assumed.on_plot / few) / (of_sites.sum() + 1 / few),
         misfits=_Spread.of(misfits - mean, of_right_size, -1, 1),
-        offsets=_Spread.of(
-            sites["offset_m"].to_numpy(float), (of_sites - on_roof).clip(min=0), 0, REACH_M + _SMALL_ROOF_M
-        ),
+        offsets=_Spread.of(sites["offset_m"].to_numpy(float), off, 0, REACH_M + _SMALL_ROOF_M),
     )

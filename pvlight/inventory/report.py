@@ -26,7 +26,7 @@ from pvlight.inventory.arrays import EXISTENCE
 from pvlight.inventory.backdrop import Backdrop, Patch
 from pvlight.inventory.pictures import CARDS, card_arrays, card_picture, contact_sheet, overlay, shrunk
 from pvlight.inventory.summary import Summary
-from pvlight.inventory.totals import ESTIMATES, is_checked, rough_count, rough_kwp
+from pvlight.inventory.totals import ESTIMATES, counted, is_checked, rough_count, rough_kwp
 from pvlight.inventory.zones import Zones
 from pvlight.inventory.zoom_map import page_matrix, zoom_map
 from pvlight.pages import Table, embedded, render, rough
@@ -164,7 +164,7 @@ def _zones_table(zones: DataFrame, summary: Summary) -> Table:
         [zone["zone"][:_MAX_NAME], _mapped_share(zone), *cells(zone)] for zone in shown.to_dict("records")
     ]
     if len(others := zones.drop(shown.index)):
-        rows.append([f"the other {len(others):,} zones", "", *cells(others[sums].sum().to_dict())])
+        rows.append([counted(len(others), "other zone"), "", *cells(others[sums].sum().to_dict())])
     whole = zones[sums].sum().to_dict() | {
         name: summary.get(name) for name in ("peak_kw", "peak_kw_expected")
     }
@@ -201,11 +201,11 @@ def _panel(
 ) -> Image.Image:
     if is_whole_map:
         state = "estimated at " if is_checked(summary) else "unchecked: "
-        caption = f"{len(arrays):,} outlines, {state}{totals.headline(summary)}"
+        caption = f"{counted(len(arrays), 'outline')}, {state}{totals.headline(summary)}"
     else:
         area = shapely.box(*patch.bounds)
         arrays, place = arrays[arrays.intersects(area)], _place(grid, area) or "One part"
-        caption = f"{place}: {len(arrays):,} arrays, outlined as {rough(arrays['kwp'].sum())} kWp"
+        caption = f"{place}: {counted(len(arrays), 'array')}, outlined as {rough(arrays['kwp'].sum())} kWp"
     if not summary["complete"]:
         caption += " (incomplete)"
     # An array that a person added has no existence probability, and is drawn as a sure one.

@@ -240,12 +240,14 @@ class Survey:
                 zones = zones.join(by_zone.reindex(zones.index[zones["arrays"].notna()]))
         if layers.register:
             fields, register, of_register = layers.register.match(
-                self._own(table), layers.buildings, self.ground, self.grid, self.crs
+                self._own(table), layers.buildings, self.ground, self.grid, self.crs, self.dropped
             )
             table = table.assign(**fields)
             findings["register"] = of_register["register"]
         if layers.buildings:
-            fields, buildings, of_buildings = layers.buildings.totals(self._own(table), self.grid, self.crs)
+            fields, buildings, of_buildings = layers.buildings.totals(
+                self._own(table), self.grid, self.crs, register
+            )
             table = table.assign(**fields)
             findings |= of_buildings
         return _Tables(table, zones, buildings, gone, register, findings)

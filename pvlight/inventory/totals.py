@@ -34,7 +34,7 @@ def totals_text(summary: Summary) -> str:
         parts = [str(outlines_table(summary)), "", *trust(summary), *about_outlines(summary)]
     parts += [*about_register(summary), *assumptions(summary)]
     if count := len(summary["warnings"]) + len(summary.get("file_warnings", [])):
-        parts.append(f"The map has {count:,} warning(s), which its report and its summary list.")
+        parts.append(f"The map has {counted(count, 'warning')}, which its report and its summary list.")
     return "\n".join(parts)
 
 
@@ -56,6 +56,11 @@ def rough_kwp(value: float, interval: Sequence[float] | None) -> tuple[str, str 
 
 def rough_count(count: float) -> str:
     return rough(count, scale=max(count, 100))
+
+
+def counted(count: int, noun: str) -> str:
+    """Return the count with its noun, as in "1 plot" and "1,200 plots"."""
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def headline(summary: Summary) -> str:
@@ -83,7 +88,8 @@ def outlines_table(summary: Summary) -> Table:
 def trust(summary: Summary) -> Iterator[str]:
     """Yield the capacity, how far it can be trusted, and the next step."""
     if not summary["complete"]:
-        yield f"The map is incomplete: {len(summary['unreadable']):,} sheet(s) could not be read."
+        parts = counted(len(summary["unreadable"]), "part")
+        yield f"The map is incomplete: {parts} of the imagery could not be read."
     if summary["sample"] and is_checked(summary):
         yield from _checked_total(summary, summary["sample"])
     else:
@@ -109,8 +115,8 @@ def _unchecked_total(summary: Summary) -> Iterator[str]:
 
 
 def _checked_total(summary: Summary, sample: SampleFigures) -> Iterator[str]:
-    squares = f" and {count:,} squares" if (count := sample.get("squares")) else ""
-    checked = f"{sample['plots']:,} checked plots{squares}"
+    squares = f" and {counted(count, 'square')}" if (count := sample.get("squares")) else ""
+    checked = counted(sample["plots"], "checked plot") + squares
     yield f"From {checked}, the capacity is estimated at {headline(summary)}."
     yield f"Before the check, the map had {rough(sample['mapped_kwp'])} kWp."
     if sample["precision"] is not None and sample["recall"] is not None:
@@ -119,7 +125,7 @@ def _checked_total(summary: Summary, sample: SampleFigures) -> Iterator[str]:
             f"about {sample['recall']:.0%} of the PV was outlined (recall)."
         )
     if more := sample["more_plots_to_halve"]:
-        yield f"An interval half as wide would take about {more:,} more plots."
+        yield f"An interval half as wide would take about {counted(more, 'more plot')}."
     if summary.get("poor_map") and summary["checkpoint_sha256"]:
         yield (
             "The estimate holds, but the model fits this imagery poorly. The next step is `pvlight adapt MAP "
@@ -139,21 +145,22 @@ def about_outlines(summary: Summary) -> Iterator[str]:
         yield f"Existence probabilities are not available, because {because}."
     if "buildings" in summary:
         on, off = rough(summary["kwp_on_buildings"]), rough(summary["kwp_off_buildings"])
-        yield f"Of the outlines, {on} kWp are on {summary['buildings']:,} buildings, and {off} kWp on none."
+        buildings = counted(summary["buildings"], "building")
+        yield f"Of the outlines, {on} kWp are on {buildings}, and {off} kWp on none."
     if "weather" in summary and not is_checked(summary):
         kwh, peak = rough(summary["kwh_per_year"]), rough(summary["peak_kw"])
         yield f"The outlined arrays yield {kwh} kWh in a typical year, and {peak} kW in their best hour."
     if change := summary.get("change"):
         yield (
-            f"Since the earlier map, {change['new']['arrays']:,} arrays are new and "
-            f"{change['extended']['arrays']:,} are extended, which adds {rough(change['added_kwp'])} kWp. "
-            f"{change['unchanged']['arrays']:,} are unchanged, and {change['gone']['arrays']:,} with "
-            f"{rough(change['gone']['kwp'])} kWp are gone."
+            f"Arrays since the earlier map: {change['new']['arrays']:,} new and "
+            f"{change['extended']['arrays']:,} extended, which adds {rough(change['added_kwp'])} kWp; "
+            f"{change['unchanged']['arrays']:,} unchanged; and {change['gone']['arrays']:,} gone, with "
+            f"{rough(change['gone']['kwp'])} kWp."
         )
         if shrunk := change["shrunk"]:
-            yield f"{shrunk:,} of the unchanged arrays are clearly smaller: their added_m2 is negative."
+            yield f"Unchanged arrays that are clearly smaller, and have a negative added_m2: {shrunk:,}."
         if unsearched := change["previous_not_searched"]:
-            yield f"{unsearched:,} earlier arrays were not searched for, and do not count as gone."
+            yield f"Earlier arrays that were not searched for, and do not count as gone: {unsearched:,}."
 
 
 def about_register(summary: Summary) -> Iterator[str]:
@@ -167,11 +174,22 @@ def about_register(summary: Summary) -> Iterator[str]:
         f"Arrays that are not in the register: {register['unregistered']:,}, with about "
         f"{rough(register['unregistered_kwp'])} kWp."
     )
-    if register["not_searched"]:
+    if excess_kwp := min(register["unplaced_kwp"], register["unregistered_kwp"]):
         yield (
-            f"Entries that were not searched for: {register['not_searched']:,}. Of those, "
-            f"{register['without_position']:,} have no position, {register['at_centre']:,} are placed at a "
-            "centre, and any others lie outside the searched ground."
+            f"That total may be too high by up to {rough(excess_kwp)} kWp, because it includes any arrays "
+            "of the entries without a position of their own."
+        )
+    if register["at_edge"]:
+        yield (
+            "Matched plants whose size was not compared, because the edge of the searched ground cuts their "
+            f"arrays: {register['at_edge']:,}."
+        )
+    if register["not_searched"]:
+        outside = register["not_searched"] - register["without_position"] - register["at_centre"]
+        yield (
+            f"Entries that were not searched for: {register['without_position']:,} without a position, "
+            f"{register['at_centre']:,} placed at a centre, and {outside:,} outside the searched ground or "
+            "at its edge."
         )
     if register["wp_per_m2"]:
         yield (
@@ -193,8 +211,9 @@ def assumptions(summary: Summary) -> Iterator[str]:
         why = summary["assumed_tilt_arrays"]
         yield (
             f"The counts assume modules of {module}. The tilts come from the surface model, but {share:.1%} "
-            f"of the capacity rests on an assumed tilt of {tilt:g}°: {why['flat']:,} arrays are on flat "
-            f"roofs, {why['few_pixels']:,} have too few heights, and {why['poor_fit']:,} fit no plane."
+            f"of the capacity rests on an assumed tilt of {tilt:g}°: {counted(why['flat'], 'array')} on "
+            f"flat roofs, {why['few_pixels']:,} with too few heights, and {why['poor_fit']:,} with no plane "
+            "that fits."
         )
     else:
         yield f"The counts assume modules of {module}. Every tilt comes from the surface model."
@@ -210,6 +229,7 @@ def assumptions(summary: Summary) -> Iterator[str]:
         )
     if is_checked(summary):
         yield OUTSIDE_THE_INTERVAL
+        yield "Nor does it cover outlines that were accepted although they are a little off."
     unfiltered = ", but not out of the interval" if is_checked(summary) else ""
     if assumed["min_area_m2"]:
         yield f"Arrays under {assumed['min_area_m2']:g} m² are left out of the outlines{unfiltered}."
@@ -223,4 +243,4 @@ def warnings_of(summary: Summary) -> list[str]:
     count = sum(length <= _MAX_WARNINGS for length in accumulate(map(len, warnings)))
     if count == len(warnings):
         return warnings
-    return [*warnings[:count], f"The file summary.json has {len(warnings) - count:,} more warnings."]
+    return [*warnings[:count], f"The file summary.json has {counted(len(warnings) - count, 'more warning')}."]

@@ -79,7 +79,7 @@ def test_the_report_of_many_noisy_sheets_and_zones_stays_small_and_names_stay_te
     assert len(report.encode()) < 8e6
     assert "<b>" not in report
     assert "200 largest of 1,001 zones" in report
-    assert "the other 801 zones" in report
+    assert "801 other zones" in report
 
 
 def test_a_geopackage_carries_its_style_and_assumptions(tmp_path):
@@ -105,6 +105,14 @@ def test_a_map_without_a_sample_has_no_interval_is_called_unchecked_and_names_th
         assert re.search(r"6\.4 kWp\. This total is unchecked.*pvlight check", text, re.S)
 
 
+def test_the_headline_of_an_incomplete_map_says_so():
+    pv_map = pvlight.measure(frame([area(0, 0, 8, 4)]), **FLAT_400)
+    summary = pv_map.summary | {"complete": False, "unreadable": ["b.tif"]}
+    _, page = draw_map(pv_map.arrays, None, None, summary, pv_map.grid, pv_map.backdrop)
+    assert '<p class="headline">6.4 kWp on an incomplete map</p>' in page
+    assert "1 part of the imagery could not be read" in page
+
+
 def test_a_stored_interval_from_the_calibration_is_kept_but_not_quoted():
     pv_map = pvlight.read_map(RELEASED / "map")
     assert (pv_map.summary["kwp_interval"], pv_map.summary["builtin_model"]) == ([24, 27.29], None)
@@ -122,7 +130,7 @@ def test_a_warning_of_the_mask_reaches_the_caller_the_summary_and_the_report_als
     assert "inverted" in corrected.summary["warnings"][-1]
     for one in (pv_map, corrected):
         assert "inverted" in one.report
-        assert "warning(s)" in str(one)
+        assert re.search(r"The map has \d+ warning", str(one))
     assert "unchecked" not in (str(corrected) + corrected.report).lower()
 
 
@@ -130,7 +138,7 @@ def test_every_one_of_many_warnings_is_shown():
     pv_map = pvlight.measure(frame([area(0, 0, 8, 4)]))
     pv_map.summary["warnings"] = [f"Sheet {number} is damaged." for number in range(300)]
     assert pv_map.report.count("is damaged") == 300
-    assert "300 warning(s)" in str(pv_map)
+    assert "300 warnings" in str(pv_map)
 
 
 @pytest.fixture(scope="module")
@@ -151,12 +159,15 @@ def test_a_checked_map_shows_every_corrected_total_apart_from_its_outlines(town)
     for text in (section(page, "The estimate"), str(pv_map).partition("The outlines")[0]):
         for name in ("area_m2_expected", "modules_expected", "kwh_expected", "peak_kw_expected"):
             assert rough(summary[name]) in text
+    assert "outlines that were accepted although they are a little off" in section(page, "Assumptions")
     # The outlines' own yield would contradict the estimate.
     assert rough(summary["kwh_per_year"]) not in section(page, "The outlines") + str(pv_map)
     west, east, whole = (float(cells(page, "By zone", row)[1]) for row in ("west", "east", "all zones"))
     assert [west + east, whole] == pytest.approx([summary["kwp_expected"]] * 2, abs=0.11)
     unseen = (~pv_map.arrays["reviewed"]).sum()
     assert int(cells(page, "The outlines", "not looked at")[0]) == unseen > 0
+    one_square = replace(pv_map, summary=summary | {"sample": summary["sample"] | {"squares": 1}})
+    assert "30 checked plots and 1 square, " in str(one_square)
     assert summary["poor_map"]
     assert "pvlight adapt" not in page  # A mask has no model.
     of_a_model = replace(pv_map, summary=summary | {"checkpoint_sha256": "0" * 64, "threshold": 0.5})
