@@ -20,7 +20,12 @@ import pvlight
 from tests.mapping.map_service import map_service
 
 WMTS = "/wmts/1.0.0/WMTSCapabilities.xml"
-SERVICES = {"WMS": ("/service", "ortho"), "WMTS": (WMTS, "ortho"), "WMTS, Web Mercator": (WMTS, "mercator")}
+SERVICES = {
+    "WMS": ("/service", {"layer": "ortho"}),
+    "WMS, --gsd 0.1": ("/service", {"layer": "ortho", "gsd": 0.1}),
+    "WMTS": (WMTS, {"layer": "ortho"}),
+    "WMTS, Web Mercator": (WMTS, {"layer": "mercator"}),
+}
 
 
 def areas_of(scene, model):
@@ -29,8 +34,8 @@ def areas_of(scene, model):
         aoi = GeoSeries([shapely.box(*raster.bounds)], crs=raster.crs)
     maps = [pvlight.vectorize(scene, model)]
     with tempfile.TemporaryDirectory() as folder, map_service(scene, Path(folder)) as address:
-        for path, layer in SERVICES.values():
-            maps.append(pvlight.vectorize(address + path, model, layer=layer, aoi=aoi))
+        for path, options in SERVICES.values():
+            maps.append(pvlight.vectorize(address + path, model, aoi=aoi, **options))
     return [pv_map.summary["area_m2"] for pv_map in maps]
 
 
