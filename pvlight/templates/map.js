@@ -392,6 +392,10 @@ function listZones() {
 }
 
 function fitCanvas() {
+  // A hidden canvas has no width, and a scale of zero could never grow again.
+  if (!canvas.clientWidth) {
+    return;
+  }
   // Two dots for each pixel keep the map sharp on paper too.
   const density = Math.max(2, devicePixelRatio);
   view.scale *= canvas.clientWidth / size.width;

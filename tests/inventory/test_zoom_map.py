@@ -81,6 +81,15 @@ def test_a_click_shows_an_arrays_figures_and_names_stay_text(page):
     assert greys == pytest.approx([55, 200], abs=5)
 
 
+def test_the_map_outlasts_a_moment_without_any_width(page):
+    for display in ("none", ""):
+        page.locator("#map").evaluate(
+            "(map, display) => { map.style.display = display; dispatchEvent(new Event('resize')); }", display
+        )
+    page.locator("canvas").scroll_into_view_if_needed()
+    assert clicked(page, *on_screen(page, FIRST)) == "Array 1"
+
+
 def test_the_wheel_a_drag_a_pinch_and_the_buttons_move_the_map(page):
     def is_second_array_at(x, y):
         found = clicked(page, x, y)
