@@ -55,7 +55,9 @@ def read_entries(source: Vectors, field: str, grid: Georeference, crs: str | Non
     entries = GeoDataFrame({"register_kwp": kwp.where(kwp.between(0, 1e12, "neither"))}, geometry=shapes)
 
     fields = text_fields(features).drop(columns=[field, *columns])
-    numbers = as_text(Series(features.index + 1))
+    if len(kwp) > 3 and shapes[-1] is None and np.isclose(kwp.iloc[-1], kwp[:-1].sum(), rtol=0.001):
+        entries, fields = entries[:-1].copy(), fields[:-1]  # That is a spreadsheet's row of totals.
+    numbers = as_text(Series(entries.index + 1))
     facts = entries.bounds.assign(kwp=entries["register_kwp"])
     if key := _key_of(fields, facts):
         is_repeat = facts.assign(key=fields[key]).duplicated() & fields[key].notna()

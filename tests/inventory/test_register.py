@@ -279,8 +279,18 @@ def from_text(tmp_path, text, **options):
         CLEAN.replace("longitude,latitude", "Koordinate: Längengrad (WGS84),Koordinate: Breitengrad (WGS84)"),
         CLEAN.replace("longitude,latitude", "POINT_X,POINT_Y").replace(",,,", ",n/a,n/a,"),
         CLEAN.replace("longitude,latitude", "xlong,ylat").replace(",,,", ",-9999,-9999,"),
+        CLEAN + "Sum,,,1263.3\n",
     ],
-    ids=["clean", "German Excel", "tabs", "thousands and zeros", "long headers", "x and y", "American"],
+    ids=[
+        "clean",
+        "German Excel",
+        "tabs",
+        "thousands and zeros",
+        "long headers",
+        "x and y",
+        "American",
+        "sum",
+    ],
 )
 def test_a_table_as_people_save_it_gives_the_same_result(tmp_path, text):
     table = from_text(tmp_path, text)
