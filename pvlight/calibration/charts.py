@@ -129,7 +129,7 @@ def reliability_diagram(
     """Plot each method's share of positives against its mean probability per bin, above the pixel counts."""
     figure = Figure(figsize=(5.6, 7), dpi=110)
     legend_rows = 1 + len(methods) + bool(band)
-    figure.subplots_adjust(left=0.12, right=0.97, bottom=0.09 + 0.03 * legend_rows, top=0.95, hspace=0.06)
+    figure.subplots_adjust(left=0.12, right=0.97, bottom=0.095 + 0.032 * legend_rows, top=0.95, hspace=0.06)
     curves, counts = figure.subplots(2, sharex=True, height_ratios=(3, 1))
     _frame(curves, f"Share of pixels that are {positive}")
     for position, (name, scores) in enumerate(methods.items()):

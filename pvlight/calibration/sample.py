@@ -105,7 +105,7 @@ class Sampler:
         self.size = max(_FEWEST_PIXELS, min(_MOST_PIXELS, _MOST_LOGITS // classes))
         self._by_stratum = np.zeros(_STRATA)
         self._by_class = np.zeros(classes)
-        room = self.size * 3 // 2  # The spare room takes new pixels until the next thinning.
+        room = self.size * 5 // 4  # The spare room takes new pixels until the next thinning.
         self._gaps = np.empty((classes, room), np.float16)
         self._rows = np.empty(room, [("label", "i2"), ("stratum", "i2"), ("draw", "f4"), ("image", "u4")])
         self._filled = 0
@@ -163,9 +163,8 @@ class Sampler:
 
     def smaller(self, size: int) -> Sample:
         """Return the sample that would have been drawn with a smaller ``size``."""
-        rows = self._rows[: self._filled]
-        kept = np.flatnonzero(rows["draw"] < self._rates(rows["stratum"], rows["label"], size))
-        return self._weighted(self._gaps.take(kept, axis=1), rows[kept], size)
+        kept = np.concatenate([part.start + self._kept(part, size) for part in self._parts(self._filled)])
+        return self._weighted(self._gaps.take(kept, axis=1), self._rows[kept], size)
 
     def why_degenerate(self) -> str | None:
         """Return a reason if no pixel has a negative margin, whose strata are the upper half."""
@@ -184,20 +183,32 @@ class Sampler:
 
     def _weighted(self, gaps: NDArray[np.float16], rows: NDArray, size: int) -> Sample:
         """Weight pixels by the inverse of their chance, and rake the weights to both exact counts."""
-        strata, labels = rows["stratum"].astype(np.intp), rows["label"].astype(np.intp)
-        weights = 1 / self._rates(strata, labels, size).clip(max=1).astype(np.float64)
-        for cells, counts in [(strata, self._by_stratum), (labels, self._by_class)] * 2:
-            weights *= (counts / np.bincount(cells, weights, len(counts)).clip(min=1e-9)).take(cells)
+        weights, parts = np.empty(len(rows)), self._parts(len(rows))
+        for part in parts:
+            weights[part] = 1 / self._rates(rows["stratum"][part], rows["label"][part], size).clip(max=1)
+        for cells, counts in [(rows["stratum"], self._by_stratum), (rows["label"], self._by_class)] * 2:
+            sums = np.sum([np.bincount(cells[part], weights[part], len(counts)) for part in parts], axis=0)
+            factors = counts / sums.clip(min=1e-9)
+            for part in parts:
+                weights[part] *= factors.take(cells[part])
         return Sample(gaps, rows["label"].copy(), weights, rows["image"])
 
     def _thin(self) -> None:
-        """Drop the pixels whose draw is no longer below their rate, without a copy of the whole sample."""
-        rows = self._rows[: self._filled]
-        kept = np.flatnonzero(rows["draw"] < self._rates(rows["stratum"], rows["label"], self.size))
-        self._filled = len(kept)
-        self._rows[: len(kept)].view(np.uint8)[:] = rows.take(kept).view(np.uint8)
-        for gaps in self._gaps:
-            gaps[: len(kept)] = gaps.take(kept)
+        """Drop the pixels whose draw is no longer below their rate."""
+        parts = self._parts(self._filled)
+        self._filled = 0
+        for part in parts:
+            kept = part.start + self._kept(part, self.size)
+            self._append(self._gaps.take(kept, axis=1), self._rows.take(kept))
+
+    def _kept(self, part: slice, size: int) -> NDArray[np.intp]:
+        rows = self._rows[part]
+        return np.flatnonzero(rows["draw"] < self._rates(rows["stratum"], rows["label"], size))
+
+    def _parts(self, length: int) -> list[slice]:
+        """Divide the rows, so that no step makes a temporary as large as the sample."""
+        step = chunk_pixels(self.classes)
+        return [slice(start, min(start + step, length)) for start in range(0, length, step)]
 
     def _append(self, gaps: NDArray[np.float16], rows: NDArray) -> None:
         place = slice(self._filled, self._filled + len(rows))
