@@ -57,6 +57,13 @@ class RunSums(NamedTuple):
         """Return the share of the NLL of ``over`` that is saved."""
         return float(1 - self.losses.sum() / max(over.losses.sum(), 1e-12))
 
+    def where_labelled(self) -> "RunSums":
+        """Leave out each class's runs that lack it, and scale its area in the others to the labelled one."""
+        has_class = self.pixels > 0
+        factors = has_class * self.pixels.sum(axis=0) / (self.areas * has_class).sum(axis=0).clip(min=1e-12)
+        areas, variances = self.areas * factors, self.variances * factors
+        return self._replace(areas=areas, variances=variances, noise=self.noise * has_class)
+
     def offset_spread(self) -> Floats:
         """Return by how much each class's best offset differs between the runs, as a standard deviation."""
         variances = self.variances.clip(min=1e-6)
@@ -82,7 +89,11 @@ class Choice(NamedTuple):
 def choose(held_out: HeldOut | None, rival: str) -> Choice:
     """Choose between the temperature and ``rival``. None stands for images that cannot be held out."""
     if held_out is None:
-        return Choice("temperature", "a choice needs two images or groups that each hold several classes")
+        return Choice(
+            "temperature",
+            "a choice needs two images or groups, well apart, that each hold several classes. "
+            f"If the loss had class weights, give the method {rival!r}",
+        )
     gain = held_out[rival].gain(over=held_out["temperature"])
     change = f"{'lowers' if gain > 0 else 'raises'} the NLL of held-out images by {abs(gain):.1%}"
     if abs(gain) < 0.0005:

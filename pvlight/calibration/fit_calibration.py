@@ -52,8 +52,9 @@ def fit_calibration(
     channels = 0
     for batch in batches:
         if not isinstance(batch, tuple | list) or len(batch) != 2:
+            items = f" of {len(batch)} items" if isinstance(batch, tuple | list) else ""
             raise InputError(
-                f"Each batch must be a pair (logits, target), but one is a {type(batch).__name__}. "
+                f"Each batch must be a pair (logits, target), but one is a {type(batch).__name__}{items}. "
                 "For a single batch, pass [(logits, target)]."
             )
         logits, target = map(plain_tensor, batch)

@@ -22,6 +22,8 @@ Floats = NDArray[np.float64]
 Solver = Callable[[Floats, Floats, Floats], Floats]
 """A function that returns the weights, given each row's features, share of positives and mass."""
 
+LIKE_PROBABILITIES = "all logits lie between 0 and 1, like probabilities; pass the values from before the"
+
 # Below this area under the ROC curve, logits count as uninformative. Random guessing scores 0.5.
 _MIN_AUC = 0.55
 # Isotonic probabilities stay this far from 0 and 1, where one wrong pixel would make the NLL infinite.
@@ -49,7 +51,7 @@ def why_unreliable(scaling: Scaling, counts: LogitCounts) -> str | None:
     if counts.logits[counts.positives > 0].min() >= counts.logits[counts.negatives > 0].max():
         return "the logits separate the classes perfectly, so the best fit is infinitely sharp"
     if counts.logits[0] >= 0 and counts.logits[-1] <= 1:
-        return "all logits lie between 0 and 1, like probabilities; pass the values from before the sigmoid"
+        return f"{LIKE_PROBABILITIES} sigmoid"
     if scaling.method == "temperature":
         return why_at_bound(scaling.parameters["temperature"])
     return None

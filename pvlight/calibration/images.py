@@ -75,8 +75,8 @@ class ImageCounts:
         widest = max(ranks.gathered(self._images_per_pool))
         while self._images_per_pool < widest:
             self._merge_pools()
-        self._counts = np.sum(ranks.gathered(self._counts), axis=0)
-        self._shares = np.sum(ranks.gathered(self._shares), axis=0)
+        self._counts = ranks.summed(self._counts)
+        self._shares = ranks.summed(self._shares)
 
     def groups(self) -> GroupCounts:
         """Return the pools that have pixels."""

@@ -4,8 +4,11 @@ A record is plain values. Its `scaling` applies them in NumPy, and torch is load
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
 
 from pvlight import formats
 from pvlight.calibration.scaling import METHODS, SOFTMAX_METHODS, Scaling, why_at_bound
@@ -18,6 +21,7 @@ if TYPE_CHECKING:
     from pvlight.calibration.scalers import CalibratedHead
 
 TASKS = ("binary", "multiclass", "multilabel")
+Threshold = str | float | Sequence[str | float]
 # A record is stored without the fields that have these values.
 _UNUSED: dict[str, Any] = {
     "task": "binary",
@@ -134,7 +138,7 @@ class CalibrationRecord:
         return self._head(method).probabilities(logits)
 
     def mask(
-        self, logits: "Tensor", method: str | None = None, threshold: str | float | None = None
+        self, logits: "Tensor", method: str | None = None, threshold: Threshold | None = None
     ) -> "Tensor":
         """Return where the calibrated probability is above a threshold.
 
@@ -145,12 +149,15 @@ class CalibrationRecord:
             logits: Raw logits, shaped as for `probabilities`.
             method: As for `probabilities`.
             threshold: A probability, or the name of an operating point such as `high-recall` or
-                `target-recall`. By default it is the method's τ*.
+                `target-recall`. By default it is the method's τ*. A multi-label record also takes a list,
+                with one for each label.
         """
         if threshold is not None and self.task == "multiclass":
             raise InputError(
                 "A multi-class mask has no threshold. Apply one to record.probabilities(logits)."
             )
+        if method in (*OPERATING_POINTS, TARGET_RECALL) or isinstance(method, float):
+            raise InputError(f"The second argument is the method. Write mask(logits, threshold={method!r}).")
         wanted = BEST if threshold is None else threshold
         return self._head(method).mask(logits, self._threshold(method, wanted))
 
@@ -176,6 +183,8 @@ class CalibrationRecord:
         """
         from pvlight.calibration import scalers  # It loads torch.
 
+        if not hasattr(network, "state_dict"):
+            raise InputError(f"record.wrap needs a torch.nn.Module, not a {type(network).__name__}.")
         if check_weights and self.checksums is not None:
             scalers.check_weights(network, self.checksums)
         return self._head(method).after(network)
@@ -189,6 +198,10 @@ class CalibrationRecord:
         own = at_bound if method == "temperature" else None
         because = self.chosen_because if method == self.method else None
         return replace(self, method=method, unreliable=shared or own, chosen_because=because)
+
+    def of_label(self, number: int) -> "CalibrationRecord":
+        """Return the binary record of a label. A binary record is its own only label."""
+        return self.labels[number] if self.labels else self
 
     def scaling(self, method: str) -> Scaling:
         """Return a method's function from raw to calibrated logits, for NumPy arrays."""
@@ -238,7 +251,8 @@ class CalibrationRecord:
     def _head(self, method: str | None) -> "CalibratedHead":
         from pvlight.calibration.scalers import CalibratedHead  # It loads torch.
 
-        scalings = [one.scaling(method or one.method) for one in self.labels or [self]]
+        own = None if method == self.method else method  # For `auto`, each label has its own.
+        scalings = [one.scaling(own or one.method) for one in self.labels or [self]]
         return CalibratedHead(self.task, self.channels, scalings)
 
     def _fit(self, method: str) -> MethodFit:
@@ -247,10 +261,16 @@ class CalibrationRecord:
         check_choice("For this record, the method", method, self.methods)
         return self.methods[method]
 
-    def _threshold(self, method: str | None, wanted: str | float) -> Any:
+    def _threshold(self, method: str | None, wanted: Any) -> Any:
         """Return the probability that ``wanted`` stands for. Multi-label has a list, and multi-class None."""
         if self.labels:
-            return [one._threshold(method, wanted) for one in self.labels]
+            each = list(wanted) if np.ndim(wanted) else [wanted] * len(self.labels)
+            if len(each) != len(self.labels):
+                raise InputError(f"There are {len(each)} thresholds for {len(self.labels)} labels.")
+            own = None if method == self.method else method
+            return [one._threshold(own, value) for one, value in zip(self.labels, each, strict=True)]
+        if np.ndim(wanted):
+            raise InputError("A binary record takes one threshold, and not a list.")
         if not isinstance(wanted, str):
             check_range("threshold", wanted, 0, 1)
             return wanted

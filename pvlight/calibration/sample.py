@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -11,7 +11,14 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from pvlight.calibration.choice import HeldOut, RunSums, run_numbers
-from pvlight.calibration.scaling import MAX_SLOPE, MIN_SLOPE, Scaling, in_float32, why_at_bound
+from pvlight.calibration.scaling import (
+    INFINITE_LOGIT,
+    MAX_SLOPE,
+    MIN_SLOPE,
+    Scaling,
+    in_float32,
+    why_at_bound,
+)
 from pvlight.calibration.softmax import LOG2_E, LOWEST_EXPONENT, Pixels, exponentials
 from pvlight.calibration.tensors import LARGEST_LOGIT, NO_PIXELS, BadValuesError, Ranks, chunk_pixels
 
@@ -35,9 +42,13 @@ _MAX_NLL_SHARE = 0.99
 # Each bias has a Gaussian prior of this variance. It only affects a class of a few pixels.
 _BIAS_VARIANCE = 9.0
 _LARGEST_BIAS = 15.0
+# This bias takes a class out of the softmax.
+_RULED_OUT = -1e4
 # A class keeps half of its bias if that varies between the runs by this share of a typical bias. Across
 # splits of Dubai's train and val scenes, this cut the share of new scenes that a bias harms from 25% to 7%.
 _HALF_KEPT_AT = 0.5
+# A logit this far below the top is a mask, such as −∞ or −10⁴.
+_MASKED_GAP = -9000.0
 # L-BFGS stops at these relative gradients. The rough one leaves the NLL within 0.01% of its lowest.
 _TOLERANCES = {"temperature": 3e-5, "bias": 3e-4}
 _ROUGH_TOLERANCE = 2e-3
@@ -118,6 +129,8 @@ class Sampler:
     def add(self, pixels: Pixels, images: NDArray[np.int64], positions: range) -> None:
         """Count the pixels, which are the same ``positions`` of each of the ``images``, and keep some."""
         true_gaps = pixels.true_gaps
+        # A label in a masked class has a loss without bound, and one such pixel would decide the fit.
+        true_gaps.masked_fill_(true_gaps < _MASKED_GAP, -INFINITE_LOGIT)
         best_other = pixels.gaps.scatter_(0, pixels.labels[None], -torch.inf).amax(dim=0)
         pixels.gaps.scatter_(0, pixels.labels[None], true_gaps[None])
         margins = (true_gaps - best_other).half().cpu().numpy()
@@ -140,8 +153,8 @@ class Sampler:
 
     def finish(self, ranks: Ranks) -> None:
         """Thin the sample to its final rates, and give every rank the sample of them all."""
-        self._by_stratum = np.sum(ranks.gathered(self._by_stratum), axis=0)
-        self._by_class = np.sum(ranks.gathered(self._by_class), axis=0)
+        self._by_stratum = ranks.summed(self._by_stratum)
+        self._by_class = ranks.summed(self._by_class)
         if not self._by_class.any():
             raise BadValuesError(NO_PIXELS)
         self._thin()
@@ -236,19 +249,18 @@ def fit_biases(sampler: Sampler, temperature: Scaling) -> Scaling:
     """Fit softmax(z / T + b), starting from the fitted ``temperature``.
 
     The best bias on these images also holds what the network gets wrong in just these scenes, which would
-    harm new ones. So a class keeps its bias only as far as the runs of images agree on it.
+    harm new ones. So a class keeps its bias only as far as the runs that have it agree on it.
     """
     start = Scaling("bias", temperature.parameters | {"biases": [0.0] * sampler.classes})
     best, _ = _refined(sampler, start)
     biases, is_present = np.array(best.parameters["biases"]), sampler.class_pixels > 0
-    sums = _stacked([_sums(sampler.sample.where(run), best) for run in sampler.sample.runs()])
+    fitted = Scaling("bias", best.parameters | {"biases": np.where(is_present, biases, _RULED_OUT).tolist()})
+    sums = _stacked([_sums(sampler.sample.where(run), fitted) for run in sampler.sample.runs()])
     typical_bias = max(np.sqrt(np.mean(biases[is_present] ** 2)), 1e-6)
-    kept = 1 / (1 + (sums.offset_spread() / (_HALF_KEPT_AT * typical_bias)) ** 4)
+    kept = 1 / (1 + (sums.where_labelled().offset_spread() / (_HALF_KEPT_AT * typical_bias)) ** 4)
     plain_slope, best_slope = (1 / fit.parameters["temperature"] for fit in (temperature, best))
     slope = plain_slope + kept[is_present].mean() * (best_slope - plain_slope)
-    return Scaling(
-        "bias", {"temperature": in_float32(1 / slope), "biases": list(map(in_float32, kept * biases))}
-    )
+    return _bias_scaling(1 / slope, kept * biases, is_present)
 
 
 def softmax_held_out(sample: Sample, fits: list[Scaling]) -> HeldOut | None:
@@ -256,6 +268,10 @@ def softmax_held_out(sample: Sample, fits: list[Scaling]) -> HeldOut | None:
 
     Return None if a run leaves one class only to fit to.
     """
+    if not sample.class_pixels.all():  # To suppress a class that these images lack is no gain.
+        gaps = sample.gaps.astype(np.float32)
+        gaps[sample.class_pixels == 0] = -np.inf
+        sample = replace(sample, gaps=(gaps - gaps.max(axis=0)).clip(min=-LARGEST_LOGIT).astype(np.float16))
     rows: dict[str, list[RunSums]] = {fit.method: [] for fit in fits}
     for run in sample.runs():
         held, rest = sample.where(run), sample.where(~run)
@@ -317,10 +333,12 @@ def _fit(sample: Sample, start: Scaling, is_rough: bool) -> tuple[Scaling, float
     """Return the scaling of the method of ``start`` that minimizes the NLL, by L-BFGS, and that NLL.
 
     The variables are log T, and each bias times the root of its class's share, which gives them all about
-    the same curvature. The biases add up to 0, and a class without pixels keeps 0.
+    the same curvature. The biases add up to 0. A class without pixels has no part in the softmax, since the
+    others could only make up for its probability by wrong areas of their own.
     """
     pixels = sample.class_pixels.sum()
-    present = np.flatnonzero(sample.class_pixels) if start.method == "bias" else np.zeros(0, np.intp)
+    is_present = sample.class_pixels > 0
+    present = np.flatnonzero(is_present) if start.method == "bias" else np.zeros(0, np.intp)
     roots = np.sqrt(sample.class_pixels[present] / pixels)
     start_biases = np.array(start.parameters.get("biases", []))[present]
     initial = np.append(math.log(start.parameters["temperature"]), start_biases * roots)
@@ -342,7 +360,7 @@ def _fit(sample: Sample, start: Scaling, is_rough: bool) -> tuple[Scaling, float
         if len(present):
             biases = np.zeros(len(sample.gaps))
             biases[present] = _centred(values[1:] / roots).clip(-_LARGEST_BIAS, _LARGEST_BIAS)
-            nll, by_temperature, by_bias = _nll(sample, temperature, biases)
+            nll, by_temperature, by_bias = _nll(sample, temperature, np.where(is_present, biases, _RULED_OUT))
             nll += (biases**2).sum() / (2 * _BIAS_VARIANCE * pixels)
             by_bias += biases / (_BIAS_VARIANCE * pixels)
             gradient = np.append(by_temperature, _centred(by_bias[present]) / roots)
@@ -356,8 +374,17 @@ def _fit(sample: Sample, start: Scaling, is_rough: bool) -> tuple[Scaling, float
 
     optimizer.step(log_nll)
     nll, temperature, biases = min(tried, key=lambda one: one[0])
-    parameters = {} if biases is None else {"biases": [in_float32(bias) for bias in biases]}
-    return Scaling(start.method, {"temperature": in_float32(temperature), **parameters}), nll
+    if biases is None:
+        return Scaling("temperature", {"temperature": in_float32(temperature)}), nll
+    return _bias_scaling(temperature, biases, is_present), nll
+
+
+def _bias_scaling(temperature: float, biases: NDArray[np.float64], is_present: NDArray[np.bool_]) -> Scaling:
+    """A class without pixels is likely to be rare, and so to have a high weight. It gets the lowest bias."""
+    completed = np.where(is_present, biases, biases[is_present].min())
+    return Scaling(
+        "bias", {"temperature": in_float32(temperature), "biases": list(map(in_float32, completed))}
+    )
 
 
 def _nll(

@@ -332,10 +332,15 @@ def weight_checksums(state: Mapping[str, Any]) -> frozenset[int]:
     )
 
 
+def metric_prefixes(module: nn.Module) -> tuple[str, ...]:
+    """Return how the keys of metrics begin in a state dict. Their states are no weights."""
+    modules = module.named_modules(remove_duplicate=False)
+    return tuple(f"{name}." for name, one in modules if isinstance(one, Metric))
+
+
 def check_weights(network: nn.Module, known: frozenset[int]) -> None:
-    """Refuse a network with a tensor that is not among the ``known`` checksums. Metrics have no weights."""
-    modules = network.named_modules(remove_duplicate=False)
-    metrics = tuple(f"{name}." for name, one in modules if isinstance(one, Metric))
+    """Refuse a network with a tensor that is not among the ``known`` checksums."""
+    metrics = metric_prefixes(network)
     for name, tensor in network.state_dict().items():
         if not name.startswith(metrics) and not weight_checksums({name: tensor}) <= known:
             raise InputError(

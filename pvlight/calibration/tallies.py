@@ -22,7 +22,7 @@ from torchmetrics import MetricCollection
 from pvlight.calibration.choice import AUTO, Choice, choose, choose_for_sigmoid
 from pvlight.calibration.counts import LogitCounts
 from pvlight.calibration.evaluation import Evaluation, means, score_figures
-from pvlight.calibration.fitting import fit_scaling, warn_if_unreliable, why_unreliable
+from pvlight.calibration.fitting import LIKE_PROBABILITIES, fit_scaling, warn_if_unreliable, why_unreliable
 from pvlight.calibration.histogram import LogitHistogram, filled_cells
 from pvlight.calibration.images import ImageCounts, images_needed
 from pvlight.calibration.metrics import BinaryECE, BinaryMCE
@@ -38,7 +38,6 @@ from pvlight.calibration.tensors import (
     Ranks,
     class_chunks,
     ignored_labels,
-    is_ignored,
 )
 from pvlight.errors import listed, warn
 
@@ -100,13 +99,12 @@ class SigmoidTally:
         self._counts: dict[int, LogitCounts] = {}
         self._exact: list[dict[str, Tensor]] = []
 
-    def update(self, logits: Tensor, target: Tensor) -> NDArray[np.float64]:
-        """Count a batch. Return the summed confidence of the wrong pixels, in shape (images, labels)."""
+    def update(self, logits: Tensor, target: Tensor) -> None:
+        """Count a batch."""
         logits, target = torch.atleast_1d(logits, target)
-        confident_errors = np.zeros((len(logits), len(self._histograms)))
         numbers = self._ranks.next_images(len(logits))
         if not logits.numel():
-            return confident_errors
+            return
         for label, (histogram, images) in enumerate(zip(self._histograms, self._images, strict=True)):
             pair = (logits[:, label], target[:, label]) if self.task == "multilabel" else (logits, target)
             own_logits, own_target = (one.reshape(len(logits), -1) for one in pair)
@@ -114,12 +112,6 @@ class SigmoidTally:
             images.update(own_logits, own_target, numbers)
             if self._errors:
                 self._errors[label].update(own_logits, own_target)
-                is_wrong = ((own_logits > 0) != own_target.bool()) & ~is_ignored(
-                    own_target, self.ignore_index
-                )
-                confidence = own_logits.float().abs().sigmoid_().masked_fill_(~is_wrong, 0)
-                confident_errors[:, label] = confidence.sum(dim=1).cpu().numpy()
-        return confident_errors
 
     def finish(self) -> None:
         """Add up the ranks. A label whose pixels are all ignored is left out."""
@@ -159,7 +151,7 @@ class SigmoidTally:
             scores = {"raw": replace(score(counts), ece=float(exact["ece"]), mce=float(exact["mce"]))}
             temperature, threshold = 1.0, 0.5
             if record:
-                own = record.labels[label] if record.labels else record
+                own = record.of_label(label)
                 temperature, threshold = own.temperature, own.decision_threshold
                 counts = counts.scaled(own.scaling(own.method))
                 scores[own.method] = score(counts)
@@ -232,24 +224,21 @@ class SoftmaxTally:
                     sums.add(pixels)
                 predicted, confidence = self._exact[0].add(pixels)
                 labels = pixels.labels.cpu().numpy()
-                errors = (confidence * pixels.weights * (predicted != labels)).reshape(
-                    -1, len(chunk.positions)
-                )
-                confident_errors[chunk.images, 0] += errors.sum(axis=1)
+                right = pixels.weights * (predicted == labels)
+                errors = confidence * (pixels.weights - right)
+                confident_errors[chunk.images, 0] += errors.reshape(-1, len(chunk.positions)).sum(axis=1)
                 self._predicted[0] += np.bincount(predicted, pixels.weights, self.classes)
-                self._predicted[1] += np.bincount(
-                    labels, pixels.weights * (labels == predicted), self.classes
-                )
+                self._predicted[1] += np.bincount(labels, right, self.classes)
         return confident_errors
 
     def finish(self) -> None:
         """Add up the ranks."""
         self._sampler.finish(self._ranks)
         self._like_probabilities = all(self._ranks.gathered(self._like_probabilities))
-        self._predicted = np.sum(self._ranks.gathered(self._predicted), axis=0)
+        self._predicted = self._ranks.summed(self._predicted)
         for exact in self._exact:
-            exact.sums = np.sum(self._ranks.gathered(exact.sums), axis=0)
-            exact.losses = np.sum(self._ranks.gathered(exact.losses), axis=0)
+            exact.sums = self._ranks.summed(exact.sums)
+            exact.losses = self._ranks.summed(exact.losses)
 
     def fit(self, method: str, **described: Any) -> CalibrationRecord:
         """Fit a record, or raise if only one class is labelled."""
@@ -262,9 +251,7 @@ class SoftmaxTally:
         if method == AUTO:
             choice = choose(softmax_held_out(self._sampler.small_sample, fits), "bias")
         if self._like_probabilities and not unreliable:
-            unreliable = (
-                "all logits lie between 0 and 1, like probabilities; pass the values from before the softmax"
-            )
+            unreliable = f"{LIKE_PROBABILITIES} softmax"
         warn_if_unreliable(unreliable)
         return CalibrationRecord(
             **described,

@@ -81,6 +81,10 @@ class Ranks:
         distributed.all_gather_object(values, value)
         return values
 
+    def summed(self, counts: NDArray) -> NDArray:
+        """Return the sum of all ranks' ``counts``. Every rank must call this."""
+        return np.sum(self.gathered(counts), axis=0)
+
 
 def chunks(values: Tensor, target: Tensor, ignore_index: IgnoreIndex) -> Iterator[tuple[Tensor, Tensor]]:
     """Yield flat chunks of ``values``, each with its int32 class codes: 0, 1 or ``IGNORED``."""
@@ -231,7 +235,8 @@ def as_tensor(values: Any) -> Tensor:
     if isinstance(values, Tensor):
         return values
     if hasattr(values, "__array__"):
-        values = np.require(values, requirements=["C_CONTIGUOUS", "WRITEABLE"])
+        values = np.asarray(values)
+        values = np.require(values, values.dtype.newbyteorder("="), ["C_CONTIGUOUS", "WRITEABLE"])
     return torch.as_tensor(values)
 
 

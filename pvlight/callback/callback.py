@@ -328,7 +328,9 @@ class CalibrationCallback(Callback, pytorch_lightning.Callback):
             known.append(self.record.scaling(self.record.method))
         # Other loggers upload what they are given, and the user's images may be private.
         is_shown = tensorboards(trainer) and not trainer.sanity_checking
-        gallery = Gallery(int(self.worst_images) if is_shown else 0, self._task, self.ignore_index)
+        gallery = Gallery(
+            int(self.worst_images) if is_shown else 0, self._task, self.ignore_index, self.record
+        )
         self._pass = CountingPass(self._options(), index, loaders[index], module.device, gallery, known)
 
     def _stop(self) -> CountingPass | None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from heapq import nlargest
 from typing import Any
 
@@ -24,6 +25,9 @@ _SIDE, _GAP, _HEADER, _CAPTION, _LEGEND_ROW = 192, 8, 52, 22, 22
 _DPI = 100
 _COLUMNS = ("image", "label", "prediction", "error")
 _LEGEND_COLUMNS = 4
+_IMAGE_KEYS = ("image", "images", "img", "pixel_values")
+# A tensor of the batch with at most so many different values is taken for labels.
+_MOST_LABEL_VALUES = 16
 # The strong colours of tab20 come first, and its two greys are left to the unlabelled pixels.
 _TAB20 = colormaps["tab20"](np.arange(20))[:, :3]
 _CLASS_COLOURS = np.delete(np.concatenate([_TAB20[::2], _TAB20[1::2]]), [7, 17], axis=0)
@@ -55,29 +59,36 @@ class Example:
 
 @dataclass
 class Gallery:
-    """Keeps thumbnails of the ``size`` worst images of a pass. Volumes and plain classifiers have none."""
+    """Keeps thumbnails of the ``size`` worst images of a pass. Volumes and plain classifiers have none.
+
+    Attributes:
+        earlier: The last record. This pass's own comes too late, so its mask ranks a sigmoid's images.
+    """
 
     size: int
     task: str
     ignore_index: IgnoreIndex
+    earlier: CalibrationRecord | None
     examples: list[Example] = field(default_factory=list)
     _numbering: Ranks = field(default_factory=Ranks)
 
-    def add(self, errors: NDArray[np.float64], batch: Any, logits: Tensor, target: Tensor) -> None:
-        """Consider a batch, given the summed confidence of its errors in shape (images, labels)."""
-        numbers = self._numbering.next_images(len(errors))
+    def add(self, errors: NDArray[np.float64] | None, batch: Any, logits: Tensor, target: Tensor) -> None:
+        """Consider a batch. A softmax's tally gives the summed confidence of each image's ``errors``."""
         if self.task == "binary":
             logits, target = (one[:, None] if one.ndim == 3 else one for one in (logits, target))
             if logits.shape != target.shape or logits.shape[1:2] != (1,):
                 return
         if not self.size or logits.ndim != 4:
             return
+        if errors is None:
+            errors = self._sigmoid_errors(logits, target)
+        numbers = self._numbering.next_images(len(errors))
         worst = errors.max(axis=1)
         for row in np.argsort(-worst, kind="stable")[: self.size].tolist():
             if worst[row] <= (self.examples[-1].errors if len(self.examples) == self.size else 0):
                 break
             images = _input_images(batch, len(logits))
-            image = None if images is None else plain_tensor(images)[row]
+            image = None if images is None else images[row]
             new = self._example(errors[row], f"image {numbers[row]}", image, logits[row], target[row])
             self._keep([*self.examples, new])
 
@@ -120,6 +131,25 @@ class Gallery:
         for text in drawn.get_texts():
             text.set(parse_math=False, fontsize="small")
         return figure
+
+    def _sigmoid_errors(self, logits: Tensor, target: Tensor) -> NDArray[np.float64]:
+        """Return the summed confidence of the wrong pixels, in shape (images, labels)."""
+        errors = np.zeros(logits.shape[:2])
+        for label in range(logits.shape[1]):
+            margins = logits[:, label].float() - self._raw_thresholds.get(label, 0.0)
+            labels = target[:, label]
+            is_wrong = ((margins > 0) != labels.bool()) & ~is_ignored(labels, self.ignore_index)
+            errors[:, label] = (
+                margins.abs_().sigmoid_().masked_fill_(~is_wrong, 0).sum(dim=(1, 2)).cpu().numpy()
+            )
+        return errors
+
+    @cached_property
+    def _raw_thresholds(self) -> dict[int, float]:
+        """For each label, the logit above which the earlier record's mask is positive."""
+        if self.earlier is None:
+            return {}
+        return dict(enumerate(map(_raw_threshold, self.earlier.labels or [self.earlier])))
 
     def _example(
         self, errors: NDArray[np.float64], caption: str, image: Tensor | None, logits: Tensor, target: Tensor
@@ -166,16 +196,20 @@ class Gallery:
 
 
 def _input_images(batch: Any, count: int) -> Tensor | None:
-    """Return the tensor (N, C, H, W) of the batch that is most like an image: of floats, and in colour."""
-    items = (
-        batch.values()
-        if isinstance(batch, Mapping)
-        else batch
-        if isinstance(batch, tuple | list)
-        else [batch]
-    )
-    images = [one for one in items if isinstance(one, Tensor) and one.ndim == 4 and len(one) >= count]
-    return max(images, key=lambda one: (one.is_floating_point(), one.shape[1] == 3), default=None)
+    """Return the batch's tensor (N, C, H, W) that is named as an image, or else the first that is no mask."""
+    if not isinstance(batch, Mapping):
+        batch = dict(enumerate(batch if isinstance(batch, tuple | list) else [batch]))
+    images = {
+        str(key): plain_tensor(one)
+        for key, one in batch.items()
+        if isinstance(one, Tensor) and one.ndim == 4 and len(one) >= count
+    }
+
+    def likeness(key: str) -> tuple[bool, bool]:
+        values = _resized(images[key][0], (16, 16)).float().unique()
+        return key.lower() in _IMAGE_KEYS, len(values) > _MOST_LABEL_VALUES
+
+    return images[max(images, key=likeness)] if images else None
 
 
 def _thumbnail_shape(height: int, width: int) -> tuple[int, int]:
@@ -200,15 +234,23 @@ def _stretched(image: Tensor) -> NDArray[np.float32]:
 
 
 def _prediction(example: Example, record: CalibrationRecord | None) -> tuple[NDArray, NDArray]:
-    """Return each pixel's predicted class, and the raw probability of that class."""
+    """Return each pixel's predicted class, and the probability on which that prediction rests."""
     if example.top_class is not None:
         return example.top_class, example.values
-    raw = Scaling().probabilities(example.values)
-    predicted = raw > 0.5
+    scaling, threshold = Scaling(), 0.5
     if record:
-        own = record.labels[example.label] if record.labels else record
-        predicted = own.scaling(own.method).probabilities(example.values) > own.decision_threshold
-    return predicted.astype(np.int64), np.where(predicted, raw, 1 - raw)
+        own = record.of_label(example.label)
+        scaling, threshold = own.scaling(own.method), own.decision_threshold
+    probabilities = scaling.probabilities(example.values)
+    predicted = probabilities > threshold
+    return predicted.astype(np.int64), np.where(predicted, probabilities, 1 - probabilities)
+
+
+def _raw_threshold(record: CalibrationRecord) -> float:
+    """Return the logit whose calibrated probability is a binary record's threshold."""
+    logits = np.sinh(np.linspace(-8, 8, 4001))
+    probabilities = record.scaling(record.method).probabilities(logits)
+    return float(np.interp(record.decision_threshold, probabilities, logits))
 
 
 def _shade(confidence: Any) -> Any:

@@ -5,10 +5,9 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from lightning.pytorch import Callback, LightningModule, Trainer
-from torchmetrics import Metric
 
 from pvlight.calibration.record import CalibrationRecord
-from pvlight.calibration.scalers import weight_checksums
+from pvlight.calibration.scalers import metric_prefixes, weight_checksums
 from pvlight.callback.dashboards import is_a
 from pvlight.checkpoints.torch_file import Checkpoint, fingerprint, store_records, stored_records
 from pvlight.errors import PvlightError, public_text, warn
@@ -74,7 +73,7 @@ class RecordKeeper:
             store_records(checkpoint, [], none_because=self.sharded_because or self.none_because)
         elif self.record_of(_weights_fingerprint(module, saved)):
             # A reader has no module to tell metrics from weights, so it compares the whole state dict.
-            metrics = _metric_prefixes(module)
+            metrics = metric_prefixes(module)
             has_metrics = any(key.startswith(metrics) for key in saved)
             whole = fingerprint(saved) if has_metrics else self.record.fingerprint
             store_records(checkpoint, [replace(self.record, fingerprint=whole)])
@@ -85,15 +84,19 @@ class RecordKeeper:
         """Take the record that belongs to the checkpoint's weights, or drop ours if it has none."""
         try:
             records = stored_records(checkpoint)
-            record = records.get(tta) or records.get("none")
         except PvlightError:
-            record = None
+            records = {}
+        record = records.get(tta) or records.get("none")
         if record and record.task == task:
             weights = _weights_fingerprint(module, checkpoint["state_dict"])
             self.record = replace(record, fingerprint=weights or "")
         elif record:
             warn(f"The checkpoint's record is not used, because its task is {record.task!r}, not {task!r}.")
             self.drop("the checkpoint that it was loaded from had one of another task")
+        elif records:
+            modes = " or ".join(f"tta={mode!r}" for mode in records)
+            warn(f"The checkpoint's record is not used, because it needs a callback with {modes}.")
+            self.drop("the checkpoint that it was loaded from had one of another TTA mode")
         else:
             self.drop("the checkpoint that it was loaded from had none")
 
@@ -121,11 +124,6 @@ def _why_sharded(trainer: Trainer, module: LightningModule) -> str | None:
     return None
 
 
-def _metric_prefixes(module: LightningModule) -> tuple[str, ...]:
-    modules = module.named_modules(remove_duplicate=False)
-    return tuple(f"{name}." for name, one in modules if isinstance(one, Metric))
-
-
 def _weights_fingerprint(module: LightningModule, state: Mapping[str, Any]) -> str | None:
     """Return the fingerprint of a state dict of ``module``, or None if the weights in it are sharded.
 
@@ -133,5 +131,5 @@ def _weights_fingerprint(module: LightningModule, state: Mapping[str, Any]) -> s
     """
     if any(is_a(value, *_SHARDED_TENSORS) for value in state.values()):
         return None
-    metrics = _metric_prefixes(module)
+    metrics = metric_prefixes(module)
     return fingerprint({key: value for key, value in state.items() if not key.startswith(metrics)})

@@ -73,7 +73,11 @@ def load_calibration(path: PathLike, tta: str = "none", trust: bool = False) -> 
         checkpoint = read_checkpoint(path, trust)
         records, advice = stored_records(checkpoint), _advice(checkpoint)
     if tta not in records:
-        others = f", only for {', '.join(records)}" if records else ""
+        modes = [
+            f"tta={mode!r}" if record.tta else "an unknown mode, which is read without tta="
+            for mode, record in records.items()
+        ]
+        others = f", only for {' and '.join(modes)}" if modes else ""
         option = "--tta MODE" if advice == _BY_COMMAND else "the callback's tta="
         raise NotCalibratedError(
             f"The checkpoint has no calibration record for tta={tta!r}{others}. To get one, {advice}, and "

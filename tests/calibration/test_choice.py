@@ -118,19 +118,41 @@ def test_one_image_gives_no_choice():
     assert (record.method, record.chosen_because[:25]) == ("temperature", "a choice needs two images")
 
 
-def test_the_biases_are_those_of_float64_and_a_class_without_pixels_keeps_none():
+def test_the_biases_are_those_of_float64_and_a_class_without_pixels_gets_the_lowest():
     logits, labels = weighted_logits(WEIGHTS, 3, 0, images=1, side=96)
-    logits = torch.cat([logits, torch.full_like(logits[:, :1], -9)], dim=1)
     rows, labels_ = rows_of(logits).numpy(), labels.ravel()
+    logits = torch.cat([logits, logits.mean(dim=1, keepdim=True)], dim=1)
 
     def nll(x):
-        biases = np.append(x[1:] - x[1:].mean(), 0)
+        biases = x[1:] - x[1:].mean()
         return -log_softmax(rows / x[0] + biases, axis=1)[np.arange(len(rows)), labels_].mean()
 
     best = minimize(nll, [2, 0, 0, 0, 0, 0], tol=1e-5).x
     fitted = fit_calibration([(logits, labels)], "multiclass", method="bias").methods["bias"].parameters
     assert fitted["temperature"] == pytest.approx(best[0], rel=2e-3)
-    assert fitted["biases"] == pytest.approx([*(best[1:] - best[1:].mean()), 0], abs=0.01)
+    biases = best[1:] - best[1:].mean()
+    assert fitted["biases"] == pytest.approx([*biases, biases.min()], abs=0.01)
+
+
+@pytest.mark.parametrize(("weights", "method"), [(WEIGHTS, "bias"), ([1] * 5, "temperature")])
+def test_a_class_that_is_absent_from_the_images_does_not_disturb_the_others(weights, method):
+    logits, labels = weighted_logits(weights, 1.5, 0, images=40, side=48)
+    record = fit_calibration([(logits, labels.masked_fill(labels == 2, 255))], "multiclass", ignore_index=255)
+    biases = np.delete(record.methods["bias"].parameters["biases"], 2)
+    expected = -np.log(np.delete(weights, 2))
+    assert record.method == method
+    assert biases == pytest.approx(expected - expected.mean(), abs=0.15)
+
+
+def test_a_rare_class_that_lies_in_two_images_gets_its_true_area():
+    random = np.random.default_rng(0)
+    labels = random.choice(3, (20, 32, 32), p=[0.7, 0.2, 0.1])
+    labels[[0, 19], :6, :6] = 3
+    evidence = 2.5 * np.eye(4)[labels] + random.normal(size=(*labels.shape, 4))
+    logits = torch.from_numpy(2.5 * evidence).float().movedim(-1, 1)  # As after balanced class weights.
+    record = fit_calibration([(logits, labels)], "multiclass")
+    plain, biased = (record.probabilities(logits, one)[:, 3].sum() / 72 for one in ("temperature", "bias"))
+    assert (record.method, plain > 10, biased.item()) == ("bias", True, pytest.approx(1, abs=0.1))
 
 
 def test_a_small_sample_gets_the_area_of_a_very_rare_class_whatever_the_batches(monkeypatch):
@@ -154,6 +176,7 @@ def test_a_small_sample_gets_the_area_of_a_very_rare_class_whatever_the_batches(
         ([], "no batches"),
         ((torch.ones(2, 4, 4),) * 2, r"pass \[\(logits, target\)\]"),
         ([{"a": 1}], "a dict"),
+        ([(torch.ones(2, 4, 4),) * 3], "a tuple of 3 items"),
     ],
 )
 def test_fit_calibration_names_what_is_no_batch(batches, message):

@@ -49,6 +49,20 @@ def test_the_decision_threshold_gives_the_mask_and_the_other_threshold_warns(met
     assert torch.equal(plain > threshold, record.mask(logits, "temperature"))
 
 
+def test_a_multilabel_record_takes_its_own_method_and_a_threshold_for_each_label():
+    record, logits = fitted("multilabel")
+    record = replace(record, method="auto")
+    assert torch.equal(record.mask(logits, record.method, record.decision_threshold), record.mask(logits))
+    expected = record.probabilities(logits) > torch.tensor([0.2, 0.5, 0.9])[:, None, None]
+    assert torch.equal(record.mask(logits, threshold=[0.2, 0.5, 0.9]), expected)
+    with pytest.raises(InputError, match="2 thresholds for 3 labels"):
+        record.mask(logits, threshold=[0.2, 0.5])
+    with pytest.raises(InputError, match="threshold='high-recall'"):
+        record.mask(logits, "high-recall")
+    with pytest.raises(InputError, match="not a function"):
+        record.wrap(lambda images: images)
+
+
 @pytest.mark.parametrize("task", TASKS)
 def test_probabilities_in_place_of_logits_warn_and_logits_do_not(task):
     record, logits = fitted(task)

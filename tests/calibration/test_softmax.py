@@ -2,7 +2,6 @@
 
 import tracemalloc
 
-import numpy as np
 import pytest
 import torch
 from torchmetrics.functional.classification import multiclass_calibration_error
@@ -56,7 +55,7 @@ def test_bad_input_is_named_and_counts_nothing(preds, target, message):
 
 def test_arrays_serve_as_tensors_do():
     logits, target = drawn(500)
-    arrays = logits.numpy()[::-1], target.numpy().astype(np.uint16)[::-1]
+    arrays = logits.numpy()[::-1], target.numpy().astype(">u2")[::-1]
     assert BinaryECE(from_logits=True)(*arrays) == BinaryECE(from_logits=True)(logits, target)
     for kind in (TemperatureScaler, PlattScaler):
         fitted = kind().fit(histogram_of(logits, target))
@@ -80,6 +79,14 @@ def test_a_class_that_is_masked_with_minus_infinity_changes_nothing():
     masked = torch.cat([logits, torch.full((4000, 1), -torch.inf)], dim=1)
     expected = TemperatureScaler().fit(logits, target).temperature
     assert TemperatureScaler().fit(masked, target).temperature == pytest.approx(expected, rel=1e-5)
+
+
+@pytest.mark.parametrize("mask", [-torch.inf, -1e9, -1e4])
+def test_one_label_in_a_masked_class_hardly_moves_the_temperature(mask):
+    logits, target = drawn_for("multiclass", (4000, 3), 1)
+    expected = float64_temperature(logits, target)
+    logits[0, target[0]] = mask
+    assert TemperatureScaler().fit(logits, target).temperature == pytest.approx(expected, rel=0.02)
 
 
 @pytest.fixture

@@ -12,7 +12,7 @@ from tensorboard.plugins.hparams.metadata import (
     parse_session_start_info_plugin_data,
 )
 
-from pvlight import CalibrationCallback
+from pvlight import CalibrationCallback, fit_calibration
 from pvlight.callback.gallery import Gallery
 from pvlight.errors import PvlightWarning
 from tests.callback.toy import TASKS, Identity, Toy, batches, drawn_for, loader, trainer
@@ -67,7 +67,7 @@ def test_tensorboard_shows_the_images_with_the_most_confident_errors(tmp_path, t
     images = torch.zeros(9, 3, 48, 64, dtype=torch.uint8)
     images[7, 1], images[2, 2] = 255, 255
     data = [
-        {"mask": target[i : i + 3], "image": images[i : i + 3] / 255, "logits": logits[i : i + 3]}
+        {"mask": target[i : i + 3], "logits": logits[i : i + 3], "image": images[i : i + 3] / 255}
         for i in (0, 3, 6)
     ]
     callback = CalibrationCallback(task=task, ignore_index=255, worst_images=2)
@@ -79,6 +79,19 @@ def test_tensorboard_shows_the_images_with_the_most_confident_errors(tmp_path, t
     picture = np.asarray(Image.open(io.BytesIO(event.encoded_image_string)))
     assert picture[[100, 270], 100].tolist() == [[0, 255, 0], [0, 0, 255]]
     assert not list(tmp_path.rglob("worst*.png"))
+
+
+def test_a_sigmoids_images_are_ranked_by_the_earlier_records_mask_and_no_label_is_shown_as_the_input():
+    logits, target = drawn_for("binary", (8, 1, 16, 16), 1)
+    record = fit_calibration([(logits + 4, target)], method="platt")
+    logits, target = torch.full((2, 1, 16, 16), 2.0), torch.zeros(2, 16, 16)  # Raw, all these are positive.
+    target[1, :4] = 1
+    grey = torch.rand(2, 1, 16, 16, generator=torch.Generator().manual_seed(0))
+    for earlier, captions in ((None, ["image 0", "image 1"]), (record, ["image 1"])):
+        gallery = Gallery(2, "binary", None, earlier)
+        gallery.add(None, (target[:, None].expand(-1, 3, -1, -1), grey), logits, target)
+        assert [one.caption for one in gallery.examples] == captions
+        assert len(np.unique(gallery.examples[0].rgb)) > 100
 
 
 @pytest.mark.parametrize(

@@ -73,6 +73,14 @@ def test_a_record_of_another_method_or_task_is_named(tmp_path, arguments, messag
         runner.test(Identity(), loader if "task" in arguments else data(), tmp_path / "a.ckpt", verbose=False)
 
 
+def test_a_record_of_another_tta_mode_is_named(tmp_path):
+    runner = trainer(tmp_path, CalibrationCallback(tta="d4"))
+    runner.validate(Identity(), data(), verbose=False)
+    runner.save_checkpoint(tmp_path / "a.ckpt", weights_only=False)
+    with pytest.warns(PvlightWarning, match="needs a callback with tta='d4'"):
+        trainer(tmp_path, CalibrationCallback()).test(Identity(), data(), tmp_path / "a.ckpt", verbose=False)
+
+
 def test_a_checkpoint_of_unvalidated_weights_restores_no_record_for_prediction(tmp_path):
     callback, module = CalibrationCallback(), Identity()
     runner = trainer(tmp_path, callback)

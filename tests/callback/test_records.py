@@ -128,6 +128,10 @@ def test_a_record_of_extracted_logits_claims_only_what_it_was_told(tmp_path, tta
     fit(tmp_path, CalibrationCallback(extract=averaged, tta=tta))
     record = load_calibration(tmp_path / "step=8.ckpt", tta=tta or "none")
     assert (record.tta, record.tile_size) == (tta, None)
+    with pytest.raises(
+        NotCalibratedError, match=f"only for tta='{tta}'" if tta else "only for an unknown mode"
+    ):
+        load_calibration(tmp_path / "step=8.ckpt", tta="rot4")
 
 
 def test_the_advice_for_a_multiclass_checkpoint_without_a_record_works(tmp_path):

@@ -117,7 +117,7 @@ def test_a_damaged_record_is_refused_with_its_cure(path, damage):
 
 
 def test_a_missing_mode_names_those_that_there_are(path):
-    with pytest.raises(NotCalibratedError, match=r"'rot4', only for none, d4.*--tta MODE"):
+    with pytest.raises(NotCalibratedError, match=r"'rot4', only for tta='none' and tta='d4'.*--tta MODE"):
         load_calibration(path, tta="rot4")
 
 
