@@ -2,6 +2,9 @@
 
 Writing the file anew would take longer, lose what else a user has put into it, and pull it from under a GIS
 that has it open. A transaction is whole or absent after a kill, and SQLite keeps several writers apart.
+
+While QGIS has a file open, it saves to a write-ahead log beside it, and the file's header says so. It ends
+the log when it closes the file, but not if it crashes. The next reader then moves the log into the file.
 """
 
 import sqlite3
@@ -24,6 +27,42 @@ from pvlight.errors import InputError
 _HEADER = struct.Struct("<2sBBi")
 _LITTLE_ENDIAN = 1
 _ENVELOPE_BYTES = (0, 32, 48, 48, 64)
+# SQLite's header has this at bytes 18 and 19 while a file's changes go to its log.
+_LOGGED = b"\x02\x02"
+
+
+def lacks_its_log(path: Path) -> bool:
+    """Return whether the file's changes go to a log, and that is not there.
+
+    A copy of an open file is like that. So is, byte for byte, a whole file whose program did not end the log.
+    """
+    with path.open("rb") as file:
+        header = file.read(20)
+    return header.startswith(b"SQLite") and header[18:] == _LOGGED and not _log_of(path).exists()
+
+
+@contextmanager
+def recovered(path: Path) -> Iterator[None]:
+    """Use a file that a crashed program may have left, and do not leave it as one that `lacks_its_log`."""
+    has_log = _log_of(path).exists()
+    if Path(f"{path}-journal").exists():
+        _run(path, "SELECT count(*) FROM sqlite_master")  # This rolls back. GDAL has no right to.
+    try:
+        yield
+    finally:
+        if has_log:
+            _run(path, "PRAGMA busy_timeout = 0; PRAGMA journal_mode = DELETE")
+
+
+def _run(path: Path, script: str) -> None:
+    """Run SQL, unless the file is gone, damaged or open elsewhere. Its readers name the first two."""
+    if path.is_file():
+        with suppress(sqlite3.Error), closing(sqlite3.connect(path)) as database:
+            database.executescript(script)
+
+
+def _log_of(path: Path) -> Path:
+    return Path(f"{path.resolve()}-wal")
 
 
 @contextmanager
@@ -32,7 +71,7 @@ def transaction(path: Path, *, write: bool) -> Iterator[sqlite3.Connection]:
     if not path.is_file():
         raise InputError(f"{path} is gone. Put it back.")
     try:
-        with closing(sqlite3.connect(path, isolation_level=None)) as database:
+        with recovered(path), closing(sqlite3.connect(path, isolation_level=None)) as database:
             # The triggers that keep a layer's spatial index up to date call these.
             database.create_function("ST_IsEmpty", 1, lambda blob: _decoded(blob).is_empty)
             for side, name in enumerate(("ST_MinX", "ST_MinY", "ST_MaxX", "ST_MaxY")):
@@ -40,9 +79,6 @@ def transaction(path: Path, *, write: bool) -> Iterator[sqlite3.Connection]:
             database.execute("BEGIN IMMEDIATE" if write else "BEGIN")
             yield database
             database.execute("COMMIT")
-            # QGIS ends its write-ahead log when it closes the file, but not if it crashes.
-            with suppress(sqlite3.OperationalError):
-                database.executescript("PRAGMA busy_timeout = 0; PRAGMA journal_mode = DELETE")
     except sqlite3.Error as error:
         raise InputError(
             f"{path} cannot be used: {error}. Finish saving it in other programs, and check that it may be "
@@ -85,7 +121,16 @@ class Layer:
         shapes = shapely.from_wkb(np.array([_wkb(blob) for _, blob in rows], object), on_invalid="fix")
         return np.array([number for number, _ in rows], np.int64), shapely.force_2d(shapes)
 
-    def add(self, polygon: Geometry, **fields: Any) -> None:
+    def fields(self, row: int) -> dict[str, Any]:
+        """Return a feature's values, without its shape and its row number."""
+        query = "SELECT name FROM pragma_table_info(?) WHERE NOT pk AND name != ? COLLATE NOCASE"
+        names = [name for (name,) in self._database.execute(query, [self._name, self._geometry])]
+        query = (
+            f"SELECT {', '.join([*map(_quoted, names), 'rowid'])} FROM {_quoted(self._name)} WHERE rowid = ?"
+        )
+        return dict(zip(names, self._database.execute(query, [row]).fetchone(), strict=False))
+
+    def add(self, polygon: Geometry, fields: Mapping[str, Any]) -> None:
         """Add a feature. Fields that the layer lacks are left out."""
         values = {name: value for name, value in fields.items() if self._has_field(name)}
         values[self._geometry] = self._encoded(polygon)

@@ -10,6 +10,7 @@ Shapes are in metres right of and below the corner of the map's grid, so that ri
 import threading
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import shapely
@@ -65,6 +66,8 @@ class Corrections:
         self._metres = np.array(grid.pixel_size[::-1])
         # GDAL has a SQLite of its own, and closing the file there would drop this process's locks on it.
         self._lock = threading.Lock()
+        # The shape and the fields of each array that was deleted, for an undo.
+        self._deleted: list[tuple[Geometry, dict[str, Any]]] = []
 
     def review(self) -> Review:
         with self._lock:
@@ -105,9 +108,17 @@ class Corrections:
                 arrays.reshape(row, stored)
                 del touched[row]
             else:
-                arrays.add(stored, plot=change.number)
-        for row in touched:
+                arrays.add(stored, self._fields_before_deletion(part) or {"plot": change.number})
+        for row, shape in touched.items():
+            self._deleted.append((shape, arrays.fields(row)))
             arrays.delete(row)
+
+    def _fields_before_deletion(self, part: Polygon) -> dict[str, Any] | None:
+        """Return the fields of the array that last had this shape, if there was one."""
+        for shape, fields in reversed(self._deleted):
+            if (shape ^ part).area < _SLIVER_M * part.length:
+                return fields
+        return None
 
     def _ground(self, plots: Layer, number: int) -> tuple[int, Geometry]:
         rows, shapes = plots.shapes(plot=number)

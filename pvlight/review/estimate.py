@@ -7,6 +7,7 @@ import shapely
 
 from pvlight.errors import InputError, library_call, listed, warn
 from pvlight.files import PathLike
+from pvlight.geo.geopackage import lacks_its_log
 from pvlight.geo.vectors import Polygons, Vectors
 from pvlight.inventory.check import SLIVER_PX, Check, checked_map
 from pvlight.inventory.expected import cut_by, shared_areas
@@ -15,7 +16,16 @@ from pvlight.inventory.pvmap import PVMap
 from pvlight.inventory.statistics import MIN_PLOTS, SQUARES_PER_PLOT, Stratum
 from pvlight.inventory.stored import reopen
 from pvlight.review.design import PLOT, SQUARE
-from pvlight.review.review import Review, Sample, as_review, checked_shapes, sampled_map, verify
+from pvlight.review.review import (
+    Review,
+    Sample,
+    as_review,
+    checked_shapes,
+    missing_log,
+    review_path,
+    sampled_map,
+    verify,
+)
 
 _LEAST = {PLOT: MIN_PLOTS, SQUARE: round(MIN_PLOTS * SQUARES_PER_PLOT)}
 _SAVE = "If that is not what you found, save the layer arrays too: QGIS saves each layer on its own."
@@ -71,11 +81,16 @@ def estimate(
     """
     sources = LayerSources.among(locals())
     pv_map, _ = sampled_map(pv_map)
-    review = as_review(review)
-    check = _check_of(review, verify(review, pv_map))
+    read = as_review(review)
+    sample = verify(read, pv_map)
+    if not read.plots["checked"].any():
+        _check_log(review, "No plot is checked.")
+    check = _check_of(read, sample)
     survey, mapped = reopen(pv_map, sources)
-    if "seen_in_page" not in review.plots:  # The page saves outlines and ticks together.
-        _warn_if_unsaved(check, mapped.outlines)
+    # The page saves outlines and ticks together.
+    if "seen_in_page" not in read.plots and (sign := _sign_of_lost_corrections(check, mapped.outlines)):
+        _check_log(review, sign)
+        warn(f"{sign} {_SAVE}")
     return checked_map(survey, mapped, check)
 
 
@@ -112,17 +127,22 @@ def _too_small(strata: dict[str, Stratum]) -> str | None:
     return None
 
 
-def _warn_if_unsaved(check: Check, outlines: Polygons) -> None:
+def _check_log(review: Review | PathLike, sign: str) -> None:
+    """Refuse a file that shows a ``sign`` of lost edits, if the log that would hold them is missing."""
+    if not isinstance(review, Review) and lacks_its_log(path := review_path(review)):
+        raise InputError(f"{sign} {missing_log(path)}")
+
+
+def _sign_of_lost_corrections(check: Check, outlines: Polygons) -> str | None:
     pieces = cut_by(check.ground, outlines)
     if pieces.empty:
-        return
+        return None
     old, new = pieces.geometry.to_numpy(), check.drawn
     if not len(new):
-        warn(
-            f"The checked plots hold no array, but the map has {pieces['shape'].nunique():,} in them. {_SAVE}"
-        )
-    elif _are_covered(old, new) and _are_covered(new, old):
-        warn(f"No outline in the checked plots was changed. {_SAVE}")
+        return f"The checked plots hold no array, but the map has {pieces['shape'].nunique():,} in them."
+    if _are_covered(old, new) and _are_covered(new, old):
+        return "No outline in the checked plots was changed."
+    return None
 
 
 def _are_covered(shapes: Polygons, others: Polygons) -> bool:

@@ -6,8 +6,6 @@ its plots names the map, the seed and the size of the sample, from which all can
 
 import math
 import re
-import sqlite3
-from contextlib import closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -23,6 +21,7 @@ from pvlight.errors import InputError, check_range, library_call, listed, warn
 from pvlight.files import PathLike, check_path
 from pvlight.folders import reading, result_folder
 from pvlight.geo.exports import layer_names, read_layer, write_geopackage
+from pvlight.geo.geopackage import lacks_its_log, recovered
 from pvlight.geo.vectors import Polygons, read_features
 from pvlight.inventory.arrays import EXISTENCE, repaired, without_overlaps
 from pvlight.inventory.expected import cut_by
@@ -42,8 +41,6 @@ _MOVED_M = 0.05
 _YES, _NO = ["true", "1", "1.0", "yes", "t", "y", "x"], ["false", "0", "0.0", "no", "f", "n", ""]
 # An earlier release named only the map and the seed.
 _SAMPLE_NAME = re.compile(r"(\w+)-(\d{1,10})(?:-(\d{1,6})-(\d{1,6}))?")
-# SQLite's header has this at bytes 18 and 19 while a file's changes go to its log, as they do in QGIS.
-_LOGGED = b"\x02\x02"
 _ARRAYS = "the review's layer of arrays"
 
 
@@ -81,8 +78,8 @@ class Review:
         """
         path = review_path(out)
         about = {"format": str(formats.REVIEW.number), "DESCRIPTION": INSTRUCTIONS}
-        with result_folder(path.parent, "review", keep=True) as stage:
-            _undo_interrupted_edit(path)  # Or its journal would be applied to the new file.
+        # An earlier file's journal would otherwise be applied to the new one.
+        with result_folder(path.parent, "review", keep=True) as stage, recovered(path):
             layers = {"plots": (self.plots, "plots"), "arrays": (self.arrays, "arrays")}
             write_geopackage(stage / path.name, layers, about, "MultiPolygon")
         return path
@@ -279,11 +276,11 @@ def ticks(values: Series) -> NDArray[np.bool_]:
 
 
 def _read(path: Path) -> Review:
-    with reading(path.parent):
+    with reading(path.parent), recovered(path):
         if not path.is_file():
             raise InputError(f"There is no review {path}. Draw one with `pvlight sample MAP OUT`.")
-        _check_not_copied_while_open(path)
-        _undo_interrupted_edit(path)
+        if lacks_its_log(path):
+            warn(missing_log(path))
         (plots, about), (arrays, _) = read_layer(path, "plots"), read_layer(path, "arrays")
         formats.REVIEW.migrate({"format": int(about.get("format", 1))})
         for name in layer_names(path):
@@ -292,22 +289,13 @@ def _read(path: Path) -> Review:
     return Review(plots, arrays)
 
 
-def _check_not_copied_while_open(path: Path) -> None:
-    with path.open("rb") as file:
-        header = file.read(20)
-    if header.startswith(b"SQLite") and header[18:] == _LOGGED and not Path(f"{path}-wal").exists():
-        raise InputError(
-            f"{path} was copied while it was open, without {path.name}-wal, which holds its latest edits. "
-            "Close the original in QGIS, and copy it again. If you are sure that this file is whole, run the "
-            "SQL `PRAGMA journal_mode=DELETE` on it, as with sqlite3."
-        )
-
-
-def _undo_interrupted_edit(path: Path) -> None:
-    """Let SQLite roll back what a killed program had begun to write. GDAL reads without the right to."""
-    if path.is_file() and Path(f"{path}-journal").exists():
-        with suppress(sqlite3.Error), closing(sqlite3.connect(path)) as database:  # GDAL names any damage.
-            database.execute("SELECT count(*) FROM sqlite_master")
+def missing_log(path: Path) -> str:
+    """Return what to tell of a review that `lacks_its_log`."""
+    return (
+        f"{path.name} may have been copied while it was open, without {path.name}-wal, which then holds its "
+        "latest edits. If so, close the original in QGIS, and copy it again. If the file is whole, run the "
+        "SQL `PRAGMA journal_mode=DELETE` on it, as with sqlite3."
+    )
 
 
 def _check_other_layer(name: str, layer: GeoDataFrame, plots: GeoDataFrame) -> None:

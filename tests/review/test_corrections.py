@@ -4,6 +4,7 @@ import shutil
 import sqlite3
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from itertools import pairwise
 
 import geopandas
 import pytest
@@ -82,6 +83,24 @@ def test_a_change_counts_once_inside_its_plot_and_its_reverse_restores_the_file(
     change(box(2, 2, 8, 6) | after, box(2, 2, 8, 6) | before)
     assert is_same(stored(path)[1], MAPPED, within_m2=0.05)
     assert as_review(path).arrays.count_coordinates().tolist() == [5] * 4
+
+
+def test_undoing_a_removal_or_a_merge_restores_the_fields_which_another_outline_does_not_get(
+    pv_map, path, west
+):
+    frame([RIGHT, FALSE], note=["a", "b"], count=[1, 2]).to_file(path, layer="arrays")
+    corrections, both = Corrections(path, pv_map.grid), box(2, 2, 8, 6) | box(12, 2, 16, 5)
+
+    def fields_after(*states):
+        for before, after in pairwise(states):
+            corrections.apply(Change(west, (0, 0, 20, 20), before, after, None))
+        return (
+            as_review(path).arrays[["note", "count"]].fillna({"note": "new", "count": 0}).to_numpy().tolist()
+        )
+
+    assert fields_after(both, NOTHING, both) == [["a", 1], ["b", 2]]
+    assert fields_after(both, both | box(7, 3, 13, 4), both) == [["a", 1], ["b", 2]]
+    assert fields_after(both, NOTHING, box(2, 2, 8, 7)) == [["new", 0]]
 
 
 def test_servers_that_write_at_once_lose_nothing(path, change):
