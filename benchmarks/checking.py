@@ -32,7 +32,6 @@ from tests.review.tab import Tab, start_server
 # as two modules. What is smaller than one module is no array.
 PATCH_WIDTH_M, PATCH_M2, ARRAY_M2 = 0.5, 3.4, 1.7
 AIM_PX = 1.5  # The scatter of a click.
-GLANCE_S = 0.5  # Nobody looks at a plot for less.
 LAPTOP = {"width": 1366, "height": 768}
 # From the key to the end of the first frame that has the next plot.
 STOPWATCH = """() => {
@@ -73,7 +72,7 @@ class Person:
     def check_plot(self):
         self.ground = self.tab.plots.geometry.iloc[self.tab.number - 1]
         self.truth = shapely.union_all(parts_of(self.labels & self.ground))
-        time.sleep(GLANCE_S)
+        self.tab.glance()
         if self.truth.is_empty and self.false_arrays():
             self.gestures["no PV"] += 1
             return self.tab.press("n")
@@ -225,7 +224,6 @@ def large(work, image):
     )
     with opened(folder, [Path(work, "large.vrt")]) as (tab, _):
         for _ in range(len(tab.plots) - 1):
-            time.sleep(GLANCE_S)
             tab.press("Enter")
         print_latencies(tab)
 

@@ -90,6 +90,18 @@ def test_the_map_outlasts_a_moment_without_any_width(page):
     assert clicked(page, *on_screen(page, FIRST)) == "Array 1"
 
 
+def test_a_small_laptop_shows_the_whole_map_and_the_figures_of_an_array(page):
+    page.set_viewport_size({"width": 1280, "height": 620})
+    page.locator("canvas").evaluate("canvas => canvas.scrollIntoView({block: 'center'})")
+    page.click("#whole")
+    box = page.locator("canvas").bounding_box()
+    from_middle = np.subtract(SECOND, (WIDTH_M / 2, HEIGHT_M / 2)) * box["height"] / HEIGHT_M
+    middle = box["x"] + box["width"] / 2, box["y"] + box["height"] / 2
+    assert clicked(page, *(middle + from_middle).tolist()) == "Array 2"
+    for part in ("canvas", "#popup"):
+        expect(page.locator(part)).to_be_in_viewport(ratio=1)
+
+
 def test_the_wheel_a_drag_a_pinch_and_the_buttons_move_the_map(page):
     def is_second_array_at(x, y):
         found = clicked(page, x, y)

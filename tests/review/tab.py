@@ -3,10 +3,13 @@
 import re
 import subprocess
 import sys
+import time
 
 import numpy as np
 import shapely
 
+GLANCE_S = 0.5  # Nobody looks at a plot for less.
+_ACCEPTING = ("Enter", " ", "n", "Accept", "No PV here")
 _SETTLED = """() => document.getElementById("saved").textContent === "Saved"
     && (!document.getElementById("result").hidden || document.getElementById("view").ariaBusy === "false")"""
 _DRAWN = """() => {
@@ -33,12 +36,14 @@ class Tab:
 
     def __init__(self, page, plots):
         self.page, self.plots, self.actions, self.waits = page, plots, 0, True
+        self._acted = time.monotonic()
 
     def open(self, address):
         self.page.goto(address)
         self.settle()
         if self.page.is_visible("#guide"):
-            self.press("Enter")
+            self.press("Escape")
+        self._acted = time.monotonic()
         return self
 
     def settle(self):
@@ -46,17 +51,25 @@ class Tab:
 
     def press(self, *keys):
         for key in keys:
+            if key in _ACCEPTING:
+                self.glance()
             self.page.keyboard.press(key)
-            self._count()
+            self.count()
+
+    def glance(self):
+        """Look at what the last action has brought."""
+        time.sleep(max(0, self._acted + GLANCE_S - time.monotonic()))
 
     def push(self, label):
+        if label in _ACCEPTING:
+            self.glance()
         self.page.get_by_role("button", name=label).click()
-        self._count()
+        self.count()
 
     def click(self, *points):
         for pixels in self.on_screen(points):
             self.page.mouse.click(*pixels)
-            self._count()
+            self.count()
 
     def drag(self, start, end):
         start, end = self.on_screen([start, end])
@@ -64,7 +77,7 @@ class Tab:
         self.page.mouse.down()
         self.page.mouse.move(*end, steps=2)
         self.page.mouse.up()
-        self._count()
+        self.count()
 
     @property
     def number(self):
@@ -97,10 +110,12 @@ class Tab:
         scale = np.ptp(pixels, axis=0) / (east - west, south - north)
         return pixels.min(axis=0) - scale * (west, north), scale, outlines
 
-    def _count(self):
+    def count(self):
+        """Count an action, and wait for its effect."""
         self.actions += 1
         if self.waits:
             self.settle()
+        self._acted = time.monotonic()
 
 
 def _rings(path):

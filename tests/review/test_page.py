@@ -3,6 +3,7 @@
 import json
 import shutil
 import threading
+import time
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
@@ -17,7 +18,7 @@ from pvlight.review.review import as_review
 from tests.helpers import iou
 from tests.review.hamlet import FALSE, FAR, MISSED, RIGHT, TRUTH, at, is_same, stored, write_hamlet
 from tests.review.serving import Server, serving
-from tests.review.tab import Tab, start_server
+from tests.review.tab import GLANCE_S, Tab, start_server
 from tests.review.town import KWP_PER_M2, WEST, area
 
 expect.set_options(timeout=30_000)
@@ -161,8 +162,10 @@ def test_corners_and_sides_are_dragged_and_shapes_drawn_and_cut(check, tab):
 
 def test_going_on_and_back_by_keys_and_by_buttons(check, tab):
     tab.push("Accept")
+    tab.glance()
     tab.page.keyboard.down("Enter")
     tab.settle()
+    tab.page.wait_for_timeout(1000 * GLANCE_S)
     tab.page.keyboard.down("Enter")  # The key is held down.
     tab.page.keyboard.up("Enter")
     tab.settle()
@@ -180,6 +183,47 @@ def test_going_on_and_back_by_keys_and_by_buttons(check, tab):
     assert tab.page.evaluate("[...document.images].map(one => one.naturalWidth > 0)") == [True] * 6
     tab.press("n", "Escape")
     assert check.ticks == [True, False, False]
+
+
+def twice(tab, method, kinds, **event):
+    """Press and release twice, stamped 80 ms apart, however late a busy machine delivers that."""
+    browser = tab.page.context.new_cdp_session(tab.page)
+    tab.glance()
+    start = time.time()
+    for delay in (0, 0.08):
+        for kind in kinds:
+            browser.send(f"Input.{method}", {"type": kind, "timestamp": start + delay, **event})
+        tab.count()
+
+
+@pytest.mark.parametrize("button", ["Accept", "No PV here"])
+def test_a_double_click_accepts_one_plot(check, tab, button):
+    box = tab.page.get_by_role("button", name=button).bounding_box()
+    click = {"x": box["x"] + 9, "y": box["y"] + 9, "button": "left", "clickCount": 1}
+    twice(tab, "dispatchMouseEvent", ["mousePressed", "mouseReleased"], **click)
+    assert (tab.number, check.ticks) == (2, [True, False, False])
+    assert not tab.outlined.is_empty
+
+
+def test_a_key_that_bounces_accepts_no_unseen_plot_but_leafs_through_checked_ones(check, tab):
+    bounce_enter = partial(twice, tab, "dispatchKeyEvent", ["keyDown", "keyUp"], key="Enter", text="\r")
+    tab.press("?")
+    bounce_enter()
+    expect(tab.page.get_by_role("dialog")).to_be_hidden()
+    assert check.ticks == [False, False, False]
+    bounce_enter()
+    assert (tab.number, check.ticks) == (2, [True, False, False])
+    expect(tab.page.locator("#hint")).to_contain_text("not accepted yet")
+    tab.press("Enter", "b", "b")
+    bounce_enter()
+    assert (tab.number, check.ticks) == (3, [True, True, False])
+
+
+def test_a_small_laptop_shows_every_button_and_the_whole_guide(tab):
+    tab.page.set_viewport_size({"width": 1280, "height": 620})
+    tab.press("?")
+    for part in ("nav", "dialog"):
+        assert tab.page.locator(part).evaluate("part => part.scrollHeight - part.clientHeight") == 0
 
 
 def test_zooming_panning_and_hiding_change_the_view_and_nothing_else(check, tab):

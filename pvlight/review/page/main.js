@@ -10,6 +10,9 @@ import { View } from "./view.js";
 
 const RETRY_MS = 1000;
 const ZOOM_STEP = 2;
+// Nobody sees a plot and answers in less. What comes sooner is a double click or a key that bounced.
+const GLANCE_MS = 350;
+const TOO_SOON = "That came before you could see this one, so it is not accepted yet.";
 const HINTS = {
   plot: "Click a false outline to remove it, and a missed array to add it. Drag corners and sides.",
   square: "Scan the bright ground for arrays, and click any that has no outline. Scroll to zoom.",
@@ -36,6 +39,8 @@ let retryTimer;
 let trouble = "";
 let isStarted = false;
 let isEstimating = false;
+/** The plot in view, and the time since which it can be seen. */
+let shown = { plot: null, since: 0 };
 
 const hasPlot = () => review.plot !== null;
 
@@ -209,6 +214,7 @@ function renderPlot() {
   setText("place", `${kind === "square" ? "Square" : "Plot"} ${place}${checked ? ", checked" : ""}`);
   setText("hint", hint(kind));
   Object.assign(view.element.dataset, { plot: review.number, kind });
+  if (shown.plot !== review.plot) shown = { plot: review.plot, since: performance.now() };
   view.show(review.plot);
   editor.draw();
 }
@@ -225,34 +231,46 @@ function setText(id, text) {
   if (byId(id).textContent !== text) byId(id).textContent = text;
 }
 
-function trigger(button) {
-  const { can, act } = actions[button.dataset.action];
+function trigger(button, event) {
+  const { action } = button.dataset;
+  const { can, act } = actions[action];
   const { plot } = review;
+  const isAfterGlance = event.timeStamp - shown.since >= GLANCE_MS;
   editor.forgetClick();
-  // A key that was pressed before a plot appeared must not accept it.
-  const isForUnseenPlot = () => review.plot !== plot && ["accept", "noPv"].includes(button.dataset.action);
-  run(() => can() && !isForUnseenPlot() && act());
+  run(() => {
+    if (!can()) return;
+    if (!wouldAccept(action) || (review.plot === plot && isAfterGlance)) return act();
+    editor.remark = TOO_SOON;
+  });
+}
+
+/** Leafing through checked plots accepts nothing, and neither does closing a polygon. */
+function wouldAccept(action) {
+  if (action !== "accept") return action === "noPv";
+  return !review.plots[review.number - 1].checked && !editor.points.length;
 }
 
 function onKey(event) {
   const key = event.key === " " ? "Space" : event.key;
   const isOnControl = event.target.matches(":is(header, main) :is(button, a)");
   const isForFocused = isOnControl && ["Enter", "Space"].includes(key);
+  if (byId("guide").open) shown.since = event.timeStamp; // The guide covers the plot, and this may close it.
   if (byId("guide").open || event.altKey || isForFocused) return;
   const name = `${event.ctrlKey ? "Control+" : ""}${event.metaKey ? "Meta+" : ""}${key}`.toLowerCase();
   const button = buttons.find((one) => one.dataset.keys?.toLowerCase().split(" ").includes(name));
   if (!button) return;
   event.preventDefault();
-  if (!event.repeat) trigger(button); // A key that is held down would accept plots unseen.
+  if (!event.repeat) trigger(button, event); // A key that is held down would accept plots unseen.
 }
 
 for (const button of buttons) {
   if (button.dataset.keys) button.ariaKeyShortcuts = button.dataset.keys;
-  button.addEventListener("click", () => trigger(button));
+  button.addEventListener("click", (event) => trigger(button, event));
   // A clicked button takes no focus, so that Enter still accepts.
   button.addEventListener("mousedown", (event) => event.preventDefault());
 }
 view.element.addEventListener("pointerdown", () => document.activeElement.blur());
+byId("guide").addEventListener("click", (event) => (shown.since = event.timeStamp));
 byId("guide").addEventListener("close", () => pace.restart());
 addEventListener("keydown", onKey);
 addEventListener("focus", () => review.plot && review.refresh().catch(complain));
