@@ -113,7 +113,7 @@ def run_adapt(out: str, pv_map: str, **options: Any) -> None:
 
 
 def run_sample(out: str, pv_map: str, **options: Any) -> None:
-    from pvlight.review.review import INSTRUCTIONS, review_path
+    from pvlight.review.review import FILE, INSTRUCTIONS, review_path
 
     path = review_path(out)
     check_out(path.parent)
@@ -121,7 +121,11 @@ def run_sample(out: str, pv_map: str, **options: Any) -> None:
         earlier = path if path.exists() else None
     review = pvlight.draw_sample(pv_map, extend=earlier, **options)
     review.write(path)
-    print(review, "", f"Open {path} in QGIS, over the imagery.", INSTRUCTIONS, sep="\n")
+    print(review, "", sep="\n")
+    if path.name == FILE:  # The page takes a folder, and finds the review by this name.
+        command = shlex.join(["pvlight", "check", str(pv_map), str(path.parent)])
+        print(f"To check it in the browser, which also estimates, run\n  {command}\n")
+    print(f"To check it in QGIS, open {path} over the imagery.", INSTRUCTIONS, sep="\n")
     print_closing_lines([path], ["pvlight", "estimate", pv_map, path, _beside(pv_map, "checked")])
 
 

@@ -28,14 +28,14 @@ class EarlierEvidence(Evidence):
     def residuals(self) -> Floats:
         return self.checked - self.slopes * self.mapped
 
-    def more_plots_to_halve(self) -> int | None:
+    def more_to_halve(self) -> list[int] | None:
         larger = plots = self.strata[0]
         if not (width := sum(self.margins([plots]))):
             return None
         while sum(self.margins([larger])) > width / 2:
             larger = replace(larger, rank=1.05 * larger.rank)
         more = plots.expected_size(larger.rank) - plots.expected_size(plots.rank)
-        return min(max(1, round(float(f"{more:.2g}"))), int(plots.counts.sum()) - len(plots))
+        return [min(max(1, round(float(f"{more:.2g}"))), int(plots.counts.sum()) - len(plots))]
 
     def margins(self, strata: list[Stratum]) -> tuple[float, float]:
         drawn, inclusion = self.strata[0].inclusion, strata[0].inclusion

@@ -86,11 +86,11 @@ class Comparison:
             "modules_expected": _rounded_alike(kwp * 1000 / self._survey.assumptions.module_wp, 0),
         }
         precision, recall = self._precision_and_recall(capacity)
-        sample = sample | {
-            "precision": precision,
-            "recall": recall,
-            "more_plots_to_halve": capacity.more_plots_to_halve(),
-        }
+        sample = sample | {"precision": precision, "recall": recall}
+        if more := capacity.more_to_halve():
+            sample["more_plots_to_halve"] = more[0]
+            if self._has_squares:
+                sample["more_squares_to_halve"] = more[1]
         findings = Estimates(
             kwp_expected=round(capacity.estimate(), 2),
             kwp_interval=[round(end, 2) for end in capacity.interval()],

@@ -181,7 +181,7 @@ def _zone_notes(zones: DataFrame, summary: Summary) -> Iterator[str]:
     if len(zones) > _MAX_ZONES:
         yield f"These are the {_MAX_ZONES} largest of {len(zones):,} zones. The file zones.csv has them all."
     if "weather" in summary:
-        yield "The zones peak in different hours, so their peaks do not add up."
+        yield "Zones may peak in different hours, so their peaks need not add up."
     if is_checked(summary):
         for reason in zones["no_interval_because"].dropna().unique()[:5]:
             yield f"A zone has no interval if {reason}."

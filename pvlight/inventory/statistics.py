@@ -116,17 +116,14 @@ class Evidence:
         below, above = self.margins(self.strata)
         return float(max(self.estimate() - below, self.checked.sum())), self.estimate() + above
 
-    def more_plots_to_halve(self) -> int | None:
-        """Return about how many more plots, with their share of squares, would halve the interval."""
+    def more_to_halve(self) -> list[int] | None:
+        """Return about how many more of each stratum would halve the interval, as far as the map has more."""
         if not (width := sum(self.margins(self.strata))):
             return None
         factor = 2.0  # No smaller extension of a finished review is allowed.
         while sum(self.margins([one.enlarged(factor) for one in self.strata])) > width / 2:
             factor *= 1.05
-        plots, squares = self.strata
-        size = max(len(plots), len(squares) / SQUARES_PER_PLOT)
-        whole = max(plots.counts.sum(), squares.counts.sum() / SQUARES_PER_PLOT)
-        return math.ceil(min(size * (factor - 1), whole - size))
+        return [min(math.ceil(factor * len(one)), int(one.counts.sum())) - len(one) for one in self.strata]
 
     def margins(self, strata: list[Stratum]) -> tuple[float, float]:
         """Return how far the interval reaches below and above the estimate, for these or enlarged strata."""

@@ -24,6 +24,7 @@ class SampleFigures(TypedDict):
     precision: float | None
     recall: float | None
     more_plots_to_halve: int | None
+    more_squares_to_halve: NotRequired[int]
 
 
 class Estimates(TypedDict):

@@ -124,13 +124,23 @@ def _checked_total(summary: Summary, sample: SampleFigures) -> Iterator[str]:
             f"About {sample['precision']:.0%} of the area that the map had outlined is PV (precision), and "
             f"about {sample['recall']:.0%} of the PV was outlined (recall)."
         )
-    if more := sample["more_plots_to_halve"]:
-        yield f"An interval half as wide would take about {counted(more, 'more plot')}."
+    yield from _larger_sample(sample)
     if summary.get("poor_map") and summary["checkpoint_sha256"]:
         yield (
             "The estimate holds, but the model fits this imagery poorly. The next step is `pvlight adapt MAP "
             "REVIEW OUT`, which turns the checked plots into a better model."
         )
+
+
+def _larger_sample(sample: SampleFigures) -> Iterator[str]:
+    plots, squares = sample["more_plots_to_halve"] or 0, sample.get("more_squares_to_halve", 0)
+    more = [counted(count, f"more {kind}") for kind, count in (("plot", plots), ("square", squares)) if count]
+    if more:
+        yield f"An interval half as wide would take about {' and '.join(more)}."
+    if "more_squares_to_halve" in sample:
+        totals = {"plots": sample["plots"] + plots, "squares": sample["squares"] + squares}
+        flags = " ".join(f"--{name} {max(total, 1)}" for name, total in totals.items())
+        yield f"`pvlight sample MAP REVIEW {flags}` adds them to the review."
 
 
 def about_outlines(summary: Summary) -> Iterator[str]:

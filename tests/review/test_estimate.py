@@ -1,4 +1,5 @@
 import hashlib
+import re
 import shutil
 import sqlite3
 from contextlib import closing
@@ -152,6 +153,16 @@ def test_an_earlier_releases_review_that_stopped_early_gives_what_it_gave_and_na
         [675.64, 392.29, 964.55], abs=0.02
     )
     assert summary["sample"]["more_plots_to_halve"] == 100
+
+
+@pytest.mark.parametrize(("plots", "squares"), [(20, None), (400, 8), (20, 400)])
+def test_the_command_that_is_advised_for_a_narrower_interval_adds_what_it_says(pv_map, plots, squares):
+    review = checked(pvlight.draw_sample(pv_map, plots, squares=squares))
+    text = str(pvlight.estimate(pv_map, review))
+    plots, squares = map(int, re.search(r"sample MAP REVIEW --plots (\d+) --squares (\d+)", text).groups())
+    added = pvlight.draw_sample(pv_map, plots, squares=squares, extend=review).plots[len(review.plots) :]
+    promised = {kind: int(count) for count, kind in re.findall(r"(\d+) more (plot|square)", text)}
+    assert added["kind"].value_counts().to_dict() == promised
 
 
 def test_an_untouched_review_changes_no_array(pv_map):
@@ -336,21 +347,54 @@ def test_a_further_layer_elsewhere_does_not_matter_and_marks_in_the_plots_are_na
         assert pvlight.estimate(pv_map, path).summary["kwp_interval"] == expected["kwp_interval"]
 
 
-@pytest.mark.parametrize("edit", ["UPDATE layer_styles SET owner = 'me'", "DELETE FROM arrays WHERE fid < 9"])
-def test_a_review_that_was_copied_without_its_log_is_refused_and_the_open_one_is_read_whole(
-    pv_map, review, tmp_path, edit
+@pytest.mark.parametrize(("is_ticked", "sign"), [(False, "No plot is checked"), (True, "No outline in the")])
+def test_a_copy_without_the_log_that_holds_the_work_is_refused_and_the_open_review_is_read_whole(
+    pv_map, tmp_path, is_ticked, sign
 ):
+    review = pvlight.draw_sample(pv_map, 60)
+    review.plots["checked"] = is_ticked
     path = review.write(tmp_path / "open")
     with closing(sqlite3.connect(path, isolation_level=None)) as qgis:
         qgis.execute("PRAGMA journal_mode=WAL")
-        qgis.execute(edit)
+        qgis.execute("DELETE FROM arrays WHERE fid < 9")
         copy = shutil.copy(path, tmp_path)
-        assert len(as_review(path).arrays) == qgis.execute("SELECT count(*) FROM arrays").fetchone()[0]
-    with pytest.raises(InputError, match=r"without review\.gpkg-wal"):
-        pvlight.estimate(pv_map, copy)
-    with closing(sqlite3.connect(copy)) as cure:
-        cure.execute("PRAGMA journal_mode=DELETE")
-    assert len(as_review(copy).arrays) == len(review.arrays)
+        assert len(as_review(path).arrays) == len(review.arrays) - 8
+    for _ in range(2):  # Reading does not hide the cause.
+        with pytest.raises(InputError, match=rf"{sign}.* without review\.gpkg-wal"):
+            pvlight.estimate(pv_map, copy)
+
+
+def test_a_whole_review_in_wal_mode_counts_and_is_warned_of_since_a_copy_without_its_log_is_the_same_file(
+    pv_map, review, expected, tmp_path
+):
+    path = review.write(tmp_path / "whole")
+    with closing(sqlite3.connect(path)) as script:
+        script.execute("PRAGMA journal_mode=WAL")
+    summary = pvlight.estimate(pv_map, path).summary
+    assert summary["kwp_interval"] == expected["kwp_interval"]
+    assert ["without review.gpkg-wal" in one for one in summary["warnings"]] == [True]
+
+    whole = path.read_bytes()
+    with closing(sqlite3.connect(path, isolation_level=None)) as qgis:
+        qgis.execute("DELETE FROM arrays WHERE fid < 9")
+        assert path.read_bytes() == whole
+        qgis.execute("PRAGMA journal_mode=DELETE")
+    assert not pvlight.estimate(pv_map, path).summary["warnings"]
+
+
+def test_a_review_that_a_crash_left_with_its_log_is_read_again_and_again_and_enlarged(
+    pv_map, review, tmp_path
+):
+    path, crashed = review.write(tmp_path / "open"), tmp_path / "review.gpkg"
+    with closing(sqlite3.connect(path, isolation_level=None)) as qgis:
+        qgis.execute("PRAGMA journal_mode=WAL")
+        qgis.execute("DELETE FROM arrays WHERE fid < 9")
+        for suffix in ("", "-wal", "-shm"):
+            shutil.copy(f"{path}{suffix}", f"{crashed}{suffix}")
+    for _ in range(2):
+        assert len(as_review(crashed).arrays) == len(review.arrays) - 8
+        assert not pvlight.estimate(pv_map, crashed).summary["warnings"]
+    assert pvlight.draw_sample(pv_map, 120, extend=crashed).write(crashed) == crashed
 
 
 def test_a_checked_map_that_is_measured_again_gives_the_estimate_of_a_map_made_that_way(

@@ -81,6 +81,6 @@ def test_the_larger_sample_that_it_asks_for_about_halves_the_interval():
     district, ratios = District(0.1, 1), []
     for seed in range(20):
         first = district.evidence(seed, 50)
-        second = district.evidence(seed, 50 + first.more_plots_to_halve())
+        second = district.evidence(seed, 50 + first.more_to_halve()[0])
         ratios.append(np.ptp(second.interval()) / np.ptp(first.interval()))
     assert np.median(ratios) == pytest.approx(0.5, abs=0.1)

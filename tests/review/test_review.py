@@ -1,3 +1,4 @@
+import shlex
 import shutil
 import sqlite3
 from contextlib import closing
@@ -109,7 +110,9 @@ def test_neither_the_blocks_nor_the_files_change_the_sample_and_a_plot_takes_a_f
 
 
 def test_the_command_extends_a_review_and_loses_no_correction(command_line, refused, town, tmp_path):
-    assert "pvlight estimate" in command_line("sample", town, tmp_path, "--plots", 25, "--seed", 3)
+    printed = command_line("sample", town, tmp_path, "--plots", 25, "--seed", 3)
+    assert "pvlight estimate" in printed
+    assert shlex.join(["pvlight", "check", str(town), str(tmp_path)]) in printed
     path = tmp_path / "review.gpkg"
     assert pyogrio.list_layers(path)[:, 0].tolist() == ["plots", "arrays", "layer_styles"]
     first = checked(pvlight.Review(*(geopandas.read_file(path, layer=name) for name in ("plots", "arrays"))))
@@ -171,9 +174,10 @@ def test_an_earlier_releases_map_gets_squares_and_its_review_can_stop_early_or_g
 
 def test_a_review_that_is_open_elsewhere_is_not_replaced(town, tmp_path):
     review = pvlight.draw_sample(town, 5)
-    review.write(tmp_path).with_name("review.gpkg-wal").touch()
-    with pytest.raises(pvlight.InputError, match="is open in a program"):
-        review.write(tmp_path)
+    with closing(sqlite3.connect(review.write(tmp_path))) as qgis:
+        qgis.executescript("PRAGMA journal_mode=WAL; DELETE FROM arrays")
+        with pytest.raises(pvlight.InputError, match="is open in a program"):
+            review.write(tmp_path)
 
 
 def test_a_map_that_a_sample_cannot_vouch_for_is_refused(town, tmp_path):
