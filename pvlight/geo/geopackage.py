@@ -90,10 +90,10 @@ class Layer:
     """A layer of polygons in an open GeoPackage. Names of layers and fields are matched in any letter case.
 
     Attributes:
-        crs: The layer's coordinate system, or None if it names none.
+        crs: The layer's coordinate system, or ``default_crs`` if it names none.
     """
 
-    def __init__(self, database: sqlite3.Connection, name: str) -> None:
+    def __init__(self, database: sqlite3.Connection, name: str, default_crs: CRS | None = None) -> None:
         self._database, self._name = database, name
         row = database.execute(
             "SELECT column_name, geometry_type_name, srs_id, organization, organization_coordsys_id, "
@@ -104,11 +104,16 @@ class Layer:
         if row is None:
             raise InputError(f"The GeoPackage has no layer {name}. Keep the layers' names.")
         self._geometry, self._type, self._srs_id, authority, code, definition = row
-        self.crs: CRS | None = None
         if authority.upper() == "EPSG":
             self.crs = CRS.from_epsg(code)
         elif definition != "undefined":
             self.crs = CRS(definition)
+        elif default_crs:
+            self.crs = default_crs
+        else:
+            raise InputError(
+                f"The GeoPackage's layer {name} names no coordinate system. Give it its own again."
+            )
 
     def shapes(self, **fields: Any) -> tuple[NDArray[np.int64], NDArray[np.object_]]:
         """Return the row numbers and the shapes of the features that have these values."""

@@ -7,6 +7,7 @@ a second server or QGIS has saved meanwhile, a change may safely arrive twice, a
 Shapes are in metres right of and below the corner of the map's grid, so that right angles look right.
 """
 
+import sqlite3
 import threading
 from dataclasses import dataclass
 from pathlib import Path
@@ -75,33 +76,33 @@ class Corrections:
 
     def plot(self, number: int) -> Plot:
         with self._lock, transaction(self.path, write=False) as database:
-            plots, arrays = Layer(database, "plots"), Layer(database, "arrays")
+            plots, arrays = _layers(database)
             _, ground = self._ground(plots, number)
-            _, shapes = self._arrays_on(ground, arrays, arrays.crs or plots.crs)
+            _, shapes = self._arrays_on(ground, arrays)
         return Plot(ground, _tidy_parts(shapely.union_all(shapes) & ground))
 
     def apply(self, change: Change) -> None:
         """Save a change, as far as it lies inside its plot."""
         with self._lock, transaction(self.path, write=True) as database:
-            plots, arrays = Layer(database, "plots"), Layer(database, "arrays")
+            plots, arrays = _layers(database)
             row, ground = self._ground(plots, change.number)
             if not np.allclose(ground.bounds, change.bounds, rtol=0, atol=_SAME_PLACE_M):
                 raise OtherPlotError(f"{self.path.name} now holds another sample. Reload the page.")
             if change.checked is not None:
                 plots.add_boolean_field("seen_in_page")
                 plots.update(row, {"checked": change.checked, "seen_in_page": True})
-            self._redraw(arrays, arrays.crs or plots.crs, ground, change)
+            self._redraw(arrays, ground, change)
 
-    def _redraw(self, arrays: Layer, crs: CRS, ground: Geometry, change: Change) -> None:
+    def _redraw(self, arrays: Layer, ground: Geometry, change: Change) -> None:
         """Rewrite the arrays that the change touches. Each keeps its row, and so its fields, if it can."""
         removed = shapely.union_all(_tidy_parts((change.before - change.after) & ground))
         added = shapely.union_all(_tidy_parts((change.after - change.before) & ground))
-        rows, shapes = self._arrays_on(ground, arrays, crs)
+        rows, shapes = self._arrays_on(ground, arrays)
         is_touched = shapely.dwithin(shapes, removed, _SLIVER_M) | shapely.dwithin(shapes, added, _SLIVER_M)
         touched = dict(zip(rows[is_touched].tolist(), shapes[is_touched], strict=True))
         parts = _tidy_parts((shapely.union_all(shapes[is_touched]) - removed) | added)
         for part in sorted(parts, key=shapely.area, reverse=True):
-            stored = self._grid.project(shapely.transform(part, lambda xy: xy / self._metres), crs)
+            stored = self._grid.project(shapely.transform(part, lambda xy: xy / self._metres), arrays.crs)
             shared = {row: (shape & part).area for row, shape in touched.items()}
             if any(shared.values()):
                 row = max(shared, key=shared.__getitem__)
@@ -126,15 +127,20 @@ class Corrections:
             raise OtherPlotError(f"{self.path.name} no longer has one plot {number}. Reload the page.")
         return int(rows[0]), self._in_metres(shapes, plots.crs)[0]
 
-    def _arrays_on(self, ground: Geometry, arrays: Layer, crs: CRS) -> tuple[NDArray[np.int64], Polygons]:
+    def _arrays_on(self, ground: Geometry, arrays: Layer) -> tuple[NDArray[np.int64], Polygons]:
         """Return the rows and the whole shapes of the arrays that reach onto ``ground``."""
         rows, shapes = arrays.shapes()
-        shapes = self._in_metres(shapes, crs)
+        shapes = self._in_metres(shapes, arrays.crs)
         is_on = shapely.intersects(ground.buffer(-_SLIVER_M), shapes) & (shapely.area(shapes) > 0)
         return rows[is_on], shapes[is_on]
 
     def _in_metres(self, shapes: Polygons, crs: CRS) -> Polygons:
         return enclosed(shapely.transform(self._grid.to_pixels(shapes, crs), lambda xy: xy * self._metres))
+
+
+def _layers(database: sqlite3.Connection) -> tuple[Layer, Layer]:
+    plots = Layer(database, "plots")
+    return plots, Layer(database, "arrays", plots.crs)
 
 
 def enclosed(shapes: Polygons) -> Polygons:

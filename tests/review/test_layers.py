@@ -64,7 +64,7 @@ def test_the_map_opens_alike_from_each_format_and_its_labels_show_what_is_known(
     for part in ("tilt 60°", "kWh a year", "building =", "new"):
         assert part in label
     assert "Ø" not in label
-    for part in ("Tilt 60°, azimuth 182°", "peak kW", "The buildings with the most", "are gone"):
+    for part in ("Tilt 60°, azimuth 182°", "peak kW", "The buildings with the most", " gone, with"):
         assert part in pv_map.report
 
 
