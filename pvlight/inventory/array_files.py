@@ -87,7 +87,7 @@ def known_of(array: Mapping[Any, Any], summary: Summary) -> Iterator[str]:
     elif "assumed_tilt_share" in summary or "weather" in summary:
         yield f"tilt {array['tilt_deg']:g}° (assumed)"
     if "weather" in summary:
-        yield f"{round(array['kwh_per_year'], -1):.0f} kWh a year"
+        yield f"{round(array['kwh_per_year'], -1):,.0f} kWh a year"
     if "buildings" in summary:
         yield "on no building" if isna(array["building"]) else f"building {array['building'][:60]}"
     if "change" in summary:
