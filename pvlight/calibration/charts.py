@@ -9,6 +9,7 @@ import torch
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
+from matplotlib.ticker import EngFormatter
 from numpy.typing import ArrayLike
 from scipy.special import expit
 
@@ -145,6 +146,7 @@ def reliability_diagram(
     curves.set_title(title, parse_math=False)
     figure.legend(loc="lower center", frameon=False)
     counts.minorticks_off()
+    counts.yaxis.set_major_formatter(EngFormatter())  # Powers of ten would be typeset, which is slow.
     counts.set(xlabel=xlabel, ylabel="Pixels")
     counts.set_ylim(bottom=0.7)
     return figure

@@ -9,7 +9,6 @@ from torchmetrics import Metric
 
 from pvlight.calibration.counts import LogitCounts
 from pvlight.calibration.tensors import (
-    COUNTED_AT_ONCE,
     IGNORED,
     LARGEST_LOGIT,
     NO_PIXELS,
@@ -24,6 +23,8 @@ from pvlight.calibration.tensors import (
 from pvlight.errors import InputError
 
 _CELLS = 2**16
+# Each count starts from a new table of all cells, so on a CPU it takes many more values than that.
+_COUNTED_AT_ONCE = 2**20
 # Cell i holds the logits whose float16 bit pattern, read as a signed integer, is i - 2¹⁵.
 _CELL_LOGITS = np.arange(-_CELLS // 2, _CELLS // 2, dtype=np.int16).view(np.float16)
 _ASCENDING = np.argsort(_CELL_LOGITS, kind="stable")
@@ -75,7 +76,7 @@ class LogitHistogram(Metric):
         # Nothing is added in place: a refused batch must change nothing, and inference mode makes states
         # read-only.
         counts = self.counts
-        for values, labels in flat_parts(logits, target, COUNTED_AT_ONCE):
+        for values, labels in flat_parts(logits, target, _COUNTED_AT_ONCE):
             counted = self._count(values, labels)
             if counted[:, _INFINITE_CELLS].any():  # This is rare, so no pass is spent on it beforehand.
                 counted = self._count(finite_logits(values).clamp_(-LARGEST_LOGIT, LARGEST_LOGIT), labels)
@@ -93,7 +94,7 @@ class LogitHistogram(Metric):
         """Count the negative and the positive pixels of flat tensors in each cell."""
         # Only one tensor is large, and of one size. More would come fresh from the system for each batch,
         # which costs more than the count.
-        cells = torch.empty(max(len(logits), COUNTED_AT_ONCE), dtype=torch.int32, device=logits.device)
+        cells = torch.empty(max(len(logits), _COUNTED_AT_ONCE), dtype=torch.int32, device=logits.device)
         end = 0
         for chunk, codes in chunks(logits, target, self.ignore_index):
             start, end = end, end + len(chunk)

@@ -71,7 +71,7 @@ class _BinnedCalibrationError(Metric):
         pixels, sums = np.zeros((2, (IGNORED + 1) * self.n_bins), np.int64)
         for probabilities, codes in self._outcomes(preds, target):
             cells = bin_indices(probabilities, self.n_bins).add_(codes, alpha=self.n_bins).cpu()
-            units = (probabilities * _UNIT).round_().int().cpu().long().add_(_ONE_PIXEL)
+            units = (probabilities * _UNIT).round_().cpu().long().add_(_ONE_PIXEL)
             for start in range(0, len(cells), _PART):
                 both = np.zeros_like(pixels)
                 torch.from_numpy(both).index_add_(

@@ -2,13 +2,11 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from functools import cache, reduce
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from scipy.sparse import csr_array
 from torch import Tensor, distributed
 
 from pvlight.calibration.scaling import INFINITE_LOGIT
@@ -23,8 +21,6 @@ MAX_CLASSES = 2**15
 """Labels are kept as int16."""
 CPU_CHUNK = 2**17
 """On a CPU, temporaries of this many values stay in the cache, and memory does not grow with the batch."""
-COUNTED_AT_ONCE = 2**20
-"""Each count starts from a new table of all cells, so it takes more values than that."""
 # An accelerator needs more values to be kept busy.
 _ACCELERATOR_CHUNK = 2**24
 
@@ -63,7 +59,7 @@ class Ranks:
     """The processes that count one pass, which are all those of DDP if ``together`` is set."""
 
     def __init__(self, together: bool = True) -> None:
-        is_shared = together and _is_distributed()
+        is_shared = together and distributed.is_available() and distributed.is_initialized()
         self.count = distributed.get_world_size() if is_shared else 1
         self._next_image = distributed.get_rank() if is_shared else 0
 
@@ -218,7 +214,7 @@ def is_ignored(target: Tensor, ignore_index: IgnoreIndex) -> Tensor:
 def count_cells(cells: Tensor, size: int) -> Tensor:
     """Count how often each value of ``range(size)`` occurs in the int32 ``cells``, which hold no other."""
     if cells.device.type == "cpu":
-        return reduce(torch.add, (_count_on_cpu(part.numpy(), size) for part in cells.split(COUNTED_AT_ONCE)))
+        return cells.bincount(minlength=size)
     # bincount has been slow or missing on MPS, where only 32-bit integers add atomically.
     counts = torch.zeros(size, dtype=torch.int32, device=cells.device)
     return counts.scatter_add_(0, cells.long(), torch.ones_like(cells, dtype=torch.int32))
@@ -324,18 +320,3 @@ def _ranges(length: int, most: int) -> Iterator[range]:
     """Divide ``range(length)`` into as few ranges as have at ``most`` that many numbers."""
     step = math.ceil(length / math.ceil(length / most))
     return (range(start, min(start + step, length)) for start in range(0, length, step))
-
-
-def _count_on_cpu(cells: NDArray[np.int32], size: int) -> Tensor:
-    """A sparse row adds up its repeated columns, faster than bincount, which first finds their range."""
-    row = csr_array((_ones()[: len(cells)], cells, np.array([0, len(cells)], np.int32)), shape=(1, size))
-    return torch.from_numpy(row.toarray()[0])
-
-
-@cache
-def _ones() -> NDArray[np.int32]:
-    return np.ones(COUNTED_AT_ONCE, np.int32)
-
-
-def _is_distributed() -> bool:
-    return distributed.is_available() and distributed.is_initialized()
