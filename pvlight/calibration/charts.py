@@ -20,7 +20,7 @@ from pvlight.calibration.tensors import check_shapes, class_codes
 from pvlight.errors import InputError, check_range
 
 # In inches. A fixed layout is drawn several times as fast as one that matplotlib works out.
-_PANEL, _GAP, _LEFT, _BOTTOM, _TOP = 1.6, 0.35, 0.75, 1.0, 0.7
+_PANEL, _GAP, _LEFT, _BOTTOM, _TOP = 1.6, 0.45, 0.75, 1.0, 1.0
 _MIN_COLUMNS = 3
 _NAME_LENGTH = 24
 # A chart shows only the worst classes. More could not be read in a dashboard, and take seconds to draw.
@@ -89,7 +89,7 @@ def evaluation_charts(
         symbol = "mean T" if task == "multilabel" else "T"
         title += f": {symbol} = {evaluation.figures['temperature']:.3f}"
     elif in_use != {"raw"}:
-        title += f": {' and '.join(sorted(in_use))}"
+        title += f": calibrated by {' and '.join(sorted(in_use))}"
     else:
         title += ": not calibrated"
     if task == "binary":
@@ -106,7 +106,7 @@ def evaluation_charts(
     shown = shown[:_MAX_PANELS]
     names = [class_names[number] if class_names else f"{noun} {number}" for number in shown]
     order = "worst first" if len(shown) == len(errors) else f"the worst {len(shown)} of {len(errors)}"
-    panels_title = f"{title}. By foreground ECE, {order}"
+    panels_title = f"{title}\nBy foreground ECE, {order}"
     panels = _class_panels(names, [evaluation.by_class[number] for number in shown], panels_title)
     if task == "multilabel":
         curves = _label_curves(names, [evaluation.thresholds[number] for number in shown], panels_title)
@@ -241,7 +241,7 @@ def _class_panels(names: Sequence[str], classes: Sequence[Mapping[str, Scores]],
             _curve(axes, scores.bins, _STYLES[name], name).set_markersize(2.5)
         errors = (scores.foreground_ece for scores in methods.values())
         text = " → ".join("none" if error is None else f"{error:.1%}" for error in errors)
-        axes.text(0.04, 0.9, text, fontsize="small", backgroundcolor=(1, 1, 1, 0.8))
+        axes.text(0.5, 1.03, text, fontsize="small", horizontalalignment="center")
     lines = {line.get_label(): line for axes in panels for line in axes.lines}
     figure.legend(handles=list(lines.values()), loc="lower center", ncols=4, frameon=False)
     return figure
@@ -271,7 +271,7 @@ def _panel_grid(names: Sequence[str], title: str, xlabel: str, ylabel: str) -> t
         ticks = [0, 0.5, 1]
         is_lowest = position + columns >= len(names)
         axes.set(xlim=(0, 1), ylim=(0, 1), xticks=ticks if is_lowest else [], yticks=[] if column else ticks)
-        axes.set_title(short_name(name), fontsize="medium", y=1, pad=3, parse_math=False)
+        axes.set_title(short_name(name), fontsize="medium", y=1, pad=15, parse_math=False)
         panels.append(axes)
     figure.suptitle(title, y=1 - 0.12 / height, parse_math=False)
     figure.supxlabel(xlabel, y=0.48 / height, fontsize="medium")

@@ -269,9 +269,9 @@ def softmax_held_out(sample: Sample, fits: list[Scaling]) -> HeldOut | None:
     Return None if a run leaves one class only to fit to.
     """
     if not sample.class_pixels.all():  # To suppress a class that these images lack is no gain.
-        gaps = sample.gaps.astype(np.float32)
-        gaps[sample.class_pixels == 0] = -np.inf
-        sample = replace(sample, gaps=(gaps - gaps.max(axis=0)).clip(min=-LARGEST_LOGIT).astype(np.float16))
+        gaps = torch.tensor(sample.gaps, device="cpu")
+        gaps[torch.from_numpy(sample.class_pixels == 0)] = -LARGEST_LOGIT
+        sample = replace(sample, gaps=gaps.sub_(gaps.amax(dim=0)).numpy())
     rows: dict[str, list[RunSums]] = {fit.method: [] for fit in fits}
     for run in sample.runs():
         held, rest = sample.where(run), sample.where(~run)
