@@ -9,7 +9,6 @@ scale_jitter: 0.0 # crops are enlarged or shrunk by a factor of up to 1 plus thi
 colour_jitter: 0.25 # brightness, contrast, gamma and saturation change by a factor of up to 1 plus this
 shadows: 0.0 # the share of the crops on which a shadow is cast, and the share whose shadows are tinted
 decoys: 0.0 # the share that gets a rectangle of grey roofing, which is not PV
-nets: 0.0 # the share of the crops without PV that gets a net in rows, as orchards have
 dark_modules: 0.0 # the share whose PV is darkened, as all-black modules are
 pasted_arrays: 0.0 # the share onto which the PV of another crop is pasted
 batch_size: 8

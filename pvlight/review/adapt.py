@@ -272,6 +272,9 @@ def _report(before: Score, after: Score) -> None:
         f"from {before.arrays_found} to {after.arrays_found} of {after.arrays}."
     )
     if after.is_better_than(before):
-        log.info("The adapted model is better. %s", figures)
+        log.info(
+            "The adapted model is better on the checked ground. %s Other sites may gain less, or nothing.",
+            figures,
+        )
     else:
         warn(f"The adapted model is no better. {figures} Keep the earlier model, or check more plots.")

@@ -33,26 +33,26 @@ from pvlight.training.crops import CropShares, TileDataModule, cell_sums
 from pvlight.training.module import SegmentationModule
 from pvlight.training.trainer import PRECISION_NAMES, isolated_process_state, progress_bar
 
-# The built-in network takes about three minutes for these steps on two cores. A larger one ends on time.
-STEPS, MAX_TIME = 600, timedelta(minutes=4)
+# The built-in network takes under four minutes for these steps on one core. A larger one ends on time.
+STEPS, MAX_TIME = 900, timedelta(minutes=4)
 # The crops on false positives are chosen anew for each epoch.
 _STEPS_PER_EPOCH = 50
-_CROP_PX, _BATCH_SIZE = 128, 8
-_OPTIMIZER: partial[Optimizer] = partial(AdamW, lr=6e-4, weight_decay=0.0)
-_ENCODER_LR_FACTOR = 0.3
+_CROP_PX, _BATCH_SIZE = 96, 8
+_OPTIMIZER: partial[Optimizer] = partial(AdamW, lr=3e-4, weight_decay=0.0)
+# All that carries over to other sites is learned by the encoder, so it gets the full learning rate.
+_ENCODER_LR_FACTOR = 1.0
 TUNED_SHARE = 0.5
-"""The tuned weights' share of the result. With more, held-out plots gained nothing and California lost."""
+"""The tuned weights' share of the result. With more, held-out plots gain, but other sites and regions lose."""
 _SHARES = CropShares(on_pv=0.5, on_errors=0.2)
-# With milder augmentation than it was trained with, the built-in model would unlearn shadows and grey roofs.
-# Nets are its costliest mistake, and a sample may meet none of them.
+# This is the built-in model's own augmentation, with more shadows and pasted arrays. With a milder one, the
+# network fits the few checked roofs, and gains about half as much on other sites.
 _AUGMENTATION = Augmentation(
-    scale_jitter=0.25,
-    colour_jitter=0.3,
-    shadows=0.2,
-    decoys=0.3,
-    nets=0.3,
-    dark_modules=0.05,
-    pasted_arrays=0.05,
+    scale_jitter=0.35,
+    colour_jitter=0.4,
+    shadows=0.3,
+    decoys=0.35,
+    dark_modules=0.2,
+    pasted_arrays=0.25,
 )
 # Background above this probability is a near miss, and is shown as often as a false positive.
 _NEAR_MISS = 0.1

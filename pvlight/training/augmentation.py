@@ -27,7 +27,6 @@ class Augmentation:
         colour_jitter: Brightness, contrast, gamma and saturation change by a factor of up to 1 plus this.
         shadows: The share of the crops on which a shadow is cast, and the share whose shadows are tinted.
         decoys: The share of the crops that get a rectangle of grey roofing, which is not PV.
-        nets: The share of the crops without PV that get a net or a foil in rows, as orchards have.
         dark_modules: The share of the crops whose PV is darkened, as all-black modules are.
         pasted_arrays: The share of the crops onto which the PV of another crop is pasted.
     """
@@ -36,7 +35,6 @@ class Augmentation:
     colour_jitter: float
     shadows: float
     decoys: float
-    nets: float
     dark_modules: float
     pasted_arrays: float
 
@@ -50,9 +48,6 @@ class Augmentation:
             image = _darken_modules(image, mask == 1)
         if happens(self.decoys):
             image = _add_decoy(image, mask == 0)
-        # Without nets no random number is drawn, so that a seed gives the run that it always gave.
-        if self.nets and not (mask == 1).any() and happens(self.nets):
-            image = _add_net(image)
         if happens(self.shadows):
             image = _cast_shadow(image, mask == 0)
         if happens(self.shadows):
@@ -136,24 +131,6 @@ def _add_decoy(image: Tensor, is_background: Tensor) -> Tensor:
     roofing = torch.lerp(image, _uniform(0.3, 0.75) + blueness + texture, _uniform(0.8, 1))
     edge = _blurred(inside[None].float()) if happens(0.5) else inside[None].float()
     return torch.lerp(image, roofing, edge)
-
-
-def _add_net(image: Tensor) -> Tensor:
-    """Stretch a grey net over the ground. It has an array's colour and rows, but the ground shows through."""
-    size = image.shape[-1]
-    along, across = _random_axes(size)
-    spacing = _uniform(10, 24)
-    phase = along / spacing % 1
-    is_seam = phase < _uniform(1, 3) / spacing
-    is_wire = across % _uniform(20, 60) < 1
-    # Each strip sags between two rows, so the sun lights it unevenly.
-    sheen = _uniform(0, 0.1) * torch.sin(2 * math.pi * phase + _uniform(0, 2 * math.pi))
-    blueness = _uniform(-0.02, 0.1) * torch.tensor([-1, 0.2, 1]).view(3, 1, 1)
-    lines = _uniform(-0.15, 0.25) * is_seam + _uniform(-0.05, 0.1) * is_wire
-    net = _uniform(0.2, 0.65) + blueness + sheen + lines + _uniform(0, 0.04) * _smooth_noise(size, 6)
-    opacity = _uniform(0.5, 0.9) + _uniform(0, 0.1) * _smooth_noise(size, _uniform(4, 12))
-    is_covered = (along > -_uniform(20, size)) & (across > -_uniform(20, size))
-    return torch.lerp(image, _blurred(net), _blurred((opacity.clamp(0, 1) * is_covered)[None]))
 
 
 def _cast_shadow(image: Tensor, is_background: Tensor) -> Tensor:

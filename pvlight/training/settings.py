@@ -34,7 +34,6 @@ class DataSettings:
     colour_jitter: float
     shadows: float
     decoys: float
-    nets: float
     dark_modules: float
     pasted_arrays: float
 

@@ -20,6 +20,7 @@ from lightning.pytorch.loggers import Logger, MLFlowLogger
 from lightning.pytorch.plugins import TorchCheckpointIO
 from lightning.pytorch.utilities import disable_possible_user_warnings
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
+from lightning.pytorch.utilities.rank_zero import rank_zero_module
 from lightning.pytorch.utilities.seed import isolate_rng
 from omegaconf import DictConfig
 
@@ -128,7 +129,8 @@ class AtomicCheckpointIO(TorchCheckpointIO):
 @contextmanager
 def isolated_process_state() -> Iterator[None]:
     """Silence Lightning's notes, and afterwards undo that and what seeding and DDP change in the process."""
-    notes, environment = logging.getLogger("lightning.pytorch.utilities.rank_zero"), dict(os.environ)
+    # Both copies of Lightning write their notes to the logger of the one that was imported last.
+    notes, environment = vars(rank_zero_module)["log"], dict(os.environ)
     level = notes.level
     notes.setLevel(logging.WARNING)
     try:

@@ -133,10 +133,3 @@ def test_a_decoy_covers_only_background():
     change = mean_change(augmentation(decoys=1), image, mask)
     assert change[:, :14].min() > 0.05
     assert change[:, 19:].max() < 0.01
-
-
-def test_a_net_covers_only_crops_without_pv():
-    image, mask = torch.zeros(3, 32, 32), torch.zeros(32, 32, dtype=torch.uint8)
-    assert mean_change(augmentation(nets=1), image, mask).min() > 0.1
-    mask[0, 0] = 1
-    assert mean_change(augmentation(nets=1), image, mask).max() < 0.01
