@@ -273,7 +273,8 @@ def _report(before: Score, after: Score) -> None:
     )
     if after.is_better_than(before):
         log.info(
-            "The adapted model is better on the checked ground. %s Other sites may gain less, or nothing.",
+            "The adapted model is better on the checked ground. %s On other ground it can be worse than the "
+            "earlier model, so check the new map.",
             figures,
         )
     else:

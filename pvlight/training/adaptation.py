@@ -42,10 +42,10 @@ _OPTIMIZER: partial[Optimizer] = partial(AdamW, lr=3e-4, weight_decay=0.0)
 # All that carries over to other sites is learned by the encoder, so it gets the full learning rate.
 _ENCODER_LR_FACTOR = 1.0
 TUNED_SHARE = 0.5
-"""The tuned weights' share of the result. With more, held-out plots gain, but other sites and regions lose."""
+"""The tuned weights' share of the result. With more, held-out plots gain, but other sites lose."""
 _SHARES = CropShares(on_pv=0.5, on_errors=0.2)
 # This is the built-in model's own augmentation, with more shadows and pasted arrays. With a milder one, the
-# network fits the few checked roofs, and gains about half as much on other sites.
+# network fits the few checked roofs, and gained about half as much on South Tyrol's train sites.
 _AUGMENTATION = Augmentation(
     scale_jitter=0.35,
     colour_jitter=0.4,

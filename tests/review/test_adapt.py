@@ -44,6 +44,7 @@ def test_the_command_learns_what_was_corrected_and_writes_both_files(
     summary = read_json(tmp_path / "out/adaptation.json")
     assert summary["is_better"]
     assert f"from {summary['before']['iou']:.3f} to {summary['after']['iou']:.3f}" in printed
+    assert "On other ground it can be worse" in printed
 
     def iou(model):
         found, true = pvlight.vectorize(project.image, model).arrays.union_all(), project.truth.union_all()
