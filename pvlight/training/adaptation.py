@@ -19,7 +19,7 @@ from lightning.pytorch import Trainer, seed_everything
 from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.utilities.warnings import PossibleUserWarning
 from torch import Tensor, nn
-from torch.optim import AdamW, Optimizer
+from torch.optim import AdamW
 from tqdm import tqdm
 
 from pvlight.data.dataset import Tile
@@ -38,7 +38,7 @@ STEPS, MAX_TIME = 900, timedelta(minutes=4)
 # The crops on false positives are chosen anew for each epoch.
 _STEPS_PER_EPOCH = 50
 _CROP_PX, _BATCH_SIZE = 96, 8
-_OPTIMIZER: partial[Optimizer] = partial(AdamW, lr=3e-4, weight_decay=0.0)
+_OPTIMIZER = partial(AdamW, lr=3e-4, weight_decay=0.0)
 # All that carries over to other sites is learned by the encoder, so it gets the full learning rate.
 _ENCODER_LR_FACTOR = 1.0
 TUNED_SHARE = 0.5

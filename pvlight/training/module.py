@@ -10,7 +10,7 @@ from lightning.pytorch import LightningModule
 from lightning.pytorch.callbacks import Timer
 from lightning.pytorch.utilities.types import OptimizerLRSchedulerConfig
 from torch import Tensor, nn
-from torch.optim import Adam, AdamW, Optimizer
+from torch.optim import Adam, AdamW
 
 from pvlight.checkpoints.card import ModelCard
 from pvlight.models.segmenter import Segmenter
@@ -48,7 +48,7 @@ class SegmentationModule(LightningModule):
         segmenter: Segmenter,
         card: ModelCard,
         loss: nn.Module,
-        optimizer: partial[Optimizer],
+        optimizer: partial[Any],
         noted: dict[str, Any],
         sampler: CellSampler,
         encoder_lr_factor: float,

@@ -95,10 +95,10 @@ def test_a_setting_that_cannot_work_is_named_and_leaves_nothing(tiles, tmp_path,
 
 @pytest.mark.parametrize("path", ["epoch=4-step=100.ckpt", "a (1)/$x's=2.ckpt"])
 def test_an_override_that_hydra_cannot_read_is_shown_with_quotes_that_work(path):
-    with pytest.raises(InputError, match="checkpoint=") as refusal, config_errors():
-        compose_config("calibrate", [f"checkpoint={path}"])
+    with pytest.raises(InputError, match="pretrained=") as refusal, config_errors():
+        compose_config("train", [f"model.pretrained={path}"])
     cure = shlex.split(str(refusal.value).rpartition("keeps: ")[2])
-    assert compose_config("calibrate", cure).checkpoint == path
+    assert compose_config("train", cure).model.pretrained == path
 
 
 def test_the_command_takes_a_folder_of_ones_own_config_groups(command_line, refused, tiles, tmp_path):
