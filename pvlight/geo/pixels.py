@@ -31,6 +31,7 @@ from pvlight.geo.raster import (
     nodata_pixels,
     open_raster,
     palette,
+    read_window,
     sample,
     transparent_pixels,
 )
@@ -159,7 +160,7 @@ def read_values(
         not_alpha = [i + 1 for i, kind in enumerate(dataset.colorinterp) if kind != ColorInterp.alpha]
         bands = (not_alpha or [1]) if band is None else [band]
         check_bands(dataset, path, bands)
-        layers = dataset.read(bands, window=windows.Window.from_slices(*window))
+        layers = read_window(dataset, bands, window)
         values = _one_value(layers, path)
         nodata = nodata_pixels(dataset, bands, layers)
         entries = palette(dataset)
@@ -189,7 +190,7 @@ def _read(dataset: DatasetReader, path: Location, colours: Colours, sheet: Windo
     """Read a ``window`` of the file, which lies inside the window ``sheet``."""
     entries = palette(dataset)
     bands = _bands(dataset, path, colours) if entries is None else [1]
-    values = dataset.read(bands, window=windows.Window.from_slices(*window))
+    values = read_window(dataset, bands, window)
     valid = ~(nodata_pixels(dataset, bands, values) | transparent_pixels(dataset, path, bands, window, sheet))
     if entries is not None:
         rgba = entries.T[:, values[0]]

@@ -15,6 +15,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
+from uuid import uuid4
 
 import numpy as np
 import rasterio
@@ -43,6 +44,7 @@ _WORLD_FILE = re.compile(rb"(\s*[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?(\s+|$)
 # GDAL's WMS driver names its own blocks, and advises taking a failed tile as empty.
 _WMS_DETAILS = re.compile(r"^.*GDALWMS: (Unable to download.*?(?=HTTP status))?|\sAdd the HTTP.*", re.DOTALL)
 _SAMPLE_PX = 256
+_POOLED_SOURCES = 100  # This is the default of GDAL_MAX_DATASET_POOL_SIZE.
 _HUGE = 3.4e38  # This is just under the largest float32.
 # Transparent, and opaque in each data type.
 _ALPHA_VALUES = (0, 1, 255, 32767, 65535)
@@ -129,6 +131,8 @@ def open_raster(path: Location) -> Iterator[DatasetReader]:
                 )
             yield dataset
     except (RasterioError, CPLE_BaseError) as error:
+        if str(path).lower().endswith(".vrt"):
+            _forget_failed_sources()
         reason = _WMS_DETAILS.sub("", redacted(str(error.__cause__ or error), path))
         subject = f"The layer {path}" if isinstance(path, ServiceLayer) else path
         problem = f"{subject} cannot be read as an image ({' '.join(reason.split())})."
@@ -145,6 +149,16 @@ def forget_cached(path: Location) -> None:
         # rasterio has no call for this. GDAL drops what it kept on closing a file that is not to be cached.
         with rasterio.Env(CPL_VSIL_CURL_NON_CACHED="/vsi"), suppress(InputError), open_raster(path):
             pass
+
+
+def read_window(dataset: DatasetReader, bands: list[int], window: Window) -> NDArray:
+    """Return the values (bands, H, W) of a ``window``."""
+    region = windows.Window.from_slices(*window)
+    values = dataset.read(bands, window=region)
+    if dataset.driver == "VRT":
+        # For a source that GDAL failed to open earlier, a read gives zeros and no error. A checksum fails.
+        dataset.checksum(bands[0], window=region)
+    return values
 
 
 def check_size(shape: Shape, what: str) -> None:
@@ -271,6 +285,16 @@ def touched_squares(mask: NDArray[np.bool_], window: Window, side: int) -> Geome
         mask = np.logical_or.reduceat(mask, starts.clip(min=0), axis)
     squares = MultiPolygon(list(staircases(np.ascontiguousarray(mask))))
     return shapely.transform(squares, lambda xy: xy * side + (left, top))
+
+
+def _forget_failed_sources() -> None:
+    """Make GDAL try a VRT's failed sources anew. Only other sources can push them out of its pool."""
+    for _ in range(_POOLED_SOURCES):
+        source = f"<SimpleSource><SourceFilename>/vsimem/{uuid4()}</SourceFilename></SimpleSource>"
+        band = f'<VRTRasterBand dataType="Byte">{source}</VRTRasterBand>'
+        vrt = f'<VRTDataset rasterXSize="1" rasterYSize="1">{band}</VRTDataset>'
+        with suppress(RasterioError, CPLE_BaseError), rasterio.open(vrt) as dataset:
+            dataset.read()
 
 
 @contextmanager

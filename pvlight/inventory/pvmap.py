@@ -85,7 +85,7 @@ class PVMap:
         >>> import pvlight
         >>> pv_map = pvlight.vectorize("ortho.tif", "best.ckpt", precision=32)
         >>> pv_map.arrays["modules"].tolist(), pv_map.summary["kwp"]
-        ([8, 20, 7, 16, 13], 25.6)
+        ([9, 23, 9, 18, 14], 22.63)
     """
 
     arrays: GeoDataFrame

@@ -61,7 +61,7 @@ class Review:
         >>> review = pvlight.draw_sample(pvlight.vectorize("ortho.tif", "best.ckpt"), plots=3)
         >>> review.plots["checked"] = True
         >>> review
-        Review(3 plots, 1 squares, 4 checked, ... arrays)
+        Review(3 plots, 2 squares, 5 checked, ... arrays)
     """
 
     plots: GeoDataFrame

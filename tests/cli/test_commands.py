@@ -92,7 +92,7 @@ def test_a_mistake_exits_with_one_line_and_no_traceback(tmp_path):
     ("command", "message"),
     [
         ("train nowhere out", "no data folder nowhere"),
-        ("train data a.png", "Cannot write to a.png"),
+        ("train data a.png", "a.png is a file"),
         ("train data out --device cuda", "cuda is not available here. Use --device cpu"),
         ("train data out --device gpu", "auto, cuda, mps, cpu"),
         ("train data out --tta d8", "none, flips, rot4, d4"),

@@ -228,6 +228,28 @@ def test_an_unreadable_sheet_is_named_the_rest_is_kept_and_mending_it_completes_
     assert "Resuming" in notes.text
 
 
+@pytest.mark.parametrize("has_failed_before", [False, True])
+def test_a_sheet_that_is_gone_is_never_empty_ground_while_another_vrt_is_open(
+    mapped, tmp_path, has_failed_before
+):
+    """GDAL then remembers that the sheet failed, and gives zeros for it in silence."""
+    folder, other = (save_sheets(tmp_path / name, blobs()) for name in ("sheets", "other"))
+    image, sheet = save_vrt(tmp_path / "a.vrt", sorted(folder.iterdir())), folder / "1_1.tif"
+    image.write_text(image.read_text().replace("<SourceFilename", '<SourceFilename shared="0"'))
+    whole = mapped(image)
+    with rasterio.open(save_vrt(tmp_path / "other.vrt", sorted(other.iterdir()))) as held:
+        held.read()
+        sheet.rename(tmp_path / "away.tif")
+        if has_failed_before:
+            with rasterio.open(image) as own, pytest.raises(rasterio.RasterioIOError):
+                own.read()
+        with pytest.warns(PvlightWarning), pytest.raises(IncompleteError):
+            mapped(image, block_size=64)
+        assert results(tmp_path / "out")[1]["unreadable"] == ["1_1.tif"]
+        (tmp_path / "away.tif").rename(sheet)
+        assert mapped(image, block_size=64) == whole
+
+
 def test_a_lone_truncated_raster_is_an_error_that_leaves_the_earlier_results(mapped, tmp_path):
     image = save_raster(tmp_path / "a.tif", blobs())
     before, files = mapped(image), {path.name for path in (tmp_path / "out").iterdir()}
