@@ -1,7 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo docs test
+.PHONY: demo docs test mypy pytest
+
+# Compiling only the modules that are used, and keeping them, is quicker than having pip compile all.
+unexport PYTHONDONTWRITEBYTECODE
 
 demo: .venv/installed
 	$(BIN)/pvlight demo demo
@@ -9,14 +12,20 @@ demo: .venv/installed
 docs: .venv/installed-dev
 	$(BIN)/mkdocs build --strict
 
-# With a fixed threshold, glibc gives the tests' large arrays back to the system when they are freed.
 test: .venv/installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(BIN)/mkdocs build --strict
-	OMP_NUM_THREADS=1 MALLOC_MMAP_THRESHOLD_=1048576 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
+	$(MAKE) --jobs 2 mypy pytest
+
+mypy: .venv/installed-dev
+	$(BIN)/mypy
+
+# With a fixed threshold, glibc gives the tests' large arrays back to the system when they are freed.
+pytest: .venv/installed-dev
+	OMP_NUM_THREADS=1 MALLOC_MMAP_THRESHOLD_=16777216 MALLOC_TRIM_THRESHOLD_=134217728 \
+		$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
@@ -28,5 +37,5 @@ $(BIN)/python:
 	touch $@
 
 .venv/installed-dev: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install -e ".[dev]"
+	$(BIN)/python -m pip install --no-compile -e ".[dev]"
 	touch $@ .venv/installed

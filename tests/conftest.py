@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 from pathlib import Path
@@ -10,6 +11,12 @@ from playwright.sync_api import sync_playwright
 from pvlight.cli import main
 from pvlight.data.synthetic import write_tiles
 from tests.helpers import SMALL_RUN, Wary
+
+
+def pytest_collection_finish():
+    """The imports have made a million objects, which each search for garbage would go through."""
+    gc.freeze()
+    gc.set_threshold(20_000)
 
 
 def pytest_runtest_setup(item):

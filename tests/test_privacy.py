@@ -70,6 +70,7 @@ def test_no_command_writes_or_shows_anything_private(inputs, url, tmp_path, monk
     out, ran = tmp_path / f"{SECRET} results", set()
     monkeypatch.chdir(inputs)
     monkeypatch.setenv("no_proxy", "127.0.0.1")
+    monkeypatch.setattr("pvlight.geo.sheets.PAUSES_S", [0])
 
     def run(*words):
         ran.add(words[0])

@@ -228,6 +228,9 @@ def _warn_of_gaps(finished: "FinishedBlocks") -> None:
     """Warn if far less was searched than the user will expect."""
     extent, searched = finished.extent, finished.ground.area.area
     name = extent.mosaic.first.path
+    # A mask without PV may be drawn in its alpha band, which its source warns of.
+    is_mask = isinstance(finished.plan.source, MaskSource)
+    is_mask_with_pv = is_mask and any(one.pv_pixels for one in finished.notes)
     if not searched:
         warn(f"Every pixel to be mapped is transparent or nodata, or is blank. Check {name}.")
     elif extent.mosaic.is_service and extent.aoi and (missing := 1 - searched / extent.aoi.area) > _FEW_GAPS:
@@ -235,7 +238,7 @@ def _warn_of_gaps(finished: "FinishedBlocks") -> None:
             f"The layer {name} is blank in {missing:.0%} of --aoi, which was not searched. If it should have "
             "imagery there, its server is failing: run the command again later."
         )
-    elif isinstance(finished.plan.source, MaskSource) and searched < _MOSTLY_GAPS * extent.footprint.area:
+    elif is_mask_with_pv and searched < _MOSTLY_GAPS * extent.footprint.area:
         warn(
             f"Only {searched / extent.footprint.area:.0%} of {name} was searched, and the rest is taken as "
             "gaps. If that is its background, unset its nodata or its transparency."

@@ -92,7 +92,7 @@ def test_int8_keeps_the_logit_of_two_channels_that_have_much_in_common(converted
 
 
 def test_a_graph_that_differs_from_torch_is_not_written(converted, monkeypatch, tmp_path):
-    monkeypatch.setattr(converting, "to_graph", lambda *_: onnx.load(TINY_ONNX))
+    monkeypatch.setattr(exporting, "to_graph", lambda *_: onnx.load(TINY_ONNX))
     with pytest.raises(InputError, match="does not give torch's logits"):
         pvlight.export(converted[0], tmp_path / "out")
     assert not (tmp_path / "out").exists()
