@@ -43,11 +43,13 @@ CALLS = {
     "train": lambda data, out: pvlight.train(data, out, [*TRAINING, "tta=none"]),
 }
 START = """
-import sys
+import gc, sys
+gc.disable()  # Searching for garbage slows the imports, and the exit.
 from pvlight import CalibrationCallback
 modules = list(sys.modules)
 from tests.test_library import make_the_calls
 make_the_calls(*sys.argv[1:], modules)
+gc.freeze()
 """
 
 

@@ -82,7 +82,8 @@ def test_no_command_writes_or_shows_anything_private(inputs, url, tmp_path, monk
     run("train", out / "data", out / "sweep", *QUICK, *short, "--multirun")
     run("calibrate", out / "data", inputs / "best.ckpt", out / "calibration", "--tta", "none")
     run("evaluate", out / "data", out / "run/best.ckpt", out / "audit", "--split", "val", "--tta", "none")
-    run("export", out / "run/best.ckpt", out / "onnx")
+    few_layers = out / "sweep/0/best.ckpt"  # Converting to ONNX takes time for each layer.
+    run("export", few_layers, out / "onnx")
 
     layers = ["--buildings", inputs / "houses.gpkg", "--building-field", "name", "--dsm", url("dsm.tif")]
     layers += ["--zones", url("zones.geojson"), "--zone-field", "name", "--weather", inputs / "year.epw"]
@@ -104,7 +105,8 @@ def test_no_command_writes_or_shows_anything_private(inputs, url, tmp_path, monk
     monkeypatch.setattr("werkzeug.serving.BaseWSGIServer.serve_forever", lambda *_, **__: None)
     run("check", out / "map", out / "review", "--imagery", url("ortho.tif"), "--no-browser")
     monkeypatch.setattr("pvlight.training.adaptation.STEPS", 1)
-    run("adapt", out / "map", out / "review", out / "adapted", "--imagery", url("ortho.tif"))
+    start = ["--imagery", url("ortho.tif"), "--checkpoint", few_layers]
+    run("adapt", out / "map", out / "review", out / "adapted", *start)
 
     assert ran == flags._COMMANDS.keys() - {"demo"}  # The demo only calls train, calibrate and vectorize.
     assert f"={SECRET}" not in (shown := "".join(capsys.readouterr()))

@@ -12,7 +12,8 @@ from pvlight import CalibrationCallback, CalibrationRecord, load_calibration
 from pvlight.calibration.tallies import fit_record
 from tests.callback import two_ranks
 from tests.callback.toy import loader
-from tests.helpers import SMALL_RUN, counts_of, reference_errors, save_tiles
+from tests.helpers import counts_of, reference_errors, save_tiles
+from tests.training.settings import NETWORK
 
 ROOT = Path(__file__).parents[2]
 
@@ -84,8 +85,8 @@ def test_the_command_line_trains_on_two_ranks_into_one_folder(tmp_path):
         "--tta",
         "none",
     ]
-    settings = [*SMALL_RUN, "trainer=ddp", "trainer.devices=2", "trainer.max_epochs=1", "precision=32"]
-    settings += ["trainer.max_time='00:01:00:00'"]
+    settings = [*NETWORK, "model.pretrained=false", "data.batch_size=2", "device=cpu", "precision=32"]
+    settings += ["trainer=ddp", "trainer.devices=2", "trainer.max_epochs=1", "trainer.max_time='00:01:00:00'"]
     subprocess.run([*command, *settings], cwd=tmp_path, check=True, timeout=300)
     assert sorted(path.name for path in tmp_path.iterdir()) == ["my ${tiles}, [a]=b", "out=put"]
     by_ranks, alone = (load_calibration(tmp_path / "out=put" / name) for name in ("last.ckpt", "best.ckpt"))

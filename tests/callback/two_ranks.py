@@ -1,13 +1,15 @@
 """Run as a script, this trains, validates and tests on two processes, and writes its results to a folder.
 
-All cases share one launch, since starting a process takes longer than all of them.
+All cases share one launch, and the ranks are forked, since the imports take longer than all of the cases.
 """
 
+import gc
 import os
 import sys
 from pathlib import Path
 
 import torch
+from lightning.fabric.plugins.environments.lightning import find_free_network_port
 from lightning.pytorch.callbacks import ModelCheckpoint
 
 from benchmarks.choice import weighted_logits
@@ -62,9 +64,9 @@ def chosen(folder, task, **options):
     return callback.record
 
 
-def main(folder):
-    if "LOCAL_RANK" not in os.environ:  # This is not the second rank, which `ddp` starts below.
-        trained(folder / "workers", "ddp_fork", 3, 2)  # It is ddp_spawn without the imports.
+def run_rank(rank, folder, port):
+    """Lightning takes a process with these variables for one that a launcher has started."""
+    os.environ.update(LOCAL_RANK=str(rank), MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
     for samples, batch_size in SAMPLES_AND_BATCH_SIZES:
         place = folder / f"{samples}-{batch_size}"
         ranks = trained(place, "ddp", samples, batch_size)
@@ -72,12 +74,18 @@ def main(folder):
             torch.save(ranks.callback_metrics, place / "seen.pt")
     for case, (task, shape) in enumerate(TASKS_AND_SHAPES):
         record, figures = validated_and_tested(folder, task, shape, devices=2, strategy="ddp")
-        rank = torch.distributed.get_rank()
         torch.save({"record": record.to_dict(), "figures": figures}, folder / f"{case}-{rank}.pt")
     for task in WEIGHTED:
         torch.save(chosen(folder, task, devices=2, strategy="ddp").to_dict(), folder / f"{task}-{rank}.pt")
 
 
+def main(folder):
+    trained(folder / "workers", "ddp_fork", 3, 2)  # It is ddp_spawn without the imports.
+    port = find_free_network_port()
+    torch.multiprocessing.start_processes(run_rank, (folder, port), nprocs=2, start_method="fork")
+
+
 if __name__ == "__main__":
+    gc.freeze()  # Each search for garbage would go through all that the imports have made.
     torch.set_num_threads(1)  # A forked process cannot use its parent's threads.
     main(Path(sys.argv[1]))

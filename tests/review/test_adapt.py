@@ -1,10 +1,13 @@
 """Adapting a model to the checked plots of its map."""
 
 import shutil
+import warnings
 from dataclasses import replace
+from io import BytesIO
 from types import SimpleNamespace
 
 import numpy as np
+import onnx
 import pytest
 import shapely
 import torch
@@ -36,10 +39,22 @@ def project(tmp_path_factory):
     return SimpleNamespace(folder=folder, image=image, map=folder / "map", review=review, truth=truth)
 
 
+def quickly_traced(module, example, sizes, input_name, output_name, opset):
+    """Use torch's earlier exporter, which is ten times as fast. test_privacy.py adapts with the real one."""
+    file, axes = BytesIO(), {input_name: [0, *sizes], output_name: [0, *sizes]}
+    names = {"input_names": [input_name], "output_names": [output_name]}
+    with warnings.catch_warnings(action="ignore"):
+        torch.onnx.export(
+            module, example, file, dynamo=False, dynamic_axes=axes, opset_version=opset, **names
+        )
+    return onnx.load_from_string(file.getvalue())
+
+
 def test_the_command_learns_what_was_corrected_and_writes_both_files(
     project, command_line, monkeypatch, tmp_path
 ):
     monkeypatch.setattr(adaptation, "STEPS", 12)
+    monkeypatch.setattr("pvlight.exporting.convert.traced", quickly_traced)
     printed = command_line("adapt", project.map, project.review.write(tmp_path / "review"), tmp_path / "out")
     summary = read_json(tmp_path / "out/adaptation.json")
     assert summary["is_better"]
