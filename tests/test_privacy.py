@@ -16,6 +16,7 @@ import pytest
 import pvlight
 from pvlight.cli import flags, main
 from pvlight.review.review import as_review
+from tests.exporting.tracing import quickly_traced
 from tests.helpers import RELEASED, TINY_CHECKPOINT
 from tests.inventory.weather_files import save_epw
 from tests.training.settings import QUICK
@@ -83,7 +84,9 @@ def test_no_command_writes_or_shows_anything_private(inputs, url, tmp_path, monk
     run("calibrate", out / "data", inputs / "best.ckpt", out / "calibration", "--tta", "none")
     run("evaluate", out / "data", out / "run/best.ckpt", out / "audit", "--split", "val", "--tta", "none")
     few_layers = out / "sweep/0/best.ckpt"  # Converting to ONNX takes time for each layer.
-    run("export", few_layers, out / "onnx")
+    with monkeypatch.context() as patch:  # The real exporter is slow, and adapt runs it below.
+        patch.setattr("pvlight.exporting.convert.traced", quickly_traced)
+        run("export", few_layers, out / "onnx")
 
     layers = ["--buildings", inputs / "houses.gpkg", "--building-field", "name", "--dsm", url("dsm.tif")]
     layers += ["--zones", url("zones.geojson"), "--zone-field", "name", "--weather", inputs / "year.epw"]

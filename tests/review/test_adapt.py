@@ -1,13 +1,10 @@
 """Adapting a model to the checked plots of its map."""
 
 import shutil
-import warnings
 from dataclasses import replace
-from io import BytesIO
 from types import SimpleNamespace
 
 import numpy as np
-import onnx
 import pytest
 import shapely
 import torch
@@ -19,6 +16,7 @@ from pvlight.mapping.imagery import open_imagery
 from pvlight.review import adapt as adapting
 from pvlight.review.adapt import Score, held_out
 from pvlight.training import adaptation
+from tests.exporting.tracing import quickly_traced
 from tests.helpers import RELEASED, TINY_CHECKPOINT, TINY_ONNX, read_json
 from tests.review.town import checked
 
@@ -37,17 +35,6 @@ def project(tmp_path_factory):
     truth = pv_map.arrays[["geometry"]].assign(geometry=pv_map.arrays.buffer(0.4, join_style="mitre"))
     review = checked(pvlight.draw_sample(pv_map), truth)
     return SimpleNamespace(folder=folder, image=image, map=folder / "map", review=review, truth=truth)
-
-
-def quickly_traced(module, example, sizes, input_name, output_name, opset):
-    """Use torch's earlier exporter, which is ten times as fast. test_privacy.py adapts with the real one."""
-    file, axes = BytesIO(), {input_name: [0, *sizes], output_name: [0, *sizes]}
-    names = {"input_names": [input_name], "output_names": [output_name]}
-    with warnings.catch_warnings(action="ignore"):
-        torch.onnx.export(
-            module, example, file, dynamo=False, dynamic_axes=axes, opset_version=opset, **names
-        )
-    return onnx.load_from_string(file.getvalue())
 
 
 def test_the_command_learns_what_was_corrected_and_writes_both_files(

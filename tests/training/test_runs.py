@@ -69,18 +69,20 @@ def test_a_model_without_the_state_of_a_run_points_to_init(tiles, tmp_path):
         pvlight.train(tiles, tmp_path, [*ONE_STEP, "resume=true"])
 
 
-@pytest.mark.parametrize("fused", [True, None])
-def test_the_optimizer_state_of_another_device_gives_the_same_next_step(tiles, tmp_path, fused):
-    pvlight.train(tiles, tmp_path / "run", ONE_STEP)
-    checkpoint, weights = torch.load(tmp_path / "run" / "last.ckpt"), []
-    for name in ("here", "elsewhere"):
-        (tmp_path / name).mkdir()
-        torch.save(checkpoint, tmp_path / name / "last.ckpt")
+def test_the_optimizer_state_of_another_device_gives_the_same_next_step(tiles, tmp_path):
+    def resumed_weights(folder):
+        folder.mkdir()
+        torch.save(checkpoint, folder / "last.ckpt")
         # With steps to spare, the learning rate is not yet 0.
-        pvlight.train(tiles, tmp_path / name, [*TWO_EPOCHS, "trainer.max_epochs=3", "resume=true"])
-        weights.append(torch.load(tmp_path / name / "last.ckpt")["state_dict"])
-        (state,) = checkpoint["optimizer_states"]
+        pvlight.train(tiles, folder, [*TWO_EPOCHS, "trainer.max_epochs=3", "resume=true"])
+        return torch.load(folder / "last.ckpt")["state_dict"]
+
+    pvlight.train(tiles, tmp_path / "run", ONE_STEP)
+    checkpoint = torch.load(tmp_path / "run" / "last.ckpt")
+    here = resumed_weights(tmp_path / "here")
+    (state,) = checkpoint["optimizer_states"]
+    for moments in state["state"].values():  # An accelerator does not use channels last.
+        moments.update({key: value.contiguous() for key, value in moments.items()})
+    for fused in (True, None):
         state["param_groups"][0]["fused"] = fused
-        for moments in state["state"].values():  # An accelerator does not use channels last.
-            moments.update({key: value.contiguous() for key, value in moments.items()})
-    torch.testing.assert_close(*weights)
+        torch.testing.assert_close(resumed_weights(tmp_path / f"fused-{fused}"), here)
