@@ -24,7 +24,7 @@ def truth():
 
 def table():
     """The year as the rows of an EPW file."""
-    rows = pd.DataFrame(np.zeros((8760, 35)))
+    rows = pd.DataFrame(np.zeros((8760, 35), int))
     rows[[GHI, DNI, DHI, TEMPERATURE, WIND]] = YEAR[
         ["ghi", "dni", "dhi", "temp_air", "wind_speed"]
     ].to_numpy()

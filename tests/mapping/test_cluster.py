@@ -100,14 +100,14 @@ def test_a_job_without_workers_ends_and_can_be_resumed(lone_worker, notes, tmp_p
     with pytest.raises(PvlightError, match=r"No worker.*same command"):
         vectorize(**job, out=tmp_path / "out", scheduler=client.scheduler.address)
     monkeypatch.setattr(Store, "save", save)
-    assert vectorize(**job, out=tmp_path / "out").arrays.equals(vectorize(**job).arrays)
+    assert vectorize(**job, out=tmp_path / "out").arrays.equals(vectorize(job["image"], mask=True).arrays)
     assert "Resuming" in notes.text
 
 
 def test_a_worker_that_returns_on_its_port_goes_on(lone_worker, tmp_path, monkeypatch):
     (client, worker), save, returned = lone_worker, Store.save, []
     job = {"image": save_raster(tmp_path / "a.tif", blobs()), "mask": True, "block_size": 32}
-    expected, address, port = vectorize(**job).arrays, worker.address, worker.port
+    expected, address, port = vectorize(job["image"], mask=True).arrays, worker.address, worker.port
 
     async def restart():
         await worker.close()

@@ -26,7 +26,10 @@ def contents(folder):
     ("flags", "options"),
     [
         ("", {}),
-        ("--tta none --no-calibrate --threshold 0.4", {"tta": "none", "calibrate": False, "threshold": 0.4}),
+        (
+            "--tta none --no-calibrate --threshold 0.4 --value-range 0,250",
+            {"tta": "none", "calibrate": False, "threshold": 0.4, "value_range": (0, 250)},
+        ),
         (
             "--tta adaptive --calibrate --method platt --threshold balanced --tile-size 96 --gsd 0.20",
             {"tta": "adaptive", "method": "platt", "threshold": "balanced", "tile_size": 96},
@@ -41,7 +44,6 @@ def contents(folder):
             {"tta": "none", "formats": ["geojson", "gpkg", "dxf", "csv"], "probabilities": True}
             | {"crs": "EPSG:4326", "bands": (1, 1, 3)},
         ),
-        ("--tta none --value-range 0,250", {"tta": "none", "value_range": (0, 250)}),
     ],
 )
 def test_vectorize_writes_and_prints_what_the_library_gives(command_line, tmp_path, flags, options):

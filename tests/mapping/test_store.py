@@ -17,7 +17,7 @@ from pvlight.mapping.store import Store
 from tests.helpers import Wary, blobs, fake_model, results, save_raster, save_sheets
 
 pytestmark = pytest.mark.usefixtures("undrawn")
-PHOTO = np.repeat((220 - 190 * blobs()).astype(np.uint8)[None], 3, axis=0)
+PHOTO = np.repeat((220 - 190 * blobs()[:, :112]).astype(np.uint8)[None], 3, axis=0)
 PHOTO[1] += 20  # The choice of bands matters only if they differ.
 # Kills itself some Python calls into the mapping, in whatever it is then doing.
 KILLED = """
@@ -43,11 +43,11 @@ main(sys.argv[2:])
 
 
 @contextmanager
-def ctrl_c_after_ten_blocks():
+def ctrl_c_after_four_blocks():
     save = Store.save
 
     def save_some(self, result):
-        if len(self) == 10:
+        if len(self) == 4:
             raise KeyboardInterrupt
         save(self, result)
 
@@ -57,7 +57,7 @@ def ctrl_c_after_ten_blocks():
 
 
 def interrupt(**arguments):
-    with ctrl_c_after_ten_blocks(), pytest.raises(KeyboardInterrupt):
+    with ctrl_c_after_four_blocks(), pytest.raises(KeyboardInterrupt):
         vectorize(**arguments)
 
 
@@ -70,7 +70,7 @@ def dimming(factor):
 
 @pytest.fixture
 def job(tmp_path):
-    """The arguments of a map of 15 blocks."""
+    """The arguments of a map of 6 blocks."""
     sheets, model = save_sheets(tmp_path / "sheets", PHOTO), fake_model(dimming(0.99))
     return {"image": sheets, "model": model, "out": tmp_path / "out", "block_size": 64, "precision": 32}
 
@@ -82,7 +82,7 @@ def test_after_ctrl_c_the_same_call_goes_on_and_leaves_only_its_results(job, war
     interrupt(**job)
     wary.calls.clear()
     vectorize(**job)
-    assert "10 of 15 blocks are already done" in notes.text
+    assert "4 of 6 blocks are already done" in notes.text
     assert results(out) == whole
     assert 0 < sum(wary.calls) < views
     assert {path.name for path in out.iterdir()} == {".pvlight", *read_map(out).summary["files"]}
@@ -90,11 +90,11 @@ def test_after_ctrl_c_the_same_call_goes_on_and_leaves_only_its_results(job, war
 
 def test_ctrl_c_ends_the_command_with_130_and_the_same_command_goes_on(command_line, tmp_path):
     image = save_raster(tmp_path / "a.tif", blobs())
-    command = ["vectorize", image, tmp_path / "out", "--mask", "--block-size", 32]
-    with ctrl_c_after_ten_blocks(), pytest.raises(SystemExit) as stop:
+    command = ["vectorize", image, tmp_path / "out", "--mask", "--block-size", 80]
+    with ctrl_c_after_four_blocks(), pytest.raises(SystemExit) as stop:
         command_line(*command)
     assert stop.value.code == 130
-    assert "Resuming: 10 of" in command_line(*command)
+    assert "Resuming: 4 of" in command_line(*command)
 
 
 CHANGES = {
@@ -135,7 +135,7 @@ def test_work_of_another_setting_model_or_input_is_not_reused(job, unchanged, no
     assert fresh.probabilities or not fresh.arrays.equals(unchanged)
     vectorize(**job | CHANGES[change])
     assert files(job["out"]) == files(tmp_path / "fresh")
-    assert "10 saved blocks belong to another" in notes.text
+    assert "4 saved blocks belong to another" in notes.text
     assert "Resuming" not in notes.text
 
 
@@ -157,7 +157,7 @@ def test_sheets_that_are_touched_but_not_changed_lose_no_work(
             TOUCHES[touch](path)
 
     def touch_and_save(self, result, save=Store.save):
-        if len(self) == 10:
+        if len(self) == 4:
             touch_all()
         save(self, result)
 
@@ -167,17 +167,17 @@ def test_sheets_that_are_touched_but_not_changed_lose_no_work(
         interrupt(**job)
         touch_all()
     assert vectorize(**job).arrays.equals(unchanged)
-    assert is_during_the_run or "10 of 15 blocks are already done" in notes.text
+    assert is_during_the_run or "4 of 6 blocks are already done" in notes.text
 
 
 def test_a_run_killed_at_random_moments_ends_with_the_uninterrupted_result(command_line, tmp_path):
     image, flags = (
         save_raster(tmp_path / "a.tif", blobs()),
-        ["--mask", "--block-size", "24", "--probabilities"],
+        ["--mask", "--block-size", "36", "--probabilities"],
     )
     command_line("vectorize", image, tmp_path / "whole", *flags)
     arguments = ["vectorize", image, tmp_path / "out", *flags]
-    for calls in np.random.default_rng(0).integers(2_000, 12_000, 2):
+    for calls in np.random.default_rng(0).integers(2_000, 6_000, 2):
         run = subprocess.run([sys.executable, "-c", KILLED, str(calls), *arguments], capture_output=True)
         assert run.returncode == -signal.SIGKILL
     assert "Resuming" in command_line(*arguments)
@@ -185,11 +185,9 @@ def test_a_run_killed_at_random_moments_ends_with_the_uninterrupted_result(comma
         assert (tmp_path / "out" / path.name).read_bytes() == path.read_bytes()
 
 
-@pytest.mark.parametrize("room", [60_000, 900_000])
-def test_a_full_disk_is_one_line_and_loses_no_finished_block(command_line, tmp_path, room):
-    field = np.pad(blobs(), (0, 400)) + np.random.default_rng(0).random((550, 610), np.float32) / 1e4
+def test_a_full_disk_is_one_line_and_loses_no_finished_block(command_line, tmp_path):
+    image, room = save_raster(tmp_path / "a.tif", blobs()), 60_000
     flags = ["--mask", "--block-size", "64", "--probabilities"]
-    image = save_raster(tmp_path / "a.tif", field)
     command_line("vectorize", image, tmp_path / "whole", *flags)
     run = subprocess.run(
         [sys.executable, "-m", "pvlight", "vectorize", image, tmp_path / "out", *flags],

@@ -196,13 +196,17 @@ def twice(tab, method, kinds, **event):
         tab.count()
 
 
-@pytest.mark.parametrize("button", ["Accept", "No PV here"])
-def test_a_double_click_accepts_one_plot(check, tab, button):
-    box = tab.page.get_by_role("button", name=button).bounding_box()
-    click = {"x": box["x"] + 9, "y": box["y"] + 9, "button": "left", "clickCount": 1}
-    twice(tab, "dispatchMouseEvent", ["mousePressed", "mouseReleased"], **click)
+def test_a_double_click_accepts_one_plot(check, tab):
+    def double_click(button):
+        box = tab.page.get_by_role("button", name=button).bounding_box()
+        click = {"x": box["x"] + 9, "y": box["y"] + 9, "button": "left", "clickCount": 1}
+        twice(tab, "dispatchMouseEvent", ["mousePressed", "mouseReleased"], **click)
+
+    double_click("No PV here")
     assert (tab.number, check.ticks) == (2, [True, False, False])
     assert not tab.outlined.is_empty
+    double_click("Accept")
+    assert (tab.number, check.ticks) == (3, [True, True, False])
 
 
 def test_a_key_that_bounces_accepts_no_unseen_plot_but_leafs_through_checked_ones(check, tab):
