@@ -21,6 +21,7 @@ TINY_RECIPE = [
     "optimizer.learning_rate=0.01",
     "data.crop_size=64",
     "trainer.max_epochs=4",
+    "trainer.check_val_every_n_epoch=4",
     "tta=none",
 ]
 
