@@ -1,5 +1,6 @@
 """Run as a script in the light install, this trains with the callback, and uses its checkpoint."""
 
+import gc
 import sys
 from importlib.util import find_spec
 from pathlib import Path
@@ -31,6 +32,7 @@ class Module(LightningModule):
 
 
 if __name__ == "__main__":
+    gc.freeze()  # Each search for garbage, and the exit, would go through all that the imports have made.
     assert Path(pvlight.__file__).is_relative_to(sys.prefix)
     assert not any(map(find_spec, ABSENT))
     torch.manual_seed(0)

@@ -11,6 +11,8 @@ from pvlight.training.module import SegmentationModule
 from tests.helpers import TINY_CHECKPOINT
 from tests.training.test_train_config import ONE_STEP
 
+pytestmark = pytest.mark.usefixtures("no_charts")
+
 TWO_EPOCHS = [*ONE_STEP, "trainer.max_epochs=2"]
 
 

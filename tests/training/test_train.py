@@ -24,6 +24,8 @@ from pvlight.training.settings import TrainSettings
 from tests.helpers import TINY_CHECKPOINT, read_json, save_tiles
 from tests.training.settings import QUICK
 
+pytestmark = pytest.mark.usefixtures("no_charts")  # The session's `trained` run is made first, and has them.
+
 FINE_TUNING = [
     f"init={quoted(str(TINY_CHECKPOINT))}",
     "trainer.max_steps=1",

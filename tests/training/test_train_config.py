@@ -21,6 +21,7 @@ ONE_STEP = [
 ]
 
 
+@pytest.mark.usefixtures("no_charts")
 def test_an_optimizer_group_takes_the_released_keys_and_any_other_argument(tiles, tmp_path):
     settings = ["optimizer=sgd", "optimizer.learning_rate=0.03", "+optimizer.nesterov=true"]
     pvlight.train(tiles, tmp_path, [*ONE_STEP, *settings])
@@ -30,6 +31,7 @@ def test_an_optimizer_group_takes_the_released_keys_and_any_other_argument(tiles
         pvlight.train(tiles, tmp_path, [*ONE_STEP, "resume=true"])
 
 
+@pytest.mark.usefixtures("no_charts")
 def test_early_stopping_ends_a_run_that_does_not_improve(tiles, tmp_path):
     settings = ["callbacks=early_stopping", "callbacks.early_stopping.patience=1", "trainer.max_epochs=9"]
     pvlight.train(tiles, tmp_path, [*ONE_STEP, *settings, "callbacks.early_stopping.min_delta=1"])
