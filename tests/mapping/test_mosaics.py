@@ -220,11 +220,11 @@ def test_an_unreadable_sheet_is_named_the_rest_is_kept_and_mending_it_completes_
         sheet.unlink()
 
     with pytest.warns(PvlightWarning, match=r"1_1\.tif"), pytest.raises(IncompleteError):
-        mapped(image, block_size=32)
+        mapped(image, block_size=64)
     found, summary = results(tmp_path / "out")
     assert (found, summary["complete"], summary["unreadable"]) == (expected, False, ["1_1.tif"])
     sheet.write_bytes(intact)
-    assert mapped(image, block_size=32) == whole
+    assert mapped(image, block_size=64) == whole
     assert "Resuming" in notes.text
 
 
