@@ -23,9 +23,10 @@ mypy: .venv/installed-dev
 	$(BIN)/mypy
 
 # With a fixed threshold, glibc gives the tests' large arrays back to the system when they are freed.
+# Even on two cores, a third process is of use while others wait for a browser or a server.
 pytest: .venv/installed-dev
 	OMP_NUM_THREADS=1 MALLOC_MMAP_THRESHOLD_=16777216 MALLOC_TRIM_THRESHOLD_=134217728 \
-		$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
+		$(BIN)/pytest --numprocesses 3 --dist worksteal
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \

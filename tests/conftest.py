@@ -12,6 +12,17 @@ from pvlight.cli import main
 from pvlight.data.synthetic import write_tiles
 from tests.helpers import SMALL_RUN, Wary
 
+# Each window would load the first three. The others are Playwright's, whose list this one replaces.
+CHROMIUM_FLAGS = [
+    "--disable-features=WebUIOmniboxPopup,WebUIOmniboxAimPopup,SpareRendererForSitePerProcess,"
+    "HttpsUpgrades,HttpsFirstBalancedModeAutoEnable,LensOverlay,MediaRouter,PaintHolding,OptimizationHints,"
+    "NetworkTimeServiceQuerying,AimEnabled,PreconnectToSearch,AvoidUnnecessaryBeforeUnloadCheckSync,"
+    "DestroyProfileOnBrowserClose,ThirdPartyStoragePartitioning,AvoidCorsURLLoaderRestartOnRedirect",
+    "--disable-gpu",
+    "--disable-software-rasterizer",
+    "--disable-quic",
+]
+
 
 def pytest_collection_finish():
     """The imports have made a million objects, which each search for garbage would go through."""
@@ -48,7 +59,7 @@ def browser():
     if not chromium:
         pytest.skip("chromium is not on PATH, and PVLIGHT_CHROMIUM is not set")
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium, args=["--disable-quic"])
+        yield playwright.chromium.launch(executable_path=chromium, args=CHROMIUM_FLAGS)
 
 
 @pytest.fixture
